@@ -1,0 +1,1 @@
+"""Launches and supervises spawned agents."""

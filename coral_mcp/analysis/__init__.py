@@ -1,0 +1,1 @@
+"""Figures computed from the store, for every front."""

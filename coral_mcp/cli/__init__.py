@@ -1,0 +1,1 @@
+"""The front for people: parse, call one function, print."""

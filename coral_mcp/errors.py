@@ -1,0 +1,13 @@
+"""The errors that a front turns into a message. Each names the cause and the fix."""
+
+
+class CoralError(Exception):
+    """Something the operator can put right. The text may name host paths, so agents never see it."""
+
+
+class Refused(CoralError):
+    """A request that was turned down and changed nothing. The text is safe to show to an agent."""
+
+
+class SandboxError(CoralError):
+    """A sandbox could not be built, started or reached. Never the doing of the code inside it."""

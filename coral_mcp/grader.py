@@ -1,0 +1,72 @@
+"""The API for graders. A grader is a `grade.py` with a function `grade(submission)`.
+
+It runs in a sandbox of its own and never loads submitted code: `submission` runs that in a second
+sandbox and hands back plain data. This module needs only the standard library.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+__all__ = ["CandidateError", "Completed", "GraderError", "Invalid", "Score", "Submission"]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A score, with text and named figures for the agent. Only the operator sees `private`."""
+
+    value: float
+    feedback: str = ""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    private: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Completed:
+    """What a command did. `seconds` is measured outside the candidate's sandbox."""
+
+    exit_code: int
+    stdout_bytes: bytes
+    stderr_bytes: bytes
+    seconds: float
+    timed_out: bool = False
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+
+class Invalid(Exception):
+    """Raise this to refuse a submission. The agent reads the message."""
+
+
+class GraderError(Exception):
+    """Raise this for a fault that is not the candidate's. It costs no budget, and only the operator reads it."""
+
+
+class CandidateError(Exception):
+    """The submitted code failed. Uncaught, this makes the attempt `crashed`. The message is safe to show."""
+
+
+class Submission(Protocol):
+    """The submitted files, in a sandbox of their own."""
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        """`grader.options` of the task."""
+
+    def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `"module:function"`. Bytes, JSON values and numeric arrays can cross, in both directions."""
+
+    def run(self, argv: Sequence[str], *, stdin: str | bytes = b"", timeout: float | None = None) -> Completed:
+        """Run a command among the submitted files. A non-zero exit is a result, not an exception."""
+
+    def read(self, path: str) -> str:
+        """The text of a file as it was submitted. A missing file raises `Invalid`."""
+
+    def read_bytes(self, path: str) -> bytes:
+        """The same, undecoded."""

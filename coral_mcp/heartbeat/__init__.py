@@ -1,0 +1,1 @@
+"""Decides when a prompt is due."""

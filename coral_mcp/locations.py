@@ -1,0 +1,20 @@
+"""Where the package keeps what it ships and what it caches."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the bundled folders inside the package; a checkout holds them beside it.
+SHIPPED = PACKAGE if (PACKAGE / "tasks").is_dir() else PACKAGE.parent
+
+
+def bundled(kind: Literal["tasks", "evaluators", "agent_configs"]) -> Path:
+    return SHIPPED / kind
+
+
+def cache() -> Path:
+    """The folder for what can be rebuilt, such as task environments."""
+    if chosen := os.environ.get("CORAL_MCP_CACHE"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "coral-mcp"

@@ -1,0 +1,114 @@
+"""What every back end provides."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from anyio.abc import ByteReceiveStream, ByteSendStream
+
+Progress = Callable[[str], None]
+"""Takes a line that tells a waiting person what is going on. It may be called from any thread."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A promise that this set-up cannot keep."""
+
+    promise: Literal["files", "network", "processes", "limits"]
+    text: str
+
+
+@dataclass(frozen=True)
+class Program:
+    """A command that a sandbox needs on its PATH: installed in an image, or else taken from the host."""
+
+    command: str
+    install: tuple[str, ...]
+    """Shell lines that install it in an image, as root."""
+    hint: str
+    """How to install it on the host."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to install. Recipes that differ only in `programs` share the very same Python packages."""
+
+    requirements: tuple[str, ...] = ()
+    programs: tuple[Program, ...] = ()
+
+
+@dataclass(frozen=True)
+class Environment:
+    """An installed recipe. It has `python` and `python3` on its PATH."""
+
+    summary: str
+    """One line for agents: the Python version, and each package with its version."""
+    location: str
+    """An image or a folder. Only the back end that built it reads this and the fields below."""
+    path: tuple[str, ...] = ()
+    read_only: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class Resources:
+    memory: int
+    disk: int
+    """Bytes of scratch space."""
+    processes: int
+    cpus: float | None = None
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One sandbox. It starts in an empty private scratch folder, and HOME and TMPDIR are scratch too."""
+
+    environment: Environment
+    guest: str
+    """The module of `coral_mcp.guest` whose `main()` it runs."""
+    resources: Resources
+    read_only: tuple[Path, ...] = ()
+    """Host folders, seen at the same path, even where they lie inside a hidden one. So are `writable`."""
+    writable: tuple[Path, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    listeners: int = 0
+    """How many listening loopback sockets the guest gets from `coral_mcp.guest.listeners.inherited()`."""
+
+
+class Sandbox(Protocol):
+    """A running guest. Its streams raise anyio's `EndOfStream` and `BrokenResourceError` once it has ended."""
+
+    @property
+    def stdin(self) -> ByteSendStream: ...
+
+    @property
+    def stdout(self) -> ByteReceiveStream: ...
+
+    @property
+    def stderr(self) -> ByteReceiveStream:
+        """Keep reading this too, or the guest may block."""
+
+    async def wait(self) -> int:
+        """The exit code, or 128 plus the signal. When the guest ends, so does all that it started.
+
+        Raises `SandboxError` if the back end itself was lost.
+        """
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]: ...
+
+    async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
+        """Install a recipe, or find it in the cache. A failure raises `SandboxError` and is not remembered."""
+
+    def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]:
+        """Leaving the context, even by cancellation, kills the guest and every descendant."""
+
+    async def close(self) -> None:
+        """Remove whatever sandboxes of this owner are left, and let go of the back end."""

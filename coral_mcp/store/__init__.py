@@ -1,0 +1,1 @@
+"""The run folder: a SQLite database and a git repository of snapshots."""

@@ -1,0 +1,1 @@
+"""What a task is, and how its files are read."""
