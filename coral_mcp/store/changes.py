@@ -1,0 +1,62 @@
+"""Wakes coroutines when something is committed, so that nothing has to poll."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+Found = TypeVar("Found")
+
+
+class Watch:
+    """Remembers a change until it is waited for, so none is missed between a look and a wait."""
+
+    def __init__(self, topics: Collection[str]) -> None:
+        import asyncio  # Commands that only read never wait, and start faster without it.
+
+        self.topics = frozenset(topics)
+        self._loop = asyncio.get_running_loop()
+        self._event = asyncio.Event()
+
+    async def changed(self) -> None:
+        await self._event.wait()
+        self._event.clear()
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._event.set)
+
+
+class Changes:
+    """Topics are `run`, `agents`, `attempts`, `knowledge`, `heartbeats`, `events`, and `notices:NAME` per agent."""
+
+    def __init__(self) -> None:
+        self._watches: set[Watch] = set()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def watch(self, *topics: str) -> Iterator[Watch]:
+        watch = Watch(topics)
+        with self._lock:
+            self._watches.add(watch)
+        try:
+            yield watch
+        finally:
+            with self._lock:
+                self._watches.discard(watch)
+
+    async def until(self, look: Callable[[], Found | None], *topics: str) -> Found:
+        """Call `look` in a thread, now and after each change, until it returns something true."""
+        from anyio import to_thread
+
+        with self.watch(*topics) as watch:
+            while not (found := await to_thread.run_sync(look)):
+                await watch.changed()
+            return found
+
+    def announce(self, topics: Collection[str] | None = None) -> None:
+        """With no topics, wake everyone: another process has written to the database."""
+        with self._lock:
+            for watch in self._watches:
+                if topics is None or not watch.topics.isdisjoint(topics):
+                    watch.wake()

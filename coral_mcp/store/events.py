@@ -1,0 +1,38 @@
+"""The operator's log of what happened, and the record of who read what."""
+
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from coral_mcp.store.database import Database
+
+ReadKind = Literal["note", "skill", "attempt", "checkout", "workspace"]
+
+
+@dataclass(frozen=True)
+class Event:
+    id: int
+    kind: str
+    """Such as `run`, `agent`, `attempt`, `record`, `note`, `skill`, `message` or `warning`."""
+    agent: str | None
+    text: str
+    created: float
+
+
+class Events:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def add(self, kind: str, text: str, agent: str | None = None) -> None:
+        with self._db.transaction("events"):
+            self._db.insert("events", {"kind": kind, "agent": agent, "text": text, "created": time.time()})
+
+    def after(self, last: int, limit: int = 1000) -> list[Event]:
+        rows = self._db.rows("SELECT * FROM events WHERE id > ? ORDER BY id LIMIT ?", last, limit)
+        return [Event(**row) for row in rows]
+
+    def last_id(self) -> int:
+        return int(self._db.value("SELECT max(id) FROM events") or 0)
+
+    def add_read(self, agent: str, kind: ReadKind, ref: str) -> None:
+        self._db.insert("reads", {"agent": agent, "kind": kind, "ref": ref, "created": time.time()})

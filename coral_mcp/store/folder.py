@@ -1,0 +1,145 @@
+"""The layout of a run folder, and the lock that its one server holds."""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from coral_mcp.errors import CoralError
+from coral_mcp.store.tasks import slug
+
+RUNS = "coral-runs"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def database(self) -> Path:
+        return self.path / "run.db"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots.git"
+
+    @property
+    def tasks(self) -> Path:
+        return self.path / "tasks"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def server_log(self) -> Path:
+        return self.path / "server.log"
+
+    def home(self, agent: str) -> Path:
+        return self.path / "homes" / agent
+
+    def transcript(self, agent: str) -> Path:
+        return self.path / "logs" / f"{agent}.jsonl"
+
+    @classmethod
+    def new(cls, task_name: str, chosen: Path | None = None) -> "RunFolder":
+        """Make an empty private folder: the chosen one, or else one under `./coral-runs`."""
+        try:
+            path = _chosen_folder(chosen.resolve()) if chosen else _fresh_folder(task_name)
+            path.chmod(0o700)
+            # A run holds tokens and the grader, so keep it out of any repository around it.
+            (path / ".gitignore").write_text("*\n")
+        except OSError as error:
+            raise CoralError(
+                f"Cannot make a run folder at {error.filename}: {error.strerror}. Use --run-dir."
+            ) from None
+        return cls(path)
+
+    @classmethod
+    def find(cls, chosen: Path | None = None) -> "RunFolder":
+        """The chosen run, or else the newest under `./coral-runs`."""
+        if chosen is None:
+            if runs := cls.all():
+                return runs[0]
+            raise CoralError(f"There is no run under {Path.cwd() / RUNS}. Name a run folder, or start a run.")
+        for path in (chosen, Path(RUNS) / chosen):
+            if (folder := cls(path.resolve())).database.is_file():
+                return folder
+        raise CoralError(f"{chosen} is no run folder: it has no run.db. Runs are under ./{RUNS} by default.")
+
+    @classmethod
+    def all(cls) -> list["RunFolder"]:
+        """The runs under `./coral-runs`, the most recently started or resumed first."""
+        folders = [cls(file.parent.resolve()) for file in Path(RUNS).glob("*/run.db")]
+        return sorted(folders, key=lambda each: (each._started(), each.path), reverse=True)
+
+    def discard(self) -> None:
+        """Remove a run that never began."""
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Be this run's only server. The kernel lets go of the lock however the process ends."""
+        with self._lock.open("a") as stream:
+            # Someone who only asks whether the lock is held holds it for an instant.
+            for pause in (0.01, 0.05, 0.3, None):
+                try:
+                    fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if pause is None:
+                        advice = "Use it, or end it with 'coral-mcp stop'."
+                        raise CoralError(f"A server is already running {self.path}. {advice}") from None
+                    time.sleep(pause)
+            os.utime(self._lock)
+            yield
+
+    def is_held(self) -> bool:
+        try:
+            with self._lock.open() as stream:
+                fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+    def wait_until_free(self) -> None:
+        with self._lock.open() as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH)
+
+    @property
+    def _lock(self) -> Path:
+        return self.path / "lock"
+
+    def _started(self) -> int:
+        return (self._lock if self._lock.exists() else self.database).stat().st_mtime_ns
+
+
+def _chosen_folder(path: Path) -> Path:
+    if RunFolder(path).database.exists():
+        raise CoralError(
+            f"{path} already holds a run. Carry on with 'coral-mcp resume {path}', or pick another folder."
+        )
+    path.mkdir(parents=True, exist_ok=True)
+    if any(path.iterdir()):
+        raise CoralError(f"{path} is not empty. Give --run-dir a new or empty folder.")
+    return path
+
+
+def _fresh_folder(task_name: str) -> Path:
+    stem = f"{slug(task_name)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path(RUNS).mkdir(exist_ok=True)
+    count = 1
+    while True:
+        path = Path(RUNS, stem if count == 1 else f"{stem}-{count}").resolve()
+        try:
+            path.mkdir()
+        except FileExistsError:
+            count += 1
+        else:
+            return path

@@ -1,0 +1,107 @@
+"""Notes. They only grow or get superseded, so no update is ever lost."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coral_mcp import text
+from coral_mcp.errors import Refused
+from coral_mcp.store.attempts import parse_number
+from coral_mcp.store.database import Database
+from coral_mcp.store.search import Search
+
+
+@dataclass(frozen=True)
+class Note:
+    number: int
+    title: str
+    agent: str
+    superseded_by: int | None
+    created: float
+    updated: float
+
+    @property
+    def id(self) -> str:
+        return f"n{self.number}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    agent: str
+    title: str
+    body: str
+    created: float
+
+
+class Notes:
+    def __init__(self, db: Database, search: Search) -> None:
+        self._db = db
+        self._search = search
+
+    def create(self, agent: str, title: str, body: str) -> Note:
+        now = time.time()
+        with self._db.transaction("knowledge"):
+            number = self._db.insert("notes", {"title": title, "agent": agent, "created": now, "updated": now})
+            return self.add_to(self.get(number), agent, title, body)
+
+    def add_to(self, note: Note, agent: str, title: str, body: str) -> Note:
+        now = time.time()
+        with self._db.transaction("knowledge"):
+            entry = {"note": note.number, "agent": agent, "title": title, "body": body, "created": now}
+            self._db.insert("note_entries", entry)
+            self._db.execute("UPDATE notes SET title = ?, updated = ? WHERE number = ?", title, now, note.number)
+            self._search.index_knowledge(note.number, note.id, note.agent, title, self.body(note))
+            return self.get(note.number)
+
+    def supersede(self, old: Sequence[Note], by: Note) -> None:
+        with self._db.transaction("knowledge"):
+            for note in old:
+                self._db.execute("UPDATE notes SET superseded_by = ? WHERE number = ?", by.number, note.number)
+                self._search.drop_knowledge(note.number)
+
+    def get(self, number: int) -> Note:
+        return self._select("number = ?", number)[0]
+
+    def named(self, reference: str) -> Note:
+        """By id, or else by exact title."""
+        found = self._select("number = ?", parse_number(reference, "n"))
+        if found := found or self._select("title = ? ORDER BY number DESC LIMIT 1", reference.strip()):
+            return found[0]
+        last = self._db.value("SELECT max(number) FROM notes")
+        advice = f"Ids run from n1 to n{last}." if last else "Nobody has written one yet."
+        raise Refused(f"There is no note '{text.one_line(reference, 60)}'. {advice}")
+
+    def current(self, note: Note) -> Note:
+        """The note that has taken this one's place, if any."""
+        while note.superseded_by is not None:
+            note = self.get(note.superseded_by)
+        return note
+
+    def repeat_of(self, agent: str, title: str, body: str) -> Note | None:
+        """The note that this agent's latest write went to, if this is that write again."""
+        sql = "SELECT note, title, body FROM note_entries WHERE agent = ? ORDER BY id DESC LIMIT 1"
+        last = self._db.row(sql, agent)
+        return self.get(last["note"]) if last and (last["title"], last["body"]) == (title, body) else None
+
+    def listed(self, limit: int = -1, offset: int = 0, *, superseded: bool = False) -> list[Note]:
+        """The most recently changed first."""
+        where = "1" if superseded else "superseded_by IS NULL"
+        return self._select(f"{where} ORDER BY updated DESC, number DESC LIMIT ? OFFSET ?", limit, offset)
+
+    def count(self) -> int:
+        return int(self._db.value("SELECT count(*) FROM notes WHERE superseded_by IS NULL"))
+
+    def entries(self, note: Note) -> list[Entry]:
+        sql = "SELECT agent, title, body, created FROM note_entries WHERE note = ? ORDER BY id"
+        return [Entry(**row) for row in self._db.rows(sql, note.number)]
+
+    def body(self, note: Note) -> str:
+        first, *added = self.entries(note)
+        return "\n\n".join([first.body, *(f"**Added by {entry.agent}:**\n\n{entry.body}" for entry in added)])
+
+    def markdown(self, note: Note) -> str:
+        retired = f" Superseded by n{note.superseded_by}." if note.superseded_by else ""
+        return f"# {note.title}\n\nNote {note.id}, by {note.agent}.{retired}\n\n{self.body(note)}\n"
+
+    def _select(self, where: str, *values: object) -> list[Note]:
+        return [Note(**row) for row in self._db.rows(f"SELECT * FROM notes WHERE {where}", *values)]

@@ -1,0 +1,81 @@
+"""What waits to be told to each agent, and the messages behind some of it."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from coral_mcp.store.database import Database
+
+Kind = Literal["heartbeat", "message", "record"]
+Via = Literal["result", "hook", "prompt"]
+MESSAGE_ROOM = 2500
+"""Characters of messages in one delivery. The rest wait for the next, so that a result stays small."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    id: int
+    kind: Kind
+    name: str
+    text: str
+    attempt: int | None
+    created: float
+
+
+@dataclass(frozen=True)
+class Message:
+    sender: str
+    recipient: str
+    body: str
+    created: float
+
+
+def as_text(notices: Sequence[Notice]) -> str:
+    """Notices as a model reads them."""
+    return "\n\n".join(f"[{notice.kind}: {notice.name}]\n{notice.text}" for notice in notices)
+
+
+class Notices:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def add(self, agent: str, kind: Kind, name: str, text: str, attempt: int | None = None) -> None:
+        with self._db.transaction(f"notices:{agent}"):
+            if kind == "record":  # Only the latest record is news.
+                self._db.execute("DELETE FROM notices WHERE agent = ? AND kind = 'record' AND delivered IS NULL", agent)
+            row = {"agent": agent, "kind": kind, "name": name, "text": text, "attempt": attempt}
+            self._db.insert("notices", row | {"created": time.time()})
+
+    def waiting(self, agent: str) -> list[Notice]:
+        columns = "id, kind, name, text, attempt, created"
+        sql = f"SELECT {columns} FROM notices WHERE agent = ? AND delivered IS NULL ORDER BY id"
+        return [Notice(**row) for row in self._db.rows(sql, agent)]
+
+    def take(self, agent: str, via: Via, held: Collection[int] = ()) -> list[Notice]:
+        """Hand over what is waiting, once. Notices made due by a `held` attempt stay for the call that reports it."""
+        if not self.waiting(agent):
+            return []
+        with self._db.transaction(f"notices:{agent}"):
+            taken: list[Notice] = []
+            room = MESSAGE_ROOM
+            for notice in self.waiting(agent):
+                if notice.kind == "message":
+                    first = room == MESSAGE_ROOM
+                    room -= len(notice.text) + 60
+                    if room < 0 and not first:
+                        continue
+                if notice.attempt not in held:
+                    taken.append(notice)
+                    self._db.execute(
+                        "UPDATE notices SET delivered = ?, via = ? WHERE id = ?", time.time(), via, notice.id
+                    )
+            return taken
+
+    def add_message(self, sender: str, recipient: str, body: str) -> None:
+        self._db.insert("messages", {"sender": sender, "recipient": recipient, "body": body, "created": time.time()})
+
+    def messages_to(self, recipient: str, limit: int) -> list[Message]:
+        """The latest ones, oldest first."""
+        sql = "SELECT sender, recipient, body, created FROM messages WHERE recipient = ? ORDER BY id DESC LIMIT ?"
+        return [Message(**row) for row in reversed(self._db.rows(sql, recipient, limit))]

@@ -1,0 +1,49 @@
+"""Skills, with every version kept."""
+
+import time
+from dataclasses import dataclass
+
+from coral_mcp import text
+from coral_mcp.errors import Refused
+from coral_mcp.store.database import Database
+from coral_mcp.store.search import Search
+
+
+@dataclass(frozen=True)
+class Skill:
+    id: int
+    name: str
+    version: int
+    agent: str
+    description: str
+    instructions: str
+    tree: str
+    created: float
+
+
+class Skills:
+    def __init__(self, db: Database, search: Search) -> None:
+        self._db = db
+        self._search = search
+
+    def publish(self, agent: str, name: str, description: str, instructions: str, tree: str) -> Skill:
+        with self._db.transaction("knowledge"):
+            row = {"name": name, "version": len(self.versions(name)) + 1, "agent": agent, "description": description}
+            self._db.insert("skills", row | {"instructions": instructions, "tree": tree, "created": time.time()})
+            versions = self.versions(name)
+            body = f"{description}\n\n{instructions}"
+            self._search.index_knowledge(-versions[0].id, f"skill:{name}", agent, name, body)
+            return versions[-1]
+
+    def versions(self, name: str) -> list[Skill]:
+        return [Skill(**row) for row in self._db.rows("SELECT * FROM skills WHERE name = ? ORDER BY version", name)]
+
+    def named(self, name: str) -> Skill:
+        if versions := self.versions(name.strip().lower().removeprefix("skill:")):
+            return versions[-1]
+        advice = text.did_you_mean(name, (skill.name for skill in self.latest()))
+        raise Refused(f"There is no skill '{text.one_line(name, 70)}'. {advice}")
+
+    def latest(self) -> list[Skill]:
+        sql = "SELECT * FROM skills WHERE id IN (SELECT max(id) FROM skills GROUP BY name) ORDER BY name"
+        return [Skill(**row) for row in self._db.rows(sql)]

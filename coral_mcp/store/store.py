@@ -1,0 +1,52 @@
+"""One open run folder."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+from coral_mcp.store.agents import Agents
+from coral_mcp.store.attempts import Attempts
+from coral_mcp.store.database import Database
+from coral_mcp.store.events import Events
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.heartbeats import Heartbeats
+from coral_mcp.store.notes import Notes
+from coral_mcp.store.notices import Notices
+from coral_mcp.store.search import Search
+from coral_mcp.store.settings import RunSettings
+from coral_mcp.store.skills import Skills
+from coral_mcp.store.tasks import Tasks
+
+if TYPE_CHECKING:
+    from coral_mcp.store.snapshots import Snapshots
+
+
+class Store:
+    """Every part blocks, so async code calls it in a worker thread. `transaction` spans all the tables."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.db = db = Database(folder.database)
+        self.transaction = db.transaction
+        self.changes = db.changes
+        self.settings = RunSettings(db)
+        self.events = Events(db)
+        self.tasks = Tasks(db, folder.tasks)
+        self.agents = Agents(db, folder.path)
+        self.search = Search(db)
+        self.attempts = Attempts(db, self.search)
+        self.notes = Notes(db, self.search)
+        self.skills = Skills(db, self.search)
+        self.notices = Notices(db)
+        self.heartbeats = Heartbeats(db)
+
+    @cached_property
+    def snapshots(self) -> "Snapshots":
+        from coral_mcp.store.snapshots import Snapshots  # Most commands that only read never need libgit2.
+
+        return Snapshots(self.folder.snapshots)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.db.close()

@@ -1,0 +1,27 @@
+"""The one place that knows what "better" means."""
+
+from enum import StrEnum
+
+
+class Direction(StrEnum):
+    MAXIMIZE = "maximize"
+    MINIMIZE = "minimize"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Direction | None":
+        word = str(value).strip().lower().replace("ise", "ize")
+        return next((member for member in cls if word in (member.value, member.value[:3])), None)
+
+    def merit(self, score: float) -> float:
+        """The score, signed so that more is always better."""
+        return score if self is Direction.MAXIMIZE else -score
+
+    def gain(self, score: float, over: float) -> float:
+        return self.merit(score) - self.merit(over)
+
+    def reaches(self, score: float, target: float) -> bool:
+        return self.gain(score, target) >= 0
+
+    @property
+    def phrase(self) -> str:
+        return "higher is better" if self is Direction.MAXIMIZE else "lower is better"

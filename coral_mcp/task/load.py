@@ -1,0 +1,77 @@
+"""Finds a task by path or name, and checks that its parts exist."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from coral_mcp import locations, text
+from coral_mcp.errors import CoralError
+from coral_mcp.task.spec import TaskSpec
+from coral_mcp.task.yaml_file import YamlFile
+
+FILE_NAMES = ("task.yaml", "task.yml")
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    """A task where its author keeps it. A run copies it and does not look here again."""
+
+    spec: TaskSpec
+    file: Path
+    seed: Path
+    grader_folders: tuple[Path, ...]
+    """Laid over each other in this order, they make the grader's folder."""
+
+    @property
+    def hidden(self) -> tuple[Path, ...]:
+        """What must never reach an agent, even where it lies inside the seed."""
+        return (self.file, *self.grader_folders)
+
+
+def bundled_names() -> list[str]:
+    return sorted(file.parent.name for file in locations.bundled("tasks").glob("*/task.yaml"))
+
+
+def load_task(reference: str) -> TaskSource:
+    """Read a folder, a `task.yaml`, or the name of a bundled task."""
+    file = YamlFile(_find(reference))
+    spec = file.as_model(TaskSpec)
+    seed = (file.path.parent / Path(spec.seed).expanduser()).resolve()
+    if not seed.is_dir():
+        raise file.error(("seed",), f"the seed folder {seed} does not exist. Create it, or set 'seed' to your code.")
+    graders = _grader_folders(file, spec)
+    if any(seed.is_relative_to(folder) for folder in graders):
+        advice = "Give the grader a folder of its own."
+        raise file.error(("grader", "path"), f"the seed lies inside the grader's folder, which is hidden. {advice}")
+    return TaskSource(spec, file.path, seed, graders)
+
+
+def _find(reference: str) -> Path:
+    path = Path(reference).expanduser()
+    if path.is_file():
+        return path.resolve()
+    for name in FILE_NAMES:
+        if (path / name).is_file():
+            return (path / name).resolve()
+    names = bundled_names()
+    if (name := reference.lower().replace("-", "_")) in names:
+        return locations.bundled("tasks") / name / "task.yaml"
+    if path.is_dir():
+        raise CoralError(f"{path.resolve()} has no task.yaml. Name a task's folder, or one of: {', '.join(names)}.")
+    raise CoralError(f"'{reference}' is no folder, file or bundled task. {text.did_you_mean(reference, names)}")
+
+
+def _grader_folders(file: YamlFile, spec: TaskSpec) -> tuple[Path, ...]:
+    own = (file.path.parent / Path(spec.grader.path).expanduser()).resolve()
+    if spec.grader.use is None:
+        if not (own / "grade.py").is_file():
+            advice = "Write it, with a function grade(submission)."
+            raise file.error(("grader", "path"), f"{own / 'grade.py'} does not exist. {advice}")
+        return (own,)
+    known = sorted(each.parent.name for each in locations.bundled("evaluators").glob("*/grade.py"))
+    if spec.grader.use not in known:
+        advice = text.did_you_mean(spec.grader.use, known)
+        raise file.error(("grader", "use"), f"there is no bundled grader '{spec.grader.use}'. {advice}")
+    if "path" in spec.grader.model_fields_set and not own.is_dir():
+        raise file.error(("grader", "path"), f"the folder {own} does not exist. Create it, or remove 'path'.")
+    evaluator = locations.bundled("evaluators") / spec.grader.use
+    return (own, evaluator) if own.is_dir() else (evaluator,)

@@ -1,0 +1,75 @@
+"""Durations, sizes and words as people write them, in files and flags."""
+
+import math
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+_NUMBER = r"(\d+(?:\.\d*)?(?:e[-+]?\d+)?|\.\d+)"
+_SECONDS = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+
+
+def seconds(value: object) -> float:
+    """Read `90`, `90s`, `2h` or `1h30m`."""
+    text = str(value).strip().lower()[:60]
+    total = math.nan
+    if re.fullmatch(_NUMBER, text):
+        total = float(text)
+    elif re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text):
+        parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", text)
+        total = sum(float(count) * _SECONDS.get(unit, math.nan) for count, unit in parts)
+    if not math.isfinite(total):
+        raise ValueError(f"'{text}' is not a duration; write seconds, or a form such as 90s, 20m or 2h")
+    return total
+
+
+def size_in_bytes(value: object) -> int:
+    """Read `4096`, `500MB` or `2 GiB`. A kilobyte is 1,024 bytes."""
+    text = str(value).strip().lower()[:60]
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])i?)?(?:b|bytes)?", text)
+    if not match or not float(match[1]) < 1e18:
+        raise ValueError(f"'{text}' is not a size; write bytes, or a form such as 500MB or 2GB")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+class Written(float):
+    """A number from a file that remembers its spelling, so that version 1.10 does not become 1.1."""
+
+    text: str
+
+
+def _text(value: object) -> object:
+    if isinstance(value, Written):
+        return value.text
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
+
+
+def _word(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _not_a_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("write a number here, not true or false")
+    return value
+
+
+Duration = Annotated[float, BeforeValidator(seconds), Field(gt=0, le=1e9)]
+Size = Annotated[int, BeforeValidator(size_in_bytes), Field(gt=0, lt=2**62)]
+Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0, lt=2**31)]
+Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
+Text = Annotated[str, BeforeValidator(_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+"""A list of texts. A lone text is a list of one."""
+AnyCase = BeforeValidator(_word)

@@ -1,0 +1,118 @@
+"""The contents of `task.yaml`."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from coral_mcp.task.direction import Direction
+from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts
+from coral_mcp.task.yaml_file import Settings
+
+MB = 1024**2
+GB = 1024**3
+BUILT_IN_HEARTBEATS = ("reflect", "consolidate", "pivot", "check_in")
+HEARTBEAT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
+MAX_PROMPT = 2000
+
+Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
+
+
+def _task_name(name: str) -> str:
+    if not (0 < len(name.strip()) <= 100 and name.isprintable()):
+        raise ValueError("write one line of 1 to 100 characters")
+    return name.strip()
+
+
+class Limits(Settings):
+    """Past a limit an agent gets a refusal that names it, and the run goes on."""
+
+    snapshot_size: Size = 500 * MB
+    """The total size of an attempt's files."""
+    snapshot_files: Count = 50_000
+    """The number of an attempt's files."""
+    note: Count = 20_000
+    """Characters in one write to a note."""
+    skill: Size = 10 * MB
+    """The total size of a skill."""
+    output: Size = 16 * MB
+    """What a candidate may print in one grading."""
+    result: Size = 256 * MB
+    """One value passed between a candidate and the grader."""
+    memory: Size = 4 * GB
+    """Memory of each sandbox."""
+    disk: Size = 2 * GB
+    """Scratch space of each sandbox."""
+    processes: Count = 1024
+    """Processes and threads in each sandbox."""
+    pending: Count = 4
+    """Attempts of one agent that may wait for a grade at once."""
+    own_heartbeats: Annotated[int, Field(ge=0, le=100)] = 5
+    """Heartbeats that an agent may add for itself."""
+
+
+class GraderSpec(Settings):
+    path: Text = "grader"
+    """The folder with `grade.py` and any hidden files."""
+    use: Annotated[Text, AnyCase] | None = None
+    """A bundled grader to use instead of a `grade.py` of your own."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the grader as `submission.options`."""
+    timeout: Duration = 60
+    """The candidate's total time in one grading."""
+    own_timeout: Duration = 600
+    """The grader's time, not counting the candidate's."""
+    show_output: bool = False
+    """Let agents read a candidate's output even after it was given input."""
+    workers: Annotated[Count, Field(le=256)] | None = None
+    """Gradings at once. By default one for each processor, up to 4."""
+
+
+class HeartbeatSpec(Settings):
+    """Changes to a built-in heartbeat, or a new one."""
+
+    enabled: bool = True
+    trigger: Annotated[Trigger, AnyCase] | None = None
+    """What `every` counts: my attempts, the run's attempts, my attempts without a gain, or idle time."""
+    every: Duration | None = None
+    """A number of attempts, or a duration for the trigger `idle`."""
+    prompt: Annotated[Text, Field(min_length=1, max_length=MAX_PROMPT)] | None = None
+    min_gain: Annotated[Number, Field(ge=0)] = 0
+    """For the trigger `plateau`: a gain must be above this to count."""
+    locked: bool = False
+    """Agents cannot retime or reword it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switch(cls, value: object) -> object:
+        return {"enabled": value} if isinstance(value, bool | str) else value
+
+
+class TaskSpec(Settings):
+    name: Annotated[Text, AfterValidator(_task_name)]
+    description: Annotated[Text, Field(min_length=1)]
+    """What to improve, and the rules. Agents read it in the brief."""
+    direction: Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
+    seed: Text = "seed"
+    """A folder or a git repository."""
+    requirements: Texts = ()
+    """Python packages for agents, candidates and the grader."""
+    references: dict[str, Number] = Field(default_factory=dict)
+    """Known scores to compare with, by label."""
+    grader: GraderSpec = GraderSpec()
+    limits: Limits = Limits()
+    heartbeats: dict[str, HeartbeatSpec] = Field(default_factory=dict)
+
+    @field_validator("heartbeats")
+    @classmethod
+    def _complete(cls, heartbeats: dict[str, HeartbeatSpec]) -> dict[str, HeartbeatSpec]:
+        for name, spec in heartbeats.items():
+            if not HEARTBEAT_NAME.fullmatch(name):
+                raise ValueError(f"'{name}' is no heartbeat name; use lower-case letters, digits, '-' and '_'")
+            if name not in BUILT_IN_HEARTBEATS and not (spec.every and spec.prompt):
+                built_in = ", ".join(BUILT_IN_HEARTBEATS)
+                raise ValueError(f"'{name}' is not built in ({built_in}), so it needs 'every' and 'prompt'")
+            timed = spec.trigger == "idle" or (spec.trigger is None and name == "check_in")
+            if spec.every and not timed and spec.every != int(spec.every):
+                raise ValueError(f"'{name}' counts attempts, so its 'every' must be a whole number")
+        return heartbeats
