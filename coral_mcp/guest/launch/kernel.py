@@ -1,0 +1,33 @@
+"""The Linux calls that the standard library does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+SET_DUMPABLE = 4
+SET_CHILD_SUBREAPER = 36
+SET_NO_NEW_PRIVS = 38
+_CAPABILITY_VERSION_3 = 0x20080522
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(function: str, *arguments: object) -> int:
+    """Call the C library, passing integers at full width as its variadic functions need."""
+    result: int = getattr(_libc, function)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{function}: {os.strerror(code)}")
+    return result
+
+
+def prctl(option: int, value: int) -> None:
+    call("prctl", option, value, 0, 0, 0)
+
+
+def drop_privileges() -> None:
+    """For good: with no new privileges, even root regains no capability by running a program."""
+    prctl(SET_NO_NEW_PRIVS, 1)
+    call("capset", ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0)), bytes(24))

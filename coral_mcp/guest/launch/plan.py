@@ -1,0 +1,24 @@
+"""What the host tells the launcher, as JSON in its one argument."""
+
+from __future__ import annotations
+
+from typing import TypedDict
+
+
+class Walls(TypedDict):
+    """What Landlock lets through, where no namespace does the hiding. The deepest entry for a path wins."""
+
+    read_only: list[str]
+    writable: list[str]
+    hidden: list[str]
+
+
+class Plan(TypedDict, total=False):
+    guest: str
+    scratch: str
+    listeners: int
+    lifeline: int
+    """A socket that the host holds open for as long as it wants the guest. Without one, standard input is it."""
+    rlimits: dict[str, int]
+    cores: list[int]
+    walls: Walls

@@ -1,0 +1,116 @@
+"""Waits for the guest to end or the host to go, and then ends everything else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Callable
+
+from coral_mcp.guest.launch.feed import Feed
+
+_KILLED = 128 + signal.SIGKILL
+
+
+class Supervisor:
+    """Made before the fork. Then the parent calls `watch`, and the child `leave`."""
+
+    def __init__(self, lifeline: int | None) -> None:
+        self.readers: dict[int, Callable[[], bool]] = {}
+        """What to do when a descriptor is readable. Returning false ends the sandbox."""
+        self._feed = Feed() if lifeline is None else None
+        self._lifeline = lifeline
+
+    def leave(self) -> None:
+        if self._feed:
+            self._feed.become_reader()
+        if self._lifeline is not None:
+            os.close(self._lifeline)
+
+    def watch(self, guest: int) -> int:
+        """Return the guest's exit code once nothing that it started is left."""
+        try:
+            return self._wait(guest)
+        finally:
+            # When the first process of a namespace exits, the kernel does this.
+            if os.getpid() != 1:
+                _end_descendants(guest)
+
+    def _wait(self, guest: int) -> int:
+        self._listen()
+        while (code := _reap(guest)) is None:
+            readable, writable, _ = select.select(list(self.readers), self._feed.waiting() if self._feed else [], [])
+            if self._feed and writable:
+                self._feed.give()
+            if not all(self.readers[each]() for each in readable):
+                return _KILLED
+        return code
+
+    def _listen(self) -> None:
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for polite in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(polite, signal.SIG_IGN)
+        self.readers[woken] = lambda: bool(os.read(woken, 4096))
+        if self._feed:
+            self._feed.become_writer()
+            self.readers[0] = self._feed.take
+        if self._lifeline is not None:
+            self.readers[self._lifeline] = lambda: False
+            # The host must notice when the guest closes its input or output.
+            nothing = os.open(os.devnull, os.O_RDWR)
+            os.dup2(nothing, 0)
+            os.dup2(nothing, 1)
+
+
+def _reap(guest: int) -> int | None:
+    """Collect the children that have ended, orphans included. Return the guest's exit code if it is among them."""
+    while True:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid == guest:
+            return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        if not pid:
+            return None
+
+
+def _end_descendants(guest: int) -> None:
+    """Each death hands its orphans to this process, so go on until it has no child."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(guest, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            children = _children()
+            for child in children:
+                _kill_with_group(child)
+            os.waitpid(children[0] if children else -1, 0)
+
+
+def _kill_with_group(child: int) -> None:
+    """A group dies at one stroke, however fast it forks. An unreaped child's id cannot have been reused."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(child, signal.SIGKILL)
+        if (group := os.getpgid(child)) != os.getpgrp():
+            os.killpg(group, signal.SIGKILL)
+
+
+def _children() -> list[int]:
+    me = os.getpid()
+    try:
+        with open(f"/proc/{me}/task/{me}/children") as listing:
+            return [int(pid) for pid in listing.read().split()]
+    except FileNotFoundError:
+        everyone = os.listdir("/proc") if os.path.isdir("/proc") else []
+        return [int(pid) for pid in everyone if pid.isdigit() and _parent(pid) == me]
+
+
+def _parent(pid: str) -> int | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as status:
+            return int(status.read().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None

@@ -1,0 +1,83 @@
+"""Sandboxes made of Linux namespaces, by the `bwrap` program."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio.to_thread
+
+from coral_mcp.errors import SandboxError
+from coral_mcp.sandbox.host import HostBackend
+from coral_mcp.sandbox.protocol import Gap, Sandbox, Spec
+from coral_mcp.sandbox.view import Mount
+
+_SCRATCH = "/tmp/coral-scratch"
+_ISOLATION = (
+    *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
+    *("--die-with-parent", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"),
+)
+
+
+class Bubblewrap(HostBackend):
+    name = "bubblewrap"
+
+    def __init__(self, hidden: Sequence[Path]) -> None:
+        if (program := shutil.which("bwrap")) is None:
+            raise SandboxError("'bwrap' is not on the PATH. On Linux, install the package 'bubblewrap'.")
+        super().__init__(hidden)
+        usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
+        self._sizes = "--size" in usage
+        # In a user namespace of its own, a guest could mount scratch space without a limit.
+        self._command = [program, *_ISOLATION, *(["--disable-userns"] if "--disable-userns" in usage else [])]
+        # Older kernels count all of a user's processes together, and none counts root's.
+        kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        self._counts_processes = os.getuid() != 0 and kernel >= (5, 14)
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        texts = ["Memory is limited for each process, not for a sandbox as a whole."]
+        if not self._counts_processes:
+            texts.append("The number of processes is not limited: that takes Linux 5.14 and a user other than root.")
+        if not self._sizes:
+            texts.append("This bwrap is too old to limit scratch space, so only the size of each file is limited.")
+        return (Gap("limits", " ".join(texts)),)
+
+    @asynccontextmanager
+    async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
+        limits = {"DATA": spec.resources.memory}
+        if self._counts_processes:
+            limits["NPROC"] = spec.resources.processes
+        if not self._sizes:
+            limits["FSIZE"] = spec.resources.disk
+        command = await anyio.to_thread.run_sync(self._wrapper, spec)
+        async with self._launch(command, spec, {"scratch": _SCRATCH, "rlimits": limits}) as sandbox:
+            yield sandbox
+
+    def _wrapper(self, spec: Spec) -> list[str]:
+        size = ["--size", str(spec.resources.disk)] if self._sizes else []
+        scratch = [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
+        return [*self._command, *scratch, *_arguments(self._mounts(spec)), "--"]
+
+    async def close(self) -> None:
+        """Namespaces end with the server, and leave nothing behind."""
+
+
+def _arguments(mounts: list[Mount]) -> Iterator[str]:
+    sealed = ["/dev", "/"]
+    for mount in mounts:
+        path = str(mount.path)
+        if mount.access == "hidden" and mount.source.is_dir():
+            yield from ("--tmpfs", path)
+            sealed.append(path)
+        elif mount.access == "hidden":
+            yield from ("--ro-bind", os.devnull, path)
+        elif mount.path.parent == Path("/") and mount.source != mount.path and mount.source.is_relative_to("/usr"):
+            yield from ("--symlink", str(mount.source), path)
+        else:
+            yield from ("--bind" if mount.access == "writable" else "--ro-bind", str(mount.source), path)
+    for path in sealed:
+        yield from ("--remount-ro", path)

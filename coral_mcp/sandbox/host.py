@@ -1,0 +1,132 @@
+"""What the two back ends that run on the host's own programs have in common."""
+
+import itertools
+import math
+import os
+import socket
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing, suppress
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+
+from coral_mcp.errors import SandboxError
+from coral_mcp.guest.launch.plan import Plan
+from coral_mcp.sandbox import launcher, programs, staging, venvs, view
+from coral_mcp.sandbox.protocol import Environment, Progress, Recipe, Resources, Sandbox, Spec
+from coral_mcp.sandbox.streams import Reader, Writer
+
+_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+_MEMORY_PER_BLAS_THREAD = 256 << 20
+_GRACE_SECONDS = 10
+
+
+class HostBackend(ABC):
+    def __init__(self, hidden: Sequence[Path]) -> None:
+        """Blocks, so call it in a thread."""
+        self._hidden = view.secrets(hidden)
+        self._system = view.system()
+        self._staged = staging.stage()
+        self._turn = itertools.count()
+
+    async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
+        environment = await venvs.prepare(recipe.requirements, progress)
+        return await anyio.to_thread.run_sync(programs.add, environment, recipe.programs)
+
+    @abstractmethod
+    def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]: ...
+
+    def _mounts(self, spec: Spec) -> list[view.Mount]:
+        return view.mounts(spec, self._hidden, [*self._system, self._staged, *spec.environment.read_only])
+
+    @asynccontextmanager
+    async def _launch(self, wrapper: Sequence[str], spec: Spec, plan: Plan) -> AsyncIterator[Sandbox]:
+        if spec.resources.gpus:
+            raise SandboxError("Only the docker sandbox can give out GPUs. Use --sandbox docker, or ask for none.")
+        if spec.resources.cpus and sys.platform == "linux":
+            plan = {**plan, "cores": self._cores(spec.resources.cpus)}
+        env = launcher.variables(plan["scratch"], (*spec.environment.path, *_SYSTEM_PATH))
+        env |= {**_blas_threads(spec.resources), **spec.env}
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                python = f"{spec.environment.location}/bin/python"
+                command = launcher.command(python, self._staged, spec, {**plan, "lifeline": theirs.fileno()})
+                child = _Child([*wrapper, *command], env, ours, theirs)
+            try:
+                await launcher.ready(child)
+                yield child
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await child.end()
+
+    def _cores(self, cpus: float) -> list[int]:
+        """Take turns, so that sandboxes spread over the machine."""
+        cores = sorted(os.sched_getaffinity(0))
+        return [cores[next(self._turn) % len(cores)] for _ in range(min(math.ceil(cpus), len(cores)))]
+
+
+def _blas_threads(resources: Resources) -> dict[str, str]:
+    """OpenBLAS reserves a buffer for each core, which on a large machine would use up the memory limit."""
+    affordable = max(resources.memory // _MEMORY_PER_BLAS_THREAD, 1)
+    return {"OPENBLAS_NUM_THREADS": str(affordable)} if affordable < (os.cpu_count() or 1) else {}
+
+
+class _Child:
+    """A launcher. It holds the far end of the lifeline until it exits, and ends the sandbox when ours closes."""
+
+    def __init__(self, command: list[str], env: dict[str, str], lifeline: socket.socket, far: socket.socket) -> None:
+        self._lifeline = lifeline
+        self._waiting = anyio.Lock()
+        try:
+            with ExitStack() as theirs, ExitStack() as ours:
+                stdin, self.stdin = _pipe_in(theirs, ours)
+                stdout, self.stdout = _pipe_out(theirs, ours)
+                stderr, self.stderr = _pipe_out(theirs, ours)
+                self._process = subprocess.Popen(
+                    command,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    env=env,
+                    cwd="/",
+                    pass_fds=[far.fileno()],
+                    start_new_session=True,
+                )
+                self._streams = ours.pop_all()
+        except (OSError, ValueError) as error:
+            raise SandboxError(f"The sandbox did not start: {error}") from error
+
+    async def wait(self) -> int:
+        async with self._waiting:
+            if self._process.returncode is None:
+                await anyio.wait_readable(self._lifeline)
+                await anyio.to_thread.run_sync(self._process.wait)
+        code = self._process.returncode
+        return code if code >= 0 else 128 - code
+
+    async def end(self) -> None:
+        with self._streams:
+            with suppress(OSError):  # macOS objects if the far end has closed.
+                self._lifeline.shutdown(socket.SHUT_WR)
+            with anyio.move_on_after(_GRACE_SECONDS):
+                await self.wait()
+            if self._process.returncode is None:
+                self._process.kill()
+                await anyio.to_thread.run_sync(self._process.wait)
+
+
+def _pipe_in(theirs: ExitStack, ours: ExitStack) -> tuple[int, Writer]:
+    reading, writing = os.pipe()
+    theirs.callback(os.close, reading)
+    return reading, ours.enter_context(closing(Writer(writing)))
+
+
+def _pipe_out(theirs: ExitStack, ours: ExitStack) -> tuple[int, Reader]:
+    reading, writing = os.pipe()
+    theirs.callback(os.close, writing)
+    return writing, ours.enter_context(closing(Reader(reading)))

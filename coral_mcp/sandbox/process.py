@@ -1,0 +1,92 @@
+"""Sandboxes that need no set-up: a child process, held by as much as the kernel offers to any user."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+
+from coral_mcp.errors import SandboxError
+from coral_mcp.guest.launch import landlock
+from coral_mcp.guest.launch.plan import Plan, Walls
+from coral_mcp.sandbox import cache
+from coral_mcp.sandbox.host import HostBackend
+from coral_mcp.sandbox.protocol import Gap, Sandbox, Spec
+
+
+class Process(HostBackend):
+    name = "process"
+
+    def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
+        super().__init__(hidden)
+        self.gaps = gaps(landlock.version())
+        self._scratch = _scratch_place()
+        self._prefix = f"coral-{cache.digest(os.getuid(), owner)}-"
+        self._sweep()
+
+    @asynccontextmanager
+    async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
+        scratch, plan = await anyio.to_thread.run_sync(self._plan, spec)
+        try:
+            async with self._launch((), spec, plan) as sandbox:
+                yield sandbox
+        finally:
+            with anyio.CancelScope(shield=True):
+                await anyio.to_thread.run_sync(_remove, scratch)
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self._sweep)
+
+    def _plan(self, spec: Spec) -> tuple[Path, Plan]:
+        walls: Walls = {"read_only": ["/proc"], "writable": [], "hidden": []}
+        for mount in self._mounts(spec):
+            walls[mount.access].append(str(mount.source))
+        try:
+            scratch = tempfile.mkdtemp(prefix=self._prefix, dir=self._scratch)
+        except OSError as error:
+            raise SandboxError(f"No scratch folder could be made: {error}. Free some space, or set TMPDIR.") from error
+        walls["writable"].append(scratch)
+        limits = {"FSIZE": spec.resources.disk}
+        if sys.platform == "linux":
+            limits["DATA"] = spec.resources.memory
+        return Path(scratch), {"scratch": scratch, "rlimits": limits, "walls": walls}
+
+    def _sweep(self) -> None:
+        """Only folders can be left: each launcher ends its sandbox when the server goes."""
+        for folder in self._scratch.glob(f"{self._prefix}*"):
+            if not folder.is_symlink():
+                _remove(folder)
+
+
+def gaps(abi: int) -> tuple[Gap, ...]:
+    """What is missing with this version of Landlock."""
+    found = []
+    if abi < landlock.TRUNCATION:
+        found.append(Gap("files", "Without Landlock, sandboxed code can read and change all that you can."))
+    if abi < landlock.TCP:
+        found.append(Gap("network", "Sandboxed code can reach the network."))
+    if abi < landlock.SIGNALS:
+        found.append(Gap("processes", "Sandboxed code can signal your other processes, and outlive its sandbox."))
+    return (*found, Gap("limits", "Memory is limited per process and disk per file. Processes are not counted."))
+
+
+def _scratch_place() -> Path:
+    usual = Path(tempfile.gettempdir()).resolve()
+    forbids_programs = os.statvfs(usual).f_flag & getattr(os, "ST_NOEXEC", 0)
+    return cache.folder("scratch") if forbids_programs else usual
+
+
+def _remove(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):
+        # The guest locked a folder, or nested them deeper than Python can follow. Neither command follows links.
+        for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+            subprocess.run([*command, folder], capture_output=True, check=False, env={"PATH": os.defpath})

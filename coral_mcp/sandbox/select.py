@@ -1,0 +1,67 @@
+"""Opens a back end by name, having seen it work."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import anyio.to_thread
+
+from coral_mcp import text
+from coral_mcp.errors import SandboxError
+from coral_mcp.sandbox import launcher
+from coral_mcp.sandbox.bubblewrap import Bubblewrap
+from coral_mcp.sandbox.process import Process
+from coral_mcp.sandbox.protocol import Backend, Recipe
+
+NAMES = ("docker", "bubblewrap", "process")
+"""Strongest first, which is the order in which `auto` tries them."""
+
+
+async def open_backend(name: str, owner: str, hidden: Sequence[Path]) -> Backend:
+    """Open `auto` or one of `NAMES`, and remove what an earlier server of this `owner` left behind."""
+    if name == "auto":
+        return await _first_that_works(owner, hidden)
+    if name not in NAMES:
+        raise SandboxError(f"There is no sandbox '{text.one_line(name)}'. {text.did_you_mean(name, ('auto', *NAMES))}")
+    try:
+        return await _open(name, owner, hidden)
+    except SandboxError as error:
+        raise SandboxError(f"The {name} sandbox does not work here. {error}") from error
+
+
+async def probe(name: str) -> str | None:
+    """Why a back end does not work on this machine, or None if it does."""
+    try:
+        backend = await open_backend(name, f"probe-{secrets.token_hex(8)}", ())
+    except SandboxError as error:
+        return str(error)
+    await backend.close()
+    return None
+
+
+async def _first_that_works(owner: str, hidden: Sequence[Path]) -> Backend:
+    reasons = []
+    for name in NAMES:
+        try:
+            return await open_backend(name, owner, hidden)
+        except SandboxError as error:
+            reasons.append(str(error))
+    raise SandboxError("\n".join(reasons))
+
+
+async def _open(name: str, owner: str, hidden: Sequence[Path]) -> Backend:
+    if name == "docker":
+        raise SandboxError("Its back end is not part of this version.")
+    if name == "process":
+        return await _tried(await anyio.to_thread.run_sync(Process, owner, hidden), "")
+    fix = "\nbwrap needs unprivileged user namespaces: allow them, or choose another --sandbox."
+    return await _tried(await anyio.to_thread.run_sync(Bubblewrap, hidden), fix)
+
+
+async def _tried(backend: Backend, fix: str) -> Backend:
+    environment = await backend.prepare(Recipe(), lambda _: None)
+    try:
+        await launcher.ask(backend, environment, "idle")
+    except SandboxError as error:
+        raise SandboxError(f"{error}{fix}") from error
+    return backend

@@ -1,0 +1,78 @@
+"""Environments on the host: a virtual environment in the cache for each set of requirements."""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from collections.abc import Sequence
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+from uv import find_uv_bin
+
+from coral_mcp.errors import SandboxError
+from coral_mcp.guest import inventory
+from coral_mcp.sandbox import cache, indexes
+from coral_mcp.sandbox.launcher import last_words
+from coral_mcp.sandbox.protocol import Environment, Progress
+
+# Written last, so a folder without it is a failed or interrupted install.
+_SUMMARY = "summary.txt"
+
+
+async def prepare(requirements: Sequence[str], progress: Progress) -> Environment:
+    arguments = indexes.requirement_arguments(requirements)
+    key = cache.digest(sys.base_prefix, sys.version, arguments)
+    folder = cache.folder("environments") / key
+    summary = anyio.Path(folder / _SUMMARY)
+    async with cache.locked(key):
+        if not await summary.exists():
+            await anyio.to_thread.run_sync(_create, folder)
+            if requirements:
+                progress(f"Installing {', '.join(arguments[1:])}")
+                await _install(folder, arguments)
+            await _describe(folder)
+    return Environment(await summary.read_text(), str(folder), (str(folder / "bin"),), (folder, *_interpreter()))
+
+
+def _create(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with cache.writing():
+        venv.create(folder, symlinks=True)
+
+
+async def _install(folder: Path, arguments: list[str]) -> None:
+    settings = {**await anyio.to_thread.run_sync(indexes.for_uv), **indexes.proxies()}
+    if bundles := await anyio.to_thread.run_sync(indexes.certificates):
+        settings["SSL_CERT_FILE"] = str(bundles[0])
+    options = ["--python", str(folder / "bin/python"), "--compile-bytecode", "--link-mode=copy", "--color=never"]
+    done = await anyio.run_process(
+        [find_uv_bin(), "pip", "install", *options, *arguments],
+        env={"UV_NATIVE_TLS": "1", **os.environ, **settings},
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        check=False,
+    )
+    if done.returncode:
+        raise SandboxError(
+            f"Could not install {', '.join(arguments[1:])}. Check the task's requirements, and your index and "
+            f"proxy settings. uv said:\n{last_words(done.stderr)}"
+        )
+
+
+async def _describe(folder: Path) -> None:
+    done = await anyio.run_process([folder / "bin/python", "-I", inventory.__file__], env={}, check=False)
+    if done.returncode:
+        raise SandboxError(f"The Python in {folder} does not run: {last_words(done.stderr)}")
+    with cache.writing():
+        draft = anyio.Path(folder / "summary.draft")
+        await draft.write_bytes(done.stdout.strip())
+        await draft.rename(folder / _SUMMARY)
+
+
+def _interpreter() -> list[Path]:
+    """The parts of the Python installation, whose prefix may be a home folder."""
+    parts = [Path(sys.base_prefix, name) for name in ("bin", "lib", "lib64", "include")]
+    return [part for part in parts if part.is_dir()]

@@ -1,0 +1,79 @@
+"""Which of the host's files a sandbox sees."""
+
+import glob
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from coral_mcp import locations
+from coral_mcp.errors import SandboxError
+from coral_mcp.sandbox.protocol import Spec
+
+Access = Literal["read_only", "writable", "hidden"]
+
+# /etc is taken by name: it holds secrets, which a guest of a root server would own.
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/sys/devices/system/cpu"),
+    *("/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf"),
+    *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/crypto-policies", "/etc/fonts", "/etc/java*", "/etc/mime.types"),
+)
+_LOCAL_SETTINGS = (Path("/usr/etc"), Path("/usr/local/etc"))
+
+
+@dataclass(frozen=True)
+class Mount:
+    path: Path
+    access: Access
+    source: Path
+    """`path` with its links resolved."""
+
+
+def system() -> list[Path]:
+    return [Path(path) for pattern in _SYSTEM for path in glob.glob(pattern) if Path(path).exists()]
+
+
+def secrets(hidden: Iterable[Path]) -> list[Path]:
+    """`hidden`, and all else that stays out of sight even where it lies in a visible folder."""
+    paths = [*hidden, locations.PACKAGE, locations.SHIPPED, *_LOCAL_SETTINGS, *_installed_copies()]
+    if (home := Path.home()) != Path("/"):
+        paths.append(home)
+    return list(dict.fromkeys(path.resolve() for path in paths))
+
+
+def _installed_copies() -> Iterable[Path]:
+    for prefix in {"/usr", "/usr/local", sys.base_prefix}:
+        for library in ("lib*", "*/lib*"):
+            yield from Path(prefix).glob(f"{library}/python3*/*-packages/coral_mcp")
+    yield from locations.cache().glob("environments/*/lib/python3*/site-packages/coral_mcp")
+
+
+def mounts(spec: Spec, hidden: Sequence[Path], base: Iterable[Path] = ()) -> list[Mount]:
+    """What to show and what to cover up again, outermost first. `base` is shown read-only as well."""
+    shown: dict[Path, Mount] = {}
+    for path in sorted(base):
+        if not any(path.is_relative_to(outer) for outer in shown) or _inside(path.resolve(), hidden):
+            shown[path] = _mount(path, "read_only")
+    shown |= {path.absolute(): _mount(path, "read_only") for path in spec.read_only}
+    shown |= {path.absolute(): _mount(path, "writable") for path in spec.writable}
+    covers = {cover.path: cover for mount in shown.values() for cover in _covers(mount, hidden)}
+    return sorted((covers | shown).values(), key=lambda mount: mount.path.parts)
+
+
+def _inside(path: Path, folders: Iterable[Path]) -> bool:
+    return any(path.is_relative_to(folder) for folder in folders)
+
+
+def _mount(path: Path, access: Access) -> Mount:
+    try:
+        return Mount(path.absolute(), access, path.resolve(strict=True))
+    except OSError as error:
+        raise SandboxError(f"A sandbox needs {path}, which cannot be opened: {error.strerror}.") from error
+
+
+def _covers(mount: Mount, hidden: Sequence[Path]) -> Iterable[Mount]:
+    prefix = f"{mount.source}/"
+    for secret in hidden:
+        if str(secret).startswith(prefix) and secret.exists():
+            yield Mount(mount.path / secret.relative_to(mount.source), "hidden", secret)
