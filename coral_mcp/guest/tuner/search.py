@@ -1,0 +1,204 @@
+"""Chooses the next change: a line search along each constant, and joint moves, in proportion to their promise."""
+
+import math
+import random
+from collections import deque
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+from coral_mcp.guest.tuner.constants import Constant
+from coral_mcp.guest.tuner.knob import Knob
+
+MAX_JOINT = 4  # constants in one move, so that a title can name them all
+MAX_UNTRIED_WEIGHT = 2.0  # so that hundreds of untried constants do not starve the proven ones
+LEAST_WEIGHT = 0.02
+JOINT_PATIENCE = 12
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    old: float
+    new: float
+
+
+Move = frozenset[Change]
+
+
+def prior(constant: Constant) -> float:
+    """How likely an untried constant is to be worth tuning."""
+    literal = constant.literal
+    if literal.integer and not literal.name and abs(literal.value) <= 1:
+        return 0.0  # arithmetic, and changing it is the usual way to make a loop endless
+    if literal.integer and literal.value == 0:
+        return 0.02  # mostly counters
+    tolerance = 0 < abs(literal.value) < 1e-7
+    return (1.0 if literal.name else 0.06) * (0.4 if literal.integer else 1.0) * (0.1 if tolerance else 1.0)
+
+
+class Search:
+    """Learns from anyone's moves with `observe`, and proposes moves from whatever values `rebase` last gave."""
+
+    def __init__(self, rng: random.Random, knobs: Mapping[str, Knob] | None = None) -> None:
+        self.knobs = dict(knobs or {})
+        self.constants: Mapping[str, Constant] = {}
+        self._rng = rng
+        self._tried: set[Move] = set()
+        self._wins: deque[Change] = deque(maxlen=6)
+        self._unmerged: dict[str, Change] = {}
+        self._momentum = False
+        self._joint_misses = 0
+        self._leap = False
+
+    def rebase(self, constants: Mapping[str, Constant]) -> None:
+        restructured = bool(self.constants) and constants.keys() != self.constants.keys()
+        moved = any(key in self.constants and self.constants[key].value != c.value for key, c in constants.items())
+        self.constants = constants
+        self.knobs = {key: knob for key, knob in self.knobs.items() if key in constants}
+        if restructured or moved:
+            self._tried.clear()
+            self._joint_misses = 0
+        for knob in self.knobs.values():
+            if restructured and knob.matters:
+                knob.step, knob.promise = knob.first, max(knob.promise, knob.gained / 4)
+            # An idle constant may be used by new code. One that broke the program is left alone.
+            if (restructured and knob.failures < knob.tries) or (moved and knob.settled and knob.matters):
+                knob.reopen()
+
+    def leap(self) -> None:
+        """Make the next move a long one."""
+        self._leap = True
+
+    def propose(self, busy: Set[str] = frozenset()) -> Move | None:
+        """An untried move, off the `busy` constants if possible. None once nothing is left to try."""
+        for _ in range(50 + 4 * len(self.constants)):
+            move = self._merge(busy) or self._extrapolate(busy) or self._draw(busy)
+            if move and move not in self._tried:
+                self._tried.add(move)
+                return move
+        return None
+
+    def observe(self, move: Move, gain: float | None) -> None:
+        """`gain` is against the move's parent, and None if the program broke."""
+        self._tried.add(move)
+        changes = [change for change in move if change.key in self.constants and change.new != change.old]
+        for change in changes:
+            self._unmerged.pop(change.key, None)
+        if len(move) == 1 and changes:
+            self._learn(changes[0], gain)
+        if gain is not None and gain > 0:
+            self._wins.extend(sorted(changes, key=lambda change: change.key))
+            self._unmerged.update({change.key: change for change in changes})
+            self._momentum = len(move) > 1 or self._rng.random() < 0.3
+            self._joint_misses = 0
+        elif len(move) > 1:
+            self._joint_misses += 1
+
+    def retract(self, move: Move) -> None:
+        """The move was never graded, so it may be proposed again."""
+        self._tried.discard(move)
+
+    def abandon(self, move: Move) -> None:
+        """The move ran out of time. That is too dear to risk again on a constant that has shown nothing."""
+        for change in move:
+            if (knob := self.knobs.get(change.key)) and not knob.wins:
+                knob.settled = True
+
+    def _learn(self, change: Change, gain: float | None) -> None:
+        knob, integer = self._knob(change.key), self.constants[change.key].literal.integer
+        if gain is None:
+            knob.failed(change.old, change.new, integer)
+        elif gain > 0:
+            knob.won(change.old, change.new, gain)
+        elif gain < 0:
+            knob.lost(change.old, change.new, gain, integer)
+        else:
+            knob.tied(change.old, change.new)
+
+    def _knob(self, key: str) -> Knob:
+        if key not in self.knobs:
+            self.knobs[key] = Knob.of(self.constants[key], self._rng.choice((-1, 1)))
+        return self.knobs[key]
+
+    def _merge(self, busy: Set[str]) -> Move:
+        """Gains that the leader lacks, because a better attempt was graded beside them."""
+        unmerged, self._unmerged = self._unmerged, {}
+        usable = [c for key, c in unmerged.items() if key in self.constants and key not in busy]
+        return frozenset([c for c in usable if self.constants[c.key].value == c.old][:MAX_JOINT])
+
+    def _extrapolate(self, busy: Set[str]) -> Move:
+        """Repeat the latest gains together, which follows a ridge that no one constant can."""
+        if not self._momentum:
+            return frozenset()
+        self._momentum = False
+        steps: dict[str, float] = {}
+        for change in self._wins:
+            if change.key in self.constants and change.key not in busy:
+                steps[change.key] = steps.pop(change.key, 0) + (change.new - change.old) * 0.6
+        return self._move(dict(list(steps.items())[-MAX_JOINT:])) if len(steps) > 1 else frozenset()
+
+    def _draw(self, busy: Set[str]) -> Move:
+        weights = self._weights()
+        weights = {key: weight for key, weight in weights.items() if key not in busy} or weights
+        proven = [key for key, knob in self.knobs.items() if knob.matters]
+        leap, self._leap = self._leap, False
+        patient = len(proven) > 1 and self._joint_misses < JOINT_PATIENCE * len(proven)
+        joint = 0.15 / (1 + self._joint_misses) if weights else 1.0
+        if patient and (leap or self._rng.random() < joint):
+            return self._scatter(proven, far=leap or (not weights and self._rng.random() < 0.5))
+        if not weights:
+            return frozenset()
+        key = self._rng.choices(list(weights), list(weights.values()))[0]
+        return self._step(key)
+
+    def _weights(self) -> dict[str, float]:
+        live = {key: knob for key, knob in self.knobs.items() if knob.tries and not knob.settled}
+        top = max((knob.promise for knob in live.values()), default=0.0) or 1.0
+        untried = {
+            key: prior(constant)
+            for key, constant in self.constants.items()
+            if prior(constant) and not (key in self.knobs and (self.knobs[key].tries or self.knobs[key].settled))
+        }
+        share = min(1.0, MAX_UNTRIED_WEIGHT / (sum(untried.values()) or 1.0))
+        weights = {key: weight * share for key, weight in untried.items()}
+        for key, knob in live.items():
+            doubtful = max(prior(self.constants[key]), LEAST_WEIGHT) / 5
+            weights[key] = max(math.sqrt(knob.promise / top), LEAST_WEIGHT) if knob.matters else doubtful
+        return weights
+
+    def _step(self, key: str) -> Move:
+        knob = self._knob(key)
+        # The jitter keeps two tuners that know the same things from trying the same value.
+        size = knob.step * self._rng.uniform(0.9, 1.1)
+        if self.constants[key].literal.integer:
+            size = math.copysign(max(1, abs(size)), size)
+        for step in (size, -size):
+            if (move := self._move({key: step})) and move not in self._tried:
+                return move
+        knob.step /= 2
+        knob.settled = abs(size) < 1.5 or not self.constants[key].literal.integer
+        return frozenset()
+
+    def _scatter(self, proven: list[str], far: bool) -> Move:
+        """A random joint move, for corners where each constant alone makes things worse."""
+        keys = self._rng.sample(proven, self._rng.randint(2, min(MAX_JOINT, len(proven))))
+        knobs = {key: self.knobs[key] for key in keys}
+        spread = {key: 3 * k.first if far else math.sqrt(abs(k.step) * k.first) / 2 for key, k in knobs.items()}
+        return self._move({key: self._rng.gauss(0, size) for key, size in spread.items()})
+
+    def _move(self, steps: Mapping[str, float]) -> Move:
+        changes = (Change(key, self.constants[key].value, self._shifted(key, step)) for key, step in steps.items())
+        return frozenset(change for change in changes if change.new != change.old)
+
+    def _shifted(self, key: str, step: float) -> float:
+        literal = self.constants[key].literal
+        value = literal.value + step
+        keeps_sign = not literal.signed or (literal.value > 0 and self._knob(key).failures > 0)
+        if value < 0 and keeps_sign:
+            value = literal.value / 3
+        if literal.integer:
+            return round(value)
+        if value == literal.value:
+            return value
+        # Only as many digits as the step needs, so that the source stays readable.
+        return round(value, 2 - math.floor(math.log10(abs(value - literal.value)))) + 0.0
