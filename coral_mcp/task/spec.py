@@ -102,6 +102,8 @@ class TaskSpec(Settings):
     grader: GraderSpec = GraderSpec()
     limits: Limits = Limits()
     heartbeats: dict[str, HeartbeatSpec] = Field(default_factory=dict)
+    interrupt_after: Duration = 120
+    """How long a heartbeat waits for a spawned agent's next MCP call before the agent is interrupted."""
 
     @field_validator("heartbeats")
     @classmethod

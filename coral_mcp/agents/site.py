@@ -1,0 +1,19 @@
+"""What the supervisor needs of the run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from coral_mcp.heartbeat.presence import Presence
+from coral_mcp.sandbox.protocol import Backend
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.store import Store
+
+
+@dataclass(frozen=True)
+class Site:
+    store: Store
+    backend: Backend
+    presence: Presence
+    mcp_address: tuple[str, int]
+    brief: Callable[[Agent], str]
+    """What `read_task` returns. It blocks."""

@@ -1,0 +1,24 @@
+"""Fills in a brand's templates. A value is inserted once and never read as a template, so text stays text."""
+
+from collections.abc import Collection, Mapping
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, meta
+from jinja2.sandbox import SandboxedEnvironment
+
+from coral_mcp import text
+
+_JINJA = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+
+
+def check(template: str, known: Collection[str]) -> str:
+    try:
+        unknown = meta.find_undeclared_variables(_JINJA.parse(template)).difference(known)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"this is no valid Jinja template: {error.message}".rstrip(".")) from None
+    for name in sorted(unknown):
+        raise ValueError(f"there is no value '{name}'. {text.did_you_mean(name, known)}".rstrip("."))
+    return template
+
+
+def render(template: str, values: Mapping[str, object]) -> str:
+    return _JINJA.from_string(template).render(values)
