@@ -1,0 +1,160 @@
+"""The host's side of the candidate sandbox: its clock, its limits, and what an agent may learn of a failure."""
+
+import builtins
+from collections.abc import Iterator
+
+from coral_mcp import text
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import SandboxError
+from coral_mcp.grading.guests import Allowance, Guest
+from coral_mcp.grading.outcome import Ended
+from coral_mcp.guest.frames import Header
+from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
+from coral_mcp.store.snapshots import Files, Snapshots
+from coral_mcp.task.spec import TaskSpec
+
+BATCH_BYTES = 8 * 1024 * 1024
+WITHHELD = "Its message and output are withheld, since they could show hidden inputs. Reproduce it locally."
+_EXCEPTIONS = {
+    name for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, BaseException)
+}
+_SIGNALS = {134: "aborted", 139: "hit a segmentation fault"}
+
+
+class Failed(Exception):
+    """The submitted code failed. The text is safe to show to its agent."""
+
+
+class Candidate:
+    def __init__(self, guest: Guest, spec: TaskSpec, files: Files) -> None:
+        self.clock = Allowance(spec.grader.timeout)
+        self.log: list[str] = []
+        """For the operator: what `Failed` had to leave out."""
+        self._guest = guest
+        self._spec = spec
+        self._files = files
+        self._given_input = False
+        self._death: str | None = None
+        self._command_output = 0
+
+    @property
+    def secret(self) -> bool:
+        """Whether what the candidate says could now hold hidden inputs."""
+        return self._given_input and not self._spec.grader.show_output
+
+    async def load(self, snapshots: Snapshots) -> None:
+        """Send the files. No submitted code has run yet, so a fault here is the sandbox's."""
+        batches = _batches(snapshots, self._files)
+        try:
+            while batch := await in_thread(next, batches, None):
+                await self._guest.send(*batch)
+                reply, detail = await self._guest.receive()
+                if reply.get("limit") in ("disk", "memory"):
+                    raise Ended("crashed", f"The submitted files do not fit. {self._limit(reply['limit'])}")
+                if reply.get("op") != "done":
+                    raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
+        except (Closed, Garbled):
+            raise SandboxError("The candidate's sandbox ended before it had its files.") from None
+
+    async def call(self, target: str, arguments: bytes, has_input: bool) -> bytes:
+        if has_input and not self._given_input:
+            # Import first: an error there cannot hold any input yet, so the agent may read all of it.
+            await self._ask({"op": "load", "target": target}, b"", "done", target)
+            self._given_input = True
+        _, value = await self._ask({"op": "call", "target": target}, arguments, "value", target)
+        if len(value) > self._spec.limits.result:
+            raise self._too_large()
+        return value
+
+    async def run(self, argv: list[str], stdin: bytes, timeout: float | None) -> tuple[Header, bytes]:
+        self._given_input = True  # An argument can be an input too.
+        room = self._spec.limits.output - self._command_output
+        before = self.clock.spent
+        request = {"op": "run", "argv": argv, "timeout": timeout, "max_output": room}
+        reply, output = await self._ask(request, stdin, "ran", "The command")
+        self._command_output += len(output)
+        if len(output) > room:
+            raise self.too_much_output()
+        code, split = reply.get("exit_code"), reply.get("stdout")
+        if type(code) is not int or type(split) is not int:
+            raise self._broke_protocol()
+        result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self.clock.spent - before}
+        return result | {"timed_out": reply.get("timed_out") is True}, output
+
+    def too_much_output(self) -> Ended:
+        limit = text.size(self._spec.limits.output)
+        return Ended("crashed", f"Your code printed more than {limit} (limits.output). Print less.")
+
+    async def _ask(self, request: Header, payload: bytes, expected: str, what: str) -> tuple[Header, bytes]:
+        if self._death:
+            raise Failed(self._death)
+        try:
+            with self.clock.spending():
+                reply, payload = await self._exchange(request, payload)
+        except TimeoutError:
+            limit = text.duration(self._spec.grader.timeout)
+            advice = "Make it faster, or have it watch the clock and return its best answer in time."
+            raise Ended("timeout", f"Your code ran past its time limit of {limit} (grader.timeout). {advice}") from None
+        if reply.get("op") == "error":
+            raise Failed(self._explain(what, reply, payload.decode(errors="replace")))
+        if reply.get("op") != expected:
+            raise self._broke_protocol()
+        return reply, payload
+
+    async def _exchange(self, request: Header, payload: bytes) -> tuple[Header, bytes]:
+        try:
+            await self._guest.send(request, payload)
+            return await self._guest.receive()
+        except TooLarge:
+            raise self._too_large() from None
+        except Garbled:
+            raise self._broke_protocol() from None
+        except Closed:
+            self._death = self._obituary(await self._guest.sandbox.wait())
+            await self._guest.output(to_the_end=True)
+            raise Failed(self._death) from None
+
+    def _too_large(self) -> Ended:
+        limit = text.size(self._spec.limits.result)
+        return Ended("crashed", f"Your code returned more than {limit} (limits.result). Return less.")
+
+    def _broke_protocol(self) -> Ended:
+        return Ended(
+            "crashed", "Your code wrote to a file descriptor that it had not opened. Return its answer instead."
+        )
+
+    def _obituary(self, code: int) -> str:
+        self.log.append(f"The candidate's process ended with code {code}.")
+        if code == 137:
+            return f"Your code was killed, most likely for using too much memory. {self._limit('memory')}"
+        ending = _SIGNALS.get(code, "exited" if self.secret else f"exited with code {code}")
+        return f"Your code's process {ending} before it returned an answer."
+
+    def _explain(self, what: str, reply: Header, traceback: str) -> str:
+        limit = self._limit(reply.get("limit"))
+        if not self.secret:
+            return f"{what} failed:\n{text.cut(traceback, 3000).rstrip()}\n{limit}".rstrip()
+        if len(self.log) < 20:
+            self.log.append(text.cut(traceback, 20_000))
+        kind, file, line = str(reply.get("type")), str(reply.get("file")), reply.get("line")
+        known = file in self._files and type(line) is int and 0 < line <= self._files[file].size
+        where = f" at {file} line {line}" if known else ""
+        return f"{what} raised {kind if kind in _EXCEPTIONS else 'an exception'}{where}. {WITHHELD} {limit}".rstrip()
+
+    def _limit(self, name: object) -> str:
+        limits = self._spec.limits
+        amounts = {"memory": text.size(limits.memory), "disk": text.size(limits.disk), "processes": limits.processes}
+        return f"The limit is {amounts[str(name)]} (limits.{name})." if str(name) in amounts else ""
+
+
+def _batches(snapshots: Snapshots, files: Files) -> Iterator[tuple[Header, bytes]]:
+    """At least one, so that even an empty snapshot proves the sandbox alive."""
+    listed: list[tuple[str, int, int]] = []
+    data = bytearray()
+    for path, entry in files.items():
+        if len(data) > BATCH_BYTES:
+            yield {"op": "files", "files": listed}, bytes(data)
+            listed, data = [], bytearray()
+        listed.append((path, entry.mode, entry.size))
+        data += snapshots.read(entry.oid)
+    yield {"op": "files", "files": listed}, bytes(data)

@@ -1,0 +1,104 @@
+"""A started sandbox that waits for an attempt, and what it prints."""
+
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import anyio
+
+from coral_mcp.concurrency import task_group
+from coral_mcp.errors import SandboxError
+from coral_mcp.guest.frames import Header
+from coral_mcp.guest.link import FLUSHED
+from coral_mcp.sandbox.channel import Channel, Closed, Garbled
+from coral_mcp.sandbox.protocol import Backend, Sandbox, Spec
+
+KEPT_OUTPUT = 32 * 1024
+"""Bytes kept from each end of the output."""
+START_SECONDS = 120
+
+
+class Guest:
+    def __init__(self, sandbox: Sandbox, max_payload: int) -> None:
+        self.sandbox = sandbox
+        self._channel = Channel(sandbox, max_payload)
+        self._head, self._tail = b"", b""
+        self._received = self._marks = self._replies = 0
+        self._ended = False
+        self._more = anyio.Event()
+
+    async def send(self, header: Header, payload: bytes = b"") -> None:
+        await self._channel.send(header, payload)
+
+    async def receive(self) -> tuple[Header, bytes]:
+        frame = await self._channel.receive()
+        self._replies += 1
+        return frame
+
+    async def ready(self) -> None:
+        try:
+            with anyio.fail_after(START_SECONDS):
+                await self.receive()
+        except (Closed, Garbled, TimeoutError):
+            raise SandboxError(f"A sandbox did not start. {await self.output(to_the_end=True)}".strip()) from None
+
+    @property
+    def printed(self) -> int:
+        return max(self._received - min(self._marks, self._replies + 1), 0)
+
+    async def printed_over(self, limit: int) -> None:
+        while self.printed <= limit:
+            await self._more.wait()
+
+    async def output(self, *, to_the_end: bool = False) -> str:
+        """Output travels apart from replies, so give it a moment to catch up with them."""
+        with anyio.move_on_after(0.5):
+            while not self._ended and (to_the_end or self._marks < self._replies):
+                await self._more.wait()
+        skipped = self._received - self._marks - len(self._head) - len(self._tail)
+        gap = f"\n[... {skipped:,} bytes cut ...]\n" if skipped else ""
+        return (self._head + gap.encode() + self._tail).decode(errors="replace")
+
+    async def collect_output(self) -> None:
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError):
+            async for chunk in self.sandbox.stderr:
+                self._received += len(chunk)
+                self._marks += chunk.count(FLUSHED)
+                data = chunk.replace(FLUSHED, b"")
+                room = KEPT_OUTPUT - len(self._head)
+                self._head += data[:room]
+                self._tail = (self._tail + data[room:])[-KEPT_OUTPUT:]
+                self._wake()
+        self._ended = True
+        self._wake()
+
+    def _wake(self) -> None:
+        self._more.set()
+        self._more = anyio.Event()
+
+
+class Allowance:
+    """Time that is spent in several stretches."""
+
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._seconds = seconds
+        self.spent = 0.0
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        """Raises `TimeoutError` when it is used up."""
+        start = anyio.current_time()
+        try:
+            with anyio.fail_after(self._seconds - self.spent):
+                yield
+        finally:
+            self.spent += anyio.current_time() - start
+
+
+@asynccontextmanager
+async def start_guest(backend: Backend, spec: Spec, max_payload: int) -> AsyncIterator[Guest]:
+    async with backend.start(spec) as sandbox, task_group() as tasks:
+        guest = Guest(sandbox, max_payload)
+        tasks.start_soon(guest.collect_output)
+        yield guest
+        tasks.cancel_scope.cancel()

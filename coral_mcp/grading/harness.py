@@ -1,0 +1,153 @@
+"""One grading: a grader and a candidate in a sandbox each, with the host carrying data between them."""
+
+import posixpath
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from anyio import CancelScope
+
+from coral_mcp import text
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.errors import SandboxError
+from coral_mcp.grading import outcome as outcomes
+from coral_mcp.grading.candidate import Candidate, Failed
+from coral_mcp.grading.guests import Allowance, Guest, start_guest
+from coral_mcp.grading.outcome import Ended, Outcome
+from coral_mcp.guest.frames import Header
+from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
+from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Spec
+from coral_mcp.store.snapshots import LINK, Files, Snapshots
+from coral_mcp.store.tasks import Task
+
+_MIN_GRADER_PAYLOAD = 64 * 1024 * 1024
+_MIN_GRADER_MEMORY = 4 * 1024**3
+
+
+class GraderDied(SandboxError):
+    """Worth another try. If it dies every time, `outcome` stands."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.log)
+        self.outcome = outcome
+
+
+@dataclass(frozen=True)
+class Harness:
+    """All that it takes to grade attempts at one task."""
+
+    backend: Backend
+    environment: Environment
+    task: Task
+    snapshots: Snapshots
+
+    @asynccontextmanager
+    async def prepare(self) -> AsyncIterator["Pair"]:
+        """Start the two sandboxes, for one attempt only. Leaving the context ends them."""
+        limits = self.task.spec.limits
+        resources = Resources(limits.memory, limits.disk, limits.processes)
+        candidate_spec = Spec(self.environment, "candidate", resources)
+        grader_spec = Spec(
+            self.environment,
+            "grade",
+            # A task that holds candidates to little memory does not mean to starve its grader.
+            replace(resources, memory=max(limits.memory, _MIN_GRADER_MEMORY)),
+            read_only=(self.task.grader,),
+            env={"CORAL_GRADER": str(self.task.grader)},
+        )
+        async with (
+            start_guest(self.backend, grader_spec, max(limits.result, _MIN_GRADER_PAYLOAD)) as grader,
+            start_guest(self.backend, candidate_spec, max(limits.result, limits.output + 2**20)) as candidate,
+        ):
+            await grader.ready()
+            await candidate.ready()
+            yield Pair(self, grader, candidate)
+
+
+@dataclass(frozen=True)
+class Pair:
+    harness: Harness
+    grader: Guest
+    candidate: Guest
+
+    async def grade(self, tree: str) -> Outcome:
+        """Raises `SandboxError` for a fault that fresh sandboxes may not have."""
+        files = await in_thread(self.harness.snapshots.files, tree)
+        return await _Grading(self, files).run()
+
+
+class _Grading:
+    def __init__(self, pair: Pair, files: Files) -> None:
+        self._pair = pair
+        self._files = files
+        self._spec = pair.harness.task.spec
+        self._candidate = Candidate(pair.candidate, self._spec, files)
+        self._had_data = False
+
+    async def run(self) -> Outcome:
+        outcome = self._candidate.too_much_output().outcome  # This stands if the guard cuts the grading short.
+        async with task_group() as tasks:
+            tasks.start_soon(self._guard_output, tasks.cancel_scope)
+            try:
+                await self._candidate.load(self._pair.harness.snapshots)
+                outcome = await self._converse()
+            except Ended as ended:
+                outcome = ended.outcome
+            tasks.cancel_scope.cancel()
+        return await self._with_output(outcome)
+
+    async def _guard_output(self, grading: CancelScope) -> None:
+        await self._pair.candidate.printed_over(self._spec.limits.output)
+        grading.cancel()
+
+    async def _converse(self) -> Outcome:
+        grader, clock = self._pair.grader, Allowance(self._spec.grader.own_timeout)
+        message: tuple[Header, bytes] = ({"op": "grade", "options": self._spec.grader.options}, b"")
+        while True:
+            try:
+                with clock.spending():
+                    await grader.send(*message)
+                    request, payload = await grader.receive()
+            except TimeoutError:
+                limit = text.duration(self._spec.grader.own_timeout)
+                return self._grader_failed(f"The grader ran past its limit of {limit} (grader.own_timeout).")
+            except TooLarge:
+                return outcomes.grader_error("The grader passed a value larger than limits.result.")
+            except (Closed, Garbled):
+                said = await grader.output(to_the_end=True)
+                raise GraderDied(self._grader_failed(f"The grader's process died.\n{said}")) from None
+            if request.get("op") == "verdict":
+                return outcomes.from_verdict(payload, had_data=self._had_data)
+            message = await self._answer(request, payload)
+            self._had_data = True
+
+    async def _answer(self, request: Header, payload: bytes) -> tuple[Header, bytes]:
+        try:
+            if request["op"] == "call":
+                return {"op": "value"}, await self._candidate.call(request["target"], payload, request["input"])
+            if request["op"] == "run":
+                return await self._candidate.run(request["argv"], payload, request["timeout"])
+        except Failed as failure:
+            return {"op": "failed", "text": str(failure)}, b""
+        return await self._read(request["path"])
+
+    async def _read(self, path: str) -> tuple[Header, bytes]:
+        """From the snapshot, so that nothing the candidate does can change it."""
+        entry = self._files.get(posixpath.normpath(path))
+        if entry is None or entry.mode == LINK:
+            return {"op": "invalid", "text": f"The attempt has no regular file '{path}'. The task needs it."}, b""
+        return {"op": "value"}, await in_thread(self._pair.harness.snapshots.read, entry.oid)
+
+    def _grader_failed(self, log: str) -> Outcome:
+        return outcomes.grader_failed(log, had_data=self._had_data)
+
+    async def _with_output(self, outcome: Outcome) -> Outcome:
+        output, said = await self._pair.candidate.output(), await self._pair.grader.output()
+        if self._pair.candidate.printed > self._spec.limits.output:
+            outcome = self._candidate.too_much_output().outcome
+        secret = self._candidate.secret
+        parts = [outcome.log, *self._candidate.log]
+        parts += [f"The candidate's output:\n{output}"] if output and secret else []
+        parts += [f"The grader's output:\n{said}"] if said else []
+        log = "\n".join(part.rstrip() for part in parts if part)
+        return replace(outcome, output="" if secret else output, log=log, seconds=self._candidate.clock.spent)

@@ -1,0 +1,111 @@
+"""What came of one grading, and how a grader's verdict becomes that."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from coral_mcp import text
+from coral_mcp.errors import SandboxError
+
+MAX_FEEDBACK = 4000
+MAX_METRICS = 2000
+MAX_PRIVATE = 1_000_000
+
+Failure = Literal["crashed", "timeout", "invalid", "grader_error"]
+NOT_YOUR_FAULT = (
+    "Grading failed for a reason that is not your code's, and this attempt cost no budget. "
+    "The operator has the details. Submit again in a while."
+)
+UNUSABLE = (
+    "The grader could not score what your code gave it. Check the type, shape and range of your answer "
+    "against the task, and that it holds no NaN or infinity."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A finite score, or else a failure."""
+
+    score: float | None = None
+    failure: Failure | None = None
+    feedback: str = ""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    output: str = ""
+    """What agents may read of the candidate's output."""
+    private: Mapping[str, Any] = field(default_factory=dict)
+    log: str = ""
+    """For the operator only, as `private` is."""
+    seconds: float | None = None
+
+
+class Ended(Exception):
+    """Ends a grading early, whatever the grader was going to say."""
+
+    def __init__(self, failure: Failure, feedback: str) -> None:
+        self.outcome = Outcome(failure=failure, feedback=feedback)
+
+
+class _Verdict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    kind: Literal["score", "invalid", "crashed", "grader_error", "raised", "no_number"]
+    value: float = math.nan
+    feedback: Any = ""
+    metrics: Any = None
+    private: Any = None
+    log: Any = ""
+
+
+def grader_error(log: str) -> Outcome:
+    return Outcome(failure="grader_error", feedback=NOT_YOUR_FAULT, log=log)
+
+
+def grader_failed(log: str, *, had_data: bool) -> Outcome:
+    """Once the grader has had the candidate's data, that data is what broke it."""
+    return Outcome(failure="invalid", feedback=UNUSABLE, log=log) if had_data else grader_error(log)
+
+
+def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
+    try:
+        verdict = _Verdict.model_validate(json.loads(payload))
+    except (ValidationError, ValueError, RecursionError) as error:
+        raise SandboxError("The grader sent a garbled verdict.") from error
+    whole, log = text.storable(str(verdict.feedback)), str(verdict.log)
+    feedback = text.cut(whole, MAX_FEEDBACK)
+    if feedback != whole:
+        log += f"Feedback, uncut:\n{text.cut(whole, MAX_PRIVATE)}"
+    if verdict.kind in ("invalid", "crashed"):
+        return Outcome(failure=verdict.kind, feedback=feedback, log=log)
+    if verdict.kind == "grader_error":
+        return grader_error(log)
+    if verdict.kind != "score" or not math.isfinite(verdict.value):
+        return grader_failed(log or f"grade() returned {verdict.value}, which is not finite.", had_data=had_data)
+    metrics, private = _bounded(verdict.metrics, MAX_METRICS), _bounded(verdict.private, MAX_PRIVATE)
+    return Outcome(verdict.value + 0.0, feedback=feedback, metrics=metrics, private=private, log=log)
+
+
+def _bounded(values: Any, room: int) -> dict[str, Any]:
+    """Keep the entries that fit, and say how many did not."""
+    named = values if isinstance(values, dict) else {} if values is None else {"value": values}
+    kept = {}
+    for key, value in _json_safe(named, 0).items():
+        if (size := len(json.dumps({key: value}))) <= room:
+            kept[key], room = value, room - size
+    return kept if len(kept) == len(named) else kept | {"entries_cut": len(named) - len(kept)}
+
+
+def _json_safe(value: Any, depth: int) -> Any:
+    """NaN in a result makes MCP clients raise."""
+    if depth > 20 or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    if isinstance(value, dict):
+        return {text.storable(key): _json_safe(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_json_safe(item, depth + 1) for item in value]
+    if isinstance(value, int) and abs(value) >= 2**63:
+        return str(value)
+    return text.storable(value) if isinstance(value, str) else value

@@ -1,0 +1,56 @@
+"""The `submission` that a grader is given. Each method is a request to the host."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from coral_mcp.grader import CandidateError, Completed, GraderError, Invalid
+from coral_mcp.guest import values
+from coral_mcp.guest.frames import Header
+from coral_mcp.guest.link import Link
+
+
+class RemoteSubmission:
+    def __init__(self, link: Link, options: Mapping[str, Any]) -> None:
+        self.options = options
+        self._link = link
+        self._lock = threading.Lock()
+
+    def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(target, str) and all(target.partition(":"))):
+            raise GraderError(f"call() takes 'module:function', not {target!r}")
+        try:
+            arguments = values.encode([args, kwargs])
+        except TypeError as error:
+            raise GraderError(f"call({target!r}): {error}") from error
+        _, payload = self.ask({"op": "call", "target": target, "input": bool(args or kwargs)}, arguments)
+        try:
+            return values.decode(payload)
+        except ValueError as error:
+            raise CandidateError(f"{target} sent back something that is not a value.") from error
+
+    def run(self, argv: Sequence[str], *, stdin: str | bytes = b"", timeout: float | None = None) -> Completed:
+        if isinstance(argv, (str, bytes)) or not argv:
+            raise GraderError("run() takes a list such as ['python', 'main.py'], or ['sh', '-c', 'a command line']")
+        request = {"op": "run", "argv": [str(each) for each in argv], "timeout": timeout}
+        reply, payload = self.ask(request, stdin.encode() if isinstance(stdin, str) else stdin or b"")
+        split = reply["stdout"]
+        return Completed(reply["exit_code"], payload[:split], payload[split:], reply["seconds"], reply["timed_out"])
+
+    def read(self, path: str) -> str:
+        return self.read_bytes(path).decode(errors="replace")
+
+    def read_bytes(self, path: str) -> bytes:
+        return self.ask({"op": "read", "path": str(path)})[1]
+
+    def ask(self, request: Header, payload: bytes = b"") -> tuple[Header, bytes]:
+        with self._lock:
+            self._link.send(request, payload)
+            reply, payload = self._link.receive()
+        if reply["op"] == "failed":
+            raise CandidateError(reply["text"])
+        if reply["op"] == "invalid":
+            raise Invalid(reply["text"])
+        return reply, payload

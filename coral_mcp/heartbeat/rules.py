@@ -1,0 +1,55 @@
+"""Which heartbeats an agent has: the built-in ones, as changed by the task and then by the agent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from coral_mcp.store.heartbeats import HeartbeatState
+from coral_mcp.task.spec import HeartbeatSpec, TaskSpec, Trigger
+
+_BUILT_IN: dict[str, tuple[Trigger, float]] = {
+    "reflect": ("attempts", 1),
+    "consolidate": ("run_attempts", 10),
+    "pivot": ("plateau", 5),
+    "check_in": ("idle", 20 * 60),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    trigger: Trigger
+    every: float
+    prompt: str
+    min_gain: float = 0
+    locked: bool = False
+
+
+def task_rules(spec: TaskSpec) -> dict[str, Rule]:
+    rules = {}
+    for name in {**_BUILT_IN, **spec.heartbeats}:
+        chosen = spec.heartbeats.get(name, HeartbeatSpec())
+        trigger, every = _BUILT_IN.get(name, ("attempts", 1))
+        if chosen.enabled:
+            prompt = chosen.prompt or _prompt(name)
+            rules[name] = Rule(
+                name, chosen.trigger or trigger, chosen.every or every, prompt, chosen.min_gain, chosen.locked
+            )
+    return rules
+
+
+def agent_rules(spec: TaskSpec, states: Mapping[str, HeartbeatState]) -> dict[str, Rule]:
+    rules = task_rules(spec)
+    for name, state in states.items():
+        if name in rules:
+            rule = rules[name]
+            rules[name] = replace(rule, every=state.every or rule.every, prompt=state.prompt or rule.prompt)
+        elif state.every and state.prompt:
+            rules[name] = Rule(name, "attempts", state.every, state.prompt)
+    return rules
+
+
+@cache
+def _prompt(name: str) -> str:
+    return (Path(__file__).with_name("prompts") / f"{name}.md").read_text(encoding="utf-8").strip()

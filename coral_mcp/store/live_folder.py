@@ -1,0 +1,198 @@
+"""Reads a folder that an agent may be changing, and may have filled with traps.
+
+Every step is taken from an open folder and follows no link, so swapping one in mid-read leads nowhere.
+"""
+
+import os
+import stat
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from coral_mcp import text
+from coral_mcp.errors import Refused
+from coral_mcp.store import paths
+from coral_mcp.store.ignore import MAX_IGNORE_FILE, Ignore
+from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry, Files
+
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_SETTLED_NS = 2 * 10**9
+"""File times can be this coarse, so a newer file may change again without its times showing it."""
+_ADVICE = "Delete what the solution does not need, or list it in .gitignore."
+
+
+@dataclass(frozen=True)
+class Bounds:
+    size: int
+    files: int
+
+    def check(self, sizes: Mapping[str, int], total: int) -> None:
+        if total <= self.size and len(sizes) <= self.files:
+            return
+        weights: Counter[str] = Counter()
+        for path, size in sizes.items():
+            weights[path.partition("/")[0]] += size if total > self.size else 1
+        limit = (
+            f"larger than {text.size(self.size)} (limits.snapshot_size)"
+            if total > self.size
+            else f"more than {text.plural(self.files, 'file')} (limits.snapshot_files)"
+        )
+        raise Refused(f"The snapshot would be {limit}; most of it is '{weights.most_common(1)[0][0]}'. {_ADVICE}")
+
+
+@dataclass
+class Listing:
+    stats: dict[str, os.stat_result] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    rules: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    """What a snapshot cannot hold, each with the reason."""
+    total: int = 0
+    visited: int = 0
+
+
+@dataclass(frozen=True)
+class Scan:
+    files: Files
+    left_out: tuple[str, ...]
+
+
+class LiveFolder:
+    def __init__(self, root: Path, ignore: Ignore, bounds: Bounds, hidden: Collection[Path] = ()) -> None:
+        self.root = root
+        self._ignore = ignore
+        self._bounds = bounds
+        self._hidden = {str(path.relative_to(root)) for path in hidden if path.is_relative_to(root)}
+        self._seen: dict[object, dict[str, tuple[tuple[int, ...], Entry]]] = {}
+
+    def listing(self) -> Listing:
+        """Limits are checked before any content is read, so a refusal is quick."""
+        listing = Listing()
+        with self._open_root() as root:
+            self._walk(root, "", listing)
+        return listing
+
+    def scan(self, identify: Callable[[bytes], str]) -> Scan:
+        """Pass each file's content to `identify`, unless that function has had it before."""
+        listing = self.listing()
+        before, now = self._seen.get(identify, {}), time.time_ns()
+        seen, files = {}, {}
+        for path, status in listing.stats.items():
+            stamp = (status.st_ino, status.st_size, status.st_mode, status.st_mtime_ns, status.st_ctime_ns)
+            if path in before and before[path][0] == stamp:
+                files[path] = before[path][1]
+            elif entry := self._entry(path, listing, identify):
+                files[path] = entry
+            if path in files and now - status.st_ctime_ns > _SETTLED_NS:
+                seen[path] = (stamp, files[path])
+        self._seen[identify] = seen
+        return Scan(files, tuple(listing.left_out))
+
+    def read(self, path: str) -> bytes:
+        """The content of a listed file, or a link's target."""
+        found = self._read(path, self._bounds.size)
+        if found is None:
+            raise Refused(f"'{path}' changed while it was being read. Try again.")
+        return found[1]
+
+    def is_hidden(self, path: str) -> bool:
+        return not self._hidden.isdisjoint([path, *paths.folders_of(path)])
+
+    def _entry(self, path: str, listing: Listing, identify: Callable[[bytes], str]) -> Entry | None:
+        others = listing.total - listing.sizes[path]
+        if (found := self._read(path, self._bounds.size - others + 1)) is None:
+            listing.left_out.append(f"{path} (it changed while it was being read)")
+            return None
+        mode, data = found
+        listing.sizes[path], listing.total = len(data), others + len(data)
+        self._bounds.check(listing.sizes, listing.total)
+        return Entry(mode, identify(data), len(data))
+
+    def _read(self, path: str, limit: int) -> tuple[int, bytes] | None:
+        *folders, name = path.split("/")
+        with self._open_root() as root:
+            try:
+                with descend(root, folders) as folder:
+                    if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode):
+                        target = os.readlink(name, dir_fd=folder)
+                        return (LINK, target.encode()) if paths.stays_inside(path, target) else None
+                    return _read_file(folder, name, limit)
+            except PermissionError:
+                raise Refused(f"'{path}' cannot be read. Allow it with chmod, or delete it.") from None
+            except OSError:
+                return None
+
+    def _walk(self, folder: int, prefix: str, listing: Listing) -> None:
+        with suppress(OSError):
+            if found := _read_file(folder, ".gitignore", MAX_IGNORE_FILE):
+                listing.rules[prefix] = found[1].decode("utf-8-sig", errors="replace")
+        with os.scandir(folder) as items:
+            for item in items:
+                listing.visited += 1
+                if listing.visited > 10 * self._bounds.files + 1000:
+                    raise Refused(f"There are too many folders and ignored files (limits.snapshot_files). {_ADVICE}")
+                try:
+                    self._visit(folder, item, prefix + item.name, listing)
+                except PermissionError:
+                    raise Refused(f"'{prefix}{item.name}' cannot be read. Allow it with chmod, or delete it.") from None
+                except OSError:
+                    listing.left_out.append(f"{prefix}{item.name} (it changed while it was being read)")
+
+    def _visit(self, folder: int, item: "os.DirEntry[str]", path: str, listing: Listing) -> None:
+        is_folder = item.is_dir(follow_symlinks=False)
+        if path in self._hidden or self._ignore.skips(path, is_folder, listing.rules):
+            return
+        if not paths.plain_name(item.name) or path.count("/") >= paths.MAX_DEPTH or len(path) > paths.MAX_PATH:
+            listing.left_out.append(f"{text.one_line(path, 80)} (its path is unprintable, too long or too deep)")
+        elif is_folder:
+            with descend(folder, [item.name]) as inner:
+                self._walk(inner, f"{path}/", listing)
+        elif item.is_symlink() and not paths.stays_inside(path, os.readlink(item.name, dir_fd=folder)):
+            listing.left_out.append(f"{path} (a link that may lead out of the folder)")
+        elif item.is_symlink() or item.is_file(follow_symlinks=False):
+            listing.stats[path] = status = item.stat(follow_symlinks=False)
+            listing.sizes[path] = status.st_size
+            listing.total += status.st_size
+            self._bounds.check(listing.sizes, listing.total)
+        else:
+            listing.left_out.append(f"{path} (a pipe, socket or device)")
+
+    @contextmanager
+    def _open_root(self) -> Iterator[int]:
+        try:
+            root = os.open(self.root, FOLDER_FLAGS)
+        except OSError as error:
+            raise Refused(f"Cannot open {self.root}: {error.strerror}. It must be a readable folder.") from None
+        try:
+            yield root
+        finally:
+            os.close(root)
+
+
+@contextmanager
+def descend(start: int, names: list[str]) -> Iterator[int]:
+    """Open a folder below `start`, following no link on the way."""
+    folder = os.dup(start)
+    try:
+        for name in names:
+            outer, folder = folder, os.open(name, FOLDER_FLAGS, dir_fd=folder)
+            os.close(outer)
+        yield folder
+    finally:
+        os.close(folder)
+
+
+def _read_file(folder: int, name: str, limit: int) -> tuple[int, bytes] | None:
+    descriptor = os.open(name, _FILE_FLAGS, dir_fd=folder)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        with open(descriptor, "rb", closefd=False) as stream:
+            return (PROGRAM if status.st_mode & stat.S_IXUSR else FILE), stream.read(min(status.st_size, limit))
+    finally:
+        os.close(descriptor)

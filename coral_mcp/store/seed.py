@@ -1,0 +1,66 @@
+"""Takes a task's seed into the store."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import pygit2
+
+from coral_mcp.errors import CoralError, Refused
+from coral_mcp.store import paths
+from coral_mcp.store.ignore import MAX_IGNORE_FILE, Ignore
+from coral_mcp.store.live_folder import Bounds, LiveFolder, Scan
+from coral_mcp.store.snapshots import LINK, Entry, Files, Snapshots
+
+
+def read_seed(snapshots: Snapshots, folder: Path, bounds: Bounds, hidden: Collection[Path]) -> Scan:
+    """A folder or a repository's working tree as it is now, or the head of a bare repository. Never its history."""
+    try:
+        repository = _repository(folder)
+        if repository and repository.is_bare:
+            return _head(snapshots, repository, bounds)
+        tracked = [entry.path for entry in repository.index] if repository else []
+        return LiveFolder(folder, Ignore(_excludes(folder), tracked), bounds, hidden).scan(snapshots.add_blob)
+    except (Refused, pygit2.GitError) as error:
+        raise CoralError(f"Cannot take {folder}: {error}") from None
+
+
+def ignore_of(snapshots: Snapshots, seed: Files) -> Ignore:
+    rules = {
+        path.removesuffix(".gitignore"): snapshots.read(entry.oid)[:MAX_IGNORE_FILE].decode("utf-8-sig", "replace")
+        for path, entry in seed.items()
+        if path.rpartition("/")[2] == ".gitignore"
+    }
+    return Ignore(rules, seed)
+
+
+def _repository(folder: Path) -> pygit2.Repository | None:
+    try:
+        return pygit2.Repository(str(folder), pygit2.enums.RepositoryOpenFlag.NO_SEARCH)
+    except pygit2.GitError:
+        return None
+
+
+def _excludes(folder: Path) -> dict[str, str]:
+    file = folder / ".git" / "info" / "exclude"
+    return {"": file.read_text(errors="replace")} if file.is_file() else {}
+
+
+def _head(snapshots: Snapshots, repository: pygit2.Repository, bounds: Bounds) -> Scan:
+    index = pygit2.Index()
+    index.read_tree(repository.head.peel(pygit2.Tree))
+    ignore = Ignore({}, ())
+    files: dict[str, Entry] = {}
+    sizes: dict[str, int] = {}
+    left_out, total = [], 0
+    for item in index:
+        if item.mode == pygit2.enums.FileMode.COMMIT:
+            left_out.append(f"{item.path} (a submodule)")
+        elif not ignore.skips_file(paths.clean_path(item.path), {}):
+            data = repository[item.id].read_raw()
+            if item.mode == LINK and not paths.stays_inside(item.path, data.decode(errors="replace")):
+                left_out.append(f"{item.path} (a link that may lead out of the folder)")
+                continue
+            sizes[item.path], total = len(data), total + len(data)
+            bounds.check(sizes, total)
+            files[item.path] = Entry(int(item.mode), snapshots.add_blob(data), len(data))
+    return Scan(files, tuple(left_out))

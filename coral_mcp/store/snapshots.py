@@ -1,0 +1,136 @@
+"""The bare git repository of snapshots. Objects are written through libgit2, so no git program or hook runs."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import pygit2
+from pygit2.enums import ObjectType
+
+FILE, PROGRAM, LINK, FOLDER = 0o100644, 0o100755, 0o120000, 0o40000
+_MANY_OBJECTS = 300
+
+
+class Entry(NamedTuple):
+    mode: int
+    oid: str
+    size: int
+
+
+Files = Mapping[str, Entry]
+"""A snapshot, by relative path."""
+
+
+def blob_id(data: bytes) -> str:
+    return _object_id(b"blob", data)
+
+
+def _object_id(kind: bytes, data: bytes) -> str:
+    digest = hashlib.sha1(b"%s %d\0" % (kind, len(data)), usedforsecurity=False)
+    digest.update(data)
+    return digest.hexdigest()
+
+
+class Snapshots:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._local = threading.local()
+        self._unsynced: set[Path] = set()
+        self._lock = threading.Lock()
+        self.files = lru_cache(maxsize=64)(self._files)
+        self._size = lru_cache(maxsize=200_000)(self._blob_size)
+        if not path.exists():
+            pygit2.init_repository(path, bare=True)
+
+    def add_blob(self, data: bytes) -> str:
+        return self._add(ObjectType.BLOB, b"blob", data)
+
+    def add_tree(self, files: Files) -> str:
+        """Store a snapshot whose blobs are stored. When this returns, all of it is on disk."""
+        tree = self._add_folder(files)
+        self._sync()
+        return tree
+
+    def commit(self, tag: str, tree: str, parent: str | None, author: str, message: str) -> str:
+        """A tag that a crash left behind, with no attempt to match, is overwritten."""
+        who = pygit2.Signature(author, f"{author}@coral.invalid")
+        commit = self._repo.create_commit(None, who, who, f"{message}\n", tree, [parent] if parent else [])
+        self._repo.references.create(f"refs/tags/{tag}", commit, force=True)
+        with self._lock:
+            self._unsynced |= {self._object_file(str(commit)), self._path / "refs" / "tags" / tag}
+        self._sync()
+        return str(commit)
+
+    def read(self, oid: str) -> bytes:
+        return self._repo[oid].read_raw()
+
+    def _files(self, tree: str) -> Files:
+        files: dict[str, Entry] = {}
+        folders = [("", tree)]
+        while folders:
+            prefix, oid = folders.pop()
+            for item in self._repo[oid].peel(pygit2.Tree):
+                path, child = f"{prefix}{item.name}", str(item.id)
+                if item.filemode == FOLDER:
+                    folders.append((f"{path}/", child))
+                else:
+                    files[path] = Entry(int(item.filemode), child, self._size(child))
+        return dict(sorted(files.items()))
+
+    def _blob_size(self, oid: str) -> int:
+        return self._repo.odb.read_header(oid)[1]
+
+    def _add_folder(self, files: Files) -> str:
+        # git sorts a folder as if its name ended in a slash.
+        items: dict[bytes, tuple[int, str]] = {}
+        inner: dict[str, dict[str, Entry]] = {}
+        for path, entry in files.items():
+            name, slash, rest = path.partition("/")
+            if slash:
+                inner.setdefault(name, {})[rest] = entry
+            else:
+                items[name.encode()] = (entry.mode, entry.oid)
+        items |= {f"{name}/".encode(): (FOLDER, self._add_folder(each)) for name, each in inner.items()}
+        lines = (
+            b"%o %s\0%s" % (mode, key.rstrip(b"/"), bytes.fromhex(oid)) for key, (mode, oid) in sorted(items.items())
+        )
+        return self._add(ObjectType.TREE, b"tree", b"".join(lines))
+
+    def _add(self, kind: ObjectType, name: bytes, data: bytes) -> str:
+        oid = _object_id(name, data)
+        file = self._object_file(oid)
+        if not file.exists():
+            # Noted before it exists, so that a thread that finds it there also syncs it.
+            with self._lock:
+                self._unsynced.add(file)
+                self._repo.odb.write(kind, data)
+        return oid
+
+    def _sync(self) -> None:
+        with self._lock:
+            if len(self._unsynced) > _MANY_OBJECTS:
+                os.sync()
+            elif self._unsynced:
+                written = [file for file in self._unsynced if file.exists()]
+                for path in {*written, *(file.parent for file in written), self._path / "objects"}:
+                    descriptor = os.open(path, os.O_RDONLY)
+                    try:
+                        os.fsync(descriptor)
+                    finally:
+                        os.close(descriptor)
+            self._unsynced.clear()
+
+    def _object_file(self, oid: str) -> Path:
+        return self._path / f"objects/{oid[:2]}/{oid[2:]}"
+
+    @property
+    def _repo(self) -> pygit2.Repository:
+        # A libgit2 repository must not be shared between threads.
+        if not hasattr(self._local, "repo"):
+            self._local.repo = pygit2.Repository(str(self._path))
+        repo: pygit2.Repository = self._local.repo
+        return repo

@@ -1,0 +1,105 @@
+"""Writes a snapshot into a folder that an agent may have filled with traps. No link is ever followed."""
+
+import os
+import secrets
+import shutil
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from coral_mcp.errors import Refused
+from coral_mcp.store import diff, paths
+from coral_mcp.store.live_folder import FOLDER_FLAGS, descend
+from coral_mcp.store.snapshots import LINK, PROGRAM, Entry, Files, Snapshots
+
+
+def write_files(snapshots: Snapshots, root: Path, target: Files, current: Files | None = None, under: str = "") -> None:
+    """Turn `current` into `target`. Other files stay, unless they are in the way. `under` is first emptied."""
+    current = current or {}
+    prefix = f"{under}/" if under else ""
+    path = under
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        top = os.open(root, FOLDER_FLAGS)
+        try:
+            if under:
+                _remove(top, under)
+            for path in current.keys() - target.keys():
+                _remove(top, prefix + path)
+            for path in diff.changed(current, target):
+                if path in target:
+                    _write(top, prefix + path, target[path], snapshots.read(target[path].oid))
+        finally:
+            os.close(top)
+    except OSError as error:
+        raise Refused(f"Cannot write '{path or root}': {error.strerror}. Put that right and try again.") from None
+
+
+def in_the_way(root: Path, target: Iterable[str], current: Files) -> list[str]:
+    """Files that no snapshot holds, and that writing `target` would destroy."""
+    found = set()
+    for path in set(target) - current.keys():
+        found |= {
+            each for each in paths.folders_of(path) if os.path.lexists(root / each) and not _is_folder(root / each)
+        }
+        if _is_folder(root / path):
+            found |= {str(each.relative_to(root)) for each in (root / path).rglob("*") if not _is_folder(each)}
+        elif os.path.lexists(root / path):
+            found.add(path)
+    return sorted(found - current.keys())
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _write(top: int, path: str, entry: Entry, data: bytes) -> None:
+    *names, name = path.split("/")
+    for depth in range(len(names)):
+        with descend(top, names[:depth]) as folder:
+            _make_folder(top, folder, names[depth])
+    with descend(top, names) as folder:
+        draft = f".coral-{secrets.token_hex(6)}"
+        if entry.mode == LINK:
+            os.symlink(data, draft, dir_fd=folder)
+        else:
+            mode = 0o755 if entry.mode == PROGRAM else 0o644
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), "wb") as stream:
+                stream.write(data)
+        _hand_over(top, folder, draft)
+        try:
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except IsADirectoryError:
+            shutil.rmtree(name, dir_fd=folder)
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _make_folder(top: int, folder: int, name: str) -> None:
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            return
+        os.unlink(name, dir_fd=folder)
+    os.mkdir(name, dir_fd=folder)
+    _hand_over(top, folder, name)
+
+
+def _hand_over(top: int, folder: int, name: str) -> None:
+    """A server that is root writes for an agent that is not."""
+    if os.geteuid() == 0 and (owner := os.fstat(top)).st_uid != 0:
+        os.chown(name, owner.st_uid, owner.st_gid, dir_fd=folder, follow_symlinks=False)
+
+
+def _remove(top: int, path: str) -> None:
+    """Remove a file or folder, and the folders that this leaves empty."""
+    *names, name = path.split("/")
+    with suppress(FileNotFoundError, NotADirectoryError), descend(top, names) as folder:
+        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            shutil.rmtree(name, dir_fd=folder)
+        else:
+            os.unlink(name, dir_fd=folder)
+    with suppress(OSError):
+        while names:
+            name = names.pop()
+            with descend(top, names) as folder:
+                os.rmdir(name, dir_fd=folder)
