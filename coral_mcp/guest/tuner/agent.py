@@ -106,6 +106,7 @@ class Tuner:
         """Build on the best attempt that can be checked out and has constants."""
         for leader in self._leaderboard("best", 5):
             if leader.score is not None and (leader.id == self._base.id or self._check_out(leader)):
+                self._base = leader  # the operator may have had it graded again
                 return
         if self._base.id:
             return

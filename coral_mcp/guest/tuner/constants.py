@@ -38,8 +38,8 @@ class Constant:
 
 def parse(token: str) -> tuple[float, bool] | None:
     """The value of a decimal number, and whether it is an integer. None for what cannot be tuned."""
-    digits = token.replace("_", "").lstrip("-")
-    if digits.isdigit():
+    digits = token.replace("_", "").removeprefix("-")
+    if digits.isdecimal():
         # A leading zero means octal, and a very long integer is a mask or a hash.
         plain = len(digits) < 13 and (digits == "0" or not digits.startswith("0"))
         return (int(token.replace("_", "")), True) if plain else None

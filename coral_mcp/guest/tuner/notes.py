@@ -30,7 +30,7 @@ def due(memory: Memory, consolidating: bool) -> bool:
 
 def findings(search: Search) -> list[Finding]:
     """The constants that gave most come first."""
-    tried = [(search.constants[key], knob) for key, knob in search.knobs.items() if knob.tries]
+    tried = [(c, knob) for key, c in search.constants.items() if (knob := search.knobs.get(key)) and knob.tries]
     tried.sort(key=lambda pair: (-pair[1].gained, -pair[1].worst_loss, pair[0].label))
     return [_finding(constant, knob) for constant, knob in tried]
 

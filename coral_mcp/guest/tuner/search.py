@@ -13,6 +13,7 @@ MAX_JOINT = 4  # constants in one move, so that a title can name them all
 MAX_UNTRIED_WEIGHT = 2.0  # so that hundreds of untried constants do not starve the proven ones
 LEAST_WEIGHT = 0.02
 JOINT_PATIENCE = 12
+HUGE = 1e90  # bounds steps and gains, so that slopes and curvatures stay finite
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,10 @@ class Search:
     def observe(self, move: Move, gain: float | None) -> None:
         """`gain` is against the move's parent, and None if the program broke."""
         self._tried.add(move)
-        changes = [change for change in move if change.key in self.constants and change.new != change.old]
+        changes = [
+            change for change in move if change.key in self.constants and abs(change.new - change.old) > 1 / HUGE
+        ]
+        gain = gain and max(-HUGE, min(gain, HUGE))
         for change in changes:
             self._unmerged.pop(change.key, None)
         if len(move) == 1 and changes:
@@ -196,9 +200,9 @@ class Search:
         keeps_sign = not literal.signed or (literal.value > 0 and self._knob(key).failures > 0)
         if value < 0 and keeps_sign:
             value = literal.value / 3
+        if value == literal.value or abs(value) > (1e11 if literal.integer else HUGE):
+            return literal.value
         if literal.integer:
             return round(value)
-        if value == literal.value:
-            return value
         # Only as many digits as the step needs, so that the source stays readable.
         return round(value, 2 - math.floor(math.log10(abs(value - literal.value)))) + 0.0

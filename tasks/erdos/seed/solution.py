@@ -16,7 +16,8 @@ def run():
 
 def shape(x):
     """The height at a distance x from the middle, before normalising."""
-    bump = math.exp(-((x / BUMP_WIDTH) ** 2)) if BUMP_WIDTH else 0
+    distance = x / BUMP_WIDTH if BUMP_WIDTH else math.inf
+    bump = math.exp(-distance * distance)
     return BUMP_HEIGHT * bump + RIPPLE_HEIGHT * math.cos(math.pi * RIPPLE_WAVES * x)
 
 
