@@ -7,7 +7,7 @@ import pytest
 from coral_mcp.guest.tuner.agent import Tuner
 from coral_mcp.guest.tuner.client import Result
 
-SOURCE = "A = 1.0\nB = 2.0\nIDLE = 0.5\nscore = (A - 3) ** 2 + (B - 1) ** 2\n"
+SOURCE = "A = 1.0\nB = 2.0\nIDLE = 0.5\nscore = eval('(A - 3) ** 2 + (B - 1) ** 2')\n"
 
 
 class Tools:
@@ -102,7 +102,7 @@ def test_it_moves_to_a_rewrite_that_takes_the_lead(tmp_path):
 
     def rewrite():
         if len(tools.attempts) == 10:
-            tools.add("A new idea", "GAIN = 2.0\nscore = abs(GAIN - 3) - 100\n", "a0")
+            tools.add("A new idea", "GAIN = 2.0\nscore = eval('abs(GAIN - 3) - 100')\n", "a0")
 
     tools.before_submit = rewrite
     tools.tune()
