@@ -72,6 +72,11 @@ class Notices:
                     )
             return taken
 
+    def put_back(self, agent: str, notice: Notice) -> None:
+        """Undo `take` for a notice that never reached the agent."""
+        with self._db.transaction(f"notices:{agent}"):
+            self._db.execute("UPDATE notices SET delivered = NULL, via = NULL WHERE id = ?", notice.id)
+
     def add_message(self, sender: str, recipient: str, body: str) -> None:
         self._db.insert("messages", {"sender": sender, "recipient": recipient, "body": body, "created": time.time()})
 

@@ -1,0 +1,55 @@
+"""The one launcher: from a brand and an agent to the command, variables and files of one start of its CLI."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from coral_mcp.agents import templates
+from coral_mcp.agents.brands import Brand
+from coral_mcp.guest.relay import Launch
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.notices import Notice, as_text
+
+PROMPTS = Path(__file__).with_name("prompts")
+
+Cause = Literal["interrupted", "exited", "restarted"]
+"""Why a conversation has to be resumed."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Paths and addresses as the CLI sees them."""
+
+    home: str
+    workspace: str
+    scratch: str
+    mcp_url: str
+    model_url: str = ""
+    model_key: str = ""
+
+
+def write_prompt(brand: Brand, agent: Agent, cause: Cause, notices: Sequence[Notice], brief: str | None) -> str:
+    """With a brief, the prompt that opens a conversation; without, the one that resumes it."""
+    template = (PROMPTS / ("resume.md" if brief is None else "start.md")).read_text(encoding="utf-8")
+    inline = "" if brand.instructions else brief
+    values = {"name": agent.name, "cause": cause, "notices": as_text(notices), "brief": inline}
+    return templates.render(template, values).strip()
+
+
+def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, brief: str | None) -> Launch:
+    values = asdict(where) | {"prompt": prompt, "conversation": agent.conversation or "", "model": agent.model or ""}
+    arguments = (*brand.arguments, *(brand.resume if brief is None else brand.start))
+    files = {path: templates.render(content, values) for path, content in brand.files.items()}
+    # A brief holds figures that change. Rewriting it for a resume would void the provider's cache of the conversation.
+    if brand.instructions and brief is not None:
+        files[brand.instructions] = brief
+    env = {name: templates.render(value, values) for name, value in brand.env.items()}
+    return Launch(
+        argv=[brand.command or "", *filter(None, (templates.render(each, values) for each in arguments))],
+        guest=brand.guest,
+        cwd=where.workspace,
+        env=env | {"HOME": where.home, "CORAL_URL": where.mcp_url, "CORAL_TOKEN": agent.token},
+        folders=[f"{where.home}/{brand.skills}"] if brand.skills else [],
+        files={f"{where.home}/{path}": content for path, content in files.items()},
+    )

@@ -1,0 +1,182 @@
+"""The host's end of `coral_mcp.guest.relay`. The agent can take the relay over, so no frame is trusted."""
+
+import json
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+import anyio
+from anyio.abc import TaskGroup
+
+from coral_mcp import text
+from coral_mcp.agents.tunnel import HUNG_UP, Service, Tunnel
+from coral_mcp.errors import SandboxError
+from coral_mcp.guest.frames import Header
+from coral_mcp.guest.relay import MAX_LINE, Launch
+from coral_mcp.guest.tunnels import MAX_CONNECTIONS
+from coral_mcp.sandbox.channel import Channel, Closed, Garbled
+from coral_mcp.sandbox.protocol import Sandbox
+
+OnLine = Callable[[str, str], Awaitable[None]]
+"""Takes `stdout` or `stderr`, and a line. The relay waits for it, so a flood of output slows only its source."""
+
+_READY_SECONDS = 60
+_SIGNAL_SECONDS = 10
+
+
+@dataclass
+class _Child:
+    on_line: OnLine
+    ended: anyio.Event
+    code: int | None = None
+    connectable: bool = True
+
+
+class Relay:
+    """Runs one child at a time, and serves connections only while that child runs."""
+
+    def __init__(self, sandbox: Sandbox, services: Sequence[Service], group: TaskGroup) -> None:
+        self.ports: list[int] = []
+        """Of the sandbox's listeners, one for each service."""
+        self.scratch = ""
+        self.lost: str | None = None
+        """Why the relay is of no more use."""
+        self._sandbox = sandbox
+        self._channel = Channel(sandbox, MAX_LINE)
+        self._services = services
+        self._group = group
+        self._outgoing, self._to_write = anyio.create_memory_object_stream[tuple[Header, bytes]]()
+        self._tunnels: dict[int, Tunnel] = {}
+        self._serving = 0
+        self._child: _Child | None = None
+        self._ready = anyio.Event()
+        self._last_words = b""
+
+    @classmethod
+    @asynccontextmanager
+    async def over(cls, sandbox: Sandbox, services: Sequence[Service]) -> AsyncIterator["Relay"]:
+        """A relay that did not come up is `lost` from the start."""
+        async with anyio.create_task_group() as group:
+            relay = cls(sandbox, services, group)
+            with relay._outgoing, relay._to_write:
+                for work in (relay._read, relay._write, relay._keep_last_words):
+                    group.start_soon(work)
+                with anyio.move_on_after(_READY_SECONDS) as waited:
+                    await relay._ready.wait()
+                if waited.cancelled_caught:
+                    relay._lose("its relay did not answer")
+                yield relay
+                group.cancel_scope.cancel()
+
+    async def run(self, launch: Launch, on_line: OnLine) -> int | None:
+        """The child's exit code, or None if the relay was lost."""
+        if self.lost:
+            return None
+        self._child = child = _Child(on_line, anyio.Event())
+        await self._send({"type": "start"}, json.dumps(launch).encode())
+        await child.ended.wait()
+        return child.code
+
+    async def interrupt(self, politely: signal.Signals) -> None:
+        """End the child. From this instant it reaches nothing, so no answer can be lost on its way to it."""
+        if (child := self._child) is None:
+            return
+        self._disconnect(child)
+        for number in (politely, signal.SIGKILL):
+            with anyio.move_on_after(_SIGNAL_SECONDS):
+                await self._send({"type": "signal", "number": int(number)}, b"")
+                await child.ended.wait()
+                return
+        self._lose("its relay did not end the CLI when told to")
+
+    def _disconnect(self, child: _Child) -> None:
+        child.connectable = False
+        for tunnel in self._tunnels.values():
+            tunnel.scope.cancel()
+
+    def _end_child(self, code: int | None) -> None:
+        if child := self._child:
+            self._child, child.code = None, code
+            self._disconnect(child)
+            child.ended.set()
+
+    def _lose(self, why: str) -> None:
+        self.lost = self.lost or why
+        self._to_write.close()
+        self._end_child(None)
+        self._ready.set()
+
+    async def _send(self, header: Header, payload: bytes) -> None:
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            await self._outgoing.send((header, payload))
+
+    async def _write(self) -> None:
+        """One task writes every frame, so that cancelling a connection never leaves half of one behind."""
+        with suppress(anyio.ClosedResourceError):
+            async for header, payload in self._to_write:
+                with suppress(Closed):  # The reader meets the same end, after the last lines.
+                    await self._channel.send(header, payload)
+
+    async def _read(self) -> None:
+        try:
+            while not self.lost:
+                await self._handle(*await self._channel.receive())
+        except Garbled:
+            self._lose("its relay broke the protocol")
+        except Closed:
+            self._lose(await self._why_closed())
+
+    async def _why_closed(self) -> str:
+        why = "its sandbox ended"
+        try:
+            with anyio.move_on_after(_SIGNAL_SECONDS):
+                why += f" with code {await self._sandbox.wait()}"
+        except SandboxError as error:
+            return f"{why}: {error}"
+        said = self._last_words.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"{why}: {text.one_line(said)}" if said else why
+
+    async def _keep_last_words(self) -> None:
+        with suppress(*HUNG_UP):
+            async for data in self._sandbox.stderr:
+                self._last_words = (self._last_words + data)[-2000:]
+
+    async def _handle(self, header: Header, payload: bytes) -> None:
+        match header:
+            case {"type": "ready", "ports": list(ports), "scratch": str(scratch)} if not self._ready.is_set():
+                self.ports, self.scratch = ports, scratch  # Sent before any code of the agent's has run.
+                self._ready.set()
+            case {"type": "line", "stream": "stdout" | "stderr" as stream}:
+                if self._child:
+                    await self._child.on_line(stream, payload.decode(errors="replace").rstrip("\r\n"))
+            case {"type": "exit", "code": int(code)} if 0 <= code < 256:
+                self._end_child(code)
+            case {"type": "open", "id": int(number), "listener": int(index)} if 0 <= index < len(self._services):
+                self._open(number, self._services[index])
+            case {"type": "data" | "ack" | "close" as kind, "id": int(number)}:
+                if tunnel := self._tunnels.get(number):
+                    tunnel.handle(kind, payload)
+            case _:
+                raise Garbled
+
+    def _open(self, number: int, service: Service) -> None:
+        # An honest relay keeps to the limit, but may open the next connection just before the last one is let go.
+        if number in self._tunnels or self._serving >= 2 * MAX_CONNECTIONS:
+            raise Garbled
+        tunnel = self._tunnels[number] = Tunnel(number, self._send)
+        if not (self._child and self._child.connectable):
+            tunnel.scope.cancel()
+        self._serving += 1
+        self._group.start_soon(self._serve, number, tunnel, service)
+
+    async def _serve(self, number: int, tunnel: Tunnel, service: Service) -> None:
+        try:
+            with tunnel.scope:
+                await anyio.lowlevel.checkpoint()
+                await service(tunnel)
+        finally:
+            del self._tunnels[number]
+            tunnel.close()
+        await self._send({"type": "close", "id": number}, b"")
+        self._serving -= 1

@@ -1,0 +1,46 @@
+"""What an agent said and did, as JSON lines in one form for every brand."""
+
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from coral_mcp import text
+
+MAX_TEXT = 20_000
+MAX_FILE = 256 << 20
+
+Kind = Literal["prompt", "conversation", "text", "thinking", "tool_call", "tool_result", "error", "stderr", "status"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: Kind
+    text: str
+    """For `conversation`, the CLI's own id. For `tool_call`, the arguments as JSON."""
+    tool: str = ""
+    failed: bool = False
+
+
+class Transcript:
+    def __init__(self, file: Path, token: str) -> None:
+        self._file = file
+        self._token = token
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        """Blocks. A full file becomes `NAME.jsonl.1`, in place of the one before."""
+        self._file.parent.mkdir(exist_ok=True)
+        with self._file.open("a", encoding="utf-8") as stream:
+            stream.writelines(self._line(entry) for entry in entries)
+            full = stream.tell() > MAX_FILE
+        if full:
+            self._file.replace(f"{self._file}.1")
+
+    def _line(self, entry: Entry) -> str:
+        # People pass transcripts around, and an agent that prints its environment prints its token.
+        said = text.cut(text.storable(entry.text.replace(self._token, "[token]")), MAX_TEXT)
+        extras = {"tool": text.one_line(entry.tool), "failed": entry.failed}
+        fields = {"time": round(time.time(), 3), "kind": entry.kind, "text": said}
+        return json.dumps(fields | {key: value for key, value in extras.items() if value}) + "\n"

@@ -1,0 +1,119 @@
+"""The main process of an agent's sandbox. It runs the CLI, and is that CLI's only way out.
+
+It says `ready`. For each `start` it then sends the child's output as `line` frames, and one `exit`; `signal` reaches
+the child's process group. What the child left running in the background lives on until the sandbox ends.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO, TypedDict
+
+from coral_mcp.guest import frames, listeners
+from coral_mcp.guest.tunnels import CHUNK, Tunnels, in_background
+
+MAX_LINE = 4 << 20
+NOT_STARTED = 127
+_DRAIN_SECONDS = 2
+
+
+class Launch(TypedDict):
+    argv: list[str]
+    guest: str | None
+    """A guest to run in place of `argv`."""
+    cwd: str
+    env: dict[str, str]
+    folders: list[str]
+    files: dict[str, str]
+    """Written here and not by the host, because a link on the way to them then leads nowhere but the sandbox."""
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._sending = threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._tunnels = Tunnels(self._send)
+
+    def serve(self) -> None:
+        sockets = listeners.inherited()
+        ports = [each.getsockname()[1] for each in sockets]
+        self._send({"type": "ready", "ports": ports, "scratch": tempfile.gettempdir()})
+        for index, listener in enumerate(sockets):
+            in_background(self._tunnels.accept, index, listener)
+        while True:
+            header, payload = frames.read(sys.stdin.buffer)
+            if header["type"] == "start":
+                self._start(json.loads(payload))
+            elif header["type"] == "signal":
+                self._signal(header["number"])
+            else:
+                self._tunnels.handle(header, payload)
+
+    def _start(self, launch: Launch) -> None:
+        try:
+            self._child = child = _spawn(launch)
+        except (OSError, ValueError) as error:
+            self._send({"type": "line", "stream": "stderr"}, f"Could not start: {error}".encode(errors="replace"))
+            self._send({"type": "exit", "code": NOT_STARTED})
+            return
+        readers = [in_background(self._read, child, name, getattr(child, name)) for name in ("stdout", "stderr")]
+        in_background(self._wait, child, readers)
+
+    def _read(self, child: subprocess.Popen[bytes], name: str, stream: IO[bytes]) -> None:
+        with stream:
+            while line := stream.readline(MAX_LINE):
+                if self._child is child:
+                    self._send({"type": "line", "stream": name}, line)
+                while line and not line.endswith(b"\n"):  # Skip the rest of an overlong line.
+                    line = stream.readline(CHUNK)
+
+    def _wait(self, child: subprocess.Popen[bytes], readers: list[threading.Thread]) -> None:
+        code = child.wait()
+        for reader in readers:  # A background job may hold the pipe open for ever.
+            reader.join(_DRAIN_SECONDS)
+        self._child = None
+        self._send({"type": "exit", "code": code if code >= 0 else 128 - code})
+
+    def _signal(self, number: int) -> None:
+        if child := self._child:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, number)
+
+    def _send(self, header: frames.Header, payload: bytes = b"") -> None:
+        with self._sending, contextlib.suppress(BrokenPipeError):
+            frames.write(sys.stdout.buffer, header, payload)
+
+
+def _spawn(launch: Launch) -> subprocess.Popen[bytes]:
+    for folder in launch["folders"]:
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+    for name, content in launch["files"].items():
+        file = Path(name)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.unlink(missing_ok=True)  # Opening a pipe left in its place would block.
+        file.write_text(content, encoding="utf-8", errors="replace")
+    guest = launch["guest"]
+    return subprocess.Popen(
+        [sys.executable, "-su", str(Path(__file__).with_name("enter.py")), guest] if guest else launch["argv"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=launch["cwd"],
+        env=os.environ | launch["env"],
+        start_new_session=True,
+    )
+
+
+def main() -> None:
+    threading.stack_size(512 << 10)  # Stacks count against the sandbox's memory.
+    with contextlib.suppress(EOFError):
+        Relay().serve()
+    os._exit(0)  # A thread may hold the lock of standard output, which a normal exit would wait for.
