@@ -3,8 +3,8 @@ package: "@anthropic-ai/claude-code"
 version: 2.1.358
 command: claude
 install:
-  - apt-get update && apt-get install -y --no-install-recommends nodejs npm procps && rm -rf /var/lib/apt/lists/*
-  - npm install --global --no-audit --no-fund {{ package }}@{{ version }} && npm cache clean --force
+  - apt-get install -y --no-install-recommends nodejs npm
+  - npm install --global --no-audit --no-fund {{ package }}@{{ version }}
 
 # The sandbox is the boundary, and nobody is there to answer a prompt.
 skips_permissions: true

@@ -1,0 +1,174 @@
+"""A model on loopback that follows a script, for real CLIs to talk to.
+
+A script is a generator function. It yields steps, and each `yield` gives back the request that followed that step.
+"""
+
+import json
+import re
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+_AGENT = re.compile(r"You are ([\w.-]+), one of the agents")
+
+
+@dataclass(frozen=True)
+class Say:
+    """Ends the turn."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Shell:
+    command: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """Calls a tool of the MCP server."""
+
+    tool: str
+    arguments: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    headers: dict
+    text: str
+    """Every string in the request."""
+    latest: str
+    """Every string that came after the model's last step."""
+    result: str
+    """The tool result among them."""
+    offers_tools: bool
+
+
+def strings(value):
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return "\n".join(filter(None, map(strings, value)))
+    return value if isinstance(value, str) else ""
+
+
+class AnthropicMessages:
+    """A wire format: the path that it answers, how to read a request, and how to stream a step."""
+
+    path = re.compile(r"/v1/messages(\?.*)?")
+
+    def read(self, headers, body):
+        messages = body["messages"]
+        last_step = max((index for index, each in enumerate(messages) if each["role"] == "assistant"), default=-1)
+        latest = messages[last_step + 1 :]
+        blocks = [block for each in latest if isinstance(each["content"], list) for block in each["content"]]
+        results = [block.get("content") for block in blocks if block["type"] == "tool_result"]
+        return Request(headers, strings(body), strings(latest), strings(results), bool(body.get("tools")))
+
+    def events(self, step, number, body):
+        block, delta = self._block(step, number)
+        usage = {"input_tokens": 100, "output_tokens": 10}
+        message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": body["model"]}
+        stop = {"stop_reason": "end_turn" if isinstance(step, Say) else "tool_use"}
+        for event in (
+            {"type": "message_start", "message": message | {"content": [], "usage": usage}},
+            {"type": "content_block_start", "index": 0, "content_block": block},
+            {"type": "content_block_delta", "index": 0, "delta": delta},
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": stop, "usage": usage},
+            {"type": "message_stop"},
+        ):
+            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+    def _block(self, step, number):
+        if isinstance(step, Say):
+            return {"type": "text", "text": ""}, {"type": "text_delta", "text": step.text}
+        if isinstance(step, Shell):
+            name, arguments = "Bash", {"command": step.command}
+        else:
+            name, arguments = f"mcp__coral__{step.tool}", step.arguments
+        block = {"type": "tool_use", "id": f"toolu_{number}", "name": name, "input": {}}
+        return block, {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
+
+
+WIRE_FORMATS = (AnthropicMessages(),)
+
+
+class ScriptedModel:
+    """Takes a script for each agent's name. An agent whose script has ended is left waiting for its answer."""
+
+    def __init__(self, scripts):
+        self.requests = defaultdict(list)
+        self._scripts = scripts
+        self._running = {}
+        self._ended = set()
+        self._failures = []
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.model = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self._closing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def wait(self, seconds=90):
+        """Wait for every script to end, and raise what any of them raised."""
+        with self._changed:
+            ended = self._changed.wait_for(lambda: self._failures or self._ended == set(self._scripts), seconds)
+        if self._failures:
+            raise self._failures[0]
+        assert ended, (
+            f"Scripts still wait, after: { ({name: each[-1].latest for name, each in self.requests.items()}) }"
+        )
+
+    def step(self, request):
+        agent = _AGENT.search(request.text)
+        if not (agent and request.offers_tools):  # A side request, such as for a title.
+            return Say("ok")
+        name = agent[1]
+        self.requests[name].append(request)
+        try:
+            if name in self._running:
+                return self._running[name].send(request)
+            self._running[name] = self._scripts[name]()
+            return next(self._running[name])
+        except StopIteration:
+            pass
+        except Exception as error:  # noqa: BLE001 - `wait` raises it in the test's own thread
+            self._failures.append(error)
+        with self._changed:
+            self._ended.add(name)
+            self._changed.notify_all()
+        self._closing.wait()
+        return None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        wire = next((each for each in WIRE_FORMATS if each.path.fullmatch(self.path)), None)
+        if wire is None:
+            self.send_error(404)
+            return
+        model = self.server.model
+        step = model.step(wire.read({name.lower(): value for name, value in self.headers.items()}, body))
+        if step is None:
+            return
+        with suppress(ConnectionError):
+            self.send_response(200)
+            self.send_header("content-type", "text/event-stream")
+            self.end_headers()
+            for event in wire.events(step, sum(map(len, list(model.requests.values()))), body):
+                self.wfile.write(event.encode())
+
+    def log_message(self, *arguments):
+        pass
