@@ -11,6 +11,8 @@ from pathlib import Path
 import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
+from coral_mcp.guest.launch import seccomp
+from coral_mcp.guest.launch.plan import Plan
 from coral_mcp.sandbox.host import HostBackend
 from coral_mcp.sandbox.protocol import Gap, Sandbox, Spec
 from coral_mcp.sandbox.view import Mount
@@ -54,7 +56,8 @@ class Bubblewrap(HostBackend):
         if not self._sizes:
             limits["FSIZE"] = spec.resources.disk
         command = await anyio.to_thread.run_sync(self._wrapper, spec)
-        async with self._launch(command, spec, {"scratch": _SCRATCH, "rlimits": limits}) as sandbox:
+        plan: Plan = {"scratch": _SCRATCH, "rlimits": limits, "hide_keys": seccomp.supported()}
+        async with self._launch(command, spec, plan) as sandbox:
             yield sandbox
 
     def _wrapper(self, spec: Spec) -> list[str]:

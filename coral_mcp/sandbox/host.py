@@ -16,7 +16,7 @@ import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch.plan import Plan
-from coral_mcp.sandbox import launcher, programs, staging, venvs, view
+from coral_mcp.sandbox import launcher, ownership, programs, staging, venvs, view
 from coral_mcp.sandbox.protocol import Environment, Progress, Recipe, Resources, Sandbox, Spec
 from coral_mcp.sandbox.streams import Reader, Writer
 
@@ -41,7 +41,10 @@ class HostBackend(ABC):
     def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]: ...
 
     def _mounts(self, spec: Spec) -> list[view.Mount]:
-        return view.mounts(spec, self._hidden, [*self._system, self._staged, *spec.environment.read_only])
+        mounts = view.mounts(spec, self._hidden, [*self._system, self._staged, *spec.environment.read_only])
+        if os.getuid() == 0:
+            ownership.take_back(mounts, self._hidden)
+        return mounts
 
     @asynccontextmanager
     async def _launch(self, wrapper: Sequence[str], spec: Spec, plan: Plan) -> AsyncIterator[Sandbox]:
@@ -49,7 +52,7 @@ class HostBackend(ABC):
             raise SandboxError("Only the docker sandbox can give out GPUs. Use --sandbox docker, or ask for none.")
         if spec.resources.cpus and sys.platform == "linux":
             plan = {**plan, "cores": self._cores(spec.resources.cpus)}
-        env = launcher.variables(plan["scratch"], (*spec.environment.path, *_SYSTEM_PATH))
+        env = {"PATH": ":".join((*spec.environment.path, *_SYSTEM_PATH)), **launcher.variables(plan["scratch"])}
         env |= {**_blas_threads(spec.resources), **spec.env}
         ours, theirs = socket.socketpair()
         with ours:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from collections.abc import Iterable
 from pathlib import PurePath
 
 import anyio
@@ -23,8 +22,8 @@ def command(python: str, staged: PurePath, spec: Spec, plan: Plan) -> list[str]:
     return [python, "-s", str(staged / "coral_mcp/guest/launch/__main__.py"), json.dumps(whole)]
 
 
-def variables(scratch: str, path: Iterable[str]) -> dict[str, str]:
-    return {"PATH": ":".join(path), "HOME": f"{scratch}/home", "TMPDIR": f"{scratch}/tmp", "LANG": "C.UTF-8"}
+def variables(scratch: str) -> dict[str, str]:
+    return {"HOME": f"{scratch}/home", "TMPDIR": f"{scratch}/tmp", "LANG": "C.UTF-8"}
 
 
 async def ready(sandbox: Sandbox) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import anyio
 import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch import landlock
+from coral_mcp.guest.launch import landlock, seccomp
 from coral_mcp.guest.launch.plan import Plan, Walls
 from coral_mcp.sandbox import cache
 from coral_mcp.sandbox.host import HostBackend
@@ -25,7 +26,9 @@ class Process(HostBackend):
 
     def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
         super().__init__(hidden)
-        self.gaps = gaps(landlock.version())
+        self._landlock = landlock.version()
+        self._broker = bool(self._landlock) and seccomp.supported() and _can_ask()
+        self.gaps = gaps(self._landlock, seccomp.supported(), self._broker)
         self._scratch = _scratch_place()
         self._prefix = f"coral-{cache.digest(os.getuid(), owner)}-"
         self._sweep()
@@ -45,7 +48,13 @@ class Process(HostBackend):
             await anyio.to_thread.run_sync(self._sweep)
 
     def _plan(self, spec: Spec) -> tuple[Path, Plan]:
-        walls: Walls = {"read_only": ["/proc"], "writable": [], "hidden": []}
+        walls: Walls = {
+            "read_only": ["/proc"],
+            "writable": [],
+            "hidden": [],
+            "landlock": self._landlock,
+            "broker": self._broker,
+        }
         for mount in self._mounts(spec):
             walls[mount.access].append(str(mount.source))
         try:
@@ -65,16 +74,35 @@ class Process(HostBackend):
                 _remove(folder)
 
 
-def gaps(abi: int) -> tuple[Gap, ...]:
-    """What is missing with this version of Landlock."""
+def gaps(abi: int, filtered: bool, brokered: bool) -> tuple[Gap, ...]:
+    """What is missing, given the version of Landlock and what seccomp can do."""
     found = []
-    if abi < landlock.TRUNCATION:
+    if not abi:
         found.append(Gap("files", "Without Landlock, sandboxed code can read and change all that you can."))
-    if abi < landlock.TCP:
+    elif not filtered and abi < landlock.UNIX_SOCKETS:
+        found.append(Gap("files", "Sandboxed code can reach your files through local services, such as Docker."))
+    elif abi < landlock.TRUNCATION:
+        found.append(Gap("files", "Before Linux 6.2, sandboxed code can empty files that it cannot read."))
+    elif not brokered:
+        found.append(Gap("files", "Sandboxed code can change the permissions of files that it cannot read."))
+    if not (abi and filtered):
         found.append(Gap("network", "Sandboxed code can reach the network."))
+    elif abi < landlock.TCP:
+        reach = "servers on this machine's loopback" if brokered else "the network"
+        found.append(Gap("network", f"Before Linux 6.7, agents can reach {reach}."))
+    elif not brokered:
+        found.append(Gap("network", "Agents can reach other hosts on the port numbers of their relay."))
     if abi < landlock.SIGNALS:
         found.append(Gap("processes", "Sandboxed code can signal your other processes, and outlive its sandbox."))
-    return (*found, Gap("limits", "Memory is limited per process and disk per file. Processes are not counted."))
+    limits = "Memory is limited for each process, and disk space for each file. The number of processes is not limited."
+    if sys.platform != "linux":
+        limits = "Only the size of each file is limited: not memory, CPUs or the number of processes."
+    return (*found, Gap("limits", limits))
+
+
+def _can_ask() -> bool:
+    with ThreadPoolExecutor(1) as spare:
+        return spare.submit(seccomp.can_ask).result()
 
 
 def _scratch_place() -> Path:

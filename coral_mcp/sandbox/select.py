@@ -51,11 +51,17 @@ async def _first_that_works(owner: str, hidden: Sequence[Path]) -> Backend:
 
 async def _open(name: str, owner: str, hidden: Sequence[Path]) -> Backend:
     if name == "docker":
-        raise SandboxError("Its back end is not part of this version.")
+        return await anyio.to_thread.run_sync(_docker, owner, hidden)
     if name == "process":
         return await _tried(await anyio.to_thread.run_sync(Process, owner, hidden), "")
     fix = "\nbwrap needs unprivileged user namespaces: allow them, or choose another --sandbox."
     return await _tried(await anyio.to_thread.run_sync(Bubblewrap, hidden), fix)
+
+
+def _docker(owner: str, hidden: Sequence[Path]) -> Backend:
+    from coral_mcp.sandbox.docker.backend import Docker
+
+    return Docker(owner, hidden)
 
 
 async def _tried(backend: Backend, fix: str) -> Backend:

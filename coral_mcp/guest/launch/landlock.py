@@ -44,7 +44,8 @@ def version() -> int:
     return 0
 
 
-def restrict(walls: Walls, ports: list[int], abi: int) -> None:
+def restrict(walls: Walls, ports: list[int]) -> None:
+    abi = walls["landlock"]
     files = sum(rights for since, rights in _SINCE.items() if abi >= since)
     network = _BIND_TCP | _CONNECT_TCP if abi >= TCP else 0
     handled = struct.pack("QQQ", files, network, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SIGNALS else 0)

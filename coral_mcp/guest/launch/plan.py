@@ -11,6 +11,9 @@ class Walls(TypedDict):
     read_only: list[str]
     writable: list[str]
     hidden: list[str]
+    landlock: int
+    """The version of its interface to use, or 0."""
+    broker: bool
 
 
 class Plan(TypedDict, total=False):
@@ -22,3 +25,4 @@ class Plan(TypedDict, total=False):
     rlimits: dict[str, int]
     cores: list[int]
     walls: Walls
+    hide_keys: bool

@@ -6,10 +6,14 @@ import json
 import os
 import resource
 import sys
+from typing import TYPE_CHECKING
 
 from coral_mcp.guest.launch import READY, kernel
 from coral_mcp.guest.launch.plan import Plan, Walls
 from coral_mcp.guest.launch.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from coral_mcp.guest.launch.broker import Broker
 
 _LINUX = sys.platform == "linux"
 
@@ -24,17 +28,28 @@ def main() -> None:
         # Keeps the guest, which has the same user, out of the supervisor's memory and descriptors.
         kernel.prctl(kernel.SET_DUMPABLE, 0)
     supervisor = Supervisor(plan.get("lifeline"))
+    broker = _broker(plan)
     if guest := os.fork():
+        if broker and (requests := broker.accept()) is not None:
+            supervisor.readers[requests] = broker.serve
         os._exit(supervisor.watch(guest))
     supervisor.leave()
-    _confine(plan)
+    _confine(plan, broker)
     os.write(1, READY)
     name = f"coral_mcp.guest.{plan['guest']}"
     __import__(name)
     sys.modules[name].main()
 
 
-def _confine(plan: Plan) -> None:
+def _broker(plan: Plan) -> Broker | None:
+    if "walls" in plan and plan["walls"]["broker"]:
+        from coral_mcp.guest.launch.broker import Broker
+
+        return Broker(plan["walls"])
+    return None
+
+
+def _confine(plan: Plan, broker: Broker | None) -> None:
     os.setsid()
     os.chdir(os.path.join(plan["scratch"], "work"))
     if _LINUX:
@@ -47,7 +62,11 @@ def _confine(plan: Plan) -> None:
 
         ports = listeners.bind(plan["listeners"])
     if "walls" in plan:
-        _wall_in(plan["walls"], ports)
+        _wall_in(plan["walls"], ports, broker)
+    if plan.get("hide_keys"):
+        from coral_mcp.guest.launch import seccomp
+
+        seccomp.hide_keys()
     for name, wanted in {"CORE": 0, **plan.get("rlimits", {})}.items():
         kind = getattr(resource, f"RLIMIT_{name}")
         ceiling = resource.getrlimit(kind)[1]
@@ -55,8 +74,13 @@ def _confine(plan: Plan) -> None:
         resource.setrlimit(kind, (limit, limit))
 
 
-def _wall_in(walls: Walls, ports: list[int]) -> None:
-    from coral_mcp.guest.launch import landlock
+def _wall_in(walls: Walls, ports: list[int], broker: Broker | None) -> None:
+    from coral_mcp.guest.launch import landlock, seccomp
 
-    if abi := landlock.version():
-        landlock.restrict(walls, ports, abi)
+    if walls["landlock"]:
+        landlock.restrict(walls, ports)
+        if seccomp.supported():
+            unix = walls["landlock"] >= landlock.UNIX_SOCKETS
+            requests = seccomp.restrict(tcp=bool(ports), unix=unix, broker=broker is not None)
+            if broker:
+                broker.offer(requests)

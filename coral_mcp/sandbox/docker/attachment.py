@@ -1,0 +1,94 @@
+"""A container's three streams, which the engine carries over one connection."""
+
+import contextlib
+import struct
+
+import anyio
+import anyio.lowlevel
+from anyio.abc import ByteReceiveStream, ByteSendStream
+
+from coral_mcp.guest.launch.feed import COUNT
+
+_HEADER = struct.Struct(">BxxxI")
+_STDOUT, _STDERR = 1, 2
+_MAX_UNREAD = 1 << 20
+
+
+class Input(ByteSendStream):
+    """Writes what `coral_mcp.guest.launch.feed` reads."""
+
+    def __init__(self, connection: ByteSendStream) -> None:
+        self._connection = connection
+        self._closed = False
+
+    async def send(self, item: bytes) -> None:
+        if self._closed:
+            raise anyio.ClosedResourceError
+        if item:
+            await self._connection.send(COUNT.pack(len(item)) + item)
+
+    async def aclose(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+                await self._connection.send(COUNT.pack(0))
+
+
+def split(connection: ByteReceiveStream) -> tuple[ByteReceiveStream, ByteReceiveStream]:
+    """Standard output and standard error."""
+    splitter = _Splitter(connection)
+    return _Output(splitter, _STDOUT), _Output(splitter, _STDERR)
+
+
+class _Splitter:
+    """Whichever reader lacks data reads for both, so no task is needed. An unread stream stalls the guest."""
+
+    def __init__(self, connection: ByteReceiveStream) -> None:
+        self._connection = connection
+        self._received = bytearray()
+        self._unread = {_STDOUT: bytearray(), _STDERR: bytearray()}
+        self._reading = False
+        self._changed = anyio.Event()
+
+    async def receive(self, stream: int, max_bytes: int) -> bytes:
+        await anyio.lowlevel.checkpoint()
+        unread = self._unread[stream]
+        while not unread:
+            if self._reading or any(len(other) > _MAX_UNREAD for other in self._unread.values()):
+                await self._changed.wait()
+            else:
+                await self._read()
+        data = bytes(unread[:max_bytes])
+        del unread[:max_bytes]
+        self._announce()
+        return data
+
+    async def _read(self) -> None:
+        self._reading = True
+        try:
+            self._received += await self._connection.receive()
+        finally:
+            self._reading = False
+            self._announce()
+        while len(self._received) >= _HEADER.size:
+            stream, size = _HEADER.unpack_from(self._received)
+            if len(self._received) < (end := _HEADER.size + size):
+                break
+            self._unread[_STDOUT if stream == _STDOUT else _STDERR] += self._received[_HEADER.size : end]
+            del self._received[:end]
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()
+
+
+class _Output(ByteReceiveStream):
+    def __init__(self, splitter: _Splitter, stream: int) -> None:
+        self._splitter = splitter
+        self._stream = stream
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        return await self._splitter.receive(self._stream, max_bytes)
+
+    async def aclose(self) -> None:
+        """The connection is the sandbox's to close."""

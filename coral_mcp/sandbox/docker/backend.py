@@ -1,0 +1,186 @@
+"""Starts and removes containers."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+import docker
+import docker.errors
+
+from coral_mcp.errors import SandboxError
+from coral_mcp.sandbox import launcher, ownership, view
+from coral_mcp.sandbox.docker import attachment, engine, images
+from coral_mcp.sandbox.docker.engine import failing_to
+from coral_mcp.sandbox.protocol import Environment, Gap, Progress, Recipe, Resources, Sandbox, Spec
+from coral_mcp.sandbox.streams import Reader, Writer
+
+OWNER_LABEL = "coral-mcp.owner"
+_SCRATCH = "/tmp/coral-scratch"
+_LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPUs"}
+
+
+class Docker:
+    name = "docker"
+
+    def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
+        """Blocks, so call it in a thread."""
+        self._owner = owner
+        self._hidden = view.secrets(hidden)
+        self._summaries: dict[str, str] = {}
+        self._api = engine.connect()
+        with contextlib.ExitStack() as on_failure, failing_to("describe itself"):
+            on_failure.callback(self._api.close)
+            self._info = self._api.info()
+            if self._info.get("OSType") != "linux":
+                raise SandboxError("The engine runs Windows containers. Switch it to Linux containers.")
+            self._sweep()
+            on_failure.pop_all()
+        self._user = (os.getuid(), os.getgid()) if os.getuid() else (ownership.STAND_IN, ownership.STAND_IN)
+        if "name=rootless" in (self._info.get("SecurityOptions") or ()):
+            self._user = (0, 0)  # There this is the user who runs the engine, and nobody else can write their folders.
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        missing = [what for key, what in _LIMITS.items() if not self._info.get(key, True)]
+        return (Gap("limits", f"This Docker engine cannot limit {' or '.join(missing)}."),) if missing else ()
+
+    async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
+        image = await images.build(self._api, recipe, self._user, progress)
+        if image not in self._summaries:
+            self._summaries[image] = await launcher.ask(self, Environment("", image), "inventory")
+        return Environment(self._summaries[image], image)
+
+    @asynccontextmanager
+    async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
+        name = f"coral-{spec.guest}-{secrets.token_hex(6)}"
+        try:
+            connection = await anyio.to_thread.run_sync(self._run, name, spec)
+            with closing(Reader(connection)) as incoming, closing(Writer(os.dup(connection))) as outgoing:
+                container = _Container(self._api, name, incoming, outgoing)
+                await launcher.ready(container)
+                yield container
+        finally:
+            # If the engine is out of reach, the closed connection has ended the guest, and a sweep does the rest.
+            with anyio.CancelScope(shield=True), contextlib.suppress(SandboxError):
+                await anyio.to_thread.run_sync(self._remove, name)
+
+    async def close(self) -> None:
+        with anyio.CancelScope(shield=True), closing(self._api), contextlib.suppress(SandboxError):
+            await anyio.to_thread.run_sync(self._sweep)
+
+    def _run(self, name: str, spec: Spec) -> int:
+        """Return the descriptor of the connection that carries the container's streams."""
+        config = self._config(spec)
+        with failing_to("start a container"):
+            self._api.create_container_from_config(config, name)  # type: ignore[no-untyped-call]
+            with self._attach(name) as descriptor:
+                self._api.start(name)
+                return os.dup(descriptor)
+
+    @contextlib.contextmanager
+    def _attach(self, name: str) -> Iterator[int]:
+        attached: Any = self._api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+        # The package offers no public way to let go of the response, which would keep the connection open.
+        with closing(attached._response):
+            yield attached.fileno()
+
+    def _config(self, spec: Spec) -> dict[str, Any]:
+        mounts = view.mounts(spec, self._hidden)
+        user = self._user_for(mounts)
+        variables = {**launcher.variables(_SCRATCH), **spec.env}
+        return {
+            "Image": spec.environment.location,
+            # The launcher is the init process: it reaps orphans, and the guest cannot signal it.
+            "Entrypoint": launcher.command(images.PYTHON, images.GUESTS, spec, {"scratch": _SCRATCH}),
+            "Env": [f"{name}={value}" for name, value in variables.items()],
+            "User": f"{user[0]}:{user[1]}",
+            "Hostname": "sandbox",
+            "WorkingDir": "/",
+            "Labels": {OWNER_LABEL: self._owner},
+            "Healthcheck": {"Test": ["NONE"]},
+            # With StdinOnce, the launcher sees the end of its input when the server dies.
+            **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
+            "HostConfig": {
+                "NetworkMode": "none",
+                "ReadonlyRootfs": True,
+                "CapDrop": ["ALL"],
+                "SecurityOpt": ["no-new-privileges"],
+                "IpcMode": "private",
+                "UsernsMode": "host",  # A remapped user could not write to the host's folders.
+                "Init": False,
+                "LogConfig": {"Type": "none"},
+                "Mounts": [_mount(mount) for mount in mounts],
+                **self._limits(spec.resources),
+            },
+        }
+
+    def _user_for(self, mounts: Sequence[view.Mount]) -> tuple[int, int]:
+        if self._user[0] != ownership.STAND_IN:
+            return self._user
+        owners = (mount.source.stat() for mount in mounts if mount.access == "writable")
+        user = next(((each.st_uid, each.st_gid or each.st_uid) for each in owners if each.st_uid), self._user)
+        ownership.lend(mounts, self._hidden, user)
+        return user
+
+    def _limits(self, resources: Resources) -> dict[str, Any]:
+        limits: dict[str, Any] = {
+            "Memory": resources.memory,
+            "MemorySwap": resources.memory,
+            "PidsLimit": resources.processes,
+            "Tmpfs": {"/tmp": f"rw,exec,nosuid,nodev,mode=1777,size={resources.disk}"},
+            "ShmSize": resources.disk,
+        }
+        if resources.cpus and self._info.get("CpuCfsQuota", True):
+            limits["NanoCpus"] = int(min(resources.cpus, self._info["NCPU"]) * 1e9)
+        if resources.gpus:
+            limits["DeviceRequests"] = [{"Count": resources.gpus, "Capabilities": [["gpu"]]}]
+        return limits
+
+    def _remove(self, container: str) -> None:
+        with failing_to("remove a container"):
+            try:
+                self._api.remove_container(container, v=True, force=True)
+            except docker.errors.APIError as error:
+                if error.status_code not in (404, 409):  # Gone, or going.
+                    raise
+
+    def _sweep(self) -> None:
+        with failing_to("list its containers"):
+            left = self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={self._owner}"})
+        for container in left:
+            self._remove(container["Id"])
+
+
+def _mount(mount: view.Mount) -> dict[str, Any]:
+    target = str(mount.path)
+    if mount.access == "hidden" and mount.source.is_dir():
+        return {"Type": "tmpfs", "Target": target, "TmpfsOptions": {"SizeBytes": 4096, "Mode": 0o555}}
+    source = os.devnull if mount.access == "hidden" else str(mount.source)
+    return {"Type": "bind", "Source": source, "Target": target, "ReadOnly": mount.access != "writable"}
+
+
+class _Container:
+    def __init__(self, api: docker.APIClient, name: str, incoming: Reader, outgoing: Writer) -> None:
+        self._api = api
+        self._name = name
+        self._code: int | None = None
+        self.stdin = attachment.Input(outgoing)
+        self.stdout, self.stderr = attachment.split(incoming)
+
+    async def wait(self) -> int:
+        if self._code is None:
+            # A limiter of its own, since agents run for days and would use up the shared one.
+            self._code = await anyio.to_thread.run_sync(
+                self._wait, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            )
+        return self._code
+
+    def _wait(self) -> int:
+        with failing_to("follow a container"):
+            return int(self._api.wait(self._name, timeout=None)["StatusCode"])

@@ -1,0 +1,43 @@
+"""The connection to a Docker engine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import docker
+import docker.errors
+import urllib3.exceptions
+
+from coral_mcp import text
+from coral_mcp.errors import SandboxError
+
+_CONNECTIONS = 128
+_FAILURES = (docker.errors.DockerException, urllib3.exceptions.HTTPError, OSError)
+
+
+def connect() -> docker.APIClient:
+    """Reach the engine that the `docker` command would."""
+    try:
+        host = os.environ.get("DOCKER_HOST") or _context_host()
+        if host and (not host.startswith(("unix:", "tcp:")) or os.environ.get("DOCKER_TLS_VERIFY")):
+            raise SandboxError("A remote engine cannot see this machine's folders. Point DOCKER_HOST at a local one.")
+        # Asking for the version gives up soon, so that a hung engine does not hold up `auto`.
+        with docker.APIClient(host, timeout=10) as first:
+            return docker.APIClient(host, first.api_version, timeout=120, max_pool_size=_CONNECTIONS)
+    except _FAILURES as error:
+        cause = "You may not use the engine" if "Permission" in str(error) else "No engine answers"
+        raise SandboxError(f"{cause}. Start Docker and check that 'docker ps' works, or set DOCKER_HOST.") from error
+
+
+def _context_host() -> str | None:
+    context = docker.ContextAPI.get_context(os.environ.get("DOCKER_CONTEXT"))
+    return context.Host if context and context.Name != "default" else None
+
+
+@contextmanager
+def failing_to(action: str) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        reason = error.explanation if isinstance(error, docker.errors.APIError) else f"{error}. Is it still running?"
+        raise SandboxError(f"Docker could not {action}: {text.one_line(str(reason), 600)}") from error

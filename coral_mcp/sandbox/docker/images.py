@@ -1,0 +1,148 @@
+"""Builds a recipe as a chain of images, each named by a hash of what went into it."""
+
+import collections
+import io
+import os
+import re
+import shlex
+import tarfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import anyio.from_thread
+import anyio.to_thread
+import docker
+import docker.errors
+import jinja2
+
+from coral_mcp import text
+from coral_mcp.errors import SandboxError
+from coral_mcp.sandbox import cache, indexes, staging
+from coral_mcp.sandbox.docker.engine import failing_to
+from coral_mcp.sandbox.protocol import Program, Progress, Recipe
+
+PYTHON = "/opt/coral/venv/bin/python"
+GUESTS = Path("/opt/coral/guests")
+_TEMPLATES = Path(__file__).with_name("templates")
+_MILESTONES = ("Fetched ", "Resolved ", "Installed ", "added ", "Status: ", "Pulling from ")
+
+
+@dataclass(frozen=True)
+class Layer:
+    tag: str
+    contents: str
+    """For people: what it adds."""
+    files: Mapping[str, bytes]
+
+
+async def build(api: docker.APIClient, recipe: Recipe, user: tuple[int, int], progress: Progress) -> str:
+    """Return the image to run."""
+    chain = await anyio.to_thread.run_sync(layers, recipe, user)
+    for layer in chain:
+        async with cache.locked(layer.tag):
+            await anyio.to_thread.run_sync(_ensure, api, layer, progress, abandon_on_cancel=True)
+    return chain[-1].tag
+
+
+def layers(recipe: Recipe, user: tuple[int, int]) -> list[Layer]:
+    base = os.environ.get("CORAL_MCP_BASE_IMAGE") or "debian:trixie-slim"
+    if len(base.split()) != 1:
+        raise SandboxError(f"CORAL_MCP_BASE_IMAGE must name one image, not '{text.one_line(base)}'.")
+    chain = [_layer("base", base, f"Python and shell tools on {base}", [], _scripts("step.sh", "base.sh"))]
+    if recipe.requirements:
+        wanted = indexes.requirement_arguments(recipe.requirements)
+        scripts = _scripts("step.sh", "requirements.sh")
+        arguments = [metadata.version("uv"), *wanted]
+        chain.append(_layer("requirements", chain[-1].tag, ", ".join(wanted[1:]), arguments, scripts))
+    for program in recipe.programs:
+        chain.append(_layer("program", chain[-1].tag, program.command, _install(program), _scripts("step.sh")))
+    files = staging.sources() | _scripts("guests.sh")
+    return [*chain, _layer("guests", chain[-1].tag, "the sandbox's own programs", list(map(str, user)), files)]
+
+
+def _install(program: Program) -> list[str]:
+    update = ["apt-get update"] if any("apt" in line for line in program.install) else []
+    check = f"command -v {shlex.quote(program.command)} || {{ echo 'That did not install the command.'; exit 1; }}"
+    # `sh -e` passes over a failure inside `a && b`, but not that of a subshell.
+    return ["\n".join([*(f"(\n{line}\n)" for line in (*update, *program.install)), check])]
+
+
+def _scripts(*names: str) -> dict[str, bytes]:
+    return {name: (_TEMPLATES / name).read_bytes() for name in names}
+
+
+def _layer(kind: str, parent: str, contents: str, arguments: Sequence[str], files: dict[str, bytes]) -> Layer:
+    template = jinja2.Template((_TEMPLATES / "Dockerfile.j2").read_text(), trim_blocks=True)
+    files = {"Dockerfile": template.render(layer=kind, parent=parent, arguments=arguments).encode(), **files}
+    return Layer(f"coral-mcp:{kind}-{cache.digest(files)}", contents, files)
+
+
+def _ensure(api: docker.APIClient, layer: Layer, progress: Progress) -> None:
+    with failing_to(f"build an image with {layer.contents}"):
+        try:
+            api.inspect_image(layer.tag)  # type: ignore[no-untyped-call]
+        except docker.errors.NotFound:
+            progress(f"Building an image with {layer.contents}")
+            for line in _build(api, layer):
+                if line.startswith(_MILESTONES):
+                    progress(f"  {text.one_line(line)}")
+
+
+def _build(api: docker.APIClient, layer: Layer) -> Iterator[str]:
+    events = api.build(
+        fileobj=_archive({**layer.files, "certificates.pem": _certificates()}),
+        custom_context=True,
+        tag=layer.tag,
+        buildargs={**indexes.proxies(), "FTP_PROXY": _settings()},
+        network_mode="host",  # A proxy or index on the host's loopback or VPN is out of a bridge's reach.
+        rm=True,
+        forcerm=True,
+        decode=True,
+    )
+    recent: collections.deque[str] = collections.deque(maxlen=25)
+    for event in events:
+        anyio.from_thread.check_cancelled()
+        output = (event.get("stream") or event.get("status") or "").replace("\x1b[91m", "").replace("\x1b[0m", "")
+        lines = [line for line in output.splitlines() if line.strip()]
+        recent += lines
+        if "error" in event:
+            said = text.printable("\n".join([*recent, text.one_line(event["error"], 400)]))
+            raise SandboxError(
+                f"Could not build an image with {layer.contents}. Check those names, CORAL_MCP_BASE_IMAGE, and your "
+                f"index and proxy settings. The build ended with:\n{said}"
+            )
+        yield from lines
+
+
+def _settings() -> str:
+    """Shell lines for `step.sh`."""
+    settings = indexes.for_uv() | indexes.for_npm()
+    links = [link for link in settings.pop("UV_FIND_LINKS", "").split(",") if link.startswith("http")]
+    if links:  # The others are folders of the host.
+        settings["UV_FIND_LINKS"] = ",".join(links)
+    # pip fetches uv itself.
+    if index := settings.get("UV_DEFAULT_INDEX") or settings.get("UV_INDEX_URL"):
+        settings["PIP_INDEX_URL"] = index
+    if trusted := settings.get("UV_INSECURE_HOST"):
+        settings["PIP_TRUSTED_HOST"] = trusted
+    return "\n".join(f"export {shlex.quote(f'{name}={value}')}" for name, value in settings.items())
+
+
+def _certificates() -> bytes:
+    """Certificates only, since a bundle may hold a private key too."""
+    bundles = b"\n".join(path.read_bytes() for path in indexes.certificates())
+    found = re.findall(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", bundles)
+    return b"".join(certificate + b"\n" for certificate in dict.fromkeys(found))
+
+
+def _archive(files: Mapping[str, bytes]) -> io.BytesIO:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    buffer.seek(0)
+    return buffer

@@ -1,0 +1,7 @@
+# Arguments: uv's version, then the end of its command line. uv itself stays out of the image.
+set -eu
+
+python3 -m venv "$TMPDIR/uv"
+"$TMPDIR/uv/bin/pip" install --quiet --disable-pip-version-check "uv==$1"
+shift
+"$TMPDIR/uv/bin/uv" pip install --python /opt/coral/venv/bin/python --compile-bytecode --color=never "$@"
