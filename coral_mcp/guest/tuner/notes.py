@@ -62,15 +62,16 @@ def _body(heading: str, shown: list[Finding]) -> str:
 
 def _finding(constant: Constant, knob: Knob) -> Finding:
     value = spell(constant.value, constant.literal.integer)
+    outlook = "dead end" if knob.settled else "unpromising"
     if knob.wins:
         way = "raising" if knob.drift > 0 else "lowering"
         verdict = f"matters: {way} it helped, for a total gain of {knob.gained:.2g}"
     elif knob.matters:
         verdict = f"no gain: changes cost up to {knob.worst_loss:.2g}"
     elif knob.failures:
-        verdict = "dead end: changing it broke the attempt" + (" or did nothing" if knob.ties else "")
+        verdict = f"{outlook}: changing it broke the attempt" + (" or did nothing" if knob.ties else "")
     else:
-        verdict = "dead end: changing it did not move the score"
+        verdict = f"{outlook}: changing it did not move the score"
     if knob.matters and knob.settled:
         verdict += "; now at a local best"
     counts = f"tried {knob.tries}, better {knob.wins}, failed {knob.failures}"

@@ -157,7 +157,7 @@ class Search:
 
     def _weights(self) -> dict[str, float]:
         live = {key: knob for key, knob in self.knobs.items() if knob.tries and not knob.settled}
-        top = max((knob.promise for knob in live.values()), default=0.0) or 1.0
+        top = max((knob.promise for knob in live.values() if knob.wins), default=0.0)
         untried = {
             key: prior(constant)
             for key, constant in self.constants.items()
@@ -166,8 +166,10 @@ class Search:
         share = min(1.0, MAX_UNTRIED_WEIGHT / (sum(untried.values()) or 1.0))
         weights = {key: weight * share for key, weight in untried.items()}
         for key, knob in live.items():
-            doubtful = max(prior(self.constants[key]), LEAST_WEIGHT) / 5
-            weights[key] = max(math.sqrt(knob.promise / top), LEAST_WEIGHT) if knob.matters else doubtful
+            hope = math.sqrt(knob.promise / top) if knob.promise < top else 1.0
+            if not knob.wins:  # A steep loss is as often the side of a peak as of a slope.
+                hope = (hope if knob.matters else 0.2) * math.sqrt(prior(self.constants[key])) / knob.tries
+            weights[key] = max(hope, LEAST_WEIGHT)
         return weights
 
     def _step(self, key: str) -> Move:
