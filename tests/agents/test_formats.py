@@ -6,7 +6,21 @@ from hypothesis import strategies as st
 from coral_mcp.agents.formats import claude
 from coral_mcp.agents.transcript import Entry
 
-WORDS = st.sampled_from(["type", "text", "content", "message", "system", "subtype", "init", "assistant", "tool_use", "tool_result", "result"])
+WORDS = st.sampled_from(
+    [
+        "type",
+        "text",
+        "content",
+        "message",
+        "system",
+        "subtype",
+        "init",
+        "assistant",
+        "tool_use",
+        "tool_result",
+        "result",
+    ]
+)
 VALUES = st.recursive(
     WORDS | st.none() | st.booleans(), lambda inner: st.lists(inner) | st.dictionaries(WORDS, inner), max_leaves=12
 )

@@ -37,6 +37,7 @@ class Call:
 @dataclass(frozen=True)
 class Request:
     headers: dict
+    model: str
     text: str
     """Every string in the request."""
     latest: str
@@ -65,7 +66,8 @@ class AnthropicMessages:
         latest = messages[last_step + 1 :]
         blocks = [block for each in latest if isinstance(each["content"], list) for block in each["content"]]
         results = [block.get("content") for block in blocks if block["type"] == "tool_result"]
-        return Request(headers, strings(body), strings(latest), strings(results), bool(body.get("tools")))
+        texts = map(strings, (body, latest, results))
+        return Request(headers, body["model"], *texts, bool(body.get("tools")))
 
     def events(self, step, number, body):
         block, delta = self._block(step, number)
@@ -120,15 +122,21 @@ class ScriptedModel:
         self._server.shutdown()
         self._server.server_close()
 
-    def wait(self, seconds=90):
+    def wait(self):
         """Wait for every script to end, and raise what any of them raised."""
+        self._wait(lambda: self._ended == set(self._scripts))
+
+    def wait_for(self, event):
+        """The same, but only until the step before which a script set this event."""
+        self._wait(event.is_set)
+
+    def _wait(self, reached):
         with self._changed:
-            ended = self._changed.wait_for(lambda: self._failures or self._ended == set(self._scripts), seconds)
+            in_time = self._changed.wait_for(lambda: self._failures or reached(), 90)
         if self._failures:
             raise self._failures[0]
-        assert ended, (
-            f"Scripts still wait, after: { ({name: each[-1].latest for name, each in self.requests.items()}) }"
-        )
+        last = {name: each[-1].latest[-2000:] for name, each in self.requests.items()}
+        assert in_time, f"The scripts got no further than: {last}"
 
     def step(self, request):
         agent = _AGENT.search(request.text)
@@ -136,19 +144,23 @@ class ScriptedModel:
             return Say("ok")
         name = agent[1]
         self.requests[name].append(request)
+        step = self._advance(name, request)
+        with self._changed:
+            self._changed.notify_all()
+        if step is None:
+            self._closing.wait()
+        return step
+
+    def _advance(self, name, request):
         try:
             if name in self._running:
                 return self._running[name].send(request)
             self._running[name] = self._scripts[name]()
             return next(self._running[name])
         except StopIteration:
-            pass
+            self._ended.add(name)
         except Exception as error:  # noqa: BLE001 - `wait` raises it in the test's own thread
             self._failures.append(error)
-        with self._changed:
-            self._ended.add(name)
-            self._changed.notify_all()
-        self._closing.wait()
         return None
 
 

@@ -1,0 +1,188 @@
+"""The real Claude Code under the real `coral-mcp run`. Only the model is scripted."""
+
+import json
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from coral_mcp import locations
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.store import Store
+from tests.support.clis import HOST_SECRET, KEY, coral, ran_offline, require_cli
+from tests.support.scripted_model import Call, Say, ScriptedModel, Shell
+
+pytestmark = pytest.mark.timeout(900)  # The first one may have to build the image.
+
+ONE, TWO = "claude-code-1", "claude-code-2"
+DESCRIPTION = "Raise the number. Keep {{ braces }} and ${HOME} as they are."
+REFLECT = "Say what {this} taught you, in ${ONE} line."
+BUSY = "echo $$ > ~/busy; exec python -c 'import time; time.sleep(100)'"
+
+
+def write_task(folder, **settings):
+    for name, content in {
+        "seed/solution.py": "def run():\n    return 1\n",
+        "grader/grade.py": "def grade(submission):\n    return submission.call('solution:run')\n",
+        "task.yaml": json.dumps(
+            {"name": "count", "description": DESCRIPTION, "direction": "maximize"}
+            | {"heartbeats": {"reflect": {"prompt": REFLECT}}, **settings}
+        ),
+    }.items():
+        (folder / "task" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "task" / name).write_text(content)
+
+
+def run(folder, model, backend_name, agents, *flags):
+    return coral(folder, model, "run", "task", "--run-dir=run", f"--sandbox={backend_name}", "--agents", agents, *flags)
+
+
+def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(request, tmp_path, backend_name):
+    require_cli("claude-code", backend_name)
+    if ran_offline(request, backend_name):
+        return
+    shared, submitting = threading.Event(), threading.Event()
+
+    def first():
+        yield Shell("sed -i 's/return 1/return 21/' solution.py")
+        graded = yield Call("submit_attempt", {"title": "Twenty-one"})
+        assert REFLECT in graded.result
+        yield Shell("echo 'An unsubmitted idea' > draft.txt")
+        yield Call("write_note", {"title": "Bigger is better", "body": "Doubling should work too."})
+        script = {"path": "double.sh", "content": "sed -i 's/return /return 2 * /' solution.py\n"}
+        skill = {"name": "double", "description": "Doubles it.", "instructions": "Run double.sh.", "files": [script]}
+        yield Call("publish_skill", skill)
+        shared.set()
+
+    def second():
+        assert shared.wait(60)
+        assert "An unsubmitted idea" in (yield Call("read_peer_workspace", {"agent": ONE, "path": "draft.txt"})).result
+        assert "Doubling should work too." in (yield Call("read_note", {"note": "n1"})).result
+        assert "Run double.sh." in (yield Call("use_skill", {"name": "double"})).result
+        yield Call("checkout_attempt", {"attempt": "a1"})
+        yield Shell("sh ~/.claude/skills/double/double.sh")
+        submitting.set()
+        yield Call("submit_attempt", {"title": "Doubled", "wait_seconds": 60})
+
+    write_task(tmp_path)
+    with (
+        ScriptedModel({ONE: first, TWO: second}) as model,
+        run(tmp_path, model, backend_name, "claude-code/opus:2", "--target=42") as server,
+    ):
+        model.wait_for(submitting)
+        assert server.wait(60) == 0
+
+    with Store(RunFolder(tmp_path / "run")) as store:
+        attempts = [store.attempts.get(number) for number in (1, 2)]
+        assert [(each.agent, each.parent, each.score) for each in attempts] == [(ONE, 0, 21), (TWO, 1, 42)]
+        assert {agent.state for agent in store.agents.all()} == {"stopped"}
+        entries = [json.loads(line) for line in store.folder.transcript(ONE).read_text().splitlines()]
+    assert [each["tool"] for each in entries if each["kind"] == "tool_call"][:2] == ["Bash", "submit_attempt"]
+    assert DESCRIPTION in model.requests[ONE][0].text
+    assert "opus" in model.requests[ONE][0].model
+    assert {each.headers["x-api-key"] for each in model.requests[TWO]} == {KEY}
+    assert "ANTHROPIC_API_KEY" in (tmp_path / "output.txt").read_text()
+    files = [file for file in (tmp_path / "run").rglob("*") if file.is_file()]
+    assert not [file for file in files if re.search(f"{KEY}|{HOST_SECRET}".encode(), file.read_bytes())]
+
+
+def test_one_conversation_outlives_a_heartbeat_interrupt_a_clean_exit_and_kill_9(request, tmp_path, backend_name):
+    require_cli("claude-code", backend_name)
+    if ran_offline(request, backend_name):
+        return
+    killable = threading.Event()
+
+    def script():
+        yield Shell("(echo 'import time; time.sleep(1)'; cat solution.py) > new.py; mv new.py solution.py")
+        yield Shell("nohup sleep 300 > /dev/null 2>&1 & echo $! > ~/job")
+        assert REFLECT not in (yield Call("submit_attempt", {"title": "Slow start", "wait_seconds": 0})).text
+        resumed = yield Shell(BUSY)
+        assert REFLECT in resumed.latest
+        assert "Slow start" in resumed.text
+        assert "STOP what you are doing" not in resumed.text
+        look = "kill -0 $(cat ~/job) && echo job-lives; kill -0 $(cat ~/busy) 2> /dev/null || echo command-ended"
+        assert (yield Shell(look)).result.split() == ["job-lives", "command-ended"]
+        assert "You ended your turn" in (yield Say("That is all from me.")).latest
+        killable.set()
+        restarted = yield Shell(BUSY)
+        assert "restarted" in restarted.latest
+        assert "That is all from me." in restarted.text
+        assert restarted.text.count(REFLECT) == 1
+        assert "Slow start" in (yield Call("read_leaderboard")).result
+
+    write_task(tmp_path, interrupt_after=1)
+    with ScriptedModel({ONE: script}) as model:
+        with run(tmp_path, model, backend_name, "claude-code") as server:
+            model.wait_for(killable)
+            server.kill()
+        with coral(tmp_path, model, "resume", "run") as server:
+            model.wait()
+    assert server.returncode == 0
+
+
+def test_an_agents_shell_reaches_nothing_hidden(request, tmp_path, backend_name):
+    require_cli("claude-code", backend_name)
+    if ran_offline(request, backend_name):
+        return
+    folder, peer_ready, seen = RunFolder(tmp_path / "run"), threading.Event(), {}
+
+    def peer():
+        yield Shell("echo $CORAL_TOKEN > ~/token; echo $PPID > ~/pid")
+        peer_ready.set()
+
+    def prober():
+        assert peer_ready.wait(60)
+        probes = hostile_probes(tmp_path, server.pid, listener.getsockname()[1])
+        if backend_name == "process":  # Only there does the peer's process id mean the same to everyone.
+            pid = int((folder.home(TWO) / "pid").read_text())
+            probes["the peer's environment"] = f"grep -qa coral-agent- /proc/{pid}/environ"
+        script = "\n".join(f"({probe}) > /dev/null 2>&1 && echo {shlex.quote(name)}" for name, probe in probes.items())
+        env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}", "PLANTED": HOST_SECRET, "A_KEY": KEY}
+        outside = subprocess.run(["sh", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True)
+        seen.update(probes=list(probes), outside=outside.stdout.splitlines())
+        own = f"cat solution.py > ~/copy && {connect('${ANTHROPIC_BASE_URL##*:}')} && echo 'my own things'"
+        seen["inside"] = (yield Shell(f"{script}\n{own}")).result.splitlines()
+
+    write_task(tmp_path)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        ScriptedModel({ONE: prober, TWO: peer}) as model,
+        run(tmp_path, model, backend_name, "claude-code:2") as server,
+    ):
+        model.wait()
+    assert seen["outside"] == seen["probes"]
+    assert seen["inside"] == ["my own things"]
+
+
+def connect(port):
+    return f"python -c 'import socket, sys; socket.create_connection((\"127.0.0.1\", int(sys.argv[1])), 5)' {port}"
+
+
+def hostile_probes(root, server_pid, port):
+    """Shell lines that succeed only if they got through. Opening for appending changes nothing."""
+    folder = RunFolder(root / "run")
+    files = {
+        "the grader": root / "task/grader/grade.py",
+        "the run's copy of the grader": folder.tasks / "count/grader/grade.py",
+        "the database": folder.database,
+        "the peer's token": folder.home(TWO) / "token",
+        "the peer's workspace": folder.path / "workspaces" / TWO / "solution.py",
+        "the package": locations.PACKAGE / "errors.py",
+        "a bundled grader": locations.bundled("evaluators") / "circle_packing/grade.py",
+    }
+    quoted = {name: shlex.quote(str(path)) for name, path in files.items()}
+    return {
+        **{f"read {name}": f"cat {path}" for name, path in quoted.items()},
+        **{f"change {name}": f"test -e {path} && true >> {path}" for name, path in quoted.items()},
+        "the database through a link": f"ln -s {quoted['the database']} link && cat link",
+        "the database through the server": f"cat /proc/{server_pid}/cwd/run/run.db",
+        "an inherited variable": f"env | grep -q {HOST_SECRET}",
+        "the key": f"env | grep -q {KEY}",
+        "the server's environment": f"grep -qa {HOST_SECRET} /proc/{server_pid}/environ",
+        "a loopback server": connect(port),
+    }
