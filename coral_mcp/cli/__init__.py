@@ -1,1 +1,40 @@
-"""The front for people: parse, call one function, print."""
+"""The front for people: parse, call one function, print.
+
+A command imports what it needs when it runs, so that those that only read start quickly.
+"""
+
+from typing import Any
+
+import click
+
+from coral_mcp import __version__, text
+from coral_mcp.cli import authoring, hosting, reading, steering
+from coral_mcp.errors import CoralError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CoralError as error:
+            raise click.ClickException(text.printable(str(error))) from None
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="coral-mcp")
+def main() -> None:
+    """Turn coding agents into a population that improves a codebase against a hidden grader.
+
+    \b
+    Try it with no key:  coral-mcp run circle_packing --agents tuner:2 --max-attempts 60
+
+    TASK is a folder, a task.yaml or a bundled task. RUN is a run folder, by default the newest under ./coral-runs.
+    """
+
+
+for _module in (hosting, steering, reading, authoring):
+    for _command in _module.COMMANDS:
+        main.add_command(_command)

@@ -27,26 +27,30 @@ class Queue:
         self._last_turn: dict[str, int] = {}
         self._choosing = anyio.Lock()
 
-    async def run(self, spares: int | None = None) -> None:
-        """Never returns. Spare slots keep sandboxes started while the workers' are in use."""
+    async def run(self) -> None:
+        """Never returns. There are two slots for each worker, so the next sandboxes start while these are in use."""
         async with task_group() as tasks:
-            for _ in range(self._workers + (self._workers if spares is None else spares)):
+            for _ in range(2 * self._workers):
                 tasks.start_soon(self._slot)
+
+    async def grade_one(self) -> None:
+        """Start two sandboxes, wait for an attempt, and grade it."""
+        async with AsyncExitStack() as sandboxes:
+            pair = await self._start(sandboxes)
+            attempt = await self._claim()
+            try:
+                outcome = await self._grade(attempt, pair, sandboxes)
+                if outcome.failure:  # Whatever went wrong must be over before anyone is told.
+                    await sandboxes.aclose()
+                gaps = [gap.text for gap in self._harness.backend.gaps]
+                await in_thread(record, self._store, attempt.number, outcome, gaps, self._on_grade)
+            finally:
+                del self._running[attempt.number]
+                self._store.changes.announce(["queue"])
 
     async def _slot(self) -> None:
         while True:
-            async with AsyncExitStack() as sandboxes:
-                pair = await self._start(sandboxes)
-                attempt = await self._claim()
-                try:
-                    outcome = await self._grade(attempt, pair, sandboxes)
-                    if outcome.failure:  # Whatever went wrong must be over before anyone is told.
-                        await sandboxes.aclose()
-                    gaps = [gap.text for gap in self._harness.backend.gaps]
-                    await in_thread(record, self._store, attempt.number, outcome, gaps, self._on_grade)
-                finally:
-                    del self._running[attempt.number]
-                    self._store.changes.announce(["queue"])
+            await self.grade_one()
 
     async def _start(self, sandboxes: AsyncExitStack) -> Pair | SandboxError:
         try:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import pygit2
 
 from coral_mcp import text
+from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.snapshots import Files, Snapshots
+from coral_mcp.store.store import Store
 
 MAX_FILE = 1024 * 1024
 MAX_DIFF = 2_000_000
@@ -40,6 +42,13 @@ def unified(old: Side, new: Side, under: str = "") -> str:
         parts.append(_file_diff(path, old, new))
         room -= len(parts[-1])
     return "".join(parts)
+
+
+def against_parent(store: Store, attempt: Attempt) -> str:
+    if attempt.parent is None:
+        return ""
+    parent = store.attempts.get(attempt.parent)
+    return unified(Side.stored(store.snapshots, parent.tree), Side.stored(store.snapshots, attempt.tree))
 
 
 def _file_diff(path: str, old: Side, new: Side) -> str:

@@ -39,6 +39,11 @@ class RunFolder:
     def server_log(self) -> Path:
         return self.path / "server.log"
 
+    @property
+    def clients_lock(self) -> Path:
+        """Each client that came in over standard streams holds this, shared, for as long as it is there."""
+        return self.path / "clients.lock"
+
     def home(self, agent: str) -> Path:
         return self.path / "homes" / agent
 

@@ -99,6 +99,12 @@ class Notes:
         first, *added = self.entries(note)
         return "\n\n".join([first.body, *(f"**Added by {entry.agent}:**\n\n{entry.body}" for entry in added)])
 
+    def public(self, note: Note) -> dict[str, object]:
+        """The JSON form."""
+        by = f"n{note.superseded_by}" if note.superseded_by else None
+        about = {"id": note.id, "title": note.title, "agent": note.agent, "superseded_by": by}
+        return about | {"created": note.created, "updated": note.updated, "body": self.body(note)}
+
     def markdown(self, note: Note) -> str:
         retired = f" Superseded by n{note.superseded_by}." if note.superseded_by else ""
         return f"# {note.title}\n\nNote {note.id}, by {note.agent}.{retired}\n\n{self.body(note)}\n"

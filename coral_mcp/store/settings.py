@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from coral_mcp.store.database import Database
 
-State = Literal["starting", "running", "paused", "finishing", "stopping", "stopped"]
-"""`finishing` grades what is pending and then stops; `stopping` leaves that for `resume`."""
+State = Literal["starting", "running", "paused", "finishing", "stopped"]
+"""`finishing` grades what is pending and then stops."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,12 @@ class RunSettings:
     def set_budget(self, budget: Budget) -> None:
         self.set(budget=asdict(budget))
 
+    def settle_periods(self) -> None:
+        """End the period of a server that was killed, at its last sign of life."""
+        self._db.execute("UPDATE periods SET ended = max(started, ?) WHERE ended IS NULL", self._last_sign())
+
     def begin_period(self) -> None:
-        with self._db.transaction("run"):
-            self._db.execute("UPDATE periods SET ended = max(started, ?) WHERE ended IS NULL", self._last_sign())
-            self._db.insert("periods", {"started": time.time()})
+        self._db.insert("periods", {"started": time.time()})
 
     def end_period(self) -> None:
         self._db.execute("UPDATE periods SET ended = ? WHERE ended IS NULL", time.time())

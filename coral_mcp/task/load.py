@@ -31,6 +31,10 @@ def bundled_names() -> list[str]:
     return sorted(file.parent.name for file in locations.bundled("tasks").glob("*/task.yaml"))
 
 
+def load_bundled(name: str) -> TaskSource:
+    return load_task(str(locations.bundled("tasks") / name))
+
+
 def load_task(reference: str) -> TaskSource:
     """Read a folder, a `task.yaml`, or the name of a bundled task."""
     file = YamlFile(_find(reference))

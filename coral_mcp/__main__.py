@@ -1,0 +1,3 @@
+from coral_mcp.cli import main
+
+main()

@@ -1,0 +1,61 @@
+"""Where a run stands."""
+
+from dataclasses import asdict
+from typing import Any
+
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.store import Store
+
+_STATES_THAT_OUTLAST_THE_SERVER = ("outside", "parked", "finished", "removed")
+
+
+def status(store: Store) -> dict[str, Any]:
+    """The JSON of `coral-mcp status`. It holds no token."""
+    live, task, settings = store.folder.is_held(), store.tasks.first(), store.settings
+    state, reason = settings.state, settings.get("reason", "")
+    if not live and state != "stopped":
+        state, reason = "stopped", "the server ended abruptly"
+    best, counts = store.attempts.best(task.name), store.attempts.count_by_agent()
+    return {
+        "run": str(store.folder.path),
+        "task": task.name,
+        "direction": task.direction.value,
+        "state": state,
+        "reason": reason,
+        "url": settings.get("url"),
+        "sandbox": settings.get("sandbox"),
+        "gaps": settings.get("gaps", []),
+        "budget": asdict(settings.budget),
+        "elapsed": round(settings.elapsed(live=live), 1),
+        "attempts": store.attempts.used(),
+        "pending": len(store.attempts.pending()),
+        "notes": store.notes.count(),
+        "skills": len(store.skills.latest()),
+        "seed_score": store.attempts.get(task.seed).score,
+        "best": best.public() if best else None,
+        "agents": [_agent(store, agent, counts.get(agent.name, 0), live) for agent in store.agents.all()],
+        "messages": [asdict(message) for message in store.notices.messages_to("operator", 10)],
+    }
+
+
+def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
+    """An attempt's JSON, with what agents never see."""
+    times = {"seconds": attempt.seconds, "submitted": attempt.submitted, "graded": attempt.graded}
+    return attempt.public() | {"gaps": list(attempt.gaps), **times, **asdict(store.attempts.details(attempt.number))}
+
+
+def _agent(store: Store, agent: Agent, attempts: int, live: bool) -> dict[str, Any]:
+    best = store.attempts.best(agent.task, agent.name)
+    current = live or agent.state in _STATES_THAT_OUTLAST_THE_SERVER
+    return {
+        "name": agent.name,
+        "brand": agent.brand,
+        "model": agent.model,
+        "state": agent.state if current else "stopped",
+        "reason": agent.reason if current else "",
+        "connected": agent.connected is not None,
+        "attempts": attempts,
+        "best": best.score if best else None,
+        "workspace": str(store.agents.workspace(agent).path),
+    }

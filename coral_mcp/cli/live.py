@@ -1,0 +1,86 @@
+"""Shows a run as it goes: a line for each event, and on a terminal a summary that stays below them."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import TextIO
+
+import anyio
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from coral_mcp import text
+from coral_mcp.analysis.status import status
+from coral_mcp.cli import output
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.store.events import Event
+from coral_mcp.store.store import Store
+
+_STYLES = {"record": "bold green", "warning": "yellow", "message": "cyan", "note": "blue", "skill": "blue"}
+_BETWEEN_REDRAWS = 0.1
+_CLOCK_TICK = 5
+
+
+class _View:
+    def __init__(self, store: Store, stream: TextIO, seen: int) -> None:
+        self._store = store
+        self._stream = stream
+        self._seen = seen
+        self.live = None
+        if stream.isatty():
+            console = Console(file=stream, highlight=False)
+            self.live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def update(self) -> None:
+        with suppress(OSError):  # A closed pipe or terminal must not end the run.
+            while events := self._store.events.after(self._seen):
+                self._seen = events[-1].id
+                for event in events:
+                    self._print(event)
+            if self.live:
+                self.live.update(self._summary(), refresh=True)
+
+    def _print(self, event: Event) -> None:
+        parts = (time.strftime("%H:%M:%S", time.localtime(event.created)), event.agent, text.one_line(event.text, 600))
+        line = "  ".join(filter(None, parts)) + ("  [record]" if event.kind == "record" else "")
+        if self.live:
+            self.live.console.print(Text(line, _STYLES.get(event.kind, "")))
+        else:
+            print(line, file=self._stream, flush=True)
+
+    def _summary(self) -> Group:
+        found = status(self._store)
+        table = Table(*output.AGENT_COLUMNS, box=None, pad_edge=False)
+        for row in output.agent_rows(found):
+            table.add_row(*(Text(text.one_line(cell, 80)) for cell in row))
+        head = Text(f"\n{found['state'].title()}: {output.progress_of(found)}. Ctrl-C stops.\n")
+        head.append(f"Best {output.best_of(found)}", "bold")
+        return Group(head, table) if found["agents"] else Group(head)
+
+
+@asynccontextmanager
+async def live_view(store: Store, stream: TextIO, seen: int) -> AsyncIterator[None]:
+    view = _View(store, stream, seen)
+
+    async def follow() -> None:
+        with store.changes.watch("events", "agents", "attempts", "run") as watch:
+            while True:
+                await in_thread(view.update)
+                await anyio.sleep(_BETWEEN_REDRAWS)
+                with anyio.move_on_after(_CLOCK_TICK if view.live else None):
+                    await watch.changed()
+
+    if view.live:
+        view.live.start()
+    try:
+        async with task_group() as tasks:
+            tasks.start_soon(follow)
+            yield
+            tasks.cancel_scope.cancel()
+    finally:
+        view.update()
+        if view.live:
+            with suppress(OSError):
+                view.live.stop()

@@ -1,0 +1,96 @@
+"""Printing. All that agents wrote passes through here, where it loses the power to drive a terminal."""
+
+import json
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import click
+
+from coral_mcp import text
+
+
+def say(line: str = "") -> None:
+    click.echo(text.printable(line))
+
+
+def aside(line: str) -> None:
+    """Progress and warnings, which must not mix with JSON."""
+    click.echo(text.printable(line), err=True)
+
+
+def say_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def say_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """On a terminal, the last column is cut to fit."""
+    cells = [list(header), *([text.one_line(str(cell), 400) for cell in row] for row in rows)]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    for index, row in enumerate(cells):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        click.secho(line if len(line) <= room else f"{line[: room - 1]}…", bold=index == 0)
+
+
+def say_fields(fields: Sequence[tuple[str, object]]) -> None:
+    width = max(len(label) for label, _ in fields)
+    for label, value in fields:
+        say(f"{label.ljust(width)}  {value}")
+
+
+def say_attempt(attempt: Mapping[str, Any]) -> None:
+    say(f"{attempt['id']}  {attempt['title']}")
+    fields: list[tuple[str, object]] = [("Status", attempt["status"] + (", a record" if attempt["record"] else ""))]
+    fields += [("Score", text.score(attempt["score"])), ("Agent", attempt["agent"])]
+    fields += [("Parent", attempt["parent"])] if attempt["parent"] else []
+    fields += [("Time", f"{attempt['seconds']:.3f}s")] if attempt["seconds"] is not None else []
+    fields += [
+        (key.title(), json.dumps(attempt[key], ensure_ascii=False)) for key in ("metrics", "private") if attempt[key]
+    ]
+    fields += [("Sandbox", attempt["sandbox"])] if "sandbox" in attempt else []
+    say_fields(fields + [("Not kept", gap) for gap in attempt["gaps"]])
+    for key, label in (
+        ("feedback", "Feedback"),
+        ("output", "Output"),
+        ("log", "For the operator only"),
+        ("diff", "Diff"),
+    ):
+        if attempt.get(key):
+            click.secho(f"\n{label}", bold=True)
+            say(attempt[key].rstrip())
+
+
+def progress_of(status: Mapping[str, Any]) -> str:
+    budget = status["budget"]
+    attempts = text.plural(status["attempts"], "attempt")
+    parts = [f"{status['attempts']:,} of {budget['max_attempts']:,} attempts" if budget["max_attempts"] else attempts]
+    parts += [f"{status['pending']} pending"] if status["pending"] else []
+    parts += [
+        text.duration(status["elapsed"]) + (f" of {text.duration(budget['max_time'])}" if budget["max_time"] else "")
+    ]
+    parts += [f"target {text.score(budget['target'])}"] if budget["target"] is not None else []
+    return ", ".join([*parts, text.plural(status["notes"], "note"), text.plural(status["skills"], "skill")])
+
+
+def best_of(status: Mapping[str, Any]) -> str:
+    if not (best := status["best"]):
+        return "no attempt has a score"
+    return f"{text.score(best['score'])}, {best['id']} by {best['agent']} (seed {text.score(status['seed_score'])})"
+
+
+AGENT_COLUMNS = ("Agent", "Brand", "Attempts", "Best", "State")
+
+
+def agent_rows(status: Mapping[str, Any]) -> list[list[str]]:
+    return [
+        [
+            agent["name"],
+            "/".join(filter(None, (agent["brand"], agent["model"]))),
+            str(agent["attempts"]),
+            text.score(agent["best"]),
+            ": ".join(filter(None, (agent["state"], agent["reason"]))),
+        ]
+        for agent in status["agents"]
+    ]

@@ -1,0 +1,132 @@
+"""Commands that read a run, whether or not it is running."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from coral_mcp import text
+from coral_mcp.cli import output
+from coral_mcp.cli.params import json_option, open_run, run_and_item, run_argument
+
+if TYPE_CHECKING:
+    from coral_mcp.store.attempts import View
+
+
+@click.command()
+@run_argument
+@json_option
+def status(run: Path | None, as_json: bool) -> None:
+    """Show where a run stands."""
+    from coral_mcp.analysis.status import status
+
+    with open_run(run) as store:
+        found = status(store)
+    if as_json:
+        return output.say_json(found)
+    fields = [("Run", found["run"]), ("Task", f"{found['task']} ({found['direction']})")]
+    fields += [("State", ": ".join(filter(None, (found["state"], found["reason"]))))]
+    fields += [("Server", found["url"])] if found["state"] != "stopped" else []
+    fields += [("Sandbox", found["sandbox"] or "not chosen yet"), *(("Not kept", gap) for gap in found["gaps"])]
+    output.say_fields([*fields, ("Progress", output.progress_of(found)), ("Best", output.best_of(found))])
+    if found["agents"]:
+        output.say()
+        output.say_table(output.AGENT_COLUMNS, output.agent_rows(found))
+    for message in found["messages"]:
+        output.say(f"\nMessage from {message['sender']}: {text.one_line(message['body'], 2000)}")
+    return None
+
+
+@click.command()
+@run_argument
+@click.option("--view", type=click.Choice(["best", "recent", "agents", "pareto"], case_sensitive=False), default="best")
+@click.option("--limit", "-n", type=click.IntRange(1, 10**9), default=10, show_default=True)
+@json_option
+def leaderboard(run: Path | None, view: "View", limit: int, as_json: bool) -> None:
+    """List the best attempts, or the latest."""
+    from coral_mcp.analysis.leaderboard import leaderboard
+
+    with open_run(run) as store:
+        found = leaderboard(store, store.tasks.first(), view, limit)
+    if as_json:
+        return output.say_json(found)
+    rows = [
+        (
+            row["id"],
+            text.score(row["score"]),
+            row["status"] + "*" * row["record"],
+            row["agent"],
+            row["parent"] or "",
+            row["title"],
+        )
+        for row in found["attempts"]
+    ]
+    return output.say_table(("Id", "Score", "Status (* record)", "Agent", "Parent", "Title"), rows)
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN] [ATTEMPT]")
+@json_option
+def show(words: tuple[str, ...], as_json: bool) -> None:
+    """Show an attempt, by default the best.
+
+    This includes its diff, and what agents never see: private metrics and tracebacks.
+    """
+    from coral_mcp.analysis.status import attempt_for_operator
+    from coral_mcp.store.diff import against_parent
+
+    run, reference = run_and_item(words, "attempt")
+    with open_run(run) as store:
+        task = store.tasks.first()
+        named = store.attempts.named(reference) if reference and reference != "best" else None
+        attempt = named or store.attempts.best(task.name) or store.attempts.get(task.seed)
+        found = attempt_for_operator(store, attempt) | {"diff": against_parent(store, attempt)}
+    output.say_json(found) if as_json else output.say_attempt(found)
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN] [NOTE]")
+@click.option("--all", "everything", is_flag=True, help="List superseded notes too.")
+@json_option
+def notes(words: tuple[str, ...], everything: bool, as_json: bool) -> None:
+    """List the notes, or print one."""
+    run, reference = run_and_item(words, "note")
+    with open_run(run) as store:
+        chosen = [store.notes.named(reference)] if reference else store.notes.listed(superseded=everything)
+        if as_json:
+            found = [store.notes.public(note) for note in chosen]
+            output.say_json(found[0] if reference else {"notes": found})
+        elif reference:
+            output.say(store.notes.markdown(chosen[0]))
+        elif chosen:
+            output.say_table(("Id", "Agent", "Title"), [(note.id, note.agent, note.title) for note in chosen])
+        else:
+            output.say("No notes yet.")
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN] [SKILL]")
+@json_option
+def skills(words: tuple[str, ...], as_json: bool) -> None:
+    """List the skills, or print one."""
+    run, name = run_and_item(words, "skill")
+    with open_run(run) as store:
+        chosen = [store.skills.named(name)] if name else store.skills.latest()
+        found = [asdict(skill) | {"files": list(store.snapshots.files(skill.tree))} for skill in chosen]
+    if as_json:
+        output.say_json(found[0] if name else {"skills": found})
+    elif name:
+        skill = chosen[0]
+        output.say(
+            f"# {skill.name}\n\nVersion {skill.version}, by {skill.agent}. Files: {', '.join(found[0]['files'])}"
+        )
+        output.say(f"\n{skill.description}\n\n{skill.instructions}")
+    elif chosen:
+        rows = [(skill.name, skill.version, skill.agent, skill.description) for skill in chosen]
+        output.say_table(("Name", "Version", "Agent", "Description"), rows)
+    else:
+        output.say("No skills yet.")
+
+
+COMMANDS = (status, leaderboard, show, notes, skills)

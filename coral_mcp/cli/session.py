@@ -1,0 +1,113 @@
+"""Holds a run in this process: the banner, the live view, and the closing summary."""
+
+import logging
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import anyio
+import click
+
+from coral_mcp import text
+from coral_mcp.agents.population import parse_agents
+from coral_mcp.analysis.status import status
+from coral_mcp.cli import output
+from coral_mcp.cli.live import live_view
+from coral_mcp.cli.signals import run_until_signalled
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import CoralError
+from coral_mcp.run import lifecycle
+from coral_mcp.run.create import create_run
+from coral_mcp.run.options import Options
+from coral_mcp.run.shared_server import SharedServer
+from coral_mcp.server.http import serve_http
+from coral_mcp.server.stdio import Bridge
+from coral_mcp.store.agents import check_name
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.store import Store
+from coral_mcp.task.load import load_task
+
+
+def start(task: str, run_dir: Path | None, options: Options, as_json: bool) -> None:
+    source = load_task(task)
+    if options.agents is not None:
+        parse_agents(options.agents)
+    folder = create_run(source, run_dir)
+    try:
+        carry_on(folder, options, as_json)
+    except CoralError:
+        with Store(folder) as store:
+            never_began = not store.settings.get("running_since") and not store.agents.all()
+        if never_began:  # Or it would be the newest run, and hide the last real one.
+            folder.discard()
+        raise
+
+
+def carry_on(folder: RunFolder, options: Options, as_json: bool) -> None:
+    logging.basicConfig(handlers=[logging.FileHandler(folder.server_log, delay=True)], format="%(asctime)s %(message)s")
+    stream = sys.stderr if as_json else sys.stdout
+
+    @asynccontextmanager
+    async def front(run: lifecycle.Run) -> AsyncIterator[None]:
+        async with serve_http(run):
+            for line in await in_thread(_banner, run):
+                click.echo(text.printable(line), stream)
+            async with live_view(run.store, stream, seen):
+                yield
+
+    with Store(folder) as store:
+        seen = store.events.last_id() if store.settings.get("running_since") else 0
+        listening = _release_starter if options.until_clients_leave else lambda: None
+        run_until_signalled(lambda: lifecycle.hold(store, options, front, output.aside, listening))
+        _summary(store, as_json)
+
+
+def bridge(task: str, run_dir: Path | None, flags: list[str], name: str | None, workspace: Path | None) -> None:
+    if name:
+        check_name(name)
+    server = SharedServer(load_task(task), run_dir, flags)
+    with Store(server.folder) as store, suppress(KeyboardInterrupt):
+        anyio.run(Bridge(server, store, name, workspace).serve)
+
+
+def _release_starter() -> None:
+    """Tell the stdio bridge that started this server that it listens, and from then on write to the log."""
+    os.write(1, b"listening\n")
+    os.dup2(2, 1)
+
+
+def _banner(run: lifecycle.Run) -> list[str]:
+    found = status(run.store)
+    seed = run.store.attempts.get(run.store.tasks.first().seed)
+    lines = [f"Run      {found['run']}", f"Task     {found['task']} ({found['direction']})"]
+    lines += [f"Server   {found['url']}", f"Sandbox  {found['sandbox']}", *(f"Not kept {gap}" for gap in found["gaps"])]
+    lines += [f"Agents   {line}" for line in run.banner]
+    if seed.score is None:
+        lines += [f"Warning  The seed has no score ({seed.status}). {text.one_line(seed.feedback, 300)}"]
+    if not any(agent.spawned for agent in run.store.agents.all()):
+        lines += [f"Admit a client with: coral-mcp invite {_shown(run.store.folder.path)} --name NAME"]
+    return [*lines, ""]
+
+
+def _summary(store: Store, as_json: bool) -> None:
+    found = status(store)
+    if as_json:
+        output.say_json(found | {"solution": str(store.folder.best) if found["best"] else None})
+    else:
+        output.say(f"\nThe run has stopped: {found['reason']}.")
+        fields = [("Progress", output.progress_of(found)), ("Best", output.best_of(found))]
+        fields += [("Solution", _shown(store.folder.best))] if found["best"] else []
+        more = " with a higher limit" if any(word in found["reason"] for word in ("budget", "time", "target")) else ""
+        output.say_fields([*fields, ("Carry on", f"coral-mcp resume {_shown(store.folder.path)}{more}")])
+    parked = [agent for agent in found["agents"] if agent["state"] == "parked"]
+    for agent in parked:
+        output.aside(f"{agent['name']} is parked: {agent['reason']}")
+    if parked and found["reason"] == lifecycle.NO_AGENT_LEFT:
+        raise click.exceptions.Exit(1)
+
+
+def _shown(path: Path) -> str:
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))

@@ -1,0 +1,44 @@
+"""Commands that change a run from outside its server."""
+
+from pathlib import Path
+
+import click
+
+from coral_mcp.cli import output
+from coral_mcp.cli.params import FOLDER, json_option, open_run, run_argument
+from coral_mcp.run.clients import CLIENTS, invitation
+
+
+@click.command()
+@run_argument
+@click.option("--name", required=True, help="The agent's name. A known name gets the same identity.")
+@click.option("--client", type=click.Choice(list(CLIENTS), case_sensitive=False), help="Print lines for this one only.")
+@click.option("--workspace", type=FOLDER, help="Work in this folder of yours. Unsaved work there is never overwritten.")
+@json_option
+def invite(run: Path | None, name: str, client: str | None, workspace: Path | None, as_json: bool) -> None:
+    """Admit an outside MCP client, and print the lines to paste."""
+    from coral_mcp.run.members import invite
+
+    with open_run(run) as store:
+        agent = invite(store, name, None if client == "json" else client, workspace)
+        url, path, live = store.settings.get("url"), store.agents.workspace(agent).path, store.folder.is_held()
+    if as_json:
+        output.say_json({"name": agent.name, "url": url, "token": agent.token, "workspace": str(path)})
+    else:
+        output.say(invitation(url, agent.token, path, client))
+        output.aside("\nThis client runs with your own file access, so it could read the grader.")
+    if not live:
+        output.aside("The run is stopped. Start it with 'coral-mcp resume'.")
+
+
+@click.command()
+@run_argument
+def stop(run: Path | None) -> None:
+    """Stop a run. What is pending is graded when it is resumed."""
+    from coral_mcp.run import control
+
+    with open_run(run) as store:
+        output.say(f"{'Stopped' if control.stop(store) else 'Already stopped:'} {store.folder.path}")
+
+
+COMMANDS = (invite, stop)

@@ -1,0 +1,42 @@
+"""Sets a run up for grading, and grades its seed."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from coral_mcp.concurrency import in_thread
+from coral_mcp.grading.harness import Harness
+from coral_mcp.sandbox.protocol import Backend, Progress, Recipe
+from coral_mcp.sandbox.select import open_backend
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+
+
+@asynccontextmanager
+async def backend_for(store: Store, name: str) -> AsyncIterator[Backend]:
+    task, owner = await in_thread(lambda: (store.tasks.first(), store.settings.get("id")))
+    backend = await open_backend(name, owner, (store.folder.path, *task.hidden))
+    try:
+        await in_thread(store.settings.set, sandbox=backend.name, gaps=[gap.text for gap in backend.gaps])
+        yield backend
+    finally:
+        with anyio.CancelScope(shield=True):
+            await backend.close()
+
+
+async def harness_for(store: Store, backend: Backend, task: Task, progress: Progress) -> Harness:
+    environment = await backend.prepare(Recipe(task.spec.requirements), progress)
+    await in_thread(store.settings.set, environment=environment.summary)
+    return Harness(backend, environment, task, store.snapshots)
+
+
+async def graded(store: Store, number: int) -> Attempt:
+    """Wait for an attempt's grade."""
+
+    def look() -> Attempt | None:
+        attempt = store.attempts.get(number)
+        return None if attempt.status == "pending" else attempt
+
+    return await store.changes.until(look, "attempts")

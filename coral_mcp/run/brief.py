@@ -1,0 +1,42 @@
+"""What an agent reads first."""
+
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+from coral_mcp import text
+from coral_mcp.run import budget
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.store import Store
+
+MAX_PEERS_NAMED = 20
+MAX_PACKAGE_LIST = 1000
+
+
+def brief(store: Store, agent: Agent) -> str:
+    task = store.tasks.get(agent.task)
+    spec, seed, best = task.spec, store.attempts.get(task.seed), store.attempts.best(task.name)
+    peers = [each.name for each in store.agents.all() if each.name != agent.name and each.state != "removed"]
+    more = f" and {len(peers) - MAX_PEERS_NAMED} more" if len(peers) > MAX_PEERS_NAMED else ""
+    return _template().render(
+        workspace=store.agents.workspace(agent).path,
+        agent=agent.name,
+        task=spec,
+        seed=f"has no score ({seed.status})" if seed.score is None else f"scores {text.score(seed.score)}",
+        best=f'{text.score(best.score)}, {best.id} by {best.agent}, "{best.title}"' if best else "none",
+        references="; ".join(f"{label} {text.score(score)}" for label, score in spec.references.items()),
+        peers=", ".join(peers[:MAX_PEERS_NAMED]) + more or "none yet",
+        knowledge=f"{text.plural(store.notes.count(), 'note')}, {text.plural(len(store.skills.latest()), 'skill')}",
+        budget=budget.what_is_left(store),
+        environment=text.one_line(store.settings.get("environment", "Python"), MAX_PACKAGE_LIST).rstrip("."),
+        timeout=text.duration(spec.grader.timeout),
+        memory=text.size(spec.limits.memory),
+        sameness="Your shell has the same packages." if agent.spawned else "Your own machine may have other packages.",
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    source = Path(__file__).with_name("brief.md.j2").read_text(encoding="utf-8")
+    return jinja2.Template(source, trim_blocks=True, undefined=jinja2.StrictUndefined)

@@ -1,0 +1,88 @@
+"""When a run takes no more attempts, and when it is over."""
+
+import math
+
+import anyio
+
+from coral_mcp import text
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import Refused
+from coral_mcp.store.store import Store
+
+
+def check_open(store: Store) -> None:
+    """Call this in the transaction that adds an attempt, and the limit holds exactly."""
+    if _attempts_left(store) <= 0:
+        limit = text.plural(store.settings.budget.max_attempts or 0, "attempt")
+        raise Refused(f"The attempt budget is spent ({limit}). Write up what you learned in a note, then stop.")
+    if store.settings.state == "paused":
+        raise Refused(f"The run is paused: {store.settings.get('reason')}. Work locally, and submit again later.")
+    if store.settings.state != "running" or _reached(store):
+        raise Refused("The run is ending, and takes no more attempts. Write up what you learned in a note, then stop.")
+
+
+def what_is_left(store: Store) -> str:
+    """For agents."""
+    budget = store.settings.budget
+    parts = []
+    if budget.max_attempts is not None:
+        parts.append(
+            f"{max(_attempts_left(store), 0):,} of {budget.max_attempts:,} attempts left, shared by all agents"
+        )
+    if budget.max_time is not None:
+        parts.append(f"{text.duration(max(_seconds_left(store), 0))} left")
+    if budget.target is not None:
+        parts.append(f"the run ends at a score of {text.score(budget.target)}")
+    return "; ".join(parts) or "no limit is set"
+
+
+def finish(store: Store, reason: str) -> None:
+    """Take no more attempts, grade those that are pending, and stop."""
+    with store.transaction():
+        if store.settings.state in ("starting", "running", "paused"):
+            store.settings.set_state("finishing", reason)
+            store.events.add("run", f"Finishing: {reason}.")
+
+
+def finish_if_spent(store: Store) -> None:
+    reason = _reached(store)
+    # A grader error gives its attempt back, so the budget is not spent for good until all are graded.
+    if not reason and _attempts_left(store) <= 0 and not store.attempts.pending():
+        reason = "the attempt budget is spent"
+    if reason:
+        finish(store, reason)
+
+
+async def until_over(store: Store) -> None:
+    with store.changes.watch("run", "attempts") as watch:
+        while (seconds := await in_thread(_look, store)) is not None:
+            with anyio.move_on_after(seconds):
+                await watch.changed()
+
+
+def _look(store: Store) -> float | None:
+    """None if the run is over, or else how long it may go on with nothing changing."""
+    finish_if_spent(store)
+    if store.settings.state == "finishing":
+        return math.inf if store.attempts.pending() else None
+    return _seconds_left(store)
+
+
+def _reached(store: Store) -> str | None:
+    target = store.settings.budget.target
+    if target is not None:
+        task = store.tasks.first()
+        best = store.attempts.best(task.name)
+        if best and best.score is not None and task.direction.reaches(best.score, target):
+            return "the target is reached"
+    return "the time is up" if _seconds_left(store) <= 0 else None
+
+
+def _attempts_left(store: Store) -> float:
+    limit = store.settings.budget.max_attempts
+    return math.inf if limit is None else limit - store.attempts.used()
+
+
+def _seconds_left(store: Store) -> float:
+    limit = store.settings.budget.max_time
+    return math.inf if limit is None else limit - store.settings.elapsed()

@@ -1,0 +1,78 @@
+"""How each kind of outside client is connected to a run."""
+
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+FIRST_PROMPT = "Call the coral tool read_task, and work as it says until it tells you to stop."
+
+
+@dataclass(frozen=True)
+class Client:
+    label: str
+    skills: str
+    """Where in its working folder it finds skills."""
+    lines: Callable[[str, str], list[str]]
+    """What to paste, given the URL and the token."""
+
+
+def _server(url: str, token: str, **more: object) -> dict[str, object]:
+    return {**more, "url": url, "headers": {"Authorization": f"Bearer {token}"}}
+
+
+def _claude_code(url: str, token: str) -> list[str]:
+    add = ["claude", "mcp", "add", "--transport", "http", "coral", url, "--header", f"Authorization: Bearer {token}"]
+    return [shlex.join(add), shlex.join(["claude", FIRST_PROMPT])]
+
+
+def _codex(url: str, token: str) -> list[str]:
+    # `codex mcp add` is global, so two agents on one machine would overwrite each other.
+    settings = [f'mcp_servers.coral.url="{url}"', 'mcp_servers.coral.bearer_token_env_var="CORAL_TOKEN"']
+    return [f"CORAL_TOKEN={token} " + shlex.join(["codex", "-c", settings[0], "-c", settings[1], FIRST_PROMPT])]
+
+
+def _gemini(url: str, token: str) -> list[str]:
+    add = ["gemini", "mcp", "add", "--transport", "http", "coral", url, "--header", f"Authorization: Bearer {token}"]
+    return [shlex.join(add), shlex.join(["gemini", "-i", FIRST_PROMPT])]
+
+
+def _opencode(url: str, token: str) -> list[str]:
+    config = json.dumps({"mcp": {"coral": _server(url, token, type="remote", oauth=False)}})
+    return [f"OPENCODE_CONFIG_CONTENT={shlex.quote(config)} " + shlex.join(["opencode", "--prompt", FIRST_PROMPT])]
+
+
+def _cursor(url: str, token: str) -> list[str]:
+    config = json.dumps({"mcpServers": {"coral": _server(url, token)}})
+    return ["# Save this as .cursor/mcp.json there, or merge it into that file, and open the folder in Cursor:", config]
+
+
+def _json(url: str, token: str) -> list[str]:
+    return [json.dumps({"mcpServers": {"coral": _server(url, token, type="http")}})]
+
+
+CLIENTS = {
+    "claude-code": Client("Claude Code", ".claude/skills", _claude_code),
+    "codex": Client("Codex", ".agents/skills", _codex),
+    "gemini": Client("Gemini CLI", ".gemini/skills", _gemini),
+    "opencode": Client("OpenCode", ".opencode/skills", _opencode),
+    "cursor": Client("Cursor", ".cursor/skills", _cursor),
+    "json": Client("Any other client", ".agents/skills", _json),
+}
+
+
+def invitation(url: str, token: str, workspace: Path, client: str | None) -> str:
+    lines = [f"cd {shlex.quote(str(workspace))}"]
+    if client:
+        return "\n".join(lines + CLIENTS[client].lines(url, token))
+    for each in CLIENTS.values():
+        lines += ["", f"# {each.label}", *each.lines(url, token)]
+    return "\n".join(lines)
+
+
+def brand_of(client_name: str) -> str | None:
+    """From the name that an MCP client gives itself."""
+    return next(
+        (brand for brand in CLIENTS if brand.partition("-")[0] in client_name.lower() and brand != "json"), None
+    )

@@ -1,0 +1,28 @@
+"""What the operator can do to a run from another process."""
+
+import time
+
+from coral_mcp.run.doorbell import ring
+from coral_mcp.store.store import Store
+
+
+def stop(store: Store) -> bool:
+    """End the server and wait until it has gone. Returns False if none was running."""
+    if not store.folder.is_held():
+        return False
+    store.settings.set(stop_requested=time.time())
+    ring(store)
+    store.folder.wait_until_free()
+    return True
+
+
+def unpause(store: Store) -> bool:
+    """Returns False if the run is not paused on a live server."""
+    with store.transaction():
+        if store.settings.state != "paused" or not store.folder.is_held():
+            return False
+        store.settings.set(grader_errors=0, running_since=time.time())
+        store.settings.set_state("running")
+        store.events.add("run", "Resumed by the operator.")
+    ring(store)
+    return True

@@ -1,0 +1,52 @@
+"""Makes a run folder from a task."""
+
+import secrets
+from pathlib import Path
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+from coral_mcp.store.attempts import SEED
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.live_folder import Bounds
+from coral_mcp.store.paths import check_no_clash
+from coral_mcp.store.seed import read_seed
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+from coral_mcp.task.load import TaskSource
+from coral_mcp.task.spec import TaskSpec
+
+
+def create_run(source: TaskSource, run_dir: Path | None = None, overlay: Path | None = None) -> RunFolder:
+    """The seed is left pending. The files of `overlay` are laid over it."""
+    if run_dir and any(run_dir.resolve().is_relative_to(folder) for folder in source.grader_folders):
+        raise CoralError(f"{run_dir} is inside the grader's folder, which the run copies. Choose another --run-dir.")
+    folder = RunFolder.new(source.spec.name, run_dir)
+    try:
+        with Store(folder) as store, store.transaction():
+            store.settings.set(id=secrets.token_hex(8), operator_token=f"coral-operator-{secrets.token_hex(20)}")
+            add_task(store, source, overlay)
+    except BaseException:
+        folder.discard()
+        raise
+    return folder
+
+
+def add_task(store: Store, source: TaskSource, overlay: Path | None = None) -> Task:
+    hidden, bounds = (*source.hidden, store.folder.path), bounds_of(source.spec)
+    scans = [read_seed(store.snapshots, each, bounds, hidden) for each in (source.seed, overlay) if each]
+    files = {path: entry for scan in scans for path, entry in scan.files.items()}
+    check_no_clash(scans[-1].files, files)
+    tree = store.snapshots.add_tree(files)
+    with store.transaction():
+        number = store.attempts.next_number()
+        task = store.tasks.add(source, number)
+        title = f"The seed with {text.one_line(overlay.name, 100)} laid over it" if overlay else "The seed"
+        commit = store.snapshots.commit(f"a{number}", tree, None, SEED, title)
+        store.attempts.add(number, task=task.name, agent=SEED, title=title, parent=None, tree=tree, commit=commit)
+        if left_out := [each for scan in scans for each in scan.left_out]:
+            store.events.add("warning", f"Left out of the seed: {text.one_line(', '.join(left_out), 1000)}")
+    return task
+
+
+def bounds_of(spec: TaskSpec) -> Bounds:
+    return Bounds(spec.limits.snapshot_size, spec.limits.snapshot_files)

@@ -1,0 +1,138 @@
+"""A run from start to stop. Starting and resuming are the same thing: carry on from what the database says."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import anyio
+
+from coral_mcp.agents import supervisor
+from coral_mcp.agents.population import parse_agents
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.errors import CoralError
+from coral_mcp.grading.queue import Queue
+from coral_mcp.heartbeat import due
+from coral_mcp.heartbeat.presence import Presence
+from coral_mcp.run import address, bench, budget, doorbell, members, stdio_clients
+from coral_mcp.run.brief import brief
+from coral_mcp.run.options import Options
+from coral_mcp.run.workspaces import Workspaces
+from coral_mcp.sandbox.protocol import Backend, Progress
+from coral_mcp.store.store import Store
+from coral_mcp.store.write_files import write_files
+
+NO_AGENT_LEFT = "no agent can go on"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a front needs of a live run."""
+
+    store: Store
+    workspaces: Workspaces
+    presence: Presence
+    listener: socket.socket
+    banner: tuple[str, ...]
+    """What the operator should know of the agents before leaving them alone."""
+
+
+Front = Callable[[Run], AbstractAsyncContextManager[object]]
+"""Serves the run for as long as its context is open."""
+
+
+async def hold(store: Store, options: Options, front: Front, progress: Progress, listening: Callable[[], None]) -> None:
+    """Be the run's server until it ends. Cancelling this stops it cleanly, and leaves what is pending for later."""
+    with store.folder.held():
+        store.settings.settle_periods()
+        store.settings.set(stop_requested=None, doorbell=None, grader_errors=0)
+        store.settings.set_state("starting")
+        reason = "the server failed"
+        try:
+            with address.bind(store, options.host, options.port) as listener:
+                listening()
+                async with task_group() as tasks:
+                    tasks.start_soon(doorbell.listen, store)
+                    tasks.start_soon(_obey_stop, store, tasks.cancel_scope)
+                    await _work(store, options, listener, front, progress)
+                    tasks.cancel_scope.cancel()
+            reason = "stopped by the operator" if store.settings.get("stop_requested") else store.settings.get("reason")
+        except anyio.get_cancelled_exc_class():
+            reason = "interrupted"
+            raise
+        finally:
+            _close(store, reason)
+
+
+async def _obey_stop(store: Store, everything: anyio.CancelScope) -> None:
+    await store.changes.until(lambda: store.settings.get("stop_requested"), "run")
+    everything.cancel()
+
+
+async def _work(store: Store, options: Options, listener: socket.socket, front: Front, progress: Progress) -> None:
+    task = await in_thread(store.tasks.first)
+    wanted = parse_agents(options.agents) if options.agents else await in_thread(members.spawned_members, store)
+    # A resumed run keeps its back end: falling back to a weaker one would change its scores' standing unasked.
+    sandbox = options.sandbox or await in_thread(store.settings.get, "sandbox", "auto")
+    async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
+        consent = await in_thread(_remember, store, options)
+        prepared = await supervisor.prepare(backend, task.spec, wanted, progress, allow_unsandboxed=consent)
+        tasks.start_soon(Queue(store, await bench.harness_for(store, backend, task, progress), due.after_grade).run)
+        await _grade_seed(store, task.seed, progress)
+        await in_thread(members.enlist, store, wanted)
+        await in_thread(_open, store)
+        run = Run(store, Workspaces(store), Presence(store.changes), listener, tuple(prepared.banner))
+        async with front(run), task_group() as population:
+            population.start_soon(due.watch_idle_time, store)
+            if wanted:
+                population.start_soon(_supervise, run, backend, prepared)
+            if options.until_clients_leave:
+                tasks.start_soon(stdio_clients.finish_when_all_leave, store)
+            await budget.until_over(store)
+            population.cancel_scope.cancel()
+        tasks.cancel_scope.cancel()
+
+
+def _remember(store: Store, options: Options) -> bool:
+    store.settings.set_budget(replace(store.settings.budget, **options.budget))
+    if options.allow_unsandboxed:
+        store.settings.set(allow_unsandboxed=True)
+    return bool(store.settings.get("allow_unsandboxed"))
+
+
+async def _grade_seed(store: Store, number: int, progress: Progress) -> None:
+    """A broken grader should show before any agent is paid for."""
+    if (await in_thread(store.attempts.get, number)).status in ("pending", "grader_error"):
+        progress("Grading the seed")
+        await in_thread(store.attempts.requeue, number)
+    if (await bench.graded(store, number)).status == "grader_error":
+        log = (await in_thread(store.attempts.details, number)).log
+        raise CoralError(f"The grader failed on the seed:\n{log}\nFix it, and check with 'coral-mcp validate'.")
+
+
+def _open(store: Store) -> None:
+    with store.transaction():
+        store.settings.begin_period()
+        store.settings.set(running_since=time.time())
+        store.settings.set_state("running")
+        budget.finish_if_spent(store)
+
+
+async def _supervise(run: Run, backend: Backend, prepared: supervisor.Prepared) -> None:
+    store = run.store
+    site = supervisor.Site(store, backend, run.presence, address.local_address(run.listener), partial(brief, store))
+    await supervisor.supervise(site, prepared)
+    await store.changes.until(lambda: not store.attempts.pending(), "attempts")
+    await in_thread(budget.finish_if_spent, store)
+    if all(agent.spawned for agent in await in_thread(store.agents.all)):
+        await in_thread(budget.finish, store, NO_AGENT_LEFT)
+
+
+def _close(store: Store, reason: str) -> None:
+    with store.transaction():
+        store.settings.end_period()
+        store.settings.set_state("stopped", reason)
+    if best := store.attempts.best(store.tasks.first().name):
+        write_files(store.snapshots, store.folder.path, store.snapshots.files(best.tree), under=store.folder.best.name)

@@ -1,0 +1,17 @@
+"""What the operator chose when starting or resuming a run. None keeps what the run had."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    sandbox: str | None = None
+    host: str | None = None
+    port: int | None = None
+    agents: str | None = None
+    budget: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Budget` to change."""
+    allow_unsandboxed: bool = False
+    until_clients_leave: bool = False

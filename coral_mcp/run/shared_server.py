@@ -1,0 +1,111 @@
+"""Finds or starts the one server that all stdio clients of a task share."""
+
+import fcntl
+import hashlib
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from coral_mcp import locations, text
+from coral_mcp.errors import CoralError
+from coral_mcp.run.create import create_run
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.store import Store
+from coral_mcp.task.load import TaskSource
+
+
+class SharedServer:
+    """The server is a process of its own, so it outlives the client that started it."""
+
+    def __init__(self, source: TaskSource, run_dir: Path | None, flags: list[str]) -> None:
+        self._flags = flags
+        self._process: subprocess.Popen[bytes] | None = None
+        # Clients of a bundled task meet only in one working folder; those of the user's own, wherever they start.
+        bundled = source.file.is_relative_to(locations.bundled("tasks"))
+        meeting = run_dir.resolve() if run_dir else (source.file, Path.cwd() if bundled else None)
+        self._pointer = locations.cache() / "stdio" / _digest(str(meeting))
+        self._pointer.parent.mkdir(parents=True, exist_ok=True)
+        with self._one_at_a_time():
+            self.folder = self._existing(source, run_dir) or self._create(source, run_dir)
+            self._pointer.write_text(str(self.folder.path))
+            self._presence = self.folder.clients_lock.open("a")
+            fcntl.flock(self._presence, fcntl.LOCK_SH)
+            self._start()
+
+    def revive(self) -> None:
+        """Start the server again if it was killed. Raises if it was stopped on purpose, or cannot start."""
+        with self._one_at_a_time():
+            if self.folder.is_held():
+                return
+            with Store(self.folder) as store:
+                state, reason = store.settings.state, store.settings.get("reason")
+            if state == "stopped":
+                advice = f"The operator can read {self.folder.server_log}, and carry on with 'coral-mcp resume'."
+                raise CoralError(f"The run has stopped: {reason}. {advice}")
+            self._start()
+
+    def _existing(self, source: TaskSource, run_dir: Path | None) -> RunFolder | None:
+        """A live run of this task, or else the last one that stdio clients made, if the task is unchanged."""
+        if run_dir:
+            chosen = RunFolder(run_dir.resolve())
+            return chosen if chosen.database.is_file() else None
+        last = RunFolder(Path(self._pointer.read_text() or "/"))
+        candidates = [each for each in (last, *RunFolder.all()) if each.database.is_file()]
+        for folder in (each for each in candidates if each.is_held()):
+            with Store(folder) as store:
+                if store.tasks.first().source == source.file:
+                    return folder
+        if last in candidates:
+            with Store(last) as store:
+                return last if store.settings.get("task_digest") == _task_digest(source) else None
+        return None
+
+    def _create(self, source: TaskSource, run_dir: Path | None) -> RunFolder:
+        folder = create_run(source, run_dir)
+        with Store(folder) as store:
+            store.settings.set(task_digest=_task_digest(source))
+        return folder
+
+    def _start(self) -> None:
+        if self.folder.is_held():
+            return
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "coral_mcp",
+            "resume",
+            str(self.folder.path),
+            "--for-stdio",
+            *self._flags,
+        ]
+        with self.folder.server_log.open("ab") as log:
+            self._process = process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, start_new_session=True
+            )
+        threading.Thread(target=process.wait, daemon=True).start()
+        assert process.stdout is not None
+        with process.stdout:  # It writes a line once it listens. Until it is ready, connections wait.
+            if not process.stdout.readline():
+                raise CoralError(
+                    f"The server did not start: {text.cut(self.folder.server_log.read_text()[-2000:], 2000)}"
+                )
+
+    @contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        with self._pointer.open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _task_digest(source: TaskSource) -> str:
+    graders = (file for folder in source.grader_folders for file in sorted(folder.rglob("*")))
+    stamps = [(str(file), file.stat().st_mtime_ns) for file in graders if file.is_file() and file.suffix != ".pyc"]
+    return _digest(f"{source.spec.model_dump_json()}{stamps}")
+
+
+def _digest(content: str) -> str:
+    return hashlib.sha256(content.encode(errors="replace")).hexdigest()[:32]

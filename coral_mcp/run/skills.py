@@ -1,0 +1,123 @@
+"""Publishing and using skills, in the Agent Skills format."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from coral_mcp import text
+from coral_mcp.agents.homes import skills_folder
+from coral_mcp.errors import Refused
+from coral_mcp.run.clients import CLIENTS
+from coral_mcp.run.submit import Edit
+from coral_mcp.run.workspaces import Workspaces
+from coral_mcp.store import paths
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.ignore import Ignore
+from coral_mcp.store.live_folder import Bounds, LiveFolder
+from coral_mcp.store.skills import Skill
+from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry, blob_id
+from coral_mcp.store.store import Store
+from coral_mcp.store.write_files import write_files
+
+NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
+MAX_FILES = 200
+MANIFEST = "SKILL.md"
+
+
+@dataclass(frozen=True)
+class Used:
+    skill: Skill
+    files: list[str]
+    folder: Path
+    copied: bool
+
+
+def publish_skill(
+    store: Store,
+    workspaces: Workspaces,
+    agent: Agent,
+    name: str,
+    description: str,
+    instructions: str,
+    files: Sequence[Edit],
+) -> Skill:
+    """A file with no content is taken from the agent's workspace."""
+    description, instructions = text.one_line(description, 2000), text.storable(instructions).strip()
+    _check(name, description, instructions, len(files))
+    limit = store.tasks.get(agent.task).spec.limits.skill
+    header = f"---\nname: {json.dumps(name) if not name[0].isalpha() else name}\n"
+    manifest = f"{header}description: {json.dumps(description, ensure_ascii=False)}\n---\n\n{instructions}\n"
+    contents = {MANIFEST: (FILE, manifest.encode())}
+    total = len(contents[MANIFEST][1])
+    for file in files:
+        if total > limit:
+            break
+        path = paths.clean_path(file.path)
+        if path.lower() == MANIFEST.lower():
+            raise Refused(f"{MANIFEST} is written for you, from description and instructions. Leave it out of files.")
+        contents[path] = _content(workspaces.live(agent), path, file.content)
+        total += len(contents[path][1])
+    if total > limit:
+        raise Refused(f"The skill is larger than the limit of {text.size(limit)} (limits.skill). Leave data out of it.")
+    paths.check_no_clash(contents, contents)
+    entries = {path: Entry(mode, store.snapshots.add_blob(data), len(data)) for path, (mode, data) in contents.items()}
+    tree = store.snapshots.add_tree(entries)
+    with store.transaction():
+        if (versions := store.skills.versions(name)) and versions[-1].tree == tree:
+            return versions[-1]
+        skill = store.skills.publish(agent.name, name, description, instructions, tree)
+        store.snapshots.commit(f"skill-{skill.id}", tree, None, agent.name, f"{name}, version {skill.version}")
+        store.events.add("skill", f"published {name}, version {skill.version}", agent.name)
+    return skill
+
+
+def use_skill(store: Store, agent: Agent, name: str) -> Used:
+    skill, workspace = store.skills.named(name), store.agents.workspace(agent)
+    client = CLIENTS.get(agent.brand, CLIENTS["json"])
+    root, below = skills_folder(store, agent) or (workspace.path, client.skills)
+    folder, files = root / below / skill.name, store.snapshots.files(skill.tree)
+    copied = not (workspace.borrowed and _holds_other_work(store, skill, folder))
+    if copied:
+        write_files(store.snapshots, root, files, under=f"{below}/{skill.name}")
+    store.events.add_read(agent.name, "skill", skill.name)
+    return Used(skill, list(files), folder, copied)
+
+
+def manifest_of(store: Store, skill: Skill) -> str:
+    return store.snapshots.read(store.snapshots.files(skill.tree)[MANIFEST].oid).decode()
+
+
+def _check(name: str, description: str, instructions: str, files: int) -> None:
+    if len(name) > 64 or not NAME.fullmatch(name):
+        raise Refused(
+            "A skill's name is 1 to 64 lower-case letters, digits and single inner hyphens, as in local-search."
+        )
+    if not 0 < len(description) <= 1024:
+        raise Refused("A skill's description is 1 to 1,024 characters. Say what it does and when to use it.")
+    if not instructions:
+        raise Refused("The instructions are empty. Write how to apply the method, or how to run the files.")
+    if files > MAX_FILES:
+        raise Refused(f"A skill holds up to {MAX_FILES} files. Leave some out.")
+
+
+def _content(workspace: LiveFolder, path: str, given: str | None) -> tuple[int, bytes]:
+    if given is not None:
+        return (PROGRAM if given.startswith("#!") else FILE), given.encode(errors="replace")
+    entry = workspace.scan(blob_id).files.get(path)
+    if entry is None or entry.mode == LINK:
+        raise Refused(f"Your workspace has no regular, unignored file '{path}'. Check the path, or give its content.")
+    return entry.mode, workspace.read(path)
+
+
+def _holds_other_work(store: Store, skill: Skill, folder: Path) -> bool:
+    """Whether the user keeps a skill of their own under this name, or has edited this one."""
+    if not folder.exists():
+        return False
+    try:
+        found = LiveFolder(folder, Ignore({}, ()), Bounds(2**30, MAX_FILES + 1)).scan(blob_id)
+    except Refused:
+        return True
+    versions = [store.snapshots.files(each.tree) for each in store.skills.versions(skill.name)]
+    return bool(found.left_out) or found.files not in versions

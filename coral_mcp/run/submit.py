@@ -1,0 +1,100 @@
+"""Turns an agent's files into a pending attempt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coral_mcp import text
+from coral_mcp.errors import Refused
+from coral_mcp.heartbeat.due import restart_idle_time
+from coral_mcp.run import budget
+from coral_mcp.run.create import bounds_of
+from coral_mcp.run.workspaces import Workspaces
+from coral_mcp.store import paths
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.live_folder import Scan
+from coral_mcp.store.snapshots import FILE, PROGRAM, Entry, Files
+from coral_mcp.store.store import Store
+
+MAX_TITLE = 200
+
+
+@dataclass(frozen=True)
+class Edit:
+    path: str
+    content: str | None
+    """None deletes the file."""
+
+
+@dataclass(frozen=True)
+class Submitted:
+    attempt: Attempt
+    duplicate: bool
+    hint: str
+
+
+def submit(
+    store: Store, workspaces: Workspaces, agent: Agent, title: str, edits: Sequence[Edit], parent: str
+) -> Submitted:
+    if not (title := text.one_line(title, MAX_TITLE)):
+        raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
+    chosen = store.attempts.named(parent) if parent else None
+    with workspaces.lock(agent):
+        workspace = store.agents.workspace(agent)
+        if edits and chosen:
+            scan = Scan(store.snapshots.files(chosen.tree), ())
+        else:
+            scan = workspaces.live(agent).scan(store.snapshots.add_blob)
+        tree = store.snapshots.add_tree(_edited(store, workspaces, agent, scan.files, edits) if edits else scan.files)
+        with store.transaction():
+            same = next(filter(_reusable, store.attempts.with_tree(agent.task, tree)), None)
+            attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree)
+            store.agents.set_parent(agent, attempt.number)
+    hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []
+    if same:
+        hints.append(f"These are the same files as {same.id}, so nothing new was graded and no budget was used.")
+    if same and not edits:
+        hints.append(f"If you did change something, it was not in your workspace, {workspace.path}, or it is ignored.")
+    return Submitted(attempt, same is not None, " ".join(hints))
+
+
+def _reusable(attempt: Attempt) -> bool:
+    return attempt.status == "pending" or attempt.merit is not None
+
+
+def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str) -> Attempt:
+    budget.check_open(store)
+    limit = store.tasks.get(agent.task).spec.limits.pending
+    if len(mine := [each.id for each in store.attempts.pending() if each.agent == agent.name]) >= limit:
+        raise Refused(
+            f"You have {text.plural(len(mine), 'attempt')} waiting for a grade, which is the limit (limits.pending). "
+            f"Wait for {mine[0]} with read_attempt, then submit again."
+        )
+    number = store.attempts.next_number()
+    commit = store.snapshots.commit(f"a{number}", tree, parent.commit, agent.name, title)
+    restart_idle_time(store, agent)
+    return store.attempts.add(
+        number, task=agent.task, agent=agent.name, title=title, parent=parent.number, tree=tree, commit=commit
+    )
+
+
+def _edited(store: Store, workspaces: Workspaces, agent: Agent, base: Files, edits: Sequence[Edit]) -> Files:
+    task = store.tasks.get(agent.task)
+    files = dict(base)
+    contents: dict[str, bytes] = {}
+    for edit in edits:
+        path = paths.clean_path(edit.path)
+        if edit.content is None:
+            files.pop(path, None)
+            contents.pop(path, None)
+        elif workspaces.ignore(task).skips_file(path, {}):
+            raise Refused(f"'{path}' is ignored, by the seed's .gitignore or by default. Use another path.")
+        else:
+            contents[path] = edit.content.encode(errors="replace")
+    sizes = {path: entry.size for path, entry in files.items()} | {path: len(data) for path, data in contents.items()}
+    paths.check_no_clash(contents, sizes)
+    bounds_of(task.spec).check(sizes, sum(sizes.values()))
+    for path, data in contents.items():
+        runnable = files[path].mode == PROGRAM if path in files else data.startswith(b"#!")
+        files[path] = Entry(PROGRAM if runnable else FILE, store.snapshots.add_blob(data), len(data))
+    return files

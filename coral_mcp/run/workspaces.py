@@ -1,0 +1,113 @@
+"""Agents' workspaces: making them, reading them, and checking attempts out into them."""
+
+import threading
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError, Refused
+from coral_mcp.run.create import bounds_of
+from coral_mcp.store.agents import Agent, Workspace
+from coral_mcp.store.attempts import Stash
+from coral_mcp.store.ignore import Ignore
+from coral_mcp.store.live_folder import LiveFolder
+from coral_mcp.store.seed import ignore_of
+from coral_mcp.store.snapshots import Files
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+from coral_mcp.store.write_files import in_the_way, write_files
+
+
+@dataclass(frozen=True)
+class Checkout:
+    path: Path
+    parent: int
+    saved: Stash | None
+
+
+class Workspaces:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._folders: dict[tuple[Path, str], LiveFolder] = {}
+        self._ignores: dict[str, Ignore] = {}
+        self._locks: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
+
+    def lock(self, agent: Agent) -> threading.RLock:
+        """Held for a snapshot or a checkout, so that neither sees half of the other."""
+        return self._locks[agent.name]
+
+    def create(self, agent: Agent, task: Task, borrowed: Path | None = None) -> None:
+        """A folder of the user's gets the seed only if it holds no work."""
+        store = self._store
+        path = borrowed.resolve() if borrowed else store.agents.own_folder(agent.name, task)
+        if borrowed:
+            self._check_borrowed(agent, task, path)
+        store.agents.set_workspace(agent.name, task, path)
+        seed = self._seed(task)
+        has_work = borrowed and path.is_dir() and (self._live(path, task).listing().stats or in_the_way(path, seed, {}))
+        if not has_work:
+            write_files(store.snapshots, path, seed)
+
+    def live(self, agent: Agent) -> LiveFolder:
+        return self._live(self._store.agents.workspace(agent).path, self._store.tasks.get(agent.task))
+
+    def ignore(self, task: Task) -> Ignore:
+        if task.name not in self._ignores:
+            self._ignores[task.name] = ignore_of(self._store.snapshots, self._seed(task))
+        return self._ignores[task.name]
+
+    def checkout(self, agent: Agent, reference: str) -> Checkout:
+        """`reference` is an attempt, or work of this agent's that an earlier checkout saved."""
+        store = self._store
+        if reference.strip().lower().startswith("s"):
+            stash = store.attempts.stash(agent.name, agent.task, reference)
+            parent, tree = stash.parent, stash.tree
+        else:
+            attempt = store.attempts.named(reference)
+            parent, tree = attempt.number, attempt.tree
+        with self.lock(agent):
+            workspace, target = store.agents.workspace(agent), store.snapshots.files(tree)
+            current = self.live(agent).scan(store.snapshots.add_blob).files if workspace.path.exists() else {}
+            saved = self._save(agent, workspace, current, target)
+            write_files(store.snapshots, workspace.path, target, current)
+            with store.transaction():
+                store.agents.set_parent(agent, parent)
+                store.events.add_read(agent.name, "checkout", f"a{parent}")
+        return Checkout(workspace.path, parent, saved)
+
+    def _save(self, agent: Agent, workspace: Workspace, current: Files, target: Files) -> Stash | None:
+        store = self._store
+        if workspace.borrowed and (lost := in_the_way(workspace.path, target, current)):
+            raise Refused(f"The checkout would overwrite {text.one_line(', '.join(lost))}. Move that away first.")
+        tree = store.snapshots.add_tree(current)
+        if not current or current == target or store.attempts.with_tree(agent.task, tree):
+            return None
+        if workspace.borrowed:
+            raise Refused(
+                f"{workspace.path} is the user's own folder, and holds changes that no attempt has. Submit them first, "
+                "or build on that attempt without a checkout: submit_attempt with parent and files."
+            )
+        return store.attempts.add_stash(agent.name, agent.task, workspace.parent, tree)
+
+    def _check_borrowed(self, agent: Agent, task: Task, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise CoralError(f"{path} is not a folder. Give --workspace a folder.")
+        if path == self._store.agents.own_folder(agent.name, task):
+            return
+        if any(path.is_relative_to(each) for each in (*task.hidden, self._store.folder.path)):
+            raise CoralError(
+                f"{path} is inside the run or the grader, which agents must not see. Choose another folder."
+            )
+        for other in self._store.agents.all():
+            if other.name != agent.name and self._store.agents.workspace(other).path == path:
+                raise CoralError(f"{path} is the workspace of {other.name}. Use that name, or another folder.")
+
+    def _live(self, path: Path, task: Task) -> LiveFolder:
+        if (path, task.name) not in self._folders:
+            hidden = (*task.hidden, self._store.folder.path)
+            self._folders[path, task.name] = LiveFolder(path, self.ignore(task), bounds_of(task.spec), hidden)
+        return self._folders[path, task.name]
+
+    def _seed(self, task: Task) -> Files:
+        return self._store.snapshots.files(self._store.attempts.get(task.seed).tree)

@@ -1,0 +1,88 @@
+"""Answers an agent's MCP requests from a live run."""
+
+import logging
+import sqlite3
+from collections import defaultdict
+
+import anyio
+import pygit2
+from mcp import MCPError, types
+
+from coral_mcp import text
+from coral_mcp.errors import Refused
+from coral_mcp.run.lifecycle import Run
+from coral_mcp.server import resources
+from coral_mcp.server.protocol import Context, refusal
+from coral_mcp.server.tools import TOOLS
+from coral_mcp.server.tools.tool import Caller, Reply
+from coral_mcp.store import notices
+
+THREADS_PER_AGENT = 4
+_log = logging.getLogger(__name__)
+
+
+class RunAnswers:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._tools = {tool.name: tool for tool in TOOLS}
+        self._threads: defaultdict[str, anyio.CapacityLimiter] = defaultdict(
+            lambda: anyio.CapacityLimiter(THREADS_PER_AGENT)
+        )
+
+    async def call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        caller = self._caller(context)
+        if (tool := self._tools.get(params.name)) is None:
+            return refusal(
+                f"There is no tool '{text.one_line(params.name, 60)}'. {text.did_you_mean(params.name, self._tools)}"
+            )
+        with self._run.presence.calling(caller.agent.name):
+            try:
+                reply = await tool.answer(caller, tool.parse(params.arguments or {}))
+                # Notices are handed over once, so keep them if the client has given up on this call.
+                gone = context.request is not None and await context.request.is_disconnected()
+                return _result(reply, [] if gone else await self._take_notices(caller))
+            except Refused as error:
+                return refusal(text.storable(str(error)))
+            except (OSError, sqlite3.OperationalError, pygit2.GitError):
+                _log.exception("%s failed for %s", tool.name, caller.agent.name)
+                return refusal("The server could not use its storage. That is not your doing: try again in a while.")
+
+    async def list_resources(
+        self, context: Context, params: types.PaginatedRequestParams | None
+    ) -> types.ListResourcesResult:
+        try:
+            return await self._caller(context).blocking(
+                resources.listing, self._run.store, (params and params.cursor) or ""
+            )
+        except Refused as error:
+            raise MCPError(types.INVALID_PARAMS, str(error)) from None
+
+    async def read_resource(
+        self, context: Context, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        caller = self._caller(context)
+        try:
+            return await caller.blocking(resources.read, caller.store, caller.agent, str(params.uri))
+        except Refused as error:
+            raise MCPError(types.INVALID_PARAMS, str(error)) from None
+
+    def _caller(self, context: Context) -> Caller:
+        assert context.request is not None
+        agent = context.request.scope["agent"]
+        return Caller(self._run, agent, self._threads[agent.name])
+
+    async def _take_notices(self, caller: Caller) -> list[notices.Notice]:
+        return await caller.blocking(
+            caller.store.notices.take, caller.agent.name, "result", self._run.presence.awaited()
+        )
+
+
+def _result(reply: Reply, taken: list[notices.Notice]) -> types.CallToolResult:
+    listed = [{"kind": each.kind, "name": each.name, "text": each.text} for each in taken]
+    content = f"{reply.text}\n\nNotices:\n\n{notices.as_text(taken)}" if taken else reply.text
+    result = types.CallToolResult(content=[types.TextContent(text=content)])
+    if reply.structured is not None:
+        result.structured_content = reply.structured | {"notices": listed}
+    elif listed:  # Structured content here would make some clients hide the text.
+        result.meta = {"notices": listed}
+    return result

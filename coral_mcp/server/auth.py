@@ -1,0 +1,41 @@
+"""Finds the agent behind a request. Identity comes from the token and from nothing else."""
+
+import time
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from coral_mcp.concurrency import in_thread
+from coral_mcp.run.lifecycle import Run
+from coral_mcp.store.agents import Agent
+
+_HOW = "Send an agent's token as 'Authorization: Bearer TOKEN'. 'coral-mcp invite --name NAME' gives one."
+
+
+class RequireAgent:
+    """ASGI middleware that puts the agent in `scope["agent"]`."""
+
+    def __init__(self, app: ASGIApp, run: Run) -> None:
+        self._app = app
+        self._run = run
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        agent = await in_thread(self._identify, token.strip()) if scheme.lower() == "bearer" else None
+        if agent is None:
+            body = {"error": "invalid_token", "error_description": _HOW}
+            await JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            return
+        self._run.presence.touch(agent.name)
+        await self._app({**scope, "agent": agent}, receive, send)
+
+    def _identify(self, token: str) -> Agent | None:
+        store = self._run.store
+        agent = store.agents.with_token(token)
+        if agent and agent.connected is None:
+            with store.transaction():
+                if store.agents.get(agent.name).connected is None:
+                    store.agents.update(agent.name, connected=time.time())
+                    store.events.add("agent", "connected", agent.name)
+        return agent

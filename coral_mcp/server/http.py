@@ -1,0 +1,84 @@
+"""Serves a run over streamable HTTP."""
+
+import asyncio
+import ipaddress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+import uvicorn
+from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecuritySettings
+from starlette.applications import Starlette
+from starlette.routing import Route
+
+from coral_mcp.concurrency import task_group
+from coral_mcp.run.lifecycle import Run
+from coral_mcp.server.answers import RunAnswers
+from coral_mcp.server.auth import RequireAgent
+from coral_mcp.server.protocol import mcp_server
+
+LAST_REPLIES_SECONDS = 1
+
+
+class _Uvicorn(uvicorn.Server):
+    """Leaves signals to the command, and waits for its end instead of checking ten times a second."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.listening, self.closing = asyncio.Event(), asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+    async def main_loop(self) -> None:
+        self.listening.set()
+        await self.closing.wait()
+
+
+@asynccontextmanager
+async def serve_http(run: Run) -> AsyncIterator[None]:
+    # Stateless, so that a client from before a restart has no session to lose.
+    sessions = StreamableHTTPSessionManager(
+        mcp_server(RunAnswers(run)),
+        stateless=True,
+        json_response=True,
+        json_cancel_on_disconnect=True,
+        security_settings=_security(run.listener.getsockname()[0]),
+    )
+    app = Starlette(routes=[Route("/mcp", RequireAgent(StreamableHTTPASGIApp(sessions), run))])
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="critical",
+        access_log=False,
+        timeout_keep_alive=3600,
+        timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
+    )
+    server = _Uvicorn(config)
+
+    async def serve() -> None:
+        with anyio.CancelScope(shield=True):
+            async with sessions.run():
+                await server.serve([run.listener])
+
+    async with task_group() as tasks:
+        tasks.start_soon(serve)
+        try:
+            await server.listening.wait()
+            yield
+        finally:
+            server.closing.set()
+
+
+def _security(bound: str) -> TransportSecuritySettings:
+    """No web page may call the server. Beyond loopback any Host is right, and the token is the guard."""
+    names = ["127.0.0.1", "localhost", "[::1]", f"[{bound}]" if ":" in bound else bound]
+    return TransportSecuritySettings(
+        validate_host=ipaddress.ip_address(bound).is_loopback,
+        allowed_hosts=[*names, *(f"{name}:*" for name in names)],
+        allowed_origins=[f"http://{name}:*" for name in names],
+    )

@@ -1,0 +1,143 @@
+"""The tools for notes, skills and search."""
+
+from pydantic import Field
+
+from coral_mcp import text
+from coral_mcp.run import notes, skills
+from coral_mcp.run.submit import Edit
+from coral_mcp.server import paging
+from coral_mcp.server.tools.tool import Arguments, Caller, Many, Tool, in_a_thread
+from coral_mcp.store.search import Hit
+from coral_mcp.store.store import Store
+
+INDEX_PAGE = 30
+
+
+class WriteNote(Arguments):
+    """Share a finding with all agents: what worked, a dead end, an open question. Give the evidence (attempt ids,
+    numbers). If a note on the subject exists, add to it instead of starting another."""
+
+    title: str = ""
+    """The claim, in one line."""
+    body: str
+    """Markdown."""
+    note: str = ""
+    """The id of anyone's note to add this to, such as n3. Nothing in it is overwritten."""
+    supersedes: Many[str] = Field(default_factory=list)
+    """Ids of notes that this one merges or corrects. They leave the index, and stay readable."""
+
+
+class ReadNote(Arguments):
+    """Read a note whole, with all that was added to it."""
+
+    note: str
+    """Its id, such as n3."""
+    cursor: str = ""
+    """From the last page."""
+
+
+class SkillFile(Arguments):
+    path: str
+    content: str | None = None
+
+
+class PublishSkill(Arguments):
+    """Share a reusable script or method that has proved itself. Publishing a name again makes a new version."""
+
+    name: str
+    """Lower-case letters, digits and hyphens; up to 64."""
+    description: str
+    """What it does and when to use it; up to 1,024 characters."""
+    instructions: str
+    """Markdown: how to apply it, and how to run its files."""
+    files: Many[SkillFile] = Field(default_factory=list)
+    """Each as {path, content}. With no content, that path is copied from your workspace."""
+
+
+class UseSkill(Arguments):
+    """Read a skill's instructions, and get its files in a folder outside your snapshots. Copy into your workspace
+    whatever your solution needs when graded."""
+
+    name: str
+    cursor: str = ""
+    """From the last page."""
+
+
+class Search(Arguments):
+    """Search all notes, skills and attempts, to learn what has been tried before you try it. With no query, lists
+    the notes and skills."""
+
+    query: str = ""
+    """Any words."""
+    cursor: str = ""
+    """From the last page."""
+
+
+def _write_note(caller: Caller, given: WriteNote) -> str:
+    note = notes.write_note(caller.store, caller.agent, given.title, given.body, given.note, given.supersedes)
+    return f'Saved note {note.id}. Its title is "{note.title}".'
+
+
+def _read_note(caller: Caller, given: ReadNote) -> str:
+    return paging.paged(notes.read_note(caller.store, caller.agent, given.note), given.cursor)
+
+
+def _publish(caller: Caller, given: PublishSkill) -> str:
+    files = [Edit(each.path, each.content) for each in given.files]
+    run, agent = caller.run, caller.agent
+    skill = skills.publish_skill(
+        run.store, run.workspaces, agent, given.name, given.description, given.instructions, files
+    )
+    return f"Published skill {skill.name}, version {skill.version}. Peers get it with use_skill."
+
+
+def _use(caller: Caller, given: UseSkill) -> str:
+    used = skills.use_skill(caller.store, caller.agent, given.name)
+    skill = used.skill
+    where = f"Copied to {used.folder}" if used.copied else f"Not copied, since {used.folder} holds other work"
+    heading = f"Skill {skill.name}, version {skill.version}, by {skill.agent}: {skill.description}"
+    return paging.paged(f"{heading}\n{where}. Files: {', '.join(used.files)}\n\n{skill.instructions}", given.cursor)
+
+
+def _search(caller: Caller, given: Search) -> str:
+    store = caller.store
+    if not given.query.strip():
+        return _index(store, paging.offset(given.cursor))
+    lines = [
+        _hit_text(store, hit)
+        for hit in (*store.search.knowledge(given.query, 12), *store.search.attempts(given.query, 8))
+    ]
+    if not lines:
+        return "Nothing matches. Try other words, or no query for a list of all notes and skills."
+    heading = "Best matches first. Open them with read_note, use_skill and read_attempt."
+    return paging.paged("\n".join([heading, *lines]), given.cursor)
+
+
+def _hit_text(store: Store, hit: Hit) -> str:
+    excerpt = text.one_line(hit.excerpt, 240)
+    if hit.ref.startswith("skill:"):
+        return f"Skill {hit.title} by {hit.agent}: {excerpt}"
+    if hit.ref.startswith("n"):
+        return f'Note {hit.ref} by {hit.agent}, "{hit.title}": {excerpt}'
+    attempt = store.attempts.named(hit.ref)
+    return f'Attempt {hit.ref} by {hit.agent} ({attempt.status}, score {text.score(attempt.score)}), "{hit.title}"'
+
+
+def _index(store: Store, start: int) -> str:
+    known, count = store.skills.latest(), store.notes.count()
+    lines = [
+        f"Skill {each.name} by {each.agent}: {text.one_line(each.description, 120)}"
+        for each in known[start:][:INDEX_PAGE]
+    ]
+    listed = store.notes.listed(INDEX_PAGE - len(lines), max(start - len(known), 0))
+    lines += [f"Note {each.id} by {each.agent}: {text.one_line(each.title, 140)}" for each in listed]
+    heading = f"{text.plural(len(known), 'skill')} and {text.plural(count, 'note')}, the latest notes first."
+    following = start + len(lines)
+    return "\n".join([heading, *lines]) + paging.more(str(following) if following < len(known) + count else "")
+
+
+WRITE_NOTE = Tool("write_note", WriteNote, in_a_thread(_write_note))
+READ_NOTE = Tool("read_note", ReadNote, in_a_thread(_read_note), read_only=True)
+PUBLISH_SKILL = Tool("publish_skill", PublishSkill, in_a_thread(_publish))
+USE_SKILL = Tool("use_skill", UseSkill, in_a_thread(_use))
+SEARCH = Tool("search_knowledge", Search, in_a_thread(_search), read_only=True)
