@@ -1,6 +1,7 @@
 """The connection to a Docker engine."""
 
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ import urllib3.exceptions
 from coral_mcp import text
 from coral_mcp.errors import SandboxError
 
+_USUAL_HOST = "unix:///var/run/docker.sock"
 _CONNECTIONS = 128
 _FAILURES = (docker.errors.DockerException, urllib3.exceptions.HTTPError, OSError)
 
@@ -18,15 +20,24 @@ _FAILURES = (docker.errors.DockerException, urllib3.exceptions.HTTPError, OSErro
 def connect() -> docker.APIClient:
     """Reach the engine that the `docker` command would."""
     try:
-        host = os.environ.get("DOCKER_HOST") or _context_host()
-        if host and (not host.startswith(("unix:", "tcp:")) or os.environ.get("DOCKER_TLS_VERIFY")):
+        host = os.environ.get("DOCKER_HOST") or _context_host() or _USUAL_HOST
+        if not host.startswith(("unix:", "tcp:")) or os.environ.get("DOCKER_TLS_VERIFY"):
             raise SandboxError("A remote engine cannot see this machine's folders. Point DOCKER_HOST at a local one.")
+        _knock(host)
         # Asking for the version gives up soon, so that a hung engine does not hold up `auto`.
         with docker.APIClient(host, timeout=10) as first:
             return docker.APIClient(host, first.api_version, timeout=120, max_pool_size=_CONNECTIONS)
     except _FAILURES as error:
-        cause = "You may not use the engine" if "Permission" in str(error) else "No engine answers"
+        cause = "You may not use the engine" if isinstance(error, PermissionError) else "No engine answers"
         raise SandboxError(f"{cause}. Start Docker and check that 'docker ps' works, or set DOCKER_HOST.") from error
+
+
+def _knock(host: str) -> None:
+    """Where this fails, the package would leak its socket and bury the cause."""
+    if host.startswith("unix://"):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(10)
+            connection.connect("/" + host.removeprefix("unix://").lstrip("/"))
 
 
 def _context_host() -> str | None:

@@ -102,18 +102,20 @@ def _build(api: docker.APIClient, layer: Layer) -> Iterator[str]:
         decode=True,
     )
     recent: collections.deque[str] = collections.deque(maxlen=25)
+    failure = None
     for event in events:
         anyio.from_thread.check_cancelled()
         output = (event.get("stream") or event.get("status") or "").replace("\x1b[91m", "").replace("\x1b[0m", "")
         lines = [line for line in output.splitlines() if line.strip()]
         recent += lines
-        if "error" in event:
-            said = text.printable("\n".join([*recent, text.one_line(event["error"], 400)]))
-            raise SandboxError(
-                f"Could not build an image with {layer.contents}. Check those names, CORAL_MCP_BASE_IMAGE, and your "
-                f"index and proxy settings. The build ended with:\n{said}"
-            )
+        failure = event.get("error", failure)
         yield from lines
+    if failure:
+        said = text.printable("\n".join([*recent, text.one_line(failure, 400)]))
+        raise SandboxError(
+            f"Could not build an image with {layer.contents}. Check those names, CORAL_MCP_BASE_IMAGE, and your "
+            f"index and proxy settings. The build ended with:\n{said}"
+        )
 
 
 def _settings() -> str:

@@ -1,0 +1,69 @@
+"""Runs a test's own functions inside a sandbox."""
+
+import contextlib
+import inspect
+import textwrap
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import anyio
+import pytest
+
+from coral_mcp.guest import frames
+from coral_mcp.sandbox import staging
+from coral_mcp.sandbox.channel import Channel, Closed
+from coral_mcp.sandbox.protocol import Backend, Environment, Recipe, Resources, Spec
+from coral_mcp.sandbox.select import open_backend
+
+MB = 1 << 20
+RESOURCES = Resources(memory=1024 * MB, disk=32 * MB, processes=128)
+
+
+@dataclass(frozen=True)
+class Stage:
+    backend: Backend
+    environment: Environment
+
+    @contextlib.asynccontextmanager
+    async def start(self, function, *arguments, resources=RESOURCES, **spec):
+        """The function sees none of its module, so it imports what it needs. Paths arrive as text."""
+        async with self.backend.start(Spec(self.environment, "puppet", resources, **spec)) as sandbox:
+            order = {"name": function.__name__, "arguments": [str(a) if isinstance(a, Path) else a for a in arguments]}
+            await sandbox.stdin.send(frames.pack(order, textwrap.dedent(inspect.getsource(function)).encode()))
+            yield sandbox
+
+    async def call(self, function, *arguments, **spec):
+        async with self.start(function, *arguments, **spec) as sandbox:
+            try:
+                return (await Channel(sandbox, 0).receive())[0]["result"]
+            except Closed:
+                said = (await drain(sandbox.stderr)).decode()
+        pytest.fail(f"The guest failed: {said}")
+
+    def needs(self, promise):
+        for gap in self.backend.gaps:
+            if gap.promise == promise:
+                pytest.skip(gap.text)
+
+
+@contextlib.asynccontextmanager
+async def opened(name, *, hidden=(), recipe=None, owner=None):
+    files = {**staging.sources(), "coral_mcp/guest/puppet.py": Path(__file__).with_name("puppet.py").read_bytes()}
+    with mock.patch.object(staging, "sources", return_value=files):
+        backend = await open_backend(name, owner or uuid.uuid4().hex, hidden)
+        try:
+            yield Stage(backend, await backend.prepare(recipe or Recipe(), lambda _: None))
+        finally:
+            await backend.close()
+
+
+async def drain(stream):
+    return b"".join([chunk async for chunk in stream])
+
+
+async def eventually(condition):
+    with anyio.fail_after(30):
+        while not condition():  # noqa: ASYNC110
+            await anyio.sleep(0.02)
