@@ -18,6 +18,7 @@ _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/sys/devices/system/cpu"),
     *("/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf"),
     *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/crypto-policies", "/etc/fonts", "/etc/java*", "/etc/mime.types"),
+    "/etc/bash.bashrc",  # Where it exists but is closed, bash complains before every command of an agent's.
 )
 _LOCAL_SETTINGS = (Path("/usr/etc"), Path("/usr/local/etc"))
 
