@@ -2,12 +2,14 @@
 
 import contextlib
 import struct
+from collections.abc import Callable
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
 from coral_mcp.guest.launch.feed import COUNT
+from coral_mcp.sandbox.streams import Writer
 
 _HEADER = struct.Struct(">BxxxI")
 _STDOUT, _STDERR = 1, 2
@@ -17,15 +19,21 @@ _MAX_UNREAD = 1 << 20
 class Input(ByteSendStream):
     """Writes what `coral_mcp.guest.launch.feed` reads."""
 
-    def __init__(self, connection: ByteSendStream) -> None:
+    def __init__(self, connection: Writer) -> None:
         self._connection = connection
         self._closed = False
 
     async def send(self, item: bytes) -> None:
         if self._closed:
             raise anyio.ClosedResourceError
-        if item:
-            await self._connection.send(COUNT.pack(len(item)) + item)
+        try:
+            await self._connection.send(COUNT.pack(len(item)) + item if item else b"")
+        except anyio.ClosedResourceError as error:
+            raise anyio.BrokenResourceError from error
+
+    def sever(self) -> None:
+        """Once a container has ended, the engine may stop reading without closing, and a send would wait for ever."""
+        self._connection.close()
 
     async def aclose(self) -> None:
         if not self._closed:
@@ -34,17 +42,18 @@ class Input(ByteSendStream):
                 await self._connection.send(COUNT.pack(0))
 
 
-def split(connection: ByteReceiveStream) -> tuple[ByteReceiveStream, ByteReceiveStream]:
+def split(connection: ByteReceiveStream, on_end: Callable[[], None]) -> tuple[ByteReceiveStream, ByteReceiveStream]:
     """Standard output and standard error."""
-    splitter = _Splitter(connection)
+    splitter = _Splitter(connection, on_end)
     return _Output(splitter, _STDOUT), _Output(splitter, _STDERR)
 
 
 class _Splitter:
     """Whichever reader lacks data reads for both, so no task is needed. An unread stream stalls the guest."""
 
-    def __init__(self, connection: ByteReceiveStream) -> None:
+    def __init__(self, connection: ByteReceiveStream, on_end: Callable[[], None]) -> None:
         self._connection = connection
+        self._on_end = on_end
         self._received = bytearray()
         self._unread = {_STDOUT: bytearray(), _STDERR: bytearray()}
         self._reading = False
@@ -67,6 +76,9 @@ class _Splitter:
         self._reading = True
         try:
             self._received += await self._connection.receive()
+        except anyio.EndOfStream:
+            self._on_end()
+            raise
         finally:
             self._reading = False
             self._announce()

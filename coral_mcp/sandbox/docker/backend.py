@@ -171,7 +171,7 @@ class _Container:
         self._name = name
         self._code: int | None = None
         self.stdin = attachment.Input(outgoing)
-        self.stdout, self.stderr = attachment.split(incoming)
+        self.stdout, self.stderr = attachment.split(incoming, self.stdin.sever)
 
     async def wait(self) -> int:
         if self._code is None:
@@ -179,6 +179,7 @@ class _Container:
             self._code = await anyio.to_thread.run_sync(
                 self._wait, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
             )
+            self.stdin.sever()
         return self._code
 
     def _wait(self) -> int:
