@@ -8,14 +8,19 @@ import socket
 import subprocess
 import sys
 import threading
+import uuid
+from contextlib import closing
 
+import docker
 import pytest
 
 from coral_mcp import locations
+from coral_mcp.sandbox.docker.backend import OWNER_LABEL
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
+from tests.support import runs
 from tests.support.clis import HOST_SECRET, KEY, coral, ran_offline, require_cli
-from tests.support.scripted_model import Call, Say, ScriptedModel, Shell
+from tests.support.scripted_model import Call, Fail, Say, ScriptedModel, Shell
 
 pytestmark = pytest.mark.timeout(900)  # The first one may have to build the image.
 
@@ -26,16 +31,8 @@ BUSY = "echo $$ > ~/busy; exec python -c 'import time; time.sleep(100)'"
 
 
 def write_task(folder, **settings):
-    for name, content in {
-        "seed/solution.py": "def run():\n    return 1\n",
-        "grader/grade.py": "def grade(submission):\n    return submission.call('solution:run')\n",
-        "task.yaml": json.dumps(
-            {"name": "count", "description": DESCRIPTION, "direction": "maximize"}
-            | {"heartbeats": {"reflect": {"prompt": REFLECT}}, **settings}
-        ),
-    }.items():
-        (folder / "task" / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / "task" / name).write_text(content)
+    heartbeats = {"reflect": {"prompt": REFLECT}}
+    runs.write_task(folder / "task", name="count", description=DESCRIPTION, heartbeats=heartbeats, **settings)
 
 
 def run(folder, model, backend_name, agents, *flags):
@@ -115,14 +112,56 @@ def test_one_conversation_outlives_a_heartbeat_interrupt_a_clean_exit_and_kill_9
         assert restarted.text.count(REFLECT) == 1
         assert "Slow start" in (yield Call("read_leaderboard")).result
 
-    write_task(tmp_path, interrupt_after=1)
+    write_task(tmp_path, interrupt_after=3)
     with ScriptedModel({ONE: script}) as model:
         with run(tmp_path, model, backend_name, "claude-code") as server:
             model.wait_for(killable)
             server.kill()
         with coral(tmp_path, model, "resume", "run") as server:
             model.wait()
+            assert backend_name != "docker" or containers(tmp_path)
     assert server.returncode == 0
+    assert backend_name != "docker" or not containers(tmp_path)
+
+
+def containers(folder):
+    with Store(RunFolder(folder / "run")) as store, closing(docker.from_env()) as client:
+        return client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.get('id')}"})
+
+
+def test_a_conversation_that_the_cli_has_lost_starts_afresh_with_the_brief_and_its_skills(tmp_path):
+    require_cli("claude-code", "bubblewrap")
+    stoppable = threading.Event()
+
+    def script():
+        yield Call("publish_skill", {"name": "halve", "description": "Cuts it in two.", "instructions": "Divide."})
+        yield Call("use_skill", {"name": "halve"})
+        stoppable.set()
+        fresh = yield Shell(BUSY)
+        assert "Begin now" in fresh.latest
+        assert DESCRIPTION in fresh.text
+        assert "halve: Cuts it in two." in fresh.text
+
+    write_task(tmp_path)
+    with ScriptedModel({ONE: script}) as model:
+        with run(tmp_path, model, "bubblewrap", "claude-code"):
+            model.wait_for(stoppable)
+        with Store(RunFolder(tmp_path / "run")) as store:
+            store.agents.update(ONE, conversation=str(uuid.uuid4()))
+        with coral(tmp_path, model, "resume", "run"):
+            model.wait()
+
+
+def test_a_refused_key_is_shown_to_the_operator_while_the_cli_still_retries(tmp_path):
+    require_cli("claude-code", "bubblewrap")
+
+    def script():
+        yield Fail(401)
+
+    write_task(tmp_path)
+    with ScriptedModel({ONE: script}) as model, run(tmp_path, model, "bubblewrap", "claude-code"):
+        model.wait()
+        runs.eventually(lambda: "A model request failed (401" in (tmp_path / "output.txt").read_text())
 
 
 def test_an_agents_shell_reaches_nothing_hidden(request, tmp_path, backend_name):

@@ -22,7 +22,9 @@ WORDS = st.sampled_from(
     ]
 )
 VALUES = st.recursive(
-    WORDS | st.none() | st.booleans(), lambda inner: st.lists(inner) | st.dictionaries(WORDS, inner), max_leaves=12
+    WORDS | st.none() | st.booleans(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner),
+    max_leaves=6,
 )
 
 

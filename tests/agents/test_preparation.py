@@ -55,6 +55,7 @@ async def test_the_banner_names_each_credential_and_shows_no_secret():
         ("ANTHROPIC_API_KEY", "secret\nsecret"),
         ("ANTHROPIC_BASE_URL", "model.invalid"),
         ("ANTHROPIC_BASE_URL", "http://model.invalid:secret"),
+        ("SSL_CERT_FILE", "/no/such/bundle.pem"),
         ("HTTPS_PROXY", "gopher://me:secret@proxy.invalid"),
     ],
 )

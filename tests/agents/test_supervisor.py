@@ -20,6 +20,7 @@ from coral_mcp.sandbox.select import open_backend
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
+from tests.support.runs import eventually
 
 pytestmark = pytest.mark.anyio
 
@@ -154,12 +155,11 @@ async def test_a_lost_conversation_starts_afresh_and_loses_no_notice(bench):
 
 
 async def test_an_overdue_heartbeat_interrupts_once_and_background_jobs_live_on(bench):
-    background = 'python -c \'import subprocess as s; print(s.Popen(["sleep", "600"], start_new_session=True, stdout=-3, stderr=-3).pid)\' >pid'  # noqa: E501
-    workspace = bench.add(f"{background}; {BUSY}", "kill -0 $(cat pid) && touch alive; exit 0")
+    background = "setsid sh -c 'echo $$ > new; mv new pid; exec sleep 600' > /dev/null 2>&1 &"
+    workspace = bench.add(f"{background} {BUSY}", "kill -0 $(cat pid) && touch alive; exit 0")
     async with bench.supervising(grace=0.05):
         await bench.until(conversation="talk-1")
-        while not ((workspace / "pid").exists() and (workspace / "pid").read_text()):  # noqa: ASYNC110
-            await anyio.sleep(0.01)
+        await anyio.to_thread.run_sync(eventually, (workspace / "pid").exists)
         bench.store.notices.add("one", "heartbeat", "check_in", BRIEF)
         await bench.until(state="finished")
     assert [each["prompt"].count(BRIEF) for each in bench.launches] == [0, 1, 0]
@@ -185,8 +185,7 @@ async def test_a_paused_run_has_no_agent_running_and_resumes_them_afterwards(ben
     workspace = bench.add("mkfifo alive; exec sleep 600 >alive")
     async with bench.supervising():
         await bench.until(conversation="talk-1")
-        while not (workspace / "alive").exists():  # noqa: ASYNC110
-            await anyio.sleep(0.01)
+        await anyio.to_thread.run_sync(eventually, (workspace / "alive").exists)
         async with await anyio.open_file(workspace / "alive") as alive:
             bench.store.settings.set_state("paused")
             assert await alive.read() == ""

@@ -35,6 +35,13 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Fail:
+    """Answers with an HTTP error."""
+
+    status: int
+
+
+@dataclass(frozen=True)
 class Request:
     headers: dict
     model: str
@@ -176,6 +183,9 @@ class _Handler(BaseHTTPRequestHandler):
         if step is None:
             return
         with suppress(ConnectionError):
+            if isinstance(step, Fail):
+                self.send_error(step.status)
+                return
             self.send_response(200)
             self.send_header("content-type", "text/event-stream")
             self.end_headers()
