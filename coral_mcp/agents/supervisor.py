@@ -15,5 +15,5 @@ async def supervise(site: Site, prepared: Prepared) -> None:
     agents = await to_thread.run_sync(site.store.agents.all)
     async with anyio.create_task_group() as group:
         for agent in agents:
-            if agent.spawned:
+            if agent.spawned and agent.state != "removed":
                 group.start_soon(Minder(site, prepared, agent).mind)

@@ -14,17 +14,19 @@ class Presence:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
         self._calls: Counter[str] = Counter()
-        self._awaited: Counter[int] = Counter()
+        self._reporting: Counter[str] = Counter()
         self._last_call: dict[str, float] = {}
 
     @contextmanager
-    def calling(self, agent: str) -> Iterator[None]:
+    def calling(self, agent: str, *, reports_a_grade: bool = False) -> Iterator[None]:
         self._calls[agent] += 1
+        self._reporting[agent] += reports_a_grade
         self.touch(agent)
         try:
             yield
         finally:
             self._calls[agent] -= 1
+            self._reporting[agent] -= reports_a_grade
             self.touch(agent)
 
     def touch(self, agent: str) -> None:
@@ -32,21 +34,13 @@ class Presence:
         self._last_call[agent] = time.time()
         self._changes.announce([f"calls:{agent}"])
 
-    @contextmanager
-    def awaiting(self, attempt: int) -> Iterator[None]:
-        """Its author is waiting for this grade, so the heartbeats that it makes due are kept for that call."""
-        self._awaited[attempt] += 1
-        try:
-            yield
-        finally:
-            self._awaited -= Counter([attempt])
-
     def in_call(self, agent: str) -> bool:
         return self._calls[agent] > 0
+
+    def reporting(self, agent: str) -> int:
+        """How many of its calls may be about to report a grade. That grade's heartbeats belong on that call."""
+        return self._reporting[agent]
 
     def last_call(self, agent: str) -> float | None:
         """When this server last heard from the agent."""
         return self._last_call.get(agent)
-
-    def awaited(self) -> frozenset[int]:
-        return frozenset(self._awaited)

@@ -39,4 +39,4 @@ def brief(store: Store, agent: Agent) -> str:
 @cache
 def _template() -> jinja2.Template:
     source = Path(__file__).with_name("brief.md.j2").read_text(encoding="utf-8")
-    return jinja2.Template(source, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    return jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(source)

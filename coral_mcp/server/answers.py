@@ -35,12 +35,12 @@ class RunAnswers:
             return refusal(
                 f"There is no tool '{text.one_line(params.name, 60)}'. {text.did_you_mean(params.name, self._tools)}"
             )
-        with self._run.presence.calling(caller.agent.name):
+        with self._run.presence.calling(caller.agent.name, reports_a_grade=tool.reports_a_grade):
             try:
                 reply = await tool.answer(caller, tool.parse(params.arguments or {}))
                 # Notices are handed over once, so keep them if the client has given up on this call.
                 gone = context.request is not None and await context.request.is_disconnected()
-                return _result(reply, [] if gone else await self._take_notices(caller))
+                return _result(reply, [] if gone else await self._take_notices(caller, reply.attempt))
             except Refused as error:
                 return refusal(text.storable(str(error)))
             except (OSError, sqlite3.OperationalError, pygit2.GitError):
@@ -71,10 +71,12 @@ class RunAnswers:
         agent = context.request.scope["agent"]
         return Caller(self._run, agent, self._threads[agent.name])
 
-    async def _take_notices(self, caller: Caller) -> list[notices.Notice]:
-        return await caller.blocking(
-            caller.store.notices.take, caller.agent.name, "result", self._run.presence.awaited()
-        )
+    async def _take_notices(self, caller: Caller, reported: int | None) -> list[notices.Notice]:
+        def wanted(notice: notices.Notice) -> bool:
+            others = self._run.presence.reporting(caller.agent.name) - (reported is not None)
+            return notice.attempt in (None, reported) or not others
+
+        return await caller.blocking(caller.store.notices.take, caller.agent.name, "result", wanted)
 
 
 def _result(reply: Reply, taken: list[notices.Notice]) -> types.CallToolResult:

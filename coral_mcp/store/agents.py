@@ -115,4 +115,5 @@ class Agents:
 
 
 def _agent(row: Row) -> Agent:
-    return Agent(**row | {"spawned": bool(row["spawned"])})
+    row.update(spawned=bool(row["spawned"]))
+    return Agent(**row)

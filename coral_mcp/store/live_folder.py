@@ -80,7 +80,8 @@ class LiveFolder:
         """Pass each file's content to `identify`, unless that function has had it before."""
         listing = self.listing()
         before, now = self._seen.get(identify, {}), time.time_ns()
-        seen, files = {}, {}
+        seen: dict[str, tuple[tuple[int, ...], Entry]] = {}
+        files: dict[str, Entry] = {}
         for path, status in listing.stats.items():
             stamp = (status.st_ino, status.st_size, status.st_mode, status.st_mtime_ns, status.st_ctime_ns)
             if path in before and before[path][0] == stamp:

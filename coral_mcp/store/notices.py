@@ -1,7 +1,7 @@
 """What waits to be told to each agent, and the messages behind some of it."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,8 +52,8 @@ class Notices:
         sql = f"SELECT {columns} FROM notices WHERE agent = ? AND delivered IS NULL ORDER BY id"
         return [Notice(**row) for row in self._db.rows(sql, agent)]
 
-    def take(self, agent: str, via: Via, held: Collection[int] = ()) -> list[Notice]:
-        """Hand over what is waiting, once. Notices made due by a `held` attempt stay for the call that reports it."""
+    def take(self, agent: str, via: Via, wanted: Callable[[Notice], bool] = lambda notice: True) -> list[Notice]:
+        """Hand over what is waiting, once."""
         if not self.waiting(agent):
             return []
         with self._db.transaction(f"notices:{agent}"):
@@ -65,7 +65,7 @@ class Notices:
                     room -= len(notice.text) + 60
                     if room < 0 and not first:
                         continue
-                if notice.attempt not in held:
+                if wanted(notice):
                     taken.append(notice)
                     self._db.execute(
                         "UPDATE notices SET delivered = ?, via = ? WHERE id = ?", time.time(), via, notice.id

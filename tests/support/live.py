@@ -84,6 +84,7 @@ class Live:
 @asynccontextmanager
 async def live_run(folder, *, sandbox="process", budget=None, task=None, **settings):
     """Serves `task`, or one that `write_task` makes from the settings."""
+    settings["grader"] = {"workers": 1} | settings.get("grader", {})
     task = task or write_task(folder / "task", **settings)
     ready = anyio.Event()
 

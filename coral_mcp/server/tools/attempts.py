@@ -1,7 +1,6 @@
 """The tools that submit, read and rank attempts."""
 
 import json
-from contextlib import nullcontext
 from typing import Annotated, Literal, Self
 
 import anyio
@@ -99,7 +98,7 @@ async def _submit(caller: Caller, given: Submit) -> Reply:
     done = await caller.blocking(submit, run.store, run.workspaces, caller.agent, given.title, edits, given.parent)
     attempt = await _wait(caller, done.attempt, given.wait_seconds)
     result = await caller.blocking(_result, caller, attempt, done.hint) | {"duplicate": done.duplicate}
-    return Reply(_attempt_text(result), result)
+    return Reply(_attempt_text(result), result, attempt.number)
 
 
 async def _read(caller: Caller, given: ReadAttempt) -> Reply:
@@ -109,9 +108,7 @@ async def _read(caller: Caller, given: ReadAttempt) -> Reply:
 
 async def _wait(caller: Caller, attempt: Attempt, seconds: float) -> Attempt:
     if attempt.status == "pending" and seconds:
-        mine = attempt.agent == caller.agent.name
-        awaiting = caller.run.presence.awaiting(attempt.number) if mine else nullcontext()
-        with awaiting, anyio.move_on_after(min(seconds, MAX_WAIT)):
+        with anyio.move_on_after(min(seconds, MAX_WAIT)):
             return await bench.graded(caller.store, attempt.number)
     return attempt
 
@@ -134,7 +131,7 @@ def _with_diff(caller: Caller, attempt: Attempt, cursor: str) -> Reply:
     changes = against_parent(store, attempt)
     result["diff"], following = paging.page(changes, cursor, max(paging.PAGE - len(json.dumps(result)), 500))
     result |= {"next_cursor": following} if following else {}
-    return Reply(_attempt_text(result) + paging.more(following), result)
+    return Reply(_attempt_text(result) + paging.more(following), result, attempt.number)
 
 
 def _attempt_text(result: Json) -> str:
@@ -179,6 +176,6 @@ def _row_text(row: Json) -> str:
     return f'{line}: "{row["title"]}" {row["feedback"]} {metrics}'.rstrip()
 
 
-SUBMIT = Tool("submit_attempt", Submit, _submit, output=_ATTEMPT)
-READ = Tool("read_attempt", ReadAttempt, _read, read_only=True, output=_ATTEMPT)
+SUBMIT = Tool("submit_attempt", Submit, _submit, reports_a_grade=True, output=_ATTEMPT)
+READ = Tool("read_attempt", ReadAttempt, _read, read_only=True, reports_a_grade=True, output=_ATTEMPT)
 LEADERBOARD = Tool("read_leaderboard", ReadLeaderboard, in_a_thread(_leaderboard), read_only=True, output=_ATTEMPTS)

@@ -4,7 +4,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar
 
@@ -65,6 +65,8 @@ class Reply:
 
     text: str
     structured: Json | None = None
+    attempt: int | None = None
+    """The attempt that it reports."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class Tool(Generic[Given]):
     arguments: type[Given]
     answer: Callable[[Caller, Given], Awaitable[Reply]]
     read_only: bool = False
-    output: Json | None = field(default=None)
+    reports_a_grade: bool = False
+    output: Json | None = None
 
     def describe(self) -> mcp.types.Tool:
         schema = self.arguments.model_json_schema()

@@ -1,0 +1,193 @@
+"""The grader API, and what each kind of failure comes to."""
+
+import json
+
+import pytest
+
+from tests.support.live import live_run
+from tests.support.runs import solution, write_files
+
+pytestmark = pytest.mark.anyio
+
+OBEDIENT = """
+from coral_mcp.grader import CandidateError, GraderError, Invalid, Score
+
+def grade(submission):
+    HIDDEN = "s3cret"
+    scope = {**globals(), **locals()}
+    exec(submission.read("grading.txt"), scope)
+    return scope["result"]
+"""
+"""Lets one run try many gradings."""
+
+
+async def graded(agent, grading, source="", **files):
+    write_files(agent.workspace, {"grading.txt": grading, **files})
+    return await agent.submit(source)
+
+
+def obedient(tmp_path, **settings):
+    return live_run(tmp_path, grade=OBEDIENT, seed={"grading.txt": "result = 0"}, **settings)
+
+
+async def test_calls_share_a_process_and_commands_and_files_work(tmp_path, backend_name):
+    grading = """
+        first, second = submission.call("solution:add", 2), submission.call("solution:add", amount=3)
+        ran = submission.run(["sh", "-c", "cat; cat data.txt; echo no >&2; sleep 0.2; exit 3"], stdin="in,")
+        slow = submission.run(["sleep", "100"], timeout=0.1)
+        missing = submission.run(["no-such-program"])
+        seen = [ran.exit_code, ran.stdout, ran.stderr, ran.seconds >= 0.2, slow.timed_out, missing.exit_code]
+        result = Score(second, metrics={"seen": seen, "read": submission.read("data.txt"), **submission.options})
+    """
+    source = """
+        amounts = []
+        def add(amount):
+            amounts.append(amount)
+            open("data.txt", "w").write("new")
+            return sum(amounts)
+    """
+    async with obedient(tmp_path, sandbox=backend_name, grader={"options": {"size": 7}}) as live:
+        result = await graded(await live.join("ann"), grading, source, **{"data.txt": "old"})
+    assert result["score"] == 5
+    assert result["metrics"] == {"seen": [3, "in,new", "no\n", True, True, 127], "read": "old", "size": 7}
+
+
+async def test_a_score_that_is_no_finite_number_is_never_ranked(tmp_path):
+    async with live_run(tmp_path) as live:
+        ann = await live.join("ann")
+        for value in ("float('nan')", "float('inf')", "True", "'9'", "None", "[5]", "10**400"):
+            result = await ann.score(value)
+            assert (result["status"], result["score"], result["record"]) == ("invalid", None, False), value
+        assert [row["id"] for row in (await ann.data("read_leaderboard"))["attempts"]] == ["a0"]
+
+
+async def test_metrics_come_back_as_given_and_private_ones_reach_no_agent(tmp_path):
+    grading = "result = Score(2, metrics={'a': 1, 'b': 0.5, 'c': 'x', 'd': float('nan')}, private={'key': HIDDEN})"
+    async with obedient(tmp_path) as live:
+        ann = await live.join("ann")
+        result = await graded(ann, grading)
+        assert result["metrics"] == {"a": 1, "b": 0.5, "c": "x", "d": None}
+        calls = [
+            ("read_attempt", {"attempt": "a1"}),
+            ("read_leaderboard", {}),
+            ("search_knowledge", {"query": "s3cret"}),
+        ]
+        for tool, arguments in calls:
+            assert "s3cret" not in (await ann.call(tool, **arguments)).model_dump_json()
+        assert live.store.attempts.details(1).private == {"key": "s3cret"}
+
+
+async def test_long_feedback_is_cut_with_a_mark_and_the_score_kept(tmp_path):
+    async with obedient(tmp_path) as live:
+        result = await graded(await live.join("ann"), "result = Score(2, feedback='start' + 'x' * 70_000 + 'end')")
+    assert result["score"] == 2
+    assert result["feedback"].startswith("start")
+    assert result["feedback"].endswith("end")
+    assert "characters cut" in result["feedback"]
+    assert len(json.dumps(result)) < 10_000
+
+
+async def test_a_graders_traceback_goes_to_the_operator_only(tmp_path):
+    async with obedient(tmp_path) as live:
+        ann = await live.join("ann")
+        for number, (kind, status) in enumerate([("KeyError", "invalid"), ("GraderError", "grader_error")], 1):
+            result = await graded(ann, f"print(HIDDEN); raise {kind}(HIDDEN)")
+            assert result["status"] == status
+            assert "s3cret" not in (await ann.call("read_attempt", attempt=result["id"])).model_dump_json()
+            assert f"{kind}: " in live.store.attempts.details(number).log
+
+
+async def test_a_refusal_and_a_missing_file_tell_the_agent_what_to_fix(tmp_path):
+    async with obedient(tmp_path) as live:
+        ann = await live.join("ann")
+        refused = await graded(ann, "raise Invalid('Circle 3 overlaps.')")
+        missing = await graded(ann, "submission.read('answer.csv')")
+    assert (refused["status"], refused["feedback"]) == ("invalid", "Circle 3 overlaps.")
+    assert (missing["status"], "answer.csv" in missing["feedback"]) == ("invalid", True)
+
+
+async def test_a_crash_comes_with_its_traceback_and_output(tmp_path):
+    async with live_run(tmp_path) as live:
+        ann = await live.join("ann")
+        result = await ann.submit("def run():\n    print('so far')\n    return {}['key']\n")
+        assert result["status"] == "crashed"
+        assert 'File "solution.py", line 3' in result["feedback"]
+        assert (await ann.data("read_attempt", attempt="a1"))["output"] == "so far\n"
+        for source, words in [
+            ("import os\nos._exit(3)", "exited with code 3"),
+            ("import sys\nsys.exit(0)", "SystemExit"),
+            ("def walk(): pass", "no attribute 'run'"),
+            (solution("{1}"), "set cannot be passed"),
+        ]:
+            result = await ann.submit(source)
+            assert (result["status"], words in result["feedback"]) == ("crashed", True), result
+
+
+LEAKY = """
+def run(answer):
+    print(answer)
+    raise type(answer, (LookupError,), {})(answer)
+"""
+
+
+async def test_hidden_inputs_cannot_be_printed_or_raised(tmp_path):
+    async with obedient(tmp_path) as live:
+        ann = await live.join("ann")
+        result = await graded(ann, "submission.call('solution:run', HIDDEN)", LEAKY)
+        assert "raised LookupError at solution.py line 4" in result["feedback"]
+        assert "s3cret" not in (await ann.call("read_attempt", attempt="a1")).model_dump_json()
+        assert "s3cret" in live.store.attempts.details(1).log
+        await graded(
+            ann, "submission.run(['python', 'solution.py', HIDDEN]); result = 1", "import sys; print(sys.argv)"
+        )
+        assert "s3cret" not in (await ann.call("read_attempt", attempt="a2")).model_dump_json()
+
+
+async def test_an_error_before_any_input_is_shown_whole(tmp_path):
+    async with obedient(tmp_path) as live:
+        result = await graded(await live.join("ann"), "submission.call('solution:run', HIDDEN)", "import nothing_here")
+    assert "No module named 'nothing_here'" in result["feedback"]
+
+
+async def test_show_output_shows_it(tmp_path):
+    async with obedient(tmp_path, grader={"show_output": True}) as live:
+        ann = await live.join("ann")
+        assert "s3cret" in (await graded(ann, "submission.call('solution:run', HIDDEN)", LEAKY))["feedback"]
+        assert (await ann.data("read_attempt", attempt="a1"))["output"] == "s3cret\n"
+
+
+async def test_a_grader_can_catch_a_failure_and_go_on(tmp_path):
+    grading = """
+        try:
+            submission.call("solution:run", 0)
+        except CandidateError:
+            result = submission.call("solution:run", 4)
+    """
+    async with obedient(tmp_path) as live:
+        assert (await graded(await live.join("ann"), grading, "def run(x): return 1 / x"))["score"] == 0.25
+
+
+async def test_the_time_limit_is_the_total_over_calls_and_the_grader_has_its_own(tmp_path):
+    async with obedient(tmp_path, grader={"timeout": 2, "own_timeout": 2}) as live:
+        ann = await live.join("ann")
+        many = await graded(
+            ann, "while True: submission.call('solution:run')", "import time\nrun = lambda: time.sleep(0.5)"
+        )
+        stuck = await graded(ann, "import time; time.sleep(100)")
+        assert (many["status"], "2s (grader.timeout)" in many["feedback"]) == ("timeout", True)
+        assert (stuck["status"], "grader.own_timeout" in live.store.attempts.details(2).log) == ("invalid", True)
+
+
+async def test_each_limit_is_named_and_the_run_goes_on(tmp_path, backend_name):
+    limits = {"output": "1MB", "result": "1MB", "memory": "300MB", "disk": "20MB"}
+    async with live_run(tmp_path, sandbox=backend_name, limits=limits) as live:
+        ann = await live.join("ann")
+        for limit, body in {
+            "output": "while True: print('x' * 1000)",
+            "result": "return 'x' * 5_000_000",
+            "memory": "return len([b'x' * 10**7 + bytes([n]) for n in range(200)])",
+            "disk": "with open('big', 'wb') as f: [f.write(bytes(10**6)) for _ in range(100)]",
+        }.items():
+            result = await ann.submit(f"def run():\n    {body}\n")
+            assert (result["status"], f"limits.{limit}" in result["feedback"]) == ("crashed", True), result
+        assert (await ann.score(2))["status"] == "improved"
