@@ -1,16 +1,12 @@
 """What stays out of a snapshot."""
 
-import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
-from pathspec import GitIgnoreSpec
-
 from coral_mcp.store.paths import folders_of
+from coral_mcp.store.patterns import Patterns
 
 MAX_IGNORE_FILE = 64 * 1024
-MAX_WILDCARDS = 4
-"""Patterns become regular expressions, and one with many wildcards could keep the server busy for hours."""
 
 _EVERYWHERE = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".venv", ".DS_Store"})
 # MCP clients keep their tokens and skills here.
@@ -18,17 +14,7 @@ _AT_THE_TOP = frozenset(
     {".agents", ".claude", ".codex", ".cursor", ".gemini", ".opencode", ".mcp.json", "opencode.json", "coral-runs"}
 )
 
-
-class _Patterns:
-    def __init__(self, source: str) -> None:
-        self._spec = GitIgnoreSpec.from_lines([line for line in source.splitlines() if _usable(line)])
-        self.verdict = lru_cache(maxsize=100_000)(self._verdict)
-
-    def _verdict(self, path: str) -> bool | None:
-        return self._spec.check_file(path).include
-
-
-_patterns = lru_cache(maxsize=256)(_Patterns)
+_patterns = lru_cache(maxsize=256)(Patterns)
 
 
 class Ignore:
@@ -59,13 +45,3 @@ def _matches(rules: Mapping[str, str], path: str) -> bool:
         if folder in rules and (verdict := _patterns(rules[folder]).verdict(path[len(folder) :])) is not None:
             return verdict
     return False
-
-
-def _usable(line: str) -> bool:
-    if line.replace("**", "*").count("*") > MAX_WILDCARDS:
-        return False
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except (ValueError, re.error):
-        return False
-    return True
