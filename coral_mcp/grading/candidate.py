@@ -43,17 +43,20 @@ class Candidate:
         return self._given_input and not self._spec.grader.show_output
 
     async def load(self, snapshots: Snapshots) -> None:
-        """Send the files. No submitted code has run yet, so a fault here is the sandbox's."""
+        """Send the files. No submitted code has run yet, so a fault is the sandbox's unless they do not fit."""
         batches = _batches(snapshots, self._files)
         try:
             while batch := await in_thread(next, batches, None):
                 await self._guest.send(*batch)
                 reply, detail = await self._guest.receive()
                 if reply.get("limit") in ("disk", "memory"):
-                    raise Ended("crashed", f"The submitted files do not fit. {self._limit(reply['limit'])}")
+                    raise self._do_not_fit(reply["limit"])
                 if reply.get("op") != "done":
                     raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
         except (Closed, Garbled):
+            # Running out of memory leaves no reply. A file is held while it arrives, and scratch space can be memory.
+            if 2 * sum(entry.size for entry in self._files.values()) + BATCH_BYTES > self._spec.limits.memory:
+                raise self._do_not_fit("memory") from None
             raise SandboxError("The candidate's sandbox ended before it had its files.") from None
 
     async def call(self, target: str, arguments: bytes, has_input: bool) -> bytes:
@@ -113,6 +116,9 @@ class Candidate:
             self._death = self._obituary(await self._guest.sandbox.wait())
             await self._guest.output(to_the_end=True)
             raise Failed(self._death) from None
+
+    def _do_not_fit(self, limit: str) -> Ended:
+        return Ended("crashed", f"The submitted files do not fit. {self._limit(limit)}")
 
     def _too_large(self) -> Ended:
         limit = text.size(self._spec.limits.result)

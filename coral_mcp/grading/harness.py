@@ -112,7 +112,7 @@ class _Grading:
                 limit = text.duration(self._spec.grader.own_timeout)
                 return self._grader_failed(f"The grader ran past its limit of {limit} (grader.own_timeout).")
             except TooLarge:
-                return outcomes.grader_error("The grader passed a value larger than limits.result.")
+                return self._grader_failed("The grader passed a value larger than limits.result.")
             except (Closed, Garbled):
                 said = await grader.output(to_the_end=True)
                 raise GraderDied(self._grader_failed(f"The grader's process died.\n{said}")) from None

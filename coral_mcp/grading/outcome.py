@@ -9,7 +9,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from coral_mcp import text
-from coral_mcp.errors import SandboxError
 
 MAX_FEEDBACK = 4000
 MAX_METRICS = 2000
@@ -72,8 +71,8 @@ def grader_failed(log: str, *, had_data: bool) -> Outcome:
 def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
     try:
         verdict = _Verdict.model_validate(json.loads(payload))
-    except (ValidationError, ValueError, RecursionError) as error:
-        raise SandboxError("The grader sent a garbled verdict.") from error
+    except (ValidationError, ValueError, RecursionError):
+        return grader_failed("The grader's verdict is garbled, or too deeply nested to read.", had_data=had_data)
     whole, log = text.storable(str(verdict.feedback)), str(verdict.log)
     feedback = text.cut(whole, MAX_FEEDBACK)
     if feedback != whole:

@@ -191,3 +191,19 @@ async def test_each_limit_is_named_and_the_run_goes_on(tmp_path, backend_name):
             result = await ann.submit(f"def run():\n    {body}\n")
             assert (result["status"], f"limits.{limit}" in result["feedback"]) == ("crashed", True), result
         assert (await ann.score(2))["status"] == "improved"
+
+
+async def test_an_answer_that_swells_the_verdict_past_its_limit_is_no_free_attempt(tmp_path):
+    async with obedient(tmp_path, limits={"result": "20MB"}) as live:
+        grading = "raise Invalid('Not a number: ' + submission.call('solution:run').decode())"
+        result = await graded(await live.join("ann"), grading, solution("bytes(12_000_000)"))
+        assert (result["status"], live.store.attempts.used()) == ("invalid", 1)
+
+
+async def test_files_too_large_for_memory_are_no_free_attempt(tmp_path):
+    async with live_run(tmp_path, limits={"memory": "100MB"}) as live:
+        ann = await live.join("ann")
+        write_files(ann.workspace, {"big": bytes(110_000_000)})
+        result = await ann.submit()
+        assert (result["status"], "limits.memory" in result["feedback"]) == ("crashed", True), result
+        assert live.store.attempts.used() == 1
