@@ -24,6 +24,7 @@ from coral_mcp.store.write_files import write_files
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 MAX_FILES = 200
 MANIFEST = "SKILL.md"
+YAML_WORDS = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def publish_skill(
     description, instructions = text.one_line(description, 2000), text.storable(instructions).strip()
     _check(name, description, instructions, len(files))
     limit = store.tasks.get(agent.task).spec.limits.skill
-    header = f"---\nname: {json.dumps(name) if not name[0].isalpha() else name}\n"
+    header = f"---\nname: {name if name[0].isalpha() and name not in YAML_WORDS else json.dumps(name)}\n"
     manifest = f"{header}description: {json.dumps(description, ensure_ascii=False)}\n---\n\n{instructions}\n"
     contents = {MANIFEST: (FILE, manifest.encode())}
     total = len(contents[MANIFEST][1])
@@ -78,7 +79,7 @@ def use_skill(store: Store, agent: Agent, name: str) -> Used:
     client = CLIENTS.get(agent.brand, CLIENTS["json"])
     root, below = skills_folder(store, agent) or (workspace.path, client.skills)
     folder, files = root / below / skill.name, store.snapshots.files(skill.tree)
-    copied = not (workspace.borrowed and _holds_other_work(store, skill, folder))
+    copied = not (workspace.borrowed and (_leads_elsewhere(root, folder) or _holds_other_work(store, skill, folder)))
     if copied:
         write_files(store.snapshots, root, files, under=f"{below}/{skill.name}")
     store.events.add_read(agent.name, "skill", skill.name)
@@ -109,6 +110,12 @@ def _content(workspace: LiveFolder, path: str, given: str | None) -> tuple[int, 
     if entry is None or entry.mode == LINK:
         raise Refused(f"Your workspace has no regular, unignored file '{path}'. Check the path, or give its content.")
     return entry.mode, workspace.read(path)
+
+
+def _leads_elsewhere(root: Path, folder: Path) -> bool:
+    """Whether the way to `folder` has a link or a file on it, which writing would replace."""
+    steps = (each for each in (folder, *folder.parents) if root in each.parents)
+    return any(each.is_symlink() or each.is_file() for each in steps)
 
 
 def _holds_other_work(store: Store, skill: Skill, folder: Path) -> bool:

@@ -122,3 +122,22 @@ async def test_a_message_reaches_just_its_recipients_once(tmp_path):
         assert got == [[], ["For bob.", "For all."], ["For all."], []]
         assert [each.body for each in live.store.notices.messages_to("operator", 5)] == ["For operator."]
         assert "Did you mean 'bob'?" in await ann.refused("send_message", to="bobb", body="Hello")
+
+
+async def test_a_skill_never_replaces_a_link_in_the_users_folder(tmp_path):
+    mine = tmp_path / "mine"
+    (mine / "shared").mkdir(parents=True)
+    (mine / ".agents").symlink_to("shared")
+    async with live_run(tmp_path) as live:
+        ann = await live.join("ann", mine)
+        await ann.call("publish_skill", name="polish", description="Polishes.", instructions="Rub.")
+        assert "Not copied" in await ann.text("use_skill", name="polish")
+    assert (mine / ".agents").is_symlink()
+
+
+async def test_a_skills_name_stays_text_in_its_manifest(tmp_path):
+    async with live_run(tmp_path) as live:
+        ann = await live.join("ann")
+        await ann.call("publish_skill", name="null", description="Nothing.", instructions="Wait.")
+        await ann.call("use_skill", name="null")
+        assert 'name: "null"\n' in (ann.workspace / ".agents/skills/null/SKILL.md").read_text()
