@@ -18,6 +18,11 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except CoralError as error:
             raise click.ClickException(text.printable(str(error))) from None
+        except OSError as error:
+            if error.filename is None:  # Such as a closed pipe, which click ends quietly on.
+                raise
+            message = f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions."
+            raise click.ClickException(text.printable(message)) from None
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

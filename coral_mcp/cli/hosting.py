@@ -88,12 +88,13 @@ def resume(run: Path | None, as_json: bool, **flags: Any) -> None:
     """
     from coral_mcp.run.control import unpause
 
+    options = _options(flags)
     with open_run(run) as store:
-        if unpause(store):
+        if unpause(store, options):
             return output.say(f"Unpaused {store.folder.path}")
     from coral_mcp.cli import session
 
-    return session.carry_on(store.folder, _options(flags), as_json)
+    return session.carry_on(store.folder, options, as_json)
 
 
 COMMANDS = (run, serve, resume)

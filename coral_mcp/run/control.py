@@ -1,8 +1,11 @@
 """What the operator can do to a run from another process."""
 
 import time
+from dataclasses import replace
 
+from coral_mcp.errors import CoralError
 from coral_mcp.run.doorbell import ring
+from coral_mcp.run.options import Options
 from coral_mcp.store.store import Store
 
 
@@ -16,11 +19,14 @@ def stop(store: Store) -> bool:
     return True
 
 
-def unpause(store: Store) -> bool:
+def unpause(store: Store, options: Options | None = None) -> bool:
     """Returns False if the run is not paused on a live server."""
     with store.transaction():
         if store.settings.state != "paused" or not store.folder.is_held():
             return False
+        if options and any((options.agents, options.sandbox, options.host, options.port)):
+            raise CoralError("A paused run can change only its limits. For the rest, use 'coral-mcp stop' first.")
+        store.settings.set_budget(replace(store.settings.budget, **(options.budget if options else {})))
         store.settings.set(grader_errors=0, running_since=time.time())
         store.settings.set_state("running")
         store.events.add("run", "Resumed by the operator.")

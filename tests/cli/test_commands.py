@@ -158,3 +158,9 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_ends_cleanly(tmp_path):
     os.close(screen)
     assert (process.returncode, b"Ctrl-C stops" in shown, b"Traceback" in shown) == (0, True, False)
     assert coral_json("status", cwd=tmp_path)["reason"] == "interrupted"
+
+
+@pytest.mark.parametrize("command", ["status", "validate", "show"])
+def test_a_path_that_the_system_refuses_gets_a_message(tmp_path, command):
+    done = coral(command, "x" * 300, cwd=tmp_path, check=False)
+    assert (done.returncode, done.stderr.startswith("Error: ")) == (1, True), done.stderr
