@@ -3,6 +3,8 @@
 A command imports what it needs when it runs, so that those that only read start quickly.
 """
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -14,6 +16,8 @@ from coral_mcp.errors import CoralError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Agents write characters that not every locale has.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except CoralError as error:

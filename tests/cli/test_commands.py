@@ -164,3 +164,14 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_ends_cleanly(tmp_path):
 def test_a_path_that_the_system_refuses_gets_a_message(tmp_path, command):
     done = coral(command, "x" * 300, cwd=tmp_path, check=False)
     assert (done.returncode, done.stderr.startswith("Error: ")) == (1, True), done.stderr
+
+
+@pytest.mark.anyio
+async def test_a_title_that_the_output_cannot_encode_does_not_end_the_run(tmp_path):
+    latin = {"PYTHONIOENCODING": "latin-1"}
+    with started("serve", write_task(tmp_path / "task"), *PROCESS, cwd=tmp_path, env=latin) as server:
+        async with connect(**server.invite("ann")) as ann:
+            await ann.score(2, title="Faster \u2192")
+            server.wait_for("Faster \\u2192")
+            assert (await ann.score(3))["score"] == 3
+    assert "Faster \\u2192" in coral("leaderboard", cwd=tmp_path, env=latin).stdout
