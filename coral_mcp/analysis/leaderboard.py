@@ -1,17 +1,16 @@
 """The leaderboard, in the one shape that every front shows."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from coral_mcp import text
-from coral_mcp.store.attempts import Attempt, View
-from coral_mcp.store.store import Store
+from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.tasks import Task
 
 FEEDBACK_IN_A_ROW = 160
 
 
-def leaderboard(store: Store, task: Task, view: View, limit: int, offset: int = 0) -> dict[str, Any]:
-    attempts = store.attempts.view(task.name, view, limit, offset)
+def leaderboard(task: Task, attempts: Iterable[Attempt]) -> dict[str, Any]:
     return {"direction": task.direction.value, "attempts": [_row(attempt) for attempt in attempts]}
 
 

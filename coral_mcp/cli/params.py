@@ -32,9 +32,14 @@ class Duration(click.ParamType[float]):
 class Finite(click.ParamType[float]):
     name = "number"
 
+    def __init__(self, above: float = -math.inf) -> None:
+        self._above = above
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         number: float = click.FLOAT.convert(value, param, ctx)
-        return number if math.isfinite(number) else self.fail("it must be a finite number", param, ctx)
+        if not math.isfinite(number):
+            self.fail("it must be a finite number", param, ctx)
+        return number if number > self._above else self.fail(f"it must be above {self._above:g}", param, ctx)
 
 
 def open_run(run: Path | None) -> "Store":

@@ -48,7 +48,8 @@ def leaderboard(run: Path | None, view: "View", limit: int, as_json: bool) -> No
     from coral_mcp.analysis.leaderboard import leaderboard
 
     with open_run(run) as store:
-        found = leaderboard(store, store.tasks.first(), view, limit)
+        task = store.tasks.first()
+        found = leaderboard(task, store.attempts.view(task.name, view, limit))
     if as_json:
         return output.say_json(found)
     rows = [

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from coral_mcp.cli import output
-from coral_mcp.cli.params import FOLDER, json_option, open_run, run_argument
+from coral_mcp.cli.params import FOLDER, json_option, open_run, run_and_item, run_argument
 from coral_mcp.run.clients import CLIENTS, invitation
 
 
@@ -41,4 +41,18 @@ def stop(run: Path | None) -> None:
         output.say(f"{'Stopped' if control.stop(store) else 'Already stopped:'} {store.folder.path}")
 
 
-COMMANDS = (invite, stop)
+@click.command()
+@click.argument("words", nargs=-1, required=True, metavar="[RUN] [AGENT] MESSAGE")
+@click.option("--to", help="An agent, or all, which is the default.")
+def say(words: tuple[str, ...], to: str | None) -> None:
+    """Send a message to one agent or all."""
+    from coral_mcp.run import control
+
+    run, name = run_and_item(words[:-1], "agent, then the message in quotes")
+    with open_run(run) as store:
+        names = control.say(store, to or name or "all", words[-1])
+        later = "" if store.folder.is_held() else " It is delivered once the run is resumed."
+    output.say(f"Sent to {', '.join(names)}.{later}")
+
+
+COMMANDS = (invite, say, stop)

@@ -16,12 +16,12 @@ from coral_mcp.grading.guests import Allowance, Guest, start_guest
 from coral_mcp.grading.outcome import Ended, Outcome
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
-from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Spec
+from coral_mcp.sandbox.needs import sandbox_spec
+from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.store.snapshots import LINK, Files, Snapshots
 from coral_mcp.store.tasks import Task
 
 _MIN_GRADER_PAYLOAD = 64 * 1024 * 1024
-_MIN_GRADER_MEMORY = 4 * 1024**3
 
 
 class GraderDied(SandboxError):
@@ -44,16 +44,11 @@ class Harness:
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["Pair"]:
         """Start the two sandboxes, for one attempt only. Leaving the context ends them."""
-        limits = self.task.spec.limits
-        resources = Resources(limits.memory, limits.disk, limits.processes)
-        candidate_spec = Spec(self.environment, "candidate", resources)
-        grader_spec = Spec(
-            self.environment,
-            "grade",
-            # A task that holds candidates to little memory does not mean to starve its grader.
-            replace(resources, memory=max(limits.memory, _MIN_GRADER_MEMORY)),
-            read_only=(self.task.grader,),
-            env={"CORAL_GRADER": str(self.task.grader)},
+        limits, folder = self.task.spec.limits, self.task.grader
+        candidate_spec = sandbox_spec(self.task.spec, "candidate", self.environment)
+        plain = sandbox_spec(self.task.spec, "grader", self.environment)
+        grader_spec = replace(
+            plain, read_only=(*plain.read_only, folder), env={**plain.env, "CORAL_GRADER": str(folder)}
         )
         async with (
             start_guest(self.backend, grader_spec, max(limits.result, _MIN_GRADER_PAYLOAD)) as grader,

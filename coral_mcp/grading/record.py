@@ -68,7 +68,7 @@ def _announce(store: Store, attempt: Attempt) -> None:
     result = attempt.status if attempt.score is None else text.score(attempt.score)
     is_news = attempt.record and attempt.agent != SEED
     store.events.add("record" if is_news else "attempt", f"{attempt.id} {result}: {attempt.title}", attempt.agent)
-    if not is_news:
+    if not (is_news and store.settings.sharing.attempts):
         return
     news = f'{attempt.agent} set a record of {result} with {attempt.id}, "{attempt.title}". read_attempt shows how.'
     for agent in store.agents.all():

@@ -17,7 +17,7 @@ from coral_mcp.store.store import Store
 def after_grade(store: Store, grade: Grade) -> None:
     attempt = grade.attempt
     own = store.heartbeats.of(attempt.agent, attempt.task)
-    for rule in agent_rules(store.tasks.get(attempt.task).spec, own).values():
+    for rule in agent_rules(store.tasks.get(attempt.task).spec, store.settings.sharing, own).values():
         if rule.trigger == "idle":
             continue
         owner = RUN if rule.trigger == "run_attempts" else attempt.agent
@@ -75,5 +75,5 @@ def _remind(store: Store, agent: Agent, rule: Rule) -> None:
 
 def _idle_rules(store: Store, agent: Agent) -> list[tuple[Rule, HeartbeatState]]:
     states = store.heartbeats.of(agent.name, agent.task)
-    rules = agent_rules(store.tasks.get(agent.task).spec, states).values()
+    rules = agent_rules(store.tasks.get(agent.task).spec, store.settings.sharing, states).values()
     return [(rule, states.get(rule.name, HeartbeatState())) for rule in rules if rule.trigger == "idle"]

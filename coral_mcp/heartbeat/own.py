@@ -26,15 +26,16 @@ def set_heartbeat(store: Store, agent: Agent, name: str, every: int | None, prom
         states = store.heartbeats.of(agent.name, agent.task)
         old = states.get(name, HeartbeatState())
         new = replace(old, every=every or old.every, prompt=prompt or old.prompt)
-        rule = task_rules(spec).get(name)
+        rules = task_rules(spec, store.settings.sharing)
+        rule = rules.get(name)
         if every == 0 and rule:
             store.heartbeats.save(agent.name, agent.task, name, HeartbeatState(old.progress))
         elif every == 0:
             store.heartbeats.remove(agent.name, agent.task, name)
         elif rule is None or new != old:
-            _check_change(rule, new) if rule else _check_addition(spec, name, new, set(states))
+            _check_change(rule, new) if rule else _check_addition(spec, set(rules), name, new, set(states))
             store.heartbeats.save(agent.name, agent.task, name, new)
-        return list(agent_rules(spec, store.heartbeats.of(agent.name, agent.task)).values())
+        return list(agent_rules(spec, store.settings.sharing, store.heartbeats.of(agent.name, agent.task)).values())
 
 
 def describe(rule: Rule) -> str:
@@ -57,9 +58,9 @@ def _check_change(rule: Rule, new: HeartbeatState) -> None:
         raise Refused(f"For '{rule.name}', every must be from {least:g} to {rule.every * MAX_STRETCH:g} {unit}.")
 
 
-def _check_addition(spec: TaskSpec, name: str, new: HeartbeatState, existing: set[str]) -> None:
+def _check_addition(spec: TaskSpec, given: set[str], name: str, new: HeartbeatState, existing: set[str]) -> None:
     if not (new.every and new.prompt):
-        raise Refused(f"'{name}' is new, so it needs every and prompt. The task's are: {', '.join(task_rules(spec))}.")
-    if len((existing | {name}) - task_rules(spec).keys()) > spec.limits.own_heartbeats:
+        raise Refused(f"'{name}' is new, so it needs every and prompt. The task's are: {', '.join(sorted(given))}.")
+    if len((existing | {name}) - given) > spec.limits.own_heartbeats:
         limit = text.plural(spec.limits.own_heartbeats, "heartbeat")
         raise Refused(f"You may add {limit} (limits.own_heartbeats). Remove one with every=0.")

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
+import jinja2
+
 from coral_mcp.store.heartbeats import HeartbeatState
+from coral_mcp.store.settings import Sharing
 from coral_mcp.task.spec import HeartbeatSpec, TaskSpec, Trigger
 
 _BUILT_IN: dict[str, tuple[Trigger, float]] = {
@@ -26,21 +29,21 @@ class Rule:
     locked: bool = False
 
 
-def task_rules(spec: TaskSpec) -> dict[str, Rule]:
+def task_rules(spec: TaskSpec, sharing: Sharing) -> dict[str, Rule]:
     rules = {}
     for name in {**_BUILT_IN, **spec.heartbeats}:
         chosen = spec.heartbeats.get(name, HeartbeatSpec())
         trigger, every = _BUILT_IN.get(name, ("attempts", 1))
-        if chosen.enabled:
-            prompt = chosen.prompt or _prompt(name)
+        # A built-in prompt comes out empty where the run's switches leave it nothing to ask.
+        if chosen.enabled and (prompt := chosen.prompt or _prompt(name, sharing)):
             rules[name] = Rule(
                 name, chosen.trigger or trigger, chosen.every or every, prompt, chosen.min_gain, chosen.locked
             )
     return rules
 
 
-def agent_rules(spec: TaskSpec, states: Mapping[str, HeartbeatState]) -> dict[str, Rule]:
-    rules = task_rules(spec)
+def agent_rules(spec: TaskSpec, sharing: Sharing, states: Mapping[str, HeartbeatState]) -> dict[str, Rule]:
+    rules = task_rules(spec, sharing)
     for name, state in states.items():
         if name in rules:
             rule = rules[name]
@@ -51,5 +54,6 @@ def agent_rules(spec: TaskSpec, states: Mapping[str, HeartbeatState]) -> dict[st
 
 
 @cache
-def _prompt(name: str) -> str:
-    return (Path(__file__).with_name("prompts") / f"{name}.md").read_text(encoding="utf-8").strip()
+def _prompt(name: str, sharing: Sharing) -> str:
+    source = (Path(__file__).with_name("prompts") / f"{name}.md").read_text(encoding="utf-8")
+    return jinja2.Environment().from_string(source).render(sharing=sharing).strip()

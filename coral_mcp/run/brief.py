@@ -1,5 +1,6 @@
 """What an agent reads first."""
 
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import jinja2
 
 from coral_mcp import text
 from coral_mcp.run import budget
+from coral_mcp.run.sight import Sight
+from coral_mcp.sandbox.needs import data_variable
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 
@@ -16,8 +19,9 @@ MAX_PACKAGE_LIST = 1000
 
 def brief(store: Store, agent: Agent) -> str:
     task = store.tasks.get(agent.task)
-    spec, seed, best = task.spec, store.attempts.get(task.seed), store.attempts.best(task.name)
-    peers = [each.name for each in store.agents.all() if each.name != agent.name and each.state != "removed"]
+    sight = Sight(store, agent)
+    spec, seed, best = task.spec, store.attempts.get(task.seed), sight.best()
+    peers = sight.peers()
     more = f" and {len(peers) - MAX_PEERS_NAMED} more" if len(peers) > MAX_PEERS_NAMED else ""
     return _template().render(
         workspace=store.agents.workspace(agent).path,
@@ -27,7 +31,10 @@ def brief(store: Store, agent: Agent) -> str:
         best=f'{text.score(best.score)}, {best.id} by {best.agent}, "{best.title}"' if best else "none",
         references="; ".join(f"{label} {text.score(score)}" for label, score in spec.references.items()),
         peers=", ".join(peers[:MAX_PEERS_NAMED]) + more or "none yet",
-        knowledge=f"{text.plural(store.notes.count(), 'note')}, {text.plural(len(store.skills.latest()), 'skill')}",
+        knowledge=f"{text.plural(sight.note_count(), 'note')}, {text.plural(len(sight.skills()), 'skill')}",
+        sharing=sight.sharing,
+        shared=[name for name, on in asdict(sight.sharing).items() if on],
+        data=[f"{path} (${data_variable(name)})" for name, path in spec.data.items()],
         budget=budget.what_is_left(store),
         environment=text.one_line(store.settings.get("environment", "Python"), MAX_PACKAGE_LIST).rstrip("."),
         timeout=text.duration(spec.grader.timeout),

@@ -5,8 +5,18 @@ from dataclasses import replace
 
 from coral_mcp.errors import CoralError
 from coral_mcp.run.doorbell import ring
+from coral_mcp.run.messages import OPERATOR, send_message
 from coral_mcp.run.options import Options
 from coral_mcp.store.store import Store
+
+
+def say(store: Store, to: str, body: str) -> list[str]:
+    """Returns who will get it."""
+    if to.strip().lower() == OPERATOR or not store.agents.all():
+        raise CoralError("There is no such agent to tell. 'coral-mcp agents' lists them.")
+    names = send_message(store, OPERATOR, to, body)
+    ring(store)
+    return names
 
 
 def stop(store: Store) -> bool:

@@ -24,6 +24,7 @@ def create_run(source: TaskSource, run_dir: Path | None = None, overlay: Path | 
     try:
         with Store(folder) as store, store.transaction():
             store.settings.set(id=secrets.token_hex(8), operator_token=f"coral-operator-{secrets.token_hex(20)}")
+            store.settings.set(sharing=_sharing(source.spec))
             add_task(store, source, overlay)
     except BaseException:
         folder.discard()
@@ -46,6 +47,11 @@ def add_task(store: Store, source: TaskSource, overlay: Path | None = None) -> T
         if left_out := [each for scan in scans for each in scan.left_out]:
             store.events.add("warning", f"Left out of the seed: {text.one_line(', '.join(left_out), 1000)}")
     return task
+
+
+def _sharing(spec: TaskSpec) -> dict[str, bool]:
+    chosen = spec.sharing
+    return {"messages": chosen.notes and chosen.knowledge} | chosen.model_dump(exclude_none=True)
 
 
 def bounds_of(spec: TaskSpec) -> Bounds:

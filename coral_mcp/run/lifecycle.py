@@ -4,12 +4,13 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import anyio
 
 from coral_mcp.agents import supervisor
+from coral_mcp.agents.choices import choices_of, revised
 from coral_mcp.agents.population import parse_agents
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
@@ -77,8 +78,10 @@ async def _work(store: Store, options: Options, listener: socket.socket, front: 
     # A resumed run keeps its back end: falling back to a weaker one would change its scores' standing unasked.
     sandbox = options.sandbox or await in_thread(store.settings.get, "sandbox", "auto")
     async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
-        consent = await in_thread(_remember, store, options)
-        prepared = await supervisor.prepare(backend, task.spec, wanted, progress, allow_unsandboxed=consent)
+        await in_thread(_remember, store, options)
+        prepared = await supervisor.prepare(
+            backend, task.spec, wanted, progress, allow_unsandboxed=choices_of(store).allow_unsandboxed
+        )
         tasks.start_soon(Queue(store, await bench.harness_for(store, backend, task, progress), due.after_grade).run)
         await _grade_seed(store, task.seed, progress)
         await in_thread(members.enlist, store, wanted)
@@ -95,11 +98,12 @@ async def _work(store: Store, options: Options, listener: socket.socket, front: 
         tasks.cancel_scope.cancel()
 
 
-def _remember(store: Store, options: Options) -> bool:
-    store.settings.set_budget(replace(store.settings.budget, **options.budget))
-    if options.allow_unsandboxed:
-        store.settings.set(allow_unsandboxed=True)
-    return bool(store.settings.get("allow_unsandboxed"))
+def _remember(store: Store, options: Options) -> None:
+    settings = store.settings
+    with store.transaction():
+        settings.set_budget(replace(settings.budget, **options.budget))
+        settings.set(choices=revised(store, dict(options.choices)).model_dump())
+        settings.set(sharing=asdict(replace(settings.sharing, **options.sharing)))
 
 
 async def _grade_seed(store: Store, number: int, progress: Progress) -> None:

@@ -15,10 +15,16 @@ def send_message(store: Store, sender: str, to: str, body: str) -> list[str]:
     to, body = to.strip(), body.strip()
     if not 0 < len(body) <= MAX_MESSAGE:
         raise Refused(f"A message is 1 to {MAX_MESSAGE:,} characters. Put anything longer in a note, and send its id.")
+    if OPERATOR not in (sender, to.lower()) and not store.settings.sharing.messages:
+        raise Refused("Messages between agents are switched off in this run. You can write only to operator.")
     with store.transaction():
         if to.lower() in (OPERATOR, "all"):
             to = to.lower()
-            names = [each.name for each in store.agents.all() if each.name != sender and to == "all"]
+            names = [
+                each.name
+                for each in store.agents.all()
+                if each.name != sender and each.state != "removed" and to == "all"
+            ]
         else:
             names = [to := store.agents.get(to).name]
         reachable = [name for name in names if sender == OPERATOR or _unread(store, name, sender) < MAX_UNREAD]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
+from coral_mcp.run.sight import Sight
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.notes import Note
 from coral_mcp.store.store import Store
@@ -15,6 +16,8 @@ GROWTH = 10
 
 
 def write_note(store: Store, agent: Agent, title: str, body: str, note: str, supersedes: Sequence[str]) -> Note:
+    sight = Sight(store, agent)
+    sight.need_knowledge()
     limit = store.tasks.get(agent.task).spec.limits.note
     title, body = text.one_line(title, MAX_TITLE), text.storable(body).strip()
     if not body:
@@ -25,8 +28,8 @@ def write_note(store: Store, agent: Agent, title: str, body: str, note: str, sup
         raise Refused(f"One note can supersede up to {MAX_SUPERSEDED} others. Merge them in steps.")
     with store.transaction():
         # Follow a merge that happened meanwhile, so that an addition lands where peers will read it.
-        target = store.notes.current(store.notes.named(note)) if note else None
-        retired = [store.notes.named(each) for each in supersedes]
+        target = store.notes.current(sight.note(note)) if note else None
+        retired = [sight.note(each) for each in supersedes]
         title = title or (target.title if target else text.one_line(body.splitlines()[0].lstrip("# "), 80))
         written = store.notes.repeat_of(agent.name, title, body)
         if written is None or written.superseded_by or (target and target.number != written.number):
@@ -38,7 +41,7 @@ def write_note(store: Store, agent: Agent, title: str, body: str, note: str, sup
 
 
 def read_note(store: Store, agent: Agent, reference: str) -> str:
-    note = store.notes.named(reference)
+    note = Sight(store, agent).note(reference)
     store.events.add_read(agent.name, "note", note.id)
     return store.notes.markdown(note)
 

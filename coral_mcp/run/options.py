@@ -13,5 +13,8 @@ class Options:
     agents: str | None = None
     budget: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Budget` to change."""
-    allow_unsandboxed: bool = False
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Choices` to change."""
+    sharing: Mapping[str, bool] = field(default_factory=dict)
+    """The fields of `Sharing` to change."""
     until_clients_leave: bool = False

@@ -2,6 +2,7 @@
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
+from coral_mcp.run.sight import Sight
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store import diff, paths
 from coral_mcp.store.agents import Agent
@@ -15,16 +16,17 @@ MAX_SHOWN = 4 * 1024 * 1024
 def read_peer(
     store: Store, workspaces: Workspaces, reader: Agent, agent: str, attempt: str, path: str, compare: bool
 ) -> str:
+    sight = Sight(store, reader)
     if bool(agent) == bool(attempt):
-        peers = ", ".join(each.name for each in store.agents.all() if each.name != reader.name) or "none yet"
+        peers = ", ".join(sight.peers()) or "none yet"
         raise Refused(f"Give either agent or attempt. Your peers: {peers}.")
     under = "" if path.strip() in ("", ".", "./") else paths.clean_path(path)
     if agent:
-        peer = store.agents.get(agent)
+        peer = sight.workspace_of(agent)
         label, theirs = f"{peer.name}'s workspace", _live(workspaces, peer)
         store.events.add_read(reader.name, "workspace", peer.name)
     else:
-        found = store.attempts.named(attempt)
+        found = sight.attempt(attempt)
         label, theirs = found.id, Side.stored(store.snapshots, found.tree)
         store.events.add_read(reader.name, "attempt", found.id)
     if compare:

@@ -10,6 +10,7 @@ from coral_mcp import text
 from coral_mcp.agents.homes import skills_folder
 from coral_mcp.errors import Refused
 from coral_mcp.run.clients import CLIENTS
+from coral_mcp.run.sight import Sight
 from coral_mcp.run.submit import Edit
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store import paths
@@ -45,6 +46,8 @@ def publish_skill(
     files: Sequence[Edit],
 ) -> Skill:
     """A file with no content is taken from the agent's workspace."""
+    sight = Sight(store, agent)
+    sight.need_knowledge()
     description, instructions = text.one_line(description, 2000), text.storable(instructions).strip()
     _check(name, description, instructions, len(files))
     limit = store.tasks.get(agent.task).spec.limits.skill
@@ -66,16 +69,16 @@ def publish_skill(
     entries = {path: Entry(mode, store.snapshots.add_blob(data), len(data)) for path, (mode, data) in contents.items()}
     tree = store.snapshots.add_tree(entries)
     with store.transaction():
-        if (versions := store.skills.versions(name)) and versions[-1].tree == tree:
+        if (versions := store.skills.versions(name, sight.skills_of)) and versions[-1].tree == tree:
             return versions[-1]
-        skill = store.skills.publish(agent.name, name, description, instructions, tree)
+        skill = store.skills.publish(agent.name, name, description, instructions, tree, sight.skills_of)
         store.snapshots.commit(f"skill-{skill.id}", tree, None, agent.name, f"{name}, version {skill.version}")
         store.events.add("skill", f"published {name}, version {skill.version}", agent.name)
     return skill
 
 
 def use_skill(store: Store, agent: Agent, name: str) -> Used:
-    skill, workspace = store.skills.named(name), store.agents.workspace(agent)
+    skill, workspace = Sight(store, agent).skill(name), store.agents.workspace(agent)
     client = CLIENTS.get(agent.brand, CLIENTS["json"])
     root, below = skills_folder(store, agent) or (workspace.path, client.skills)
     folder, files = root / below / skill.name, store.snapshots.files(skill.tree)

@@ -8,6 +8,7 @@ from coral_mcp.errors import Refused
 from coral_mcp.heartbeat.due import restart_idle_time
 from coral_mcp.run import budget
 from coral_mcp.run.create import bounds_of
+from coral_mcp.run.sight import Sight
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store import paths
 from coral_mcp.store.agents import Agent
@@ -38,7 +39,8 @@ def submit(
 ) -> Submitted:
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
-    chosen = store.attempts.named(parent) if parent else None
+    sight = Sight(store, agent)
+    chosen = sight.attempt(parent) if parent else None
     with workspaces.lock(agent):
         workspace = store.agents.workspace(agent)
         if edits and chosen:
@@ -47,7 +49,7 @@ def submit(
             scan = workspaces.live(agent).scan(store.snapshots.add_blob)
         tree = store.snapshots.add_tree(_edited(store, workspaces, agent, scan.files, edits) if edits else scan.files)
         with store.transaction():
-            same = next(filter(_reusable, store.attempts.with_tree(agent.task, tree)), None)
+            same = next(filter(_reusable, filter(sight.sees, store.attempts.with_tree(agent.task, tree))), None)
             attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree)
             store.agents.set_parent(agent, attempt.number)
     hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []

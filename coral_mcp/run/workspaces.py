@@ -8,6 +8,7 @@ from pathlib import Path
 from coral_mcp import text
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.run.create import bounds_of
+from coral_mcp.run.sight import Sight
 from coral_mcp.store.agents import Agent, Workspace
 from coral_mcp.store.attempts import Stash
 from coral_mcp.store.ignore import Ignore
@@ -64,7 +65,7 @@ class Workspaces:
             stash = store.attempts.stash(agent.name, agent.task, reference)
             parent, tree = stash.parent, stash.tree
         else:
-            attempt = store.attempts.named(reference)
+            attempt = Sight(store, agent).attempt(reference)
             parent, tree = attempt.number, attempt.tree
         with self.lock(agent):
             workspace, target = store.agents.workspace(agent), store.snapshots.files(tree)
@@ -81,7 +82,11 @@ class Workspaces:
         if workspace.borrowed and (lost := in_the_way(workspace.path, target, current)):
             raise Refused(f"The checkout would overwrite {text.one_line(', '.join(lost))}. Move that away first.")
         tree = store.snapshots.add_tree(current)
-        if not current or current == target or store.attempts.with_tree(agent.task, tree):
+        if (
+            not current
+            or current == target
+            or any(map(Sight(store, agent).sees, store.attempts.with_tree(agent.task, tree)))
+        ):
             return None
         if workspace.borrowed:
             raise Refused(

@@ -50,9 +50,10 @@ class RunAnswers:
     async def list_resources(
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListResourcesResult:
+        caller = self._caller(context)
         try:
-            return await self._caller(context).blocking(
-                resources.listing, self._run.store, (params and params.cursor) or ""
+            return await caller.blocking(
+                resources.listing, caller.store, caller.agent, (params and params.cursor) or ""
             )
         except Refused as error:
             raise MCPError(types.INVALID_PARAMS, str(error)) from None

@@ -16,6 +16,7 @@ from coral_mcp.concurrency import task_group
 from coral_mcp.run.lifecycle import Run
 from coral_mcp.server.answers import RunAnswers
 from coral_mcp.server.auth import RequireAgent
+from coral_mcp.server.hook import Hook
 from coral_mcp.server.protocol import mcp_server
 
 LAST_REPLIES_SECONDS = 1
@@ -47,7 +48,12 @@ async def serve_http(run: Run) -> AsyncIterator[None]:
         json_cancel_on_disconnect=True,
         security_settings=_security(run.listener.getsockname()[0]),
     )
-    app = Starlette(routes=[Route("/mcp", RequireAgent(StreamableHTTPASGIApp(sessions), run))])
+    app = Starlette(
+        routes=[
+            Route("/mcp", RequireAgent(StreamableHTTPASGIApp(sessions), run)),
+            Route("/notices", RequireAgent(Hook(run), run), methods=["POST"]),
+        ]
+    )
     config = uvicorn.Config(
         app,
         lifespan="off",

@@ -5,6 +5,7 @@ from mcp import types
 from coral_mcp.errors import Refused
 from coral_mcp.run import notes, skills
 from coral_mcp.run.brief import brief
+from coral_mcp.run.sight import Sight
 from coral_mcp.server import paging
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
@@ -20,12 +21,13 @@ TEMPLATES = [
 ]
 
 
-def listing(store: Store, cursor: str) -> types.ListResourcesResult:
+def listing(store: Store, agent: Agent, cursor: str) -> types.ListResourcesResult:
+    sight = Sight(store, agent)
     start = paging.offset(cursor)
     found = [] if start else [BRIEF]
-    found += [_resource("skills", each.name, each.description) for each in ([] if start else store.skills.latest())]
-    found += [_resource("notes", each.id, each.title) for each in store.notes.listed(PAGE, start)]
-    following = str(start + PAGE) if start + PAGE < store.notes.count() else None
+    found += [_resource("skills", each.name, each.description) for each in ([] if start else sight.skills())]
+    found += [_resource("notes", each.id, each.title) for each in sight.notes(PAGE, start)]
+    following = str(start + PAGE) if start + PAGE < sight.note_count() else None
     return types.ListResourcesResult(resources=found, next_cursor=following)
 
 
@@ -36,7 +38,7 @@ def read(store: Store, agent: Agent, uri: str) -> types.ReadResourceResult:
     elif kind == "notes":
         content = notes.read_note(store, agent, name)
     elif kind == "skills":
-        content = skills.manifest_of(store, store.skills.named(name))
+        content = skills.manifest_of(store, Sight(store, agent).skill(name))
     else:
         raise Refused("Resources are coral://task, coral://notes/ID and coral://skills/NAME.")
     return types.ReadResourceResult(contents=[types.TextResourceContents(uri=uri, mime_type=MARKDOWN, text=content)])

@@ -51,7 +51,11 @@ class Bridge:
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListResourcesResult:
         # Clients list resources when they only check the connection, and that should admit no agent.
-        return await in_thread(resources.listing, self._store, (params and params.cursor) or "")
+        if self._token is None:
+            return types.ListResourcesResult(resources=[resources.BRIEF])
+        return await self._forward(
+            context, lambda client: client.list_resources(cursor=params.cursor if params else None)
+        )
 
     async def read_resource(
         self, context: Context, params: types.ReadResourceRequestParams

@@ -150,16 +150,19 @@ class Attempts:
     def best(self, task: str, agent: str | None = None) -> Attempt | None:
         return next(iter(self.ranked(task, 1, agent=agent)), None)
 
-    def view(self, task: str, view: View, limit: int, offset: int = 0) -> list[Attempt]:
+    def view(self, task: str, view: View, limit: int, offset: int = 0, *, of: str | None = None) -> list[Attempt]:
+        """With `of`, only that agent's attempts and the seed."""
         if view == "recent":
-            return self._select("+task = ? ORDER BY number DESC LIMIT ? OFFSET ?", task, limit, offset)
-        if view == "agents":
-            names = [SEED, *(row["name"] for row in self._db.rows("SELECT name FROM agents"))]
-            bests = [best for name in names if (best := self.best(task, name))]
-            return sorted(bests, key=lambda each: (-(each.merit or 0), each.number))[offset : offset + limit]
+            whose = "+task = ? AND (? IS NULL OR agent IN (?, ?))"
+            return self._select(f"{whose} ORDER BY number DESC LIMIT ? OFFSET ?", task, of, of, SEED, limit, offset)
         if view == "pareto":  # With one objective, the front is the best attempt.
-            return self.ranked(task, 1, offset=0)[offset:]
-        return self.ranked(task, limit, offset=offset)
+            return self.view(task, "best", 1, of=of)[offset:]
+        if view == "best" and of is None:
+            return self.ranked(task, limit, offset=offset)
+        names = [SEED, of] if of else [SEED, *(row["name"] for row in self._db.rows("SELECT name FROM agents"))]
+        depth = 1 if view == "agents" else offset + limit
+        found = [attempt for name in names for attempt in self.ranked(task, depth, agent=name)]
+        return sorted(found, key=lambda each: (-(each.merit or 0), each.number))[offset : offset + limit]
 
     def count_by_agent(self) -> dict[str, int]:
         rows = self._db.rows("SELECT agent, count(*) AS count FROM attempts GROUP BY task, agent")

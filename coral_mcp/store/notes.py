@@ -10,6 +10,8 @@ from coral_mcp.store.attempts import parse_number
 from coral_mcp.store.database import Database
 from coral_mcp.store.search import Search
 
+_WHOSE = "agent = coalesce(?, agent)"
+
 
 @dataclass(frozen=True)
 class Note:
@@ -62,11 +64,15 @@ class Notes:
     def get(self, number: int) -> Note:
         return self._select("number = ?", number)[0]
 
-    def named(self, reference: str) -> Note:
+    def find(self, reference: str, of: str | None = None) -> Note | None:
         """By id, or else by exact title."""
-        found = self._select("number = ?", parse_number(reference, "n"))
-        if found := found or self._select("title = ? ORDER BY number DESC LIMIT 1", reference.strip()):
-            return found[0]
+        found = self._select(f"number = ? AND {_WHOSE}", parse_number(reference, "n"), of)
+        found = found or self._select(f"title = ? AND {_WHOSE} ORDER BY number DESC LIMIT 1", reference.strip(), of)
+        return next(iter(found), None)
+
+    def named(self, reference: str) -> Note:
+        if note := self.find(reference):
+            return note
         last = self._db.value("SELECT max(number) FROM notes")
         advice = f"Ids run from n1 to n{last}." if last else "Nobody has written one yet."
         raise Refused(f"There is no note '{text.one_line(reference, 60)}'. {advice}")
@@ -83,13 +89,17 @@ class Notes:
         last = self._db.row(sql, agent)
         return self.get(last["note"]) if last and (last["title"], last["body"]) == (title, body) else None
 
-    def listed(self, limit: int = -1, offset: int = 0, *, superseded: bool = False) -> list[Note]:
+    def listed(
+        self, limit: int = -1, offset: int = 0, *, superseded: bool = False, of: str | None = None
+    ) -> list[Note]:
         """The most recently changed first."""
         where = "1" if superseded else "superseded_by IS NULL"
-        return self._select(f"{where} ORDER BY updated DESC, number DESC LIMIT ? OFFSET ?", limit, offset)
+        return self._select(
+            f"{where} AND {_WHOSE} ORDER BY updated DESC, number DESC LIMIT ? OFFSET ?", of, limit, offset
+        )
 
-    def count(self) -> int:
-        return int(self._db.value("SELECT count(*) FROM notes WHERE superseded_by IS NULL"))
+    def count(self, of: str | None = None) -> int:
+        return int(self._db.value(f"SELECT count(*) FROM notes WHERE superseded_by IS NULL AND {_WHOSE}", of))
 
     def entries(self, note: Note) -> list[Entry]:
         sql = "SELECT agent, title, body, created FROM note_entries WHERE note = ? ORDER BY id"

@@ -34,24 +34,27 @@ class Search:
     def index_attempt(self, number: int, agent: str, title: str, feedback: str) -> None:
         self._index("attempt_search", number, f"a{number}", agent, title, feedback)
 
-    def knowledge(self, query: str, limit: int) -> list[Hit]:
-        return self._find("knowledge_search", query, limit)
+    def knowledge(self, query: str, limit: int, notes_of: str | None = None, skills_of: str | None = None) -> list[Hit]:
+        if notes_of is None and skills_of is None:
+            return self._find("knowledge_search", query, limit)
+        whose = "AND agent = coalesce(CASE WHEN rowid > 0 THEN ? ELSE ? END, agent)"
+        return self._find("knowledge_search", query, limit, whose, notes_of, skills_of)
 
-    def attempts(self, query: str, limit: int) -> list[Hit]:
-        return self._find("attempt_search", query, limit)
+    def attempts(self, query: str, limit: int, of: str | None = None) -> list[Hit]:
+        return self._find("attempt_search", query, limit, *(("AND agent = ?", of) if of else ()))
 
     def _index(self, table: str, *values: object) -> None:
         self._db.execute(
             f"INSERT OR REPLACE INTO {table} (rowid, ref, agent, title, body) VALUES (?, ?, ?, ?, ?)", *values
         )
 
-    def _find(self, table: str, query: str, limit: int) -> list[Hit]:
+    def _find(self, table: str, query: str, limit: int, whose: str = "", *names: str | None) -> list[Hit]:
         if not (expression := _any_word(query)):
             return []
         rows = self._db.rows(
             f"SELECT ref, agent, title, snippet({table}, 3, '', '', '…', 30) AS excerpt FROM {table}"
-            f" WHERE {table} MATCH ? AND rank MATCH 'bm25(0, 0, 4, 1)' ORDER BY rank LIMIT ?",
-            *(expression, limit),
+            f" WHERE {table} MATCH ? {whose} AND rank MATCH 'bm25(0, 0, 4, 1)' ORDER BY rank LIMIT ?",
+            *(expression, *names, limit),
         )
         return [Hit(**row) for row in rows]
 

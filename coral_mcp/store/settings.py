@@ -16,6 +16,18 @@ class Budget:
     max_attempts: int | None = None
     max_time: float | None = None
     target: float | None = None
+    max_cost: float | None = None
+    """In US dollars."""
+
+
+@dataclass(frozen=True)
+class Sharing:
+    attempts: bool = True
+    workspaces: bool = True
+    notes: bool = True
+    skills: bool = True
+    messages: bool = True
+    knowledge: bool = True
 
 
 class RunSettings:
@@ -46,6 +58,10 @@ class RunSettings:
 
     def set_budget(self, budget: Budget) -> None:
         self.set(budget=asdict(budget))
+
+    @property
+    def sharing(self) -> Sharing:
+        return Sharing(**self.get("sharing", {}))
 
     def settle_periods(self) -> None:
         """End the period of a server that was killed, at its last sign of life."""

@@ -26,24 +26,26 @@ class Skills:
         self._db = db
         self._search = search
 
-    def publish(self, agent: str, name: str, description: str, instructions: str, tree: str) -> Skill:
+    def publish(self, agent: str, name: str, description: str, instructions: str, tree: str, of: str | None) -> Skill:
+        """Here and below, `of` keeps to one author's skills."""
         with self._db.transaction("knowledge"):
             row = {"name": name, "version": len(self.versions(name)) + 1, "agent": agent, "description": description}
             self._db.insert("skills", row | {"instructions": instructions, "tree": tree, "created": time.time()})
-            versions = self.versions(name)
+            versions = self.versions(name, of)
             body = f"{description}\n\n{instructions}"
             self._search.index_knowledge(-versions[0].id, f"skill:{name}", agent, name, body)
             return versions[-1]
 
-    def versions(self, name: str) -> list[Skill]:
-        return [Skill(**row) for row in self._db.rows("SELECT * FROM skills WHERE name = ? ORDER BY version", name)]
+    def versions(self, name: str, of: str | None = None) -> list[Skill]:
+        sql = "SELECT * FROM skills WHERE name = ? AND agent = coalesce(?, agent) ORDER BY version"
+        return [Skill(**row) for row in self._db.rows(sql, name, of)]
 
-    def named(self, name: str) -> Skill:
-        if versions := self.versions(name.strip().lower().removeprefix("skill:")):
+    def named(self, name: str, of: str | None = None) -> Skill:
+        if versions := self.versions(name.strip().lower().removeprefix("skill:"), of):
             return versions[-1]
-        advice = text.did_you_mean(name, (skill.name for skill in self.latest()))
+        advice = text.did_you_mean(name, (skill.name for skill in self.latest(of)))
         raise Refused(f"There is no skill '{text.one_line(name, 70)}'. {advice}")
 
-    def latest(self) -> list[Skill]:
-        sql = "SELECT * FROM skills WHERE id IN (SELECT max(id) FROM skills GROUP BY name) ORDER BY name"
-        return [Skill(**row) for row in self._db.rows(sql)]
+    def latest(self, of: str | None = None) -> list[Skill]:
+        newest = "SELECT max(id) FROM skills WHERE agent = coalesce(?, agent) GROUP BY name"
+        return [Skill(**row) for row in self._db.rows(f"SELECT * FROM skills WHERE id IN ({newest}) ORDER BY name", of)]

@@ -46,7 +46,18 @@ def load_task(reference: str) -> TaskSource:
     if any(seed.is_relative_to(folder) for folder in graders):
         advice = "Give the grader a folder of its own."
         raise file.error(("grader", "path"), f"the seed lies inside the grader's folder, which is hidden. {advice}")
-    return TaskSource(spec, file.path, seed, graders)
+    data = {name: str(_data_folder(file, name, path, graders)) for name, path in spec.data.items()}
+    return TaskSource(spec.model_copy(update={"data": data}), file.path, seed, graders)
+
+
+def _data_folder(file: YamlFile, name: str, path: str, graders: tuple[Path, ...]) -> Path:
+    folder = (file.path.parent / Path(path).expanduser()).resolve()
+    if not folder.is_dir():
+        raise file.error(("data", name), f"the data folder {folder} does not exist. Check the path.")
+    if any(folder.is_relative_to(each) or each.is_relative_to(folder) for each in graders):
+        advice = "Agents can read it, so give it a folder of its own."
+        raise file.error(("data", name), f"the data folder {folder} overlaps the grader's. {advice}")
+    return folder
 
 
 def _find(reference: str) -> Path:

@@ -15,6 +15,8 @@ BUILT_IN_HEARTBEATS = ("reflect", "consolidate", "pivot", "check_in")
 HEARTBEAT_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 MAX_PROMPT = 2000
 
+Cpus = Annotated[Number, Field(ge=0.01, le=4096)]
+Gpus = Annotated[int, Field(ge=0, le=64)]
 Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 
@@ -45,10 +47,53 @@ class Limits(Settings):
     """Scratch space of each sandbox."""
     processes: Count = 1024
     """Processes and threads in each sandbox."""
+    cpus: Cpus | None = None
+    """Processors of each candidate and agent."""
+    gpus: Gpus = 0
+    """GPUs of each candidate and agent."""
     pending: Count = 4
     """Attempts of one agent that may wait for a grade at once."""
     own_heartbeats: Annotated[int, Field(ge=0, le=100)] = 5
     """Heartbeats that an agent may add for itself."""
+
+
+class AgentLimits(Settings):
+    """For spawned agents, where they should differ from candidates."""
+
+    memory: Size | None = None
+    disk: Size | None = None
+    cpus: Cpus | None = None
+    gpus: Gpus | None = None
+
+
+class SharingSpec(Settings):
+    """Where one is false, an agent sees only its own."""
+
+    attempts: bool = True
+    workspaces: bool = True
+    notes: bool = True
+    skills: bool = True
+    messages: bool | None = None
+    """Between agents. By default on if notes are shared."""
+    knowledge: bool = True
+    """False takes notes and skills away altogether, an agent's own too."""
+
+
+class NetworkSpec(Settings):
+    """What spawned agents may reach besides the server and their model. Candidates never have a network."""
+
+    allow: Texts = ()
+    """Hosts, each as `example.org`, `*.example.org` or `example.org:8080`."""
+    web: bool = False
+    """Any public host, and the CLIs' web search."""
+
+
+class HandOverSpec(Settings):
+    """When a spawned agent writes a hand-over note, and starts afresh from it with an empty context."""
+
+    after_consolidate: bool = False
+    after_tokens: Count | None = None
+    """Once its context holds this many tokens."""
 
 
 class GraderSpec(Settings):
@@ -101,6 +146,16 @@ class TaskSpec(Settings):
     """Known scores to compare with, by label."""
     grader: GraderSpec = GraderSpec()
     limits: Limits = Limits()
+    agent_limits: AgentLimits = AgentLimits()
+    data: dict[Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")], Text] = Field(default_factory=dict)
+    """Read-only folders for agents, candidates and the grader, by name. Each path is in `CORAL_DATA_NAME`."""
+    sharing: SharingSpec = SharingSpec()
+    network: NetworkSpec = NetworkSpec()
+    hand_over: HandOverSpec = HandOverSpec()
+    warm_up: Duration | None = None
+    """How long spawned agents research and write notes before they may submit."""
+    stall_after: Duration = 1800
+    """How long a spawned agent may be silent, while it waits for no grade, before it is restarted."""
     heartbeats: dict[str, HeartbeatSpec] = Field(default_factory=dict)
     interrupt_after: Duration = 120
     """How long a heartbeat waits for a spawned agent's next MCP call before the agent is interrupted."""

@@ -82,7 +82,7 @@ class Live:
 
 
 @asynccontextmanager
-async def live_run(folder, *, sandbox="process", budget=None, task=None, **settings):
+async def live_run(folder, *, sandbox="process", budget=None, task=None, options=None, **settings):
     """Serves `task`, or one that `write_task` makes from the settings."""
     settings["grader"] = {"workers": 1} | settings.get("grader", {})
     task = task or write_task(folder / "task", **settings)
@@ -95,7 +95,7 @@ async def live_run(folder, *, sandbox="process", budget=None, task=None, **setti
             yield
 
     with Store(create_run(load_task(str(task)), folder / "run")) as store:
-        options = Options(sandbox=sandbox, budget=budget or {})
+        options = Options(sandbox=sandbox, budget=budget or {}, **options or {})
         async with task_group() as tasks:
             tasks.start_soon(lifecycle.hold, store, options, front, lambda line: None, lambda: None)
             await ready.wait()

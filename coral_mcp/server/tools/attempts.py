@@ -7,7 +7,6 @@ import anyio
 from pydantic import Field, model_validator
 
 from coral_mcp import text
-from coral_mcp.analysis.leaderboard import leaderboard
 from coral_mcp.run import bench
 from coral_mcp.run.submit import Edit, submit
 from coral_mcp.server import paging
@@ -102,7 +101,7 @@ async def _submit(caller: Caller, given: Submit) -> Reply:
 
 
 async def _read(caller: Caller, given: ReadAttempt) -> Reply:
-    attempt = await caller.blocking(caller.store.attempts.named, given.attempt)
+    attempt = await caller.blocking(lambda: caller.sight().attempt(given.attempt))
     return await caller.blocking(_with_diff, caller, await _wait(caller, attempt, given.wait_seconds), given.cursor)
 
 
@@ -114,10 +113,14 @@ async def _wait(caller: Caller, attempt: Attempt, seconds: float) -> Attempt:
 
 
 def _result(caller: Caller, attempt: Attempt, hint: str = "") -> Json:
-    best = caller.store.attempts.best(attempt.task)
+    sight = caller.sight()
+    best = sight.best()
     if attempt.status == "pending":
         hint = f"{hint} It is still being graded: wait with read_attempt, and do not submit it again.".strip()
-    result = attempt.public() | {"best": best.id if best else None, "best_score": best.score if best else None}
+    result = sight.shown(attempt).public() | {
+        "best": best.id if best else None,
+        "best_score": best.score if best else None,
+    }
     return result | ({"hint": hint} if hint else {})
 
 
@@ -153,7 +156,7 @@ def _attempt_text(result: Json) -> str:
 def _leaderboard(caller: Caller, given: ReadLeaderboard) -> Reply:
     task, start = caller.store.tasks.get(caller.agent.task), paging.offset(given.cursor)
     limit = min(given.limit, 100)
-    result = leaderboard(caller.store, task, given.view, limit + 1, start)
+    result = caller.sight().leaderboard(given.view, limit + 1, start)
     rows: list[Json] = []
     room = paging.PAGE
     for row in result["attempts"][:limit]:

@@ -4,6 +4,7 @@ from pydantic import Field
 
 from coral_mcp import text
 from coral_mcp.run import notes, skills
+from coral_mcp.run.sight import Sight
 from coral_mcp.run.submit import Edit
 from coral_mcp.server import paging
 from coral_mcp.server.tools.tool import Arguments, Caller, Many, Tool, in_a_thread
@@ -102,11 +103,8 @@ def _use(caller: Caller, given: UseSkill) -> str:
 def _search(caller: Caller, given: Search) -> str:
     store = caller.store
     if not given.query.strip():
-        return _index(store, paging.offset(given.cursor))
-    lines = [
-        _hit_text(store, hit)
-        for hit in (*store.search.knowledge(given.query, 12), *store.search.attempts(given.query, 8))
-    ]
+        return _index(caller.sight(), paging.offset(given.cursor))
+    lines = [_hit_text(store, hit) for hit in caller.sight().search(given.query)]
     if not lines:
         return "Nothing matches. Try other words, or no query for a list of all notes and skills."
     heading = "Best matches first. Open them with read_note, use_skill and read_attempt."
@@ -123,13 +121,13 @@ def _hit_text(store: Store, hit: Hit) -> str:
     return f'Attempt {hit.ref} by {hit.agent} ({attempt.status}, score {text.score(attempt.score)}), "{hit.title}"'
 
 
-def _index(store: Store, start: int) -> str:
-    known, count = store.skills.latest(), store.notes.count()
+def _index(sight: Sight, start: int) -> str:
+    known, count = sight.skills(), sight.note_count()
     lines = [
         f"Skill {each.name} by {each.agent}: {text.one_line(each.description, 120)}"
         for each in known[start:][:INDEX_PAGE]
     ]
-    listed = store.notes.listed(INDEX_PAGE - len(lines), max(start - len(known), 0))
+    listed = sight.notes(INDEX_PAGE - len(lines), max(start - len(known), 0))
     lines += [f"Note {each.id} by {each.agent}: {text.one_line(each.title, 140)}" for each in listed]
     heading = f"{text.plural(len(known), 'skill')} and {text.plural(count, 'note')}, the latest notes first."
     following = start + len(lines)

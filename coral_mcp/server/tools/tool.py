@@ -15,6 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.run.lifecycle import Run
+from coral_mcp.run.sight import Sight
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 
@@ -52,6 +53,10 @@ class Caller:
     @property
     def store(self) -> Store:
         return self.run.store
+
+    def sight(self) -> Sight:
+        """Blocks, as do its methods."""
+        return Sight(self.store, self.agent)
 
     async def blocking(
         self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs

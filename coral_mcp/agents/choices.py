@@ -1,0 +1,30 @@
+"""What the operator chose for spawned agents. A run remembers it, and holds no secret in it."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from coral_mcp.store.store import Store
+
+
+class Choices(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    allow_unsandboxed: bool = False
+    auth: Literal["key", "subscription"] | None = None
+    allow_hosts: tuple[str, ...] = ()
+    """Besides those that the task allows."""
+    web: bool | None = None
+    """None leaves it to the task."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    """Of CLIs, by brand."""
+    prices: dict[str, str] = Field(default_factory=dict)
+    """By model, as typed: dollars per million tokens, `INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]]`."""
+
+
+def choices_of(store: Store) -> Choices:
+    return Choices.model_validate(store.settings.get("choices", {}))
+
+
+def revised(store: Store, changes: dict[str, Any]) -> Choices:
+    return Choices.model_validate(store.settings.get("choices", {}) | changes)

@@ -1,0 +1,101 @@
+"""The flags of the commands that hold a run."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from coral_mcp import text
+from coral_mcp.cli.params import FOLDER, SANDBOXES, Duration, Finite, json_option
+from coral_mcp.run.options import Options
+
+Command = Callable[..., None]
+AGENTS_HELP = "BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner; or a population file."
+SHARED = ("attempts", "workspaces", "notes", "skills", "messages")
+_BUDGET = ("max_attempts", "max_cost", "max_time", "target")
+_CHOICES = ("allow_unsandboxed", "auth", "allow_hosts", "web", "versions", "prices")
+
+
+def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, given: Iterable[str]) -> dict[str, str]:
+    pairs = [each.rpartition("=") for each in given]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise click.BadParameter(f"write it as {parameter.metavar}")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+run_dir_option = click.option("--run-dir", type=FOLDER, help="A new or empty folder. By default under ./coral-runs.")
+run_options = _all_of(
+    click.option("--max-attempts", type=click.IntRange(1, 10**12), help="End after this many attempts in all."),
+    click.option("--max-time", type=Duration(), help="End after this much running time in all, such as 90s or 8h."),
+    click.option("--target", type=Finite(), help="End when an attempt reaches this score."),
+    click.option("--sharing", metavar="LIST", help=f"What agents share: all, none, or some of {','.join(SHARED)}."),
+    click.option("--no-knowledge", is_flag=True, help="Take notes and skills away altogether."),
+    click.option("--sandbox", type=SANDBOXES, help="By default the first that works."),
+    click.option("--host", help="The address to listen on. By default loopback."),
+    click.option("--port", type=click.IntRange(0, 65535), help="0 picks a free one, as does the default."),
+    json_option,
+)
+agent_options = _all_of(
+    click.option("--max-cost", type=Finite(above=0), help="End once spawned agents have spent this many US dollars."),
+    click.option(
+        "--auth",
+        type=click.Choice(["key", "subscription"], case_sensitive=False),
+        help="What pays, where both a key and a login are at hand.",
+    ),
+    click.option("--allow-host", "allow_hosts", multiple=True, metavar="HOST[:PORT]", help="Let agents reach this."),
+    click.option("--web/--no-web", default=None, help="Let agents reach any public host, and search the web."),
+    click.option(
+        "--price",
+        "prices",
+        multiple=True,
+        callback=_pairs,
+        metavar="MODEL=INPUT,OUTPUT",
+        help="US dollars per million tokens, for a model whose price is unknown or differs.",
+    ),
+    click.option(
+        "--agent-version",
+        "versions",
+        multiple=True,
+        callback=_pairs,
+        metavar="BRAND=VERSION",
+        help="Install this version of a CLI instead of the tested one.",
+    ),
+    click.option(
+        "--allow-unsandboxed", is_flag=True, default=None, help="Start CLIs even where nothing confines them."
+    ),
+)
+
+
+def options_from(flags: dict[str, Any]) -> Options:
+    def given(names: Iterable[str]) -> dict[str, Any]:
+        return {name: value for name in names if (value := flags.pop(name, None)) not in (None, (), {})}
+
+    sharing = _sharing(flags.pop("sharing"), flags.pop("no_knowledge"))
+    return Options(budget=given(_BUDGET), choices=given(_CHOICES), sharing=sharing, **flags)
+
+
+def as_arguments(flags: dict[str, Any]) -> list[str]:
+    """`run_options` again, for another process."""
+    options_from(dict(flags))  # A mistake should show here, not in that process's log.
+    given = {key.replace("_", "-"): value for key, value in flags.items() if value is not None and value is not False}
+    return [f"--{key}" if value is True else f"--{key}={value}" for key, value in given.items()]
+
+
+def _sharing(listed: str | None, no_knowledge: bool) -> dict[str, bool]:
+    switches = {"knowledge": False, "messages": False} if no_knowledge else {}
+    if listed is None:
+        return switches
+    words = {word.strip().lower() for word in listed.split(",")} - {""}
+    for word in sorted(words - {"all", "none", *SHARED}):
+        advice = text.did_you_mean(word, ("all", "none", *SHARED))
+        raise click.BadParameter(f"'{text.one_line(word, 40)}' cannot be shared. {advice}", param_hint="--sharing")
+    return switches | {name: name in words or "all" in words for name in SHARED}

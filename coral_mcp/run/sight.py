@@ -1,0 +1,87 @@
+"""What one agent may see of a run. Every tool reads through this, so a sharing switch cuts all access at once."""
+
+from dataclasses import replace
+from typing import Any
+
+from coral_mcp import text
+from coral_mcp.analysis.leaderboard import leaderboard
+from coral_mcp.errors import Refused
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import SEED, Attempt, View
+from coral_mcp.store.notes import Note
+from coral_mcp.store.search import Hit
+from coral_mcp.store.skills import Skill
+from coral_mcp.store.store import Store
+
+
+class Sight:
+    def __init__(self, store: Store, agent: Agent) -> None:
+        self._store = store
+        self._agent = agent
+        self.sharing = sharing = store.settings.sharing
+        # Each is the one author to keep to, or None for all.
+        self._attempts_of = None if sharing.attempts else agent.name
+        self.notes_of = None if sharing.notes else agent.name
+        self.skills_of = None if sharing.skills else agent.name
+
+    def sees(self, attempt: Attempt) -> bool:
+        return self.sharing.attempts or attempt.agent in (self._agent.name, SEED)
+
+    def attempt(self, reference: str) -> Attempt:
+        attempt = self._store.attempts.named(reference)
+        if not self.sees(attempt):
+            raise Refused(f"Attempts are not shared in this run, and {attempt.id} is not yours. Build on your own.")
+        return attempt
+
+    def shown(self, attempt: Attempt) -> Attempt:
+        """Whether an attempt set the run's record says how peers are doing."""
+        return attempt if self.sharing.attempts else replace(attempt, record=attempt.status == "improved")
+
+    def best(self) -> Attempt | None:
+        return next(iter(self._store.attempts.view(self._agent.task, "best", 1, of=self._attempts_of)), None)
+
+    def leaderboard(self, view: View, limit: int, offset: int) -> dict[str, Any]:
+        attempts = self._store.attempts.view(self._agent.task, view, limit, offset, of=self._attempts_of)
+        return leaderboard(self._store.tasks.get(self._agent.task), map(self.shown, attempts))
+
+    def peers(self) -> list[str]:
+        sharing = self.sharing
+        if not (sharing.attempts or sharing.workspaces or sharing.notes or sharing.skills or sharing.messages):
+            return []
+        others = (each for each in self._store.agents.all() if each.name != self._agent.name)
+        return [each.name for each in others if each.state != "removed"]
+
+    def workspace_of(self, name: str) -> Agent:
+        if not self.sharing.workspaces and name.strip().lower() != self._agent.name.lower():
+            raise Refused("Workspaces are not shared in this run. You can read only your own.")
+        return self._store.agents.get(name.strip())
+
+    def need_knowledge(self) -> None:
+        if not self.sharing.knowledge:
+            raise Refused("Notes and skills are switched off in this run. Carry on without them.")
+
+    def note(self, reference: str) -> Note:
+        self.need_knowledge()
+        if self.notes_of is None:
+            return self._store.notes.named(reference)
+        if (note := self._store.notes.find(reference, self.notes_of)) is None:
+            raise Refused(f"You have no note '{text.one_line(reference, 60)}', and notes are not shared in this run.")
+        return note
+
+    def notes(self, limit: int, offset: int) -> list[Note]:
+        return self._store.notes.listed(limit, offset, of=self.notes_of) if self.sharing.knowledge else []
+
+    def note_count(self) -> int:
+        return self._store.notes.count(self.notes_of) if self.sharing.knowledge else 0
+
+    def skill(self, name: str) -> Skill:
+        self.need_knowledge()
+        return self._store.skills.named(name, self.skills_of)
+
+    def skills(self) -> list[Skill]:
+        return self._store.skills.latest(self.skills_of) if self.sharing.knowledge else []
+
+    def search(self, query: str) -> list[Hit]:
+        search = self._store.search
+        known = search.knowledge(query, 12, self.notes_of, self.skills_of) if self.sharing.knowledge else []
+        return known + search.attempts(query, 8, self._attempts_of)

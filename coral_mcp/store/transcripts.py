@@ -1,0 +1,65 @@
+"""Reads an agent's transcript, which may still be growing."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from coral_mcp.store.folder import RunFolder
+
+_BLOCK = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Line:
+    agent: str
+    time: float
+    kind: str
+    text: str
+    tool: str = ""
+    failed: bool = False
+
+
+class Tail:
+    def __init__(self, folder: RunFolder, agent: str) -> None:
+        self._file = folder.transcript(agent)
+        self._agent = agent
+        self._position = 0
+        self._inode: int | None = None
+
+    def read(self, latest: int | None = None) -> list[Line]:
+        """What was added since the last call, or only the latest entries of that."""
+        try:
+            with self._file.open("rb") as stream:
+                status = os.fstat(stream.fileno())
+                if status.st_ino != self._inode or status.st_size < self._position:  # It was rotated.
+                    self._inode, self._position = status.st_ino, 0
+                start = self._position if latest is None else self._start_of(stream, status.st_size, latest)
+                stream.seek(start)
+                whole, newline, _ = stream.read().rpartition(b"\n")
+        except FileNotFoundError:
+            return []
+        self._position = start + len(whole) + len(newline)
+        lines = [line for raw in whole.split(b"\n") if (line := self._parse(raw))]
+        return lines if latest is None else lines[max(len(lines) - latest, 0) :]
+
+    def _start_of(self, stream: BinaryIO, end: int, count: int) -> int:
+        """Far enough back for `count` whole lines. The part of a line before them does not parse."""
+        while end > self._position and count >= 0:
+            start = max(end - _BLOCK, self._position)
+            stream.seek(start)
+            count -= stream.read(end - start).count(b"\n")
+            end = start
+        return end
+
+    def _parse(self, raw: bytes) -> Line | None:
+        try:
+            found = json.loads(raw)
+            return Line(
+                self._agent,
+                *(found[key] for key in ("time", "kind", "text")),
+                found.get("tool", ""),
+                found.get("failed", False),
+            )
+        except (ValueError, LookupError, TypeError):  # Cut short by a kill.
+            return None

@@ -1,0 +1,66 @@
+import json
+
+import httpx2
+import pytest
+
+from coral_mcp.agents.transcript import Entry, Transcript
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.transcripts import Tail
+from tests.support.live import connect
+from tests.support.runs import coral, started, write_task
+
+
+@pytest.mark.anyio
+async def test_say_reaches_one_agent_or_all_by_result_or_by_hook_and_only_once(tmp_path):
+    write_task(tmp_path / "task")
+    with started("serve", "task", "--sandbox", "process", "--sharing", "none", cwd=tmp_path) as server:
+        async with connect(**server.invite("ann")) as ann, httpx2.AsyncClient(trust_env=False) as http:
+            bob = {"Authorization": f"Bearer {server.invite('bob')['token']}"}
+            assert coral("say", "ann", "Try a/b tests", cwd=tmp_path).stdout == "Sent to ann.\n"
+            coral("say", server.folder, "For ${ALL}", cwd=tmp_path)
+            assert [each["text"] for each in (await ann.data("read_leaderboard"))["notices"]] == [
+                "Try a/b tests",
+                "For ${ALL}",
+            ]
+            hook = server.url.replace("/mcp", "/notices")
+            assert (await http.post(hook)).status_code == 401
+            assert [(await http.post(hook, headers=bob)).text for _ in range(2)] == [
+                "[message: operator]\nFor ${ALL}",
+                "",
+            ]
+            assert "Did you mean 'bob'?" in coral("say", "--to", "bobb", "Hello", cwd=tmp_path, check=False).stderr
+
+
+def test_logs_follows_every_agent_until_the_run_stops(tmp_path):
+    write_task(tmp_path / "task", seed={"solution.py": "RATE = 0.5\nrun = lambda: RATE\n"})
+    with started("run", "task", "--agents", "tuner:2", "--sandbox", "process", cwd=tmp_path) as server:
+        server.wait_for("started")
+        with started("logs", "-f", cwd=tmp_path) as logs:
+            logs.wait_for("tuner-1 says:")
+            logs.wait_for("tuner-2 says:")
+            coral("stop", cwd=tmp_path)
+            assert logs.process.wait(30) == 0
+    Transcript(RunFolder(server.folder).transcript("tuner-1"), "token").add(
+        [Entry("tool_call", "\x1b[2J\nfake", "Bash")]
+    )
+    assert coral("logs", "-n", 1, cwd=tmp_path).stdout.endswith(" tuner-1 calls Bash: \\x1b[2J\n    fake\n")
+    lines = coral("logs", "tuner-2", "--json", cwd=tmp_path).stdout.splitlines()
+    assert {json.loads(line)["agent"] for line in lines} == {"tuner-2"}
+
+
+def test_a_tail_gives_each_whole_line_once_across_a_cut_line_and_a_rotation(tmp_path):
+    folder = RunFolder(tmp_path)
+    file, tail = folder.transcript("ann"), Tail(folder, "ann")
+    transcript = Transcript(file, "token")
+    assert tail.read() == []
+    transcript.add([Entry("text", f"{count} {'x' * 9000}") for count in range(100)])
+    assert [line.text.split()[0] for line in tail.read(2)] == ["98", "99"]
+    with file.open("a") as stream:
+        stream.write('{"time": 1, "kind": "text", ')
+        stream.flush()
+        assert tail.read() == []
+        stream.write('"text": "late"}\n')
+    assert [line.text for line in tail.read()] == ["late"]
+    file.rename(f"{file}.1")
+    transcript.add([Entry("text", "new")])
+    assert [line.text for line in tail.read()] == ["new"]
