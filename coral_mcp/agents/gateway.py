@@ -14,6 +14,7 @@ from anyio.abc import ByteStream
 
 from coral_mcp import text
 from coral_mcp.agents.credentials import Credential
+from coral_mcp.agents.traffic import ModelReply, Traffic
 from coral_mcp.agents.tunnel import HUNG_UP
 
 MAX_REQUEST = 32 << 20
@@ -45,7 +46,8 @@ class Refusal(Exception):
 class Gateway:
     """One for each agent. It takes one request per connection, so a hang-up always means 'stop this reply'."""
 
-    def __init__(self, credential: Credential, client: httpx2.AsyncClient) -> None:
+    def __init__(self, credential: Credential, client: httpx2.AsyncClient, traffic: Traffic | None = None) -> None:
+        self._traffic = traffic or Traffic()
         self.placeholder = f"coral-placeholder-{secrets.token_hex(16)}"
         """What the sandbox holds in place of the key. Without a network namespace others can reach the listener."""
         self._credential = credential
@@ -79,13 +81,15 @@ class Gateway:
         async with anyio.create_task_group() as group:
             group.start_soon(exchange.cancel_on_hang_up, group.cancel_scope)
             try:
-                await self._forward(request, exchange)
+                with self._traffic.request():
+                    await self._forward(request, exchange)
             except httpx2.HTTPError as error:
                 failure = text.one_line(str(error)) or type(error).__name__
             except HUNG_UP:
                 pass
             group.cancel_scope.cancel()
         if failure:
+            self._traffic.report(ModelReply(502, error=failure))
             advice = f"Check the network, and {self._credential.spec.url_variable} on the host."
             raise Refusal(502, f"Cannot reach {self._credential.origin} ({failure}). {advice}")
 
@@ -96,6 +100,8 @@ class Gateway:
         headers = [*request.headers, (self._header, (credential.spec.prefix + credential.key).encode())]
         async with self._client.stream("POST", url, headers=headers, content=request.body) as reply:
             returned = [(name, self._without_key(value)) for name, value in self._passed_on(reply.headers.raw)]
+            if reply.is_success:
+                self._traffic.report(ModelReply(reply.status_code))
             await exchange.begin(reply.status_code, returned)
             async for data in reply.aiter_bytes() if reply.is_success else self._error_body(reply):
                 await exchange.send(h11.Data(data))
@@ -106,7 +112,9 @@ class Gateway:
         body = b""
         async for data in reply.aiter_bytes():
             body = body + data if len(body) < _MAX_ERROR else body
-        yield self._without_key(body)
+        body = self._without_key(body)
+        self._traffic.report(ModelReply(reply.status_code, error=body[:2000].decode(errors="replace")))
+        yield body
 
     def _without_key(self, data: bytes) -> bytes:
         key = self._credential.key.encode()

@@ -74,7 +74,7 @@ class Minder:
         """A sandbox lasts until something fails, so that background jobs outlive an interrupt or a clean exit."""
         while not self._done:
             try:
-                async with open_station(self._site, self._name, self._kit, self._prepared.resources) as station:
+                async with open_station(self._site, self._name, self._kit) as station:
                     ending = await self._turns(station)
             except SandboxError as error:
                 ending = Ending("failed", f"could not start: {text.one_line(str(error), 300)}")
