@@ -46,6 +46,7 @@ skills: .claude/skills
 events: claude
 
 credential:
+  wire: anthropic
   key_variable: ANTHROPIC_API_KEY
   url_variable: ANTHROPIC_BASE_URL
   default_url: https://api.anthropic.com

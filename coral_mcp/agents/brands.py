@@ -32,6 +32,8 @@ Variable = Annotated[Text, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 class CredentialSpec(Settings):
     """Where the host keeps a model's key, and the only requests that the gateway adds it to."""
 
+    wire: Literal["anthropic", "openai", "gemini"] = "openai"
+    """The form of requests and replies. `openai` covers both Responses and Chat Completions."""
     key_variable: Variable
     url_variable: Variable
     default_url: Text
@@ -40,6 +42,14 @@ class CredentialSpec(Settings):
     """What comes before the key in the header, such as `Bearer `."""
     paths: Texts
     """Below the base URL. A `*` stands for any part of one segment."""
+
+
+class Phrases(Settings):
+    """What a CLI's errors hold, in any case, when they mean each of these."""
+
+    context_full: Texts = ()
+    usage_limit: Texts = ()
+    bad_key: Texts = ()
 
 
 class Brand(Settings):
@@ -60,6 +70,10 @@ class Brand(Settings):
     resume: tuple[Template, ...] = ()
     lost_conversation: Text | None = None
     """What the CLI prints when it cannot find the conversation to resume."""
+    phrases: Phrases = Phrases()
+    hook: bool = False
+    """Its `files` set up a post-tool hook, which fetches notices."""
+    default_model: Text | None = None
     interrupt: Literal["SIGTERM", "SIGINT"] = "SIGTERM"
     finished_codes: tuple[int, ...] = ()
     """Exit codes that mean its work is done. After any other exit it is resumed."""

@@ -19,6 +19,16 @@ class Credential:
     spec: CredentialSpec
     url: httpx2.URL
     key: str = field(repr=False)
+    """Empty for an endpoint that takes none."""
+    subscription: bool = False
+    metered: bool = True
+    """Whether its traffic passes the gateway. If not, it is a login inside the sandbox, and needs no gateway."""
+    hosts: tuple[str, ...] = ()
+    """Those that a login inside the sandbox must reach through the egress proxy."""
+
+    async def headers(self) -> dict[str, str]:
+        """Ask for each request, since a login is renewed as it runs out. Raises `CoralError` if that fails."""
+        return {self.spec.header.lower(): self.spec.prefix + self.key} if self.key else {}
 
     @property
     def origin(self) -> str:

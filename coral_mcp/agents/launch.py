@@ -27,6 +27,8 @@ class Surroundings:
     mcp_url: str
     model_url: str = ""
     model_key: str = ""
+    proxy_url: str = ""
+    """The egress proxy."""
 
 
 def write_prompt(brand: Brand, agent: Agent, cause: Cause, notices: Sequence[Notice], brief: str | None) -> str:
@@ -45,6 +47,7 @@ def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, br
     if brand.instructions and brief is not None:
         files[brand.instructions] = brief
     env = {name: templates.render(value, values) for name, value in brand.env.items()}
+    env |= _proxy_variables(where.proxy_url)
     return Launch(
         argv=[brand.command or "", *filter(None, (templates.render(each, values) for each in arguments))],
         guest=brand.guest,
@@ -53,3 +56,8 @@ def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, br
         folders=[f"{where.home}/{brand.skills}"] if brand.skills else [],
         files={f"{where.home}/{path}": content for path, content in files.items()},
     )
+
+
+def _proxy_variables(url: str) -> dict[str, str]:
+    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "127.0.0.1,localhost,::1"}
+    return variables | {name.upper(): value for name, value in variables.items()} if url else {}

@@ -18,7 +18,12 @@ class Member:
     brand: str
     """The brand's name."""
     model: str | None = None
-    """None leaves the choice to the CLI."""
+    """None only for a brand that has no default model."""
+    persona: str = ""
+    options: str = ""
+    """As JSON, and stored as it is."""
+    name: str | None = None
+    """None leaves it to the run."""
 
 
 def parse_agents(written: str) -> list[Member]:

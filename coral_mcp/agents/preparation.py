@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from anyio import to_thread
 
 from coral_mcp.agents.brands import Brand, load_brand
+from coral_mcp.agents.choices import Choices
 from coral_mcp.agents.credentials import Credential, find_credential
 from coral_mcp.agents.population import Member
 from coral_mcp.errors import CoralError
@@ -32,18 +33,23 @@ class Prepared:
 
 
 async def prepare(
-    backend: Backend, spec: TaskSpec, members: Sequence[Member], progress: Progress, *, allow_unsandboxed: bool
+    backend: Backend, spec: TaskSpec, members: Sequence[Member], progress: Progress, choices: Choices
 ) -> Prepared:
     brands = {member.brand: await to_thread.run_sync(load_brand, member.brand) for member in members}
     credentials = {name: await _credential(name, brand) for name, brand in brands.items()}
     banner = [_credential_line(name, credential) for name, credential in credentials.items()]
-    banner += _check_isolation(backend, brands, allow_unsandboxed)
+    banner += _check_isolation(backend, brands, choices.allow_unsandboxed)
     kits = {
         name: Kit(brand, await backend.prepare(Recipe(spec.requirements, brand.programs), progress), credentials[name])
         for name, brand in brands.items()
     }
     resources = Resources(spec.limits.memory, spec.limits.disk, spec.limits.processes)
     return Prepared(kits, resources, spec.interrupt_after, banner)
+
+
+async def prepare_kit(backend: Backend, spec: TaskSpec, brand_name: str, choices: Choices, progress: Progress) -> Kit:
+    """For an agent that is added while the run goes on."""
+    return (await prepare(backend, spec, [Member(brand_name)], progress, choices)).kits[brand_name]
 
 
 async def _credential(name: str, brand: Brand) -> Credential | None:

@@ -16,12 +16,30 @@ Kind = Literal["prompt", "conversation", "text", "thinking", "tool_call", "tool_
 
 
 @dataclass(frozen=True)
+class Usage:
+    """A CLI's own account of what it used. The four counts of tokens do not overlap."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cost: float | None = None
+    """In US dollars."""
+    cumulative: bool = False
+    """The figures cover the whole conversation, resumes included, and not just what followed the last ones."""
+
+
+@dataclass(frozen=True)
 class Entry:
     kind: Kind
     text: str
     """For `conversation`, the CLI's own id. For `tool_call`, the arguments as JSON."""
     tool: str = ""
     failed: bool = False
+    status: int | None = None
+    """On an `error`: the HTTP status of a failed model request, where the CLI shows it."""
+    usage: Usage | None = None
+    """On a `status` entry."""
 
 
 class Transcript:

@@ -79,9 +79,7 @@ async def _work(store: Store, options: Options, listener: socket.socket, front: 
     sandbox = options.sandbox or await in_thread(store.settings.get, "sandbox", "auto")
     async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
         await in_thread(_remember, store, options)
-        prepared = await supervisor.prepare(
-            backend, task.spec, wanted, progress, allow_unsandboxed=choices_of(store).allow_unsandboxed
-        )
+        prepared = await supervisor.prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store))
         tasks.start_soon(Queue(store, await bench.harness_for(store, backend, task, progress), due.after_grade).run)
         await _grade_seed(store, task.seed, progress)
         await in_thread(members.enlist, store, wanted)

@@ -29,6 +29,9 @@ class Agent:
     conversation: str | None
     created: float
     connected: float | None
+    persona: str = ""
+    options: str = ""
+    """From a population file, as JSON."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from coral_mcp.agents.choices import Choices
 from coral_mcp.agents.population import parse_agents
 from coral_mcp.agents.supervisor import prepare
 from coral_mcp.errors import CoralError
@@ -36,7 +37,7 @@ def host(monkeypatch):
 
 
 async def prepared(backend, agents, allow=False):
-    return await prepare(backend, SPEC, parse_agents(agents), print, allow_unsandboxed=allow)
+    return await prepare(backend, SPEC, parse_agents(agents), print, Choices(allow_unsandboxed=allow))
 
 
 async def test_the_banner_names_each_credential_and_shows_no_secret():
