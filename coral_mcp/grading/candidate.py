@@ -3,10 +3,12 @@
 import builtins
 from collections.abc import Iterator
 
+import anyio
+
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
-from coral_mcp.grading.guests import Allowance, Guest
+from coral_mcp.grading.guests import START_SECONDS, Allowance, Guest
 from coral_mcp.grading.outcome import Ended
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
@@ -47,13 +49,14 @@ class Candidate:
         batches = _batches(snapshots, self._files)
         try:
             while batch := await in_thread(next, batches, None):
-                await self._guest.send(*batch)
-                reply, detail = await self._guest.receive()
+                with anyio.fail_after(START_SECONDS):
+                    await self._guest.send(*batch)
+                    reply, detail = await self._guest.receive()
                 if reply.get("limit") in ("disk", "memory"):
                     raise self._do_not_fit(reply["limit"])
                 if reply.get("op") != "done":
                     raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
-        except (Closed, Garbled):
+        except (Closed, Garbled, TimeoutError):
             # Running out of memory leaves no reply. A file is held while it arrives, and scratch space can be memory.
             if 2 * sum(entry.size for entry in self._files.values()) + BATCH_BYTES > self._spec.limits.memory:
                 raise self._do_not_fit("memory") from None

@@ -1,6 +1,8 @@
 """Grades pending attempts. The queue is their rows, so whatever a crash interrupts is simply still pending."""
 
+import logging
 import os
+import sqlite3
 from collections import Counter
 from contextlib import AsyncExitStack
 
@@ -15,6 +17,8 @@ from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 
 RETRY_PAUSES = (0, 0.5, 3)
+RECORD_PAUSE = 2
+_log = logging.getLogger(__name__)
 
 
 class Queue:
@@ -43,10 +47,19 @@ class Queue:
                 if outcome.failure:  # Whatever went wrong must be over before anyone is told.
                     await sandboxes.aclose()
                 gaps = [gap.text for gap in self._harness.backend.gaps]
-                await in_thread(record, self._store, attempt.number, outcome, gaps, self._on_grade)
+                await self._record(attempt, outcome, gaps)
             finally:
                 del self._running[attempt.number]
                 self._store.changes.announce(["queue"])
+
+    async def _record(self, attempt: Attempt, outcome: Outcome, gaps: list[str]) -> None:
+        """A full disk or a held lock may pass, and the grade is worth keeping until then."""
+        while True:
+            try:
+                return await in_thread(record, self._store, attempt.number, outcome, gaps, self._on_grade)
+            except sqlite3.OperationalError as error:
+                _log.warning("Cannot record the grade of %s yet: %s", attempt.id, error)
+                await anyio.sleep(RECORD_PAUSE)
 
     async def _slot(self) -> None:
         while True:

@@ -147,7 +147,11 @@ class LiveFolder:
         is_folder = item.is_dir(follow_symlinks=False)
         if path in self._hidden or self._ignore.skips(path, is_folder, listing.rules):
             return
-        if not paths.plain_name(item.name) or path.count("/") >= paths.MAX_DEPTH or len(path) > paths.MAX_PATH:
+        if (
+            not paths.plain_name(item.name)
+            or path.count("/") >= paths.MAX_DEPTH
+            or len(os.fsencode(path)) > paths.MAX_PATH
+        ):
             listing.left_out.append(f"{text.one_line(path, 80)} (its path is unprintable, too long or too deep)")
         elif is_folder:
             with descend(folder, [item.name]) as inner:

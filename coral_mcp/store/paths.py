@@ -19,8 +19,8 @@ def clean_path(path: str) -> str:
     shown = text.one_line(path, 100)
     if path.startswith("/") or ".." in parts:
         raise Refused(f"The path '{shown}' leaves its folder. Use a relative path with no '..', such as src/main.py.")
-    if len(parts) > MAX_DEPTH or len(path) > MAX_PATH:
-        raise Refused(f"The path '{shown}' is past the limit of {MAX_DEPTH} levels and {MAX_PATH:,} characters.")
+    if len(parts) > MAX_DEPTH or len(path.encode(errors="replace")) > MAX_PATH:
+        raise Refused(f"The path '{shown}' is past the limit of {MAX_DEPTH} levels and {MAX_PATH:,} bytes.")
     if not parts or not all(map(plain_name, parts)):
         raise Refused(f"'{shown}' cannot name a file. Use printable names of up to 255 bytes, other than .git.")
     return "/".join(parts)

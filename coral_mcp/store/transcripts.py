@@ -55,11 +55,7 @@ class Tail:
     def _parse(self, raw: bytes) -> Line | None:
         try:
             found = json.loads(raw)
-            return Line(
-                self._agent,
-                *(found[key] for key in ("time", "kind", "text")),
-                found.get("tool", ""),
-                found.get("failed", False),
-            )
+            extras = {key: found[key] for key in ("tool", "failed") if key in found}
+            return Line(self._agent, found["time"], found["kind"], found["text"], **extras)
         except (ValueError, LookupError, TypeError):  # Cut short by a kill.
             return None

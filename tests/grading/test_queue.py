@@ -148,3 +148,13 @@ async def test_status_is_against_the_better_of_the_parent_and_my_own_best(tmp_pa
         assert [row["id"] for row in ranks["best"]] == ["a1", "a7", "a5", "a4", "a6", "a0", "a3"]
         assert [row["id"] for row in ranks["agents"]] == ["a1", "a7", "a0"]
         assert [row["id"] for row in ranks["pareto"]] == ["a1"]
+
+
+async def test_a_grade_that_cannot_be_written_yet_is_kept_until_it_can(tmp_path, caplog):
+    async with live_run(tmp_path) as live:
+        ann = await live.join("ann")
+        live.store.db.execute("ALTER TABLE attempt_details RENAME TO out_of_reach")
+        await ann.score(2, wait_seconds=0)
+        await anyio.to_thread.run_sync(eventually, lambda: "Cannot record the grade of a1" in caplog.text)
+        live.store.db.execute("ALTER TABLE out_of_reach RENAME TO attempt_details")
+        assert (await ann.data("read_attempt", attempt="a1"))["score"] == 2
