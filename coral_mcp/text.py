@@ -60,5 +60,10 @@ def score(value: float | None) -> str:
     return "none" if value is None else repr(value).removesuffix(".0")
 
 
+def dollars(amount: float) -> str:
+    """Small amounts keep enough digits not to look free."""
+    return f"${amount:.4f}" if 0 < amount < 0.1 and round(amount, 2) != amount else f"${amount:,.2f}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

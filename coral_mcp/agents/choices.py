@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from coral_mcp.agents.hosts import parse_pattern
+from coral_mcp.agents.prices import parse_price
 from coral_mcp.store.store import Store
 
 
@@ -27,4 +29,10 @@ def choices_of(store: Store) -> Choices:
 
 
 def revised(store: Store, changes: dict[str, Any]) -> Choices:
-    return Choices.model_validate(store.settings.get("choices", {}) | changes)
+    """Refuses a bad host or price, which would otherwise be remembered."""
+    choices = Choices.model_validate(store.settings.get("choices", {}) | changes)
+    for host in choices.allow_hosts:
+        parse_pattern(host)
+    for model, price in choices.prices.items():
+        parse_price(model, price)
+    return choices

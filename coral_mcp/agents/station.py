@@ -8,9 +8,14 @@ from pathlib import Path
 
 from anyio import to_thread
 
+from coral_mcp.agents.choices import choices_of
+from coral_mcp.agents.credentials import Credential
+from coral_mcp.agents.egress import Egress, reach_of
 from coral_mcp.agents.gateway import Gateway
 from coral_mcp.agents.launch import Surroundings
+from coral_mcp.agents.meter import Meter
 from coral_mcp.agents.preparation import Kit
+from coral_mcp.agents.prices import Prices
 from coral_mcp.agents.relay import Relay
 from coral_mcp.agents.site import Site
 from coral_mcp.agents.traffic import Traffic
@@ -32,12 +37,15 @@ async def open_station(site: Site, name: str, kit: Kit) -> AsyncIterator[Station
     """Raises `SandboxError` if it does not come up."""
     home, workspace = await to_thread.run_sync(_folders, site.store, name)
     task, traffic = await to_thread.run_sync(site.store.tasks.first), Traffic()
+    reach, credential = await to_thread.run_sync(reach_of, site.store), kit.credential
+    egress = Egress(reach.plus(credential.hosts if credential else ()), partial(site.store.refusals.add, name))
     async with AsyncExitStack() as stack:
-        services: dict[str, Service] = {"mcp": partial(pipe_to, site.mcp_address)}
+        services: dict[str, Service] = {"mcp": partial(pipe_to, site.mcp_address), "proxy": egress.serve}
         placeholder = ""
-        if kit.credential:
-            client = await stack.enter_async_context(await to_thread.run_sync(kit.credential.client))
-            gateway = Gateway(kit.credential, client, traffic)
+        if credential and credential.metered:
+            client = await stack.enter_async_context(await to_thread.run_sync(credential.client))
+            meter = await to_thread.run_sync(_meter, site.store, name, credential, reach.web)
+            gateway = Gateway(credential, client, traffic, meter)
             services["model"], placeholder = gateway.serve, gateway.placeholder
         spec = sandbox_spec(task.spec, "agent", kit.environment)
         spec = replace(spec, writable=(home, workspace), listeners=len(services))
@@ -45,10 +53,15 @@ async def open_station(site: Site, name: str, kit: Kit) -> AsyncIterator[Station
         relay = await stack.enter_async_context(Relay.over(sandbox, list(services.values())))
         if not relay.lost:
             urls = {service: f"http://127.0.0.1:{port}" for service, port in zip(services, relay.ports, strict=True)}
-            addresses = (f"{urls['mcp']}/mcp", urls.get("model", ""), placeholder)
+            addresses = (f"{urls['mcp']}/mcp", urls.get("model", ""), placeholder, urls["proxy"])
             yield Station(relay, Surroundings(str(home), str(workspace), relay.scratch, *addresses), traffic)
             return
     raise SandboxError(relay.lost)
+
+
+def _meter(store: Store, name: str, credential: Credential, web: bool) -> Meter:
+    prices = Prices(choices_of(store).prices, str(credential.url))
+    return Meter(store, store.agents.get(name), credential.spec.wire, prices, web=web)
 
 
 def _folders(store: Store, name: str) -> tuple[Path, Path]:

@@ -72,14 +72,19 @@ class Tunnel(ByteStream):
 
 
 async def pipe_to(address: tuple[str, int], client: ByteStream) -> None:
-    """Pass bytes both ways until either side hangs up."""
     with suppress(OSError):
-        async with await anyio.connect_tcp(*address) as server, anyio.create_task_group() as group:
-            group.start_soon(_copy, client, server, group.cancel_scope)
-            group.start_soon(_copy, server, client, group.cancel_scope)
+        async with await anyio.connect_tcp(*address) as server:
+            await splice(client, server)
 
 
-async def _copy(source: ByteStream, target: ByteStream, both: anyio.CancelScope) -> None:
+async def splice(client: ByteStream, server: ByteStream) -> None:
+    """Pass bytes both ways until either side hangs up."""
+    async with anyio.create_task_group() as group:
+        group.start_soon(copy, client, server, group.cancel_scope)
+        group.start_soon(copy, server, client, group.cancel_scope)
+
+
+async def copy(source: ByteStream, target: ByteStream, both: anyio.CancelScope) -> None:
     with suppress(*HUNG_UP):
         async for data in source:
             await target.send(data)

@@ -3,8 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from coral_mcp.analysis.spend import spend_by_brand, spend_of
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.spend import Subtotal
 from coral_mcp.store.store import Store
 
 _STATES_THAT_OUTLAST_THE_SERVER = ("outside", "parked", "finished", "removed")
@@ -17,6 +19,7 @@ def status(store: Store) -> dict[str, Any]:
     if not live and state != "stopped":
         state, reason = "stopped", "the server ended abruptly"
     best, counts = store.attempts.best(task.name), store.attempts.count_by_agent()
+    spent = store.spend.subtotals(in_flight=not live)
     return {
         "run": str(store.folder.path),
         "task": task.name,
@@ -32,9 +35,11 @@ def status(store: Store) -> dict[str, Any]:
         "pending": len(store.attempts.pending()),
         "notes": store.notes.count(),
         "skills": len(store.skills.latest()),
+        "spend": spend_of(spent) | {"brands": spend_by_brand(spent), "caveats": settings.get("cost_caveats", [])},
         "seed_score": store.attempts.get(task.seed).score,
         "best": best.public() if best else None,
-        "agents": [_agent(store, agent, counts.get(agent.name, 0), live) for agent in store.agents.all()],
+        "agents": [_agent(store, agent, counts.get(agent.name, 0), spent, live) for agent in store.agents.all()],
+        "refusals": [asdict(refusal) for refusal in store.refusals.all()],
         "messages": [asdict(message) for message in store.notices.messages_to("operator", 10)],
     }
 
@@ -45,7 +50,7 @@ def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
     return attempt.public() | {"gaps": list(attempt.gaps), **times, **asdict(store.attempts.details(attempt.number))}
 
 
-def _agent(store: Store, agent: Agent, attempts: int, live: bool) -> dict[str, Any]:
+def _agent(store: Store, agent: Agent, attempts: int, spent: list[Subtotal], live: bool) -> dict[str, Any]:
     best = store.attempts.best(agent.task, agent.name)
     current = live or agent.state in _STATES_THAT_OUTLAST_THE_SERVER
     return {
@@ -57,5 +62,6 @@ def _agent(store: Store, agent: Agent, attempts: int, live: bool) -> dict[str, A
         "connected": agent.connected is not None,
         "attempts": attempts,
         "best": best.score if best else None,
+        "spend": spend_of(part for part in spent if part.agent == agent.name),
         "workspace": str(store.agents.workspace(agent).path),
     }

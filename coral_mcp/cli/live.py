@@ -18,7 +18,14 @@ from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.store.events import Event
 from coral_mcp.store.store import Store
 
-_STYLES = {"record": "bold green", "warning": "yellow", "message": "cyan", "note": "blue", "skill": "blue"}
+_STYLES = {
+    "record": "bold green",
+    "warning": "yellow",
+    "refusal": "yellow",
+    "message": "cyan",
+    "note": "blue",
+    "skill": "blue",
+}
 _BETWEEN_REDRAWS = 0.1
 _CLOCK_TICK = 5
 
@@ -57,6 +64,8 @@ class _View:
             table.add_row(*(Text(text.one_line(cell, 80)) for cell in row))
         head = Text(f"\n{found['state'].title()}: {output.progress_of(found)}. Ctrl-C stops.\n")
         head.append(f"Best {output.best_of(found)}", "bold")
+        for label, line in output.spend_fields(found)[:1]:
+            head.append(f"\n{label} {line}")
         return Group(head, table) if found["agents"] else Group(head)
 
 

@@ -10,6 +10,8 @@ import click
 
 from coral_mcp import text
 
+_MAX_REFUSALS = 5
+
 
 def say(line: str = "") -> None:
     click.echo(text.printable(line))
@@ -80,7 +82,41 @@ def best_of(status: Mapping[str, Any]) -> str:
     return f"{text.score(best['score'])}, {best['id']} by {best['agent']} (seed {text.score(status['seed_score'])})"
 
 
-AGENT_COLUMNS = ("Agent", "Brand", "Attempts", "Best", "State")
+def spend_fields(status: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """None for a run in which nothing is paid for."""
+    spend, cap = status["spend"], status["budget"]["max_cost"]
+    if not (spend["requests"] or cap or spend["caveats"]):
+        return []
+    line = _cost(spend) + (f" of {text.dollars(cap)}" if cap else "") + f", {_tokens(spend)} tokens"
+    line += ", with estimates" if spend["estimated"] else ""
+    line += f"; no price for {text.one_line(', '.join(spend['unpriced']))}" if spend["unpriced"] else ""
+    brands = [f"{name} {_cost(each)}, {_tokens(each)} tokens" for name, each in spend["brands"].items()]
+    return [("Spend", line), *(("", more) for more in (*(brands if len(brands) > 1 else ()), *spend["caveats"]))]
+
+
+def refusal_fields(status: Mapping[str, Any]) -> list[tuple[str, str]]:
+    lines = [
+        f"{each['agent']}: {each['target']}, {text.plural(each['count'], 'time')}. {each['reason']}"
+        for each in status["refusals"]
+    ]
+    more = [f"and {len(lines) - _MAX_REFUSALS} more, which --json lists"] if len(lines) > _MAX_REFUSALS else []
+    return [("Refused", line) for line in (*lines[:_MAX_REFUSALS], *more)]
+
+
+def _cost(spend: Mapping[str, Any]) -> str:
+    if spend["cost"] is None:
+        return "unknown"
+    return ("~" if spend["estimated"] else "") + text.dollars(spend["cost"]) + ("+" if spend["unpriced"] else "")
+
+
+def _tokens(spend: Mapping[str, Any]) -> str:
+    total = sum(count for kind, count in spend["tokens"].items() if kind != "reasoning")
+    if total < 10_000:
+        return f"{total:,}"
+    return f"{total / 1e3:.0f}k" if total < 999_500 else f"{total / 1e6:,.1f}M"
+
+
+AGENT_COLUMNS = ("Agent", "Brand", "Attempts", "Best", "Tokens", "Cost", "State")
 
 
 def agent_rows(status: Mapping[str, Any]) -> list[list[str]]:
@@ -90,6 +126,8 @@ def agent_rows(status: Mapping[str, Any]) -> list[list[str]]:
             "/".join(filter(None, (agent["brand"], agent["model"]))),
             str(agent["attempts"]),
             text.score(agent["best"]),
+            _tokens(agent["spend"]) if agent["spend"]["requests"] else "",
+            _cost(agent["spend"]) if agent["spend"]["requests"] else "",
             ": ".join(filter(None, (agent["state"], agent["reason"]))),
         ]
         for agent in status["agents"]

@@ -29,7 +29,8 @@ def status(run: Path | None, as_json: bool) -> None:
     fields += [("State", ": ".join(filter(None, (found["state"], found["reason"]))))]
     fields += [("Server", found["url"])] if found["state"] != "stopped" else []
     fields += [("Sandbox", found["sandbox"] or "not chosen yet"), *(("Not kept", gap) for gap in found["gaps"])]
-    output.say_fields([*fields, ("Progress", output.progress_of(found)), ("Best", output.best_of(found))])
+    fields += [("Progress", output.progress_of(found)), ("Best", output.best_of(found))]
+    output.say_fields([*fields, *output.spend_fields(found), *output.refusal_fields(found)])
     if found["agents"]:
         output.say()
         output.say_table(output.AGENT_COLUMNS, output.agent_rows(found))

@@ -31,6 +31,9 @@ def what_is_left(store: Store) -> str:
         )
     if budget.max_time is not None:
         parts.append(f"{text.duration(max(_seconds_left(store), 0))} left")
+    if budget.max_cost is not None:
+        left = text.dollars(max(budget.max_cost - store.spend.total(), 0))
+        parts.append(f"{left} of {text.dollars(budget.max_cost)} left for model use, shared by all agents")
     if budget.target is not None:
         parts.append(f"the run ends at a score of {text.score(budget.target)}")
     return "; ".join(parts) or "no limit is set"
@@ -54,7 +57,7 @@ def finish_if_spent(store: Store) -> None:
 
 
 async def until_over(store: Store) -> None:
-    with store.changes.watch("run", "attempts") as watch:
+    with store.changes.watch("run", "attempts", "spend") as watch:
         while (seconds := await in_thread(_look, store)) is not None:
             with anyio.move_on_after(seconds):
                 await watch.changed()
@@ -75,7 +78,16 @@ def _reached(store: Store) -> str | None:
         best = store.attempts.best(task.name)
         if best and best.score is not None and task.direction.reaches(best.score, target):
             return "the target is reached"
-    return "the time is up" if _seconds_left(store) <= 0 else None
+    return "the time is up" if _seconds_left(store) <= 0 else _cost_reached(store)
+
+
+def _cost_reached(store: Store) -> str | None:
+    limit = store.settings.budget.max_cost
+    if limit is None:
+        return None
+    if store.spend.has_unpriced():
+        return "a model's price is unknown, so --max-cost cannot hold; give it with --price"
+    return "the cost budget is spent" if store.spend.total() >= limit else None
 
 
 def _attempts_left(store: Store) -> float:

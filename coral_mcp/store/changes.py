@@ -28,7 +28,7 @@ class Watch:
 
 
 class Changes:
-    """Topics are `run`, `agents`, `attempts`, `knowledge`, `heartbeats`, `events`, and `notices:NAME` per agent."""
+    """Topics are `run`, `agents`, `attempts`, `knowledge`, `heartbeats`, `events`, `spend` and `notices:NAME`."""
 
     def __init__(self) -> None:
         self._watches: set[Watch] = set()

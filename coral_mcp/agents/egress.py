@@ -1,0 +1,114 @@
+"""The HTTP proxy that is an agent's only way to hosts other than the server and its model."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+
+from coral_mcp import text
+from coral_mcp.agents import dialler
+from coral_mcp.agents.choices import choices_of
+from coral_mcp.agents.exchange import Exchange, Headers, Rejection
+from coral_mcp.agents.hosts import Address, Reach, Target, parse_target
+from coral_mcp.agents.tunnel import HUNG_UP, copy, splice
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.errors import CoralError
+from coral_mcp.store.store import Store
+
+CONNECT_SECONDS = 45
+_URL = re.compile(r"(?i:http)://(?P<authority>[^/?#]+)(?P<rest>[/?].*)?")
+_PER_HOP = frozenset(b"host connection keep-alive upgrade te proxy-authorization proxy-connection".split())
+
+
+def reach_of(store: Store) -> Reach:
+    """What the task and the operator opened to every spawned agent."""
+    network, choices = store.tasks.first().spec.network, choices_of(store)
+    return Reach(web=network.web if choices.web is None else choices.web).plus((*network.allow, *choices.allow_hosts))
+
+
+class Egress:
+    """`log` takes the target and the reason of a refusal, and may block."""
+
+    def __init__(
+        self, reach: Reach, log: Callable[[str, str], None], resolve: dialler.Resolver = dialler.resolve
+    ) -> None:
+        self._reach = reach
+        self._log = log
+        self._resolve = resolve
+
+    async def serve(self, stream: ByteStream) -> None:
+        exchange = Exchange(stream)
+        with suppress(*HUNG_UP):
+            try:
+                head = await exchange.head()
+                await (self._tunnel if head.method == b"CONNECT" else self._pass_on)(head, exchange, stream)
+            except Rejection as rejection:
+                await exchange.reject(rejection)
+
+    async def _tunnel(self, head: h11.Request, exchange: Exchange, client: ByteStream) -> None:
+        server, _ = await self._open(_target(head.target.decode(), 443), "https")
+        async with server:
+            await client.send(b"HTTP/1.1 200 Connected\r\n\r\n")
+            if exchange.unread:
+                await server.send(exchange.unread)
+            await splice(client, server)
+
+    async def _pass_on(self, head: h11.Request, exchange: Exchange, client: ByteStream) -> None:
+        """Exactly one request: the host's proxy would take a second one to any host that it named."""
+        if not (url := _URL.fullmatch(head.target.decode())):
+            raise Rejection(400, "This is a proxy. Use CONNECT, or ask for a whole http:// address.")
+        target = _target(url["authority"], 80)
+        server, proxy = await self._open(target, "http")
+        authority, path = str(target).removesuffix(":80"), "/" + (url["rest"] or "").removeprefix("/")
+        headers = [(b"host", authority.encode()), *_passed_on(head), *(proxy.headers if proxy else ())]
+        async with server, task_group() as group:
+            group.start_soon(copy, server, client, group.cancel_scope)
+            http, line = h11.Connection(h11.CLIENT), f"http://{authority}{path}" if proxy else path
+            await server.send(http.send(h11.Request(method=head.method, target=line, headers=headers)))
+            with suppress(*HUNG_UP):  # A server may answer without reading it all.
+                while isinstance(event := await exchange.next(), h11.Data):
+                    await server.send(http.send(event))
+                if ending := http.send(h11.EndOfMessage()):
+                    await server.send(ending)
+            await exchange.cancel_on_hang_up(group.cancel_scope)
+
+    async def _open(self, target: Target, scheme: str) -> tuple[ByteStream, dialler.HostProxy | None]:
+        if not self._reach.lists(target):
+            raise await self._refusal(target, f"It is not allowed; --allow-host {target} would open it.")
+        try:
+            with anyio.fail_after(CONNECT_SECONDS):
+                addresses = await self._addresses(target)
+                proxy = None if dialler.bypasses_proxy(target, addresses) else dialler.host_proxy(scheme)
+                if proxy and (addresses or self._reach.admits_unresolved(target)):
+                    return await (proxy.tunnel(target) if scheme == "https" else proxy.connect()), proxy
+                if not addresses:
+                    raise OSError("the name is unknown")
+                return await dialler.connect(addresses, target.port or 0), None
+        except (*HUNG_UP, CoralError) as error:
+            raise Rejection(502, f"Cannot reach {target}: {text.one_line(str(error)) or 'no answer'}") from None
+
+    async def _addresses(self, target: Target) -> Sequence[Address]:
+        """Looked up once, so that the answer cannot change between the check and the connection."""
+        addresses = [target.address] if target.address else await self._resolve(target.host)
+        if not all(self._reach.admits(target, address) for address in addresses):
+            raise await self._refusal(target, "Its address is not public, and opens only if --allow-host names it.")
+        return addresses
+
+    async def _refusal(self, target: Target, reason: str) -> Rejection:
+        await in_thread(self._log, str(target), reason)
+        return Rejection(403, f"The operator has not opened {target} to agents.")
+
+
+def _target(authority: str, default_port: int) -> Target:
+    if not (target := parse_target(authority)):
+        raise Rejection(400, "This is no valid host.")
+    return Target(target.host, target.port or default_port)
+
+
+def _passed_on(head: h11.Request) -> Headers:
+    chunked = any(name == b"transfer-encoding" for name, _ in head.headers)
+    dropped = _PER_HOP | {b"content-length"} if chunked else _PER_HOP
+    return [*((name, value) for name, value in head.headers if name not in dropped), (b"connection", b"close")]

@@ -1,0 +1,84 @@
+"""One HTTP request from a sandbox, and its answer."""
+
+import json
+from contextlib import suppress
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+
+from coral_mcp import text
+from coral_mcp.agents.tunnel import HUNG_UP
+
+Headers = list[tuple[bytes, bytes]]
+
+
+class Rejection(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Exchange:
+    def __init__(self, stream: ByteStream) -> None:
+        self._stream = stream
+        self._http = h11.Connection(h11.SERVER)
+
+    @property
+    def unread(self) -> bytes:
+        """What has arrived beyond the events that were taken."""
+        return self._http.trailing_data[0]
+
+    async def head(self) -> h11.Request:
+        event = await self.next()
+        if not isinstance(event, h11.Request):
+            raise anyio.EndOfStream
+        return event
+
+    async def body(self, limit: int) -> bytes:
+        if self._http.they_are_waiting_for_100_continue:
+            await self.send(h11.InformationalResponse(status_code=100, headers=[]))
+        body = bytearray()
+        while isinstance(event := await self.next(), h11.Data):
+            body += event.data
+            if len(body) > limit:
+                raise Rejection(413, f"The request is larger than the limit of {text.size(limit)}.")
+        return bytes(body)
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        await self.send(h11.Response(status_code=status, headers=[*headers, (b"connection", b"close")]))
+
+    async def send(self, event: h11.Event) -> None:
+        try:
+            data = self._http.send(event)
+        except h11.LocalProtocolError as error:  # The request was of a kind that cannot take this answer.
+            raise anyio.BrokenResourceError from error
+        await self._stream.send(data or b"")
+
+    async def reject(self, rejection: Rejection) -> None:
+        """In the middle of a reply, it is the missing end that tells the client."""
+        if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
+            return
+        error = {"type": "gateway_error", "code": rejection.status, "message": f"coral-mcp: {rejection}"}
+        body = json.dumps({"type": "error", "error": error}).encode()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await self.begin(rejection.status, headers + [(b"x-should-retry", b"false")] * (rejection.status < 500))
+        await self.send(h11.Data(body))
+        await self.send(h11.EndOfMessage())
+        with anyio.move_on_after(10):  # Closing on a client that is still sending would cost it the answer.
+            async for _ in self._stream:
+                pass
+
+    async def cancel_on_hang_up(self, scope: anyio.CancelScope) -> None:
+        with suppress(*HUNG_UP):
+            async for _ in self._stream:
+                pass
+        scope.cancel()
+
+    async def next(self) -> object:
+        try:
+            while (event := self._http.next_event()) is h11.NEED_DATA:
+                self._http.receive_data(await self._stream.receive())
+        except h11.RemoteProtocolError:
+            raise Rejection(400, "This is no valid HTTP request.") from None
+        return event

@@ -1,0 +1,99 @@
+"""Charges one agent's model requests to the run, and refuses those past its cost budget."""
+
+from dataclasses import dataclass, replace
+
+from coral_mcp import text
+from coral_mcp.agents.exchange import Rejection
+from coral_mcp.agents.model_replies import Reading
+from coral_mcp.agents.model_requests import ModelRequest, read_request
+from coral_mcp.agents.prices import Bill, Prices, how_to_price
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.spend import Charge, Tokens
+from coral_mcp.store.store import Store
+
+CHARACTERS_PER_TOKEN = 4
+TOKENS_PER_SECOND = 50
+"""A model that reasons unseen is taken to write this fast."""
+PRESUMED_SECONDS = 10
+"""How long a request is taken to have run when the server was killed."""
+
+
+@dataclass(frozen=True)
+class Tab:
+    """A request that has its row."""
+
+    number: int
+    request: ModelRequest
+
+
+class Meter:
+    """Every method blocks."""
+
+    def __init__(self, store: Store, agent: Agent, wire: str, prices: Prices, *, web: bool) -> None:
+        self._store = store
+        self._agent = agent
+        self._wire = wire
+        self._prices = prices
+        self._web = web
+        self._largest_context = 0
+
+    def capped(self) -> bool:
+        return self._store.settings.budget.max_cost is not None
+
+    def read(self, target: str, body: bytes) -> ModelRequest:
+        try:
+            return read_request(self._wire, target, body, web=self._web)
+        except Rejection as rejection:
+            self._store.refusals.add(self._agent.name, "a model request", str(rejection))
+            raise
+
+    def open(self, request: ModelRequest) -> Tab:
+        """Rejects with status 400, which no CLI tries again."""
+        estimate = self._charge(request, Reading(request.api), PRESUMED_SECONDS)
+        cap = self._store.settings.budget.max_cost
+        if cap is not None and self._store.spend.total() >= cap:
+            raise Rejection(400, f"The run's cost budget of {text.dollars(cap)} is spent.")
+        if cap is not None and estimate.cost is None:
+            reason = (
+                f"The price of {request.model} is unknown, so --max-cost cannot hold. {how_to_price(request.model)}"
+            )
+            self._store.refusals.add(self._agent.name, "a model request", reason)
+            raise Rejection(400, reason)
+        return Tab(self._store.spend.begin(self._agent.name, self._agent.brand, estimate), request)
+
+    def cancel(self, tab: Tab) -> None:
+        self._store.spend.cancel(tab.number)
+
+    def settle(self, tab: Tab, reading: Reading, seconds: float) -> None:
+        reading.end()
+        if reading.error and not (reading.bill or reading.written):
+            self.cancel(tab)
+            return
+        charge = self._charge(tab.request, reading, seconds)
+        self._largest_context = max(self._largest_context, charge.tokens.context)
+        with self._store.transaction():
+            warn_if_unpriced(self._store, self._agent.name, charge)
+            self._store.spend.settle(tab.number, charge)
+
+    def _charge(self, request: ModelRequest, reading: Reading, seconds: float) -> Charge:
+        bill = reading.bill or Bill()
+        if not reading.complete:
+            bill = replace(bill, tokens=self._estimate(request, bill.tokens, reading.written, seconds))
+        bill = replace(bill, terms={**request.terms, **bill.terms})
+        # The reply names the model that really answered, but the operator's word on a price comes first.
+        answered = reading.model and not self._prices.given(request.model) and self._prices.knows(reading.model)
+        model = reading.model if answered else request.model
+        return Charge(model, bill.tokens, self._prices.cost(model, bill), estimated=not reading.complete)
+
+    def _estimate(self, request: ModelRequest, seen: Tokens, written: int, seconds: float) -> Tokens:
+        sent = len(request.body) // CHARACTERS_PER_TOKEN + self._largest_context * request.refers_back
+        unseen = min(int(seconds) * TOKENS_PER_SECOND, request.output_limit)
+        output = max(seen.output, written // CHARACTERS_PER_TOKEN, unseen)
+        return replace(seen if seen.context else Tokens(sent), output=output)
+
+
+def warn_if_unpriced(store: Store, agent: str, charge: Charge) -> None:
+    """Once for each model, so call this before the charge is stored."""
+    if charge.cost is None and not store.spend.has_unpriced(charge.model):
+        news = f"uses {text.one_line(charge.model, 80)}, whose price is unknown, so the run's cost leaves it out."
+        store.events.add("warning", f"{news} {how_to_price(charge.model)}", agent)

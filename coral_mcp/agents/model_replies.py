@@ -1,0 +1,161 @@
+"""Finds the usage in a model's reply as it passes, streamed or not."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from coral_mcp.agents.model_requests import Api, Json, terms_in
+from coral_mcp.agents.prices import Bill
+from coral_mcp.store.spend import Tokens
+
+MAX_EVENT = 64 << 20
+_WRITTEN_KEYS = frozenset(
+    ("text", "thinking", "partial_json", "delta", "content", "reasoning_content", "reasoning", "arguments", "args")
+)
+
+
+class Reading:
+    """Takes any bytes. What it cannot understand leaves it incomplete, and then the meter estimates."""
+
+    def __init__(self, api: Api) -> None:
+        self.model = ""
+        self.complete = False
+        """The provider's final figures have come."""
+        self.error = ""
+        """What a reply that began well said had gone wrong."""
+        self.written = 0
+        """Characters of output so far."""
+        self._api = api
+        self._usage: Json = {}
+        self._terms: dict[str, str] = {}
+        self._searches = 0
+        self._streamed: bool | None = None
+        self._rest = bytearray()
+
+    @property
+    def bill(self) -> Bill | None:
+        if not self._usage:
+            return None
+        bill = _BILLS[self._api](self._usage)
+        return replace(bill, searches=bill.searches or self._searches, terms=self._terms | terms_in(self._usage))
+
+    def feed(self, data: bytes) -> None:
+        if self._streamed is None and data.strip():
+            self._streamed = not data.lstrip().startswith((b"{", b"["))
+        if len(self._rest) < MAX_EVENT:
+            self._rest += data
+        if self._streamed and b"\n" in data:
+            *lines, self._rest = self._rest.split(b"\n")
+            for line in lines:
+                self._take_line(line)
+
+    def end(self) -> None:
+        """Call this however the reply ended."""
+        if self._streamed:
+            self._take_line(self._rest)
+        elif not self._take(self._rest):
+            self.written += len(self._rest)
+        self._rest = bytearray()
+
+    def _take_line(self, line: bytearray) -> None:
+        if line.startswith(b"data:") and not self._take(line[5:]):
+            self.written += len(line)
+
+    def _take(self, data: bytearray) -> bool:
+        try:
+            found = json.loads(data)
+            for event in found if isinstance(found, list) else [found]:
+                self._take_event(_object(event))
+        except (ValueError, RecursionError):
+            return False
+        return True
+
+    def _take_event(self, event: Json) -> None:
+        kind = str(event.get("type", ""))
+        whole = _object(event.get("message")) or _object(event.get("response")) or event
+        if not kind.startswith("response.") or kind.endswith(".delta"):  # Its other events repeat the text.
+            self.written += _written(event)
+        if problem := whole.get("error") or (kind == "error" and event):
+            self.error = json.dumps(problem)
+        if isinstance(model := whole.get("model") or whole.get("modelVersion"), str):
+            self.model = model[:200]
+        self._terms |= terms_in(whole)
+        self._searches = max(self._searches, _searches(whole))
+        if usage := _object(whole.get("usage") or whole.get("usageMetadata")):
+            self._usage |= {key: value for key, value in usage.items() if value}
+            self.complete = bool(self._usage) and self._is_final(kind, whole)
+
+    def _is_final(self, kind: str, whole: Json) -> bool:
+        if self._api == "gemini":
+            stopped = any(each.get("finishReason") for each in _objects(whole.get("candidates")))
+            return self.complete or stopped or bool(_object(whole.get("promptFeedback")).get("blockReason"))
+        if self._api == "chat" and self._streamed:  # Some servers put a running count in every chunk.
+            return self.complete or all(each.get("finish_reason") for each in _objects(whole.get("choices")))
+        return kind != "message_start"
+
+
+def count(value: Any, *keys: str) -> int:
+    for key in keys:
+        value = _object(value).get(key)
+    return int(value) if type(value) in (int, float) and 0 < value < 1e12 else 0
+
+
+def _object(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _objects(value: object) -> list[Json]:
+    return [_object(each) for each in value] if isinstance(value, list) else []
+
+
+def _written(value: object, key: str = "") -> int:
+    if isinstance(value, dict):
+        return sum(_written(each, key if key == "args" else name) for name, each in value.items())
+    if isinstance(value, list):
+        return sum(_written(each, key) for each in value)
+    return len(value) if isinstance(value, str) and key in _WRITTEN_KEYS else 0
+
+
+def _searches(whole: Json) -> int:
+    calls = sum(item.get("type") == "web_search_call" for item in _objects(whole.get("output")))
+    grounding = (_object(each.get("groundingMetadata")) for each in _objects(whole.get("candidates")))
+    return calls + sum(len(queries) for each in grounding if isinstance(queries := each.get("webSearchQueries"), list))
+
+
+def _anthropic(usage: Json) -> Bill:
+    # Passes that the provider makes by itself, such as to compact the context, show only as iterations.
+    passes = _objects(usage.get("iterations"))
+
+    def total(*keys: str) -> int:
+        return max(count(usage, *keys), sum(count(each, *keys) for each in passes))
+
+    cached = total("cache_read_input_tokens"), total("cache_creation_input_tokens")
+    tokens = Tokens(total("input_tokens"), *cached, total("output_tokens"))
+    tokens = replace(tokens, reasoning=total("output_tokens_details", "thinking_tokens"))
+    searches = total("server_tool_use", "web_search_requests")
+    return Bill(tokens, total("cache_creation", "ephemeral_1h_input_tokens"), searches)
+
+
+def _openai(usage: Json, sent: str, returned: str) -> Bill:
+    context, details = count(usage, sent), usage.get(f"{sent}_details")
+    read = min(count(details, "cached_tokens"), context)
+    written = min(count(details, "cache_write_tokens"), context - read)
+    # Some compatible servers count reasoning in the total alone.
+    output = max(count(usage, returned), count(usage, "total_tokens") - context)
+    reasoning = count(usage, f"{returned}_details", "reasoning_tokens")
+    return Bill(Tokens(context - read - written, read, written, output, reasoning))
+
+
+def _gemini(usage: Json) -> Bill:
+    context = count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount")
+    read, thoughts = min(count(usage, "cachedContentTokenCount"), context), count(usage, "thoughtsTokenCount")
+    return Bill(Tokens(context - read, read, 0, count(usage, "candidatesTokenCount") + thoughts, thoughts))
+
+
+_BILLS: dict[Api, Callable[[Json], Bill]] = {
+    "messages": _anthropic,
+    "responses": lambda usage: _openai(usage, "input_tokens", "output_tokens"),
+    "chat": lambda usage: _openai(usage, "prompt_tokens", "completion_tokens"),
+    "gemini": _gemini,
+}

@@ -1,0 +1,113 @@
+"""What a model's tokens cost: as the operator says, or else by the list that comes with `genai-prices`."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+from coral_mcp.store.spend import Tokens
+
+_FAMILIES = ("opus", "sonnet", "haiku", "fable", "flash-lite", "flash", "pro")
+_ALIASES = (*_FAMILIES, "default", "best", "auto", "opusplan")
+
+
+@dataclass(frozen=True)
+class Bill:
+    """All that bears on the cost of one request."""
+
+    tokens: Tokens = field(default_factory=Tokens)
+    long_cache_write: int = 0
+    """The part of `cache_write` that is kept for an hour, at a higher price."""
+    searches: int = 0
+    terms: Mapping[str, str] = field(default_factory=dict)
+    """Such as the service tier."""
+
+
+@dataclass(frozen=True)
+class Price:
+    """US dollars per million tokens."""
+
+    input: float
+    output: float
+    cache_read: float
+    cache_write: float
+
+    def of(self, tokens: Tokens) -> float:
+        cached = tokens.cache_read * self.cache_read + tokens.cache_write * self.cache_write
+        return (tokens.input * self.input + tokens.output * self.output + cached) / 1e6
+
+
+def parse_price(model: str, typed: str) -> Price:
+    try:
+        rates = [float(part.strip().removeprefix("$")) for part in typed.split(",")]
+    except ValueError:
+        rates = []
+    if not 2 <= len(rates) <= 4 or not all(math.isfinite(rate) and 0 <= rate <= 1e9 for rate in rates):
+        raise CoralError(
+            f"'{text.one_line(typed, 60)}' is no price for {text.one_line(model, 80)}. Write --price "
+            "MODEL=INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]] in US dollars per million tokens, such as 3,15,0.3."
+        )
+    return Price(*(*rates, rates[0], rates[0])[:4])
+
+
+def is_alias(model: str) -> bool:
+    """A CLI turns such a name into that of a current model, which shows only in its requests."""
+    return _plain(model) in _ALIASES
+
+
+def how_to_price(model: str) -> str:
+    return f"Give it with --price {text.one_line(model, 80)}=INPUT,OUTPUT in US dollars per million tokens."
+
+
+class Prices:
+    """Blocks the first time that it needs the list. It never uses the network."""
+
+    def __init__(self, typed: Mapping[str, str], endpoint: str = "") -> None:
+        self._given = {_plain(model): parse_price(model, price) for model, price in typed.items()}
+        self._endpoint = endpoint
+
+    def knows(self, model: str) -> bool:
+        return self.cost(model, Bill()) is not None
+
+    def given(self, model: str) -> Price | None:
+        name = _plain(model)
+        family = next((each for each in _FAMILIES if f"-{each}-" in f"-{name}-"), "")
+        # A CLI's name for a model may start with a provider, which its requests leave out.
+        prefixed = (price for known, price in self._given.items() if known.endswith(f"/{name}"))
+        exact = self._given.get(name) or self._given.get(name.partition("/")[2])
+        return exact or next(prefixed, None) or self._given.get(family)
+
+    def cost(self, model: str, bill: Bill) -> float | None:
+        if price := self.given(model):
+            return price.of(bill.tokens)
+        name = _plain(model)
+        places = [(name, self._endpoint)] if self._endpoint else []
+        costs = (_listed(*place, bill) for place in (*places, (name, None), (name.rpartition("/")[2], None)))
+        return next((cost for cost in costs if cost is not None), None)
+
+
+def _plain(model: str) -> str:
+    return re.sub(r"\[\w+\]$", "", model.strip().lower())
+
+
+def _listed(model: str, endpoint: str | None, bill: Bill) -> float | None:
+    import genai_prices  # It takes a third of a second, which a run without paid agents need not spend.
+
+    tokens = bill.tokens
+    usage = genai_prices.Usage(
+        input_tokens=tokens.context,
+        cache_read_tokens=tokens.cache_read,
+        cache_write_tokens=tokens.cache_write,
+        cache_write_1h_tokens=min(bill.long_cache_write, tokens.cache_write),
+        output_tokens=tokens.output,
+        output_reasoning_tokens=min(tokens.reasoning, tokens.output),
+        web_searches=bill.searches,
+    )
+    try:
+        found = genai_prices.calc_price(usage, model, provider_api_url=endpoint, price_context=bill.terms)
+    except LookupError:
+        return None
+    # The list also holds models without prices, and models that are billed by the picture or the second.
+    return float(found.total_price) if getattr(found.model_price, "input_mtok", None) is not None else None

@@ -1,0 +1,93 @@
+"""What spawned agents may spend and reach: checked before anything is built, and said before they start."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from coral_mcp import text
+from coral_mcp.agents.brands import Brand, load_brand
+from coral_mcp.agents.choices import choices_of
+from coral_mcp.agents.dialler import host_proxy
+from coral_mcp.agents.egress import reach_of
+from coral_mcp.agents.hosts import Reach
+from coral_mcp.agents.population import Member
+from coral_mcp.agents.preparation import Kit
+from coral_mcp.agents.prices import Bill, Prices, how_to_price, is_alias
+from coral_mcp.errors import CoralError
+from coral_mcp.store.settings import Budget
+from coral_mcp.store.store import Store
+
+
+def check_terms(store: Store, members: Sequence[Member]) -> list[str]:
+    """Blocks. Returns lines for the banner, and refuses a cost budget that could not hold."""
+    typed, budget, reach = choices_of(store).prices, store.settings.budget, reach_of(store)
+    paid = [(member, brand) for member in members if (brand := load_brand(member.brand)).takes_prompts]
+    unknown = _price_past_requests(store, Prices(typed))
+    unknown += [model for member, brand in paid if (model := _unpriced_model(member, brand, typed))]
+    if unknown and budget.max_cost is not None:
+        model = text.one_line(unknown[0], 80)
+        raise CoralError(f"--max-cost cannot hold, since the price of {model} is unknown. {how_to_price(model)}")
+    lines = [
+        f"The price of {model} is unknown, so the run's cost leaves it out. {how_to_price(model)}"
+        for model in dict.fromkeys(unknown)
+    ]
+    return [*lines, _limit_line(budget), _network_line(reach)] if paid else lines
+
+
+def cost_caveats(store: Store, kits: Mapping[str, Kit]) -> list[str]:
+    """Blocks. Returns lines for the banner, which `status` repeats."""
+    capped = store.settings.budget.max_cost is not None
+    lines = [line for name, kit in kits.items() for line in _caveats(name, kit, capped)]
+    store.settings.set(cost_caveats=lines)
+    return lines
+
+
+def _price_past_requests(store: Store, prices: Prices) -> list[str]:
+    """Returns the models that still have no price."""
+    unknown = []
+    with store.transaction():
+        for number, charge in store.spend.unpriced().items():
+            if (cost := prices.cost(charge.model, Bill(charge.tokens))) is None:
+                unknown.append(charge.model)
+            else:
+                store.spend.settle(number, replace(charge, cost=cost))
+    return unknown
+
+
+def _unpriced_model(member: Member, brand: Brand, typed: Mapping[str, str]) -> str | None:
+    model, spec = member.model or brand.default_model, brand.credential
+    endpoint = os.environ.get(spec.url_variable, spec.default_url).strip() if spec else ""
+    return None if not model or is_alias(model) or Prices(typed, endpoint).knows(model) else model
+
+
+def _limit_line(budget: Budget) -> str:
+    if budget.max_cost is not None:
+        return f"Spending stops at {text.dollars(budget.max_cost)}."
+    if budget == Budget():
+        return "This run has no limit: agents spend until you stop them. Set --max-cost, --max-time or --max-attempts."
+    if budget.max_time is None:
+        return "Nothing caps what an agent spends without submitting. --max-cost or --max-time would."
+    return "Only the time limit caps spending. --max-cost would cap it in dollars."
+
+
+def _network_line(reach: Reach) -> str:
+    opened = [*["any public host (the web is on)"] * reach.web, *map(str, reach.patterns)]
+    if not opened:
+        return "They reach only this server and their own model."
+    way = ", through this machine's proxy" if host_proxy("https") or host_proxy("http") else ""
+    return f"Besides this server and their own model, they may reach {', '.join(opened)}{way}."
+
+
+def _caveats(name: str, kit: Kit, capped: bool) -> list[str]:
+    credential, lines = kit.credential, []
+    if credential and credential.subscription:
+        lines += [f"{name} is on a subscription, so its cost is the API-price equivalent, not a bill."]
+    if not kit.brand.takes_prompts or (credential and credential.metered):
+        return lines
+    if kit.brand.events == "plain":
+        return [
+            *lines,
+            f"{name} gives no usage figures, so the cost{' and --max-cost leave' if capped else ' leaves'} it out.",
+        ]
+    approximate = ", and --max-cost is approximate" if capped else ""
+    return [*lines, f"The requests of {name} cannot be metered, so its cost is the CLI's own account{approximate}."]

@@ -1,0 +1,117 @@
+"""Tokens and dollars, with a row for each model request."""
+
+import json
+import time
+from dataclasses import asdict, dataclass, fields
+from typing import Literal
+
+from coral_mcp.store.database import Database, Row
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input: int = 0
+    """Neither read from a cache nor written to one."""
+    cache_read: int = 0
+    cache_write: int = 0
+    output: int = 0
+    reasoning: int = 0
+    """A part of `output`."""
+
+    @property
+    def context(self) -> int:
+        return self.input + self.cache_read + self.cache_write
+
+
+@dataclass(frozen=True)
+class Charge:
+    model: str
+    tokens: Tokens
+    cost: float | None
+    """In US dollars, or None where the price is unknown."""
+    estimated: bool = False
+
+
+@dataclass(frozen=True)
+class Subtotal:
+    agent: str
+    brand: str
+    requests: int
+    charge: Charge
+
+
+_KINDS = tuple(field.name for field in fields(Tokens))
+_UNPRICED = "FROM spend WHERE in_flight = 0 AND cost IS NULL"
+
+
+class Spend:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def begin(self, agent: str, brand: str, estimate: Charge) -> int:
+        """Call this before a request leaves, so that no kill can lose it."""
+        return self._insert(agent, brand, estimate, "gateway", in_flight=True)
+
+    def add_reported(self, agent: str, brand: str, charge: Charge) -> None:
+        with self._db.transaction("spend"):
+            self._insert(agent, brand, charge, "cli", in_flight=False)
+
+    def swap_reported_totals(self, agent: str, conversation: str, totals: dict[str, float]) -> dict[str, float]:
+        """Returns those from before."""
+        key = (agent, conversation)
+        before = self._db.value("SELECT totals FROM reported_totals WHERE agent = ? AND conversation = ?", *key)
+        self._db.execute("INSERT OR REPLACE INTO reported_totals VALUES (?, ?, ?)", *key, json.dumps(totals))
+        return dict(json.loads(before or "{}"))
+
+    def settle(self, number: int, charge: Charge) -> None:
+        columns = _columns(charge)
+        changes = ", ".join(f"{name} = ?" for name in columns)
+        with self._db.transaction("spend"):
+            self._db.execute(f"UPDATE spend SET {changes}, in_flight = 0 WHERE id = ?", *columns.values(), number)
+
+    def cancel(self, number: int) -> None:
+        """The request was turned down or never arrived, so nobody bills it."""
+        self._db.execute("DELETE FROM spend WHERE id = ?", number)
+
+    def settle_abandoned(self) -> None:
+        """Let the estimates stand for the requests that a killed server left."""
+        self._db.execute("UPDATE spend SET in_flight = 0 WHERE in_flight = 1")
+
+    def total(self) -> float:
+        """Without requests in flight, whose estimates take no account of caching and could end a run early."""
+        return round(float(self._db.value("SELECT total(cost) FROM spend WHERE in_flight = 0")), 9)
+
+    def unpriced(self) -> dict[int, Charge]:
+        return {row["id"]: _charge(row) for row in self._db.rows(f"SELECT * {_UNPRICED}")}
+
+    def has_unpriced(self, model: str | None = None) -> bool:
+        return bool(self._db.row(f"SELECT 1 {_UNPRICED} AND model = coalesce(?, model) LIMIT 1", model))
+
+    def subtotals(self, *, in_flight: bool) -> list[Subtotal]:
+        """By agent and model. What has no price is kept apart."""
+        sums = ", ".join(f"sum({kind}) AS {kind}" for kind in _KINDS)
+        rows = self._db.rows(
+            f"SELECT agent, brand, model, count(*) AS requests, {sums}, sum(cost) AS cost, max(estimated) AS estimated "
+            "FROM spend WHERE in_flight <= ? GROUP BY agent, brand, model, spend.cost IS NULL",
+            in_flight,
+        )
+        return [Subtotal(row["agent"], row["brand"], row["requests"], _charge(row)) for row in rows]
+
+    def timeline(self) -> list[tuple[float, float]]:
+        """The time of each request, with the run's cost up to and including it."""
+        rows = self._db.rows("SELECT created, total(cost) OVER (ORDER BY id) AS cost FROM spend ORDER BY id")
+        return [(row["created"], row["cost"]) for row in rows]
+
+    def _insert(
+        self, agent: str, brand: str, charge: Charge, source: Literal["gateway", "cli"], in_flight: bool
+    ) -> int:
+        row = {"created": time.time(), "agent": agent, "brand": brand, "source": source, "in_flight": in_flight}
+        return self._db.insert("spend", row | _columns(charge))
+
+
+def _columns(charge: Charge) -> Row:
+    return {"model": charge.model, "cost": charge.cost, "estimated": charge.estimated, **asdict(charge.tokens)}
+
+
+def _charge(row: Row) -> Charge:
+    return Charge(row["model"], Tokens(*(row[kind] for kind in _KINDS)), row["cost"], bool(row["estimated"]))
