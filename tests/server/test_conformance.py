@@ -50,10 +50,10 @@ async def adding_token(url, token):
             await target.send_eof()
 
     async def relay(client):
-        async with client, await anyio.connect_tcp("127.0.0.1", httpx2.URL(url).port) as server:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(pump, client, server)
-                tasks.start_soon(pump, server, client)
+        server = await anyio.connect_tcp("127.0.0.1", httpx2.URL(url).port)
+        async with client, server, anyio.create_task_group() as tasks:
+            tasks.start_soon(pump, client, server)
+            tasks.start_soon(pump, server, client)
 
     async with await anyio.create_tcp_listener(local_host="127.0.0.1") as listener, anyio.create_task_group() as tasks:
         tasks.start_soon(listener.serve, relay)
