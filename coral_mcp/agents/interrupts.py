@@ -1,26 +1,135 @@
-"""Decides when a heartbeat has waited long enough to be worth an interrupt."""
+"""Watches a running CLI for reasons to end its turn."""
 
 import math
 import time
+from collections.abc import Awaitable, Callable
 
 import anyio
-from anyio import to_thread
 
+from coral_mcp import text
+from coral_mcp.agents.endings import Ending, after_fault
+from coral_mcp.agents.preparation import Kit
 from coral_mcp.agents.site import Site
+from coral_mcp.agents.traffic import Traffic
+from coral_mcp.agents.turn import Turn
+from coral_mcp.concurrency import in_thread
+from coral_mcp.heartbeat import hand_over, warm_up
+from coral_mcp.store.notices import Notice
+from coral_mcp.task.spec import TaskSpec
+
+INTERRUPT_AFTER = 120.0
+INTERRUPT_AFTER_WITH_HOOK = 1200.0
+"""A hook delivers as soon as the running command ends, so only a very long one is cut short."""
+MODEL_PATIENCE = 1800.0
+"""How much longer than `stall_after` a model may take over one reply."""
+CONNECT_SECONDS = 90.0
+CONFIRM_SECONDS = 2.0
+"""A refusal must stand this long, since a CLI may renew its login, or have sent only a side request."""
+NOT_CONNECTED = "never connected to the MCP server, so it had none of the run's tools"
+
+Lookout = Callable[[], Awaitable[Ending | None]]
+"""Returns when the turn should end, or with None when there is nothing more to watch for."""
 
 
-async def until_overdue(site: Site, name: str, since: float, grace: float) -> None:
-    """Return at an instant when a heartbeat has waited `grace` seconds in which the agent made no call."""
-    with site.store.changes.watch(f"notices:{name}", f"calls:{name}") as watch:
-        while True:
-            last_call = site.presence.last_call(name)
-            notices = await to_thread.run_sync(site.store.notices.waiting, name)
-            due = [notice.created for notice in notices if notice.kind == "heartbeat"]
-            wait = math.inf
-            # A call that came while the notices were read may have taken them. It also wakes the watch.
-            if due and not site.presence.in_call(name) and site.presence.last_call(name) == last_call:
-                wait = max(min(due), since, last_call or 0) + grace - time.time()
-            if wait <= 0:
-                return
-            with anyio.move_on_after(wait):
-                await watch.changed()
+class Lookouts:
+    def __init__(self, site: Site, name: str, kit: Kit, spec: TaskSpec, turn: Turn, traffic: Traffic) -> None:
+        self._store = site.store
+        self._presence = site.presence
+        self._name = name
+        self._kit = kit
+        self._spec = spec
+        self._turn = turn
+        self._traffic = traffic
+
+    def all(self, at_work_since: float) -> list[Lookout]:
+        if not self._kit.brand.takes_prompts:
+            return [self._stall]
+        handed_over: Lookout = lambda: self._handed_over(at_work_since)  # noqa: E731
+        return [self._stall, self._overdue, self._replies, self._unconnected, self._warm_up, handed_over]
+
+    @property
+    def connected(self) -> bool:
+        return (self._presence.last_call(self._name) or 0) >= self._turn.began
+
+    async def _heard(self) -> None:
+        await self._store.changes.until(lambda: self._turn.heard, self._turn.topic)
+
+    async def _overdue(self) -> Ending:
+        """At an instant when something urgent has waited out its grace, in which the agent made no call."""
+        await self._heard()  # Or a short grace could keep a slow CLI from ever reading its prompt.
+        name, presence, since = self._name, self._presence, time.time()
+        grace = self._spec.interrupt_after or (INTERRUPT_AFTER_WITH_HOOK if self._kit.brand.hook else INTERRUPT_AFTER)
+        with self._store.changes.watch(f"notices:{name}", f"calls:{name}") as watch:
+            while True:
+                last_call = presence.last_call(name)
+                due = list(filter(_urgent, await in_thread(self._store.notices.waiting, name)))
+                wait = math.inf
+                # A call that came while the notices were read may have taken them. It also wakes the watch.
+                if due and not presence.in_call(name) and presence.last_call(name) == last_call:
+                    wait = max(due[0].created, since, last_call or 0) + grace - time.time()
+                if wait <= 0:
+                    return Ending("interrupted", f"interrupted for a {due[0].kind}")
+                with anyio.move_on_after(wait):
+                    await watch.changed()
+
+    async def _stall(self) -> Ending:
+        name, turn, limit, waited = self._name, self._turn, self._spec.stall_after, False
+        with self._store.changes.watch("attempts", f"calls:{name}") as watch:
+            while True:
+                pending = await in_thread(self._store.attempts.pending)
+                waiting = self._presence.in_call(name) or any(each.agent == name for each in pending)
+                if waiting or waited:
+                    turn.last_sign = time.time()
+                waited = waiting
+                silence = time.time() - max(turn.last_sign, self._presence.last_call(name) or 0)
+                left = limit + (MODEL_PATIENCE if self._traffic.in_flight else 0) - silence
+                if left <= 0:
+                    return Ending("stalled", f"was silent for {text.duration(silence)} (stall_after)")
+                with anyio.move_on_after(math.inf if waiting else min(left, limit)):
+                    await watch.changed()
+
+    async def _replies(self) -> Ending:
+        """Acts on what the gateway sees, long before a CLI has used up its retries."""
+        turn, replies, threshold = self._turn, self._turn.replies, self._spec.hand_over.after_tokens
+        with self._store.changes.watch(turn.topic) as watch:
+            while True:
+                if replies.answered and not turn.heard:
+                    await in_thread(turn.hear)
+                if threshold and replies.context_tokens >= threshold:
+                    replies.context_tokens = 0
+                    await in_thread(hand_over.ask, self._store, self._name)
+                if not (replies.fault and replies.fault.lasting):
+                    await watch.changed()
+                    continue
+                await anyio.sleep(CONFIRM_SECONDS)
+                if replies.fault and replies.fault.lasting and not self._traffic.in_flight:
+                    return after_fault(replies.fault, self._name, self._kit)
+
+    async def _unconnected(self) -> Ending | None:
+        await self._heard()
+        await anyio.sleep(CONNECT_SECONDS)
+        if self.connected:
+            return None
+        if self._kit.brand.events != "plain":
+            return Ending("failed", NOT_CONNECTED)
+        # The known CLIs connect before their first model request. Another may wait until it needs a tool.
+        if self._presence.last_call(self._name) is None:
+            await in_thread(self._turn.warn, "has not connected to the MCP server. Check its brand's MCP settings.")
+        return None
+
+    async def _warm_up(self) -> None:
+        if (left := await in_thread(warm_up.seconds_left, self._store, self._name)) is not None:
+            await anyio.sleep(left)
+            await in_thread(warm_up.end, self._store, self._name)
+
+    async def _handed_over(self, since: float) -> Ending:
+        name = self._name
+        with self._store.changes.watch("knowledge", f"notices:{name}") as watch:
+            while (left := await in_thread(hand_over.seconds_left, self._store, name, since)) > 0:
+                with anyio.move_on_after(left):
+                    await watch.changed()
+        return Ending("interrupted", "starts afresh after a hand-over", afresh=True)
+
+
+def _urgent(notice: Notice) -> bool:
+    return notice.kind == "heartbeat" or (notice.kind, notice.name) == ("message", "operator")

@@ -1,20 +1,11 @@
 """The one launcher: from a brand and an agent to the command, variables and files of one start of its CLI."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Literal
 
 from coral_mcp.agents import templates
 from coral_mcp.agents.brands import Brand
 from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.notices import Notice, as_text
-
-PROMPTS = Path(__file__).with_name("prompts")
-
-Cause = Literal["interrupted", "exited", "restarted"]
-"""Why a conversation has to be resumed."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +20,6 @@ class Surroundings:
     model_key: str = ""
     proxy_url: str = ""
     """The egress proxy."""
-
-
-def write_prompt(brand: Brand, agent: Agent, cause: Cause, notices: Sequence[Notice], brief: str | None) -> str:
-    """With a brief, the prompt that opens a conversation; without, the one that resumes it."""
-    template = (PROMPTS / ("resume.md" if brief is None else "start.md")).read_text(encoding="utf-8")
-    inline = "" if brand.instructions else brief
-    values = {"name": agent.name, "cause": cause, "notices": as_text(notices), "brief": inline}
-    return templates.render(template, values).strip()
 
 
 def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, brief: str | None) -> Launch:

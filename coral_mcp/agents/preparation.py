@@ -10,7 +10,7 @@ from coral_mcp.agents.choices import Choices
 from coral_mcp.agents.credentials import Credential, find_credential
 from coral_mcp.agents.population import Member
 from coral_mcp.errors import CoralError
-from coral_mcp.sandbox.protocol import Backend, Environment, Progress, Recipe, Resources
+from coral_mcp.sandbox.protocol import Backend, Environment, Progress, Recipe
 from coral_mcp.task.spec import TaskSpec
 
 
@@ -26,8 +26,6 @@ class Kit:
 @dataclass(frozen=True)
 class Prepared:
     kits: Mapping[str, Kit]
-    resources: Resources
-    interrupt_after: float
     banner: list[str]
     """Lines for the start of a run. They name each credential, and hold none."""
 
@@ -43,8 +41,7 @@ async def prepare(
         name: Kit(brand, await backend.prepare(Recipe(spec.requirements, brand.programs), progress), credentials[name])
         for name, brand in brands.items()
     }
-    resources = Resources(spec.limits.memory, spec.limits.disk, spec.limits.processes)
-    return Prepared(kits, resources, spec.interrupt_after, banner)
+    return Prepared(kits, banner)
 
 
 async def prepare_kit(backend: Backend, spec: TaskSpec, brand_name: str, choices: Choices, progress: Progress) -> Kit:

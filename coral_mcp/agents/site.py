@@ -17,3 +17,5 @@ class Site:
     mcp_address: tuple[str, int]
     brief: Callable[[Agent], str]
     """What `read_task` returns. It blocks."""
+    recap: Callable[[Agent], str] = lambda agent: ""
+    """An agent's own work so far, for a new conversation. It blocks."""

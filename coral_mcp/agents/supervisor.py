@@ -1,19 +1,55 @@
-"""Keeps every spawned agent at work."""
+"""Keeps a minder on every spawned agent that the database says should work."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import anyio
-from anyio import to_thread
 
+from coral_mcp.agents.kits import Kits
 from coral_mcp.agents.minder import Minder
-from coral_mcp.agents.preparation import Prepared, prepare
+from coral_mcp.agents.preparation import Kit
+from coral_mcp.agents.roll import OFF_DUTY, Roll
 from coral_mcp.agents.site import Site
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.store.store import Store
 
-__all__ = ["Prepared", "Site", "prepare", "supervise"]
+
+@dataclass(frozen=True)
+class _Post:
+    orders: int
+    scope: anyio.CancelScope
 
 
-async def supervise(site: Site, prepared: Prepared) -> None:
-    """Returns when every agent is parked or finished. Cancelling it ends their sandboxes."""
-    agents = await to_thread.run_sync(site.store.agents.all)
-    async with anyio.create_task_group() as group:
-        for agent in agents:
-            if agent.spawned and agent.state != "removed":
-                group.start_soon(Minder(site, prepared, agent).mind)
+async def supervise(site: Site, ready: Mapping[str, Kit]) -> None:
+    """Never returns. Cancelling it ends the agents' sandboxes."""
+    kits = Kits(site, ready)
+    posts: dict[str, _Post] = {}
+    homes: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+
+    async def mind(roll: Roll, scope: anyio.CancelScope) -> None:
+        with scope:
+            async with homes[roll.name]:  # Its last sandbox must be gone first.
+                await Minder(site, kits, roll).mind()
+
+    async with task_group() as tasks:
+        with site.store.changes.watch("orders") as watch:
+            while True:
+                for roll, on_duty in await in_thread(_rolls, site.store):
+                    if post := posts.get(roll.name):
+                        if post.orders == roll.orders:
+                            continue
+                        post.scope.cancel()
+                    post = posts[roll.name] = _Post(roll.orders, anyio.CancelScope())
+                    if on_duty:
+                        tasks.start_soon(mind, roll, post.scope)
+                await watch.changed()
+
+
+def _rolls(store: Store) -> list[tuple[Roll, bool]]:
+    with store.transaction():  # A state and its count of orders must belong together.
+        return [
+            (Roll(store, agent, store.supervision.of(agent.name).orders), agent.state not in OFF_DUTY)
+            for agent in store.agents.all()
+            if agent.spawned
+        ]

@@ -2,15 +2,18 @@
 
 import re
 import time
+from collections.abc import Callable
 
-import anyio
 from anyio import to_thread
 
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand
+from coral_mcp.agents.faults import Fault, diagnose
 from coral_mcp.agents.formats import PARSERS
+from coral_mcp.agents.replies import Replies
+from coral_mcp.agents.traffic import ModelReply
 from coral_mcp.agents.transcript import Entry, Transcript
-from coral_mcp.store.notices import Notice
+from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 
 # It becomes an argument of the next launch.
@@ -18,52 +21,88 @@ _CONVERSATION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
 
 class Turn:
-    def __init__(self, store: Store, name: str, brand: Brand, transcript: Transcript) -> None:
-        self.began = time.time()
-        self.notices: list[Notice] = []
-        """Those that its prompt carries."""
-        self.listening = anyio.Event()
+    def __init__(self, store: Store, agent: Agent, brand: Brand, transcript: Transcript) -> None:
+        self.topic = f"turn:{agent.name}"
+        """Announced at each model reply, and when the prompt is heard."""
+        self.began = self.last_sign = time.time()
+        self.replies = Replies(agent.model, brand.phrases)
+        self.heard = False
+        """The model has answered the prompt."""
         self.acted = brand.events == "plain"
         """It used a tool, or its output would not show that."""
-        self.interrupted = False
+        self.cut_short = False
+        self.conversation_lost = False
         self.last_words = ""
         self._store = store
-        self._name = name
+        self._name = agent.name
         self._brand = brand
         self._transcript = transcript
-        self._heard = False
-        """The prompt has reached the CLI's conversation."""
-        self._conversation_lost = False
+        self._conversation = ""
+        self._printed_fault: Fault | None = None
+        self._ended_in_error = False
         self._warned = False
+        self.on_usage: Callable[[Entry], None] = lambda entry: None
 
     async def on_line(self, stream: str, line: str) -> None:
+        self.last_sign = time.time()
         if line.strip():
             await to_thread.run_sync(self._record, stream, line)
-        if self._heard:
-            self.listening.set()
 
-    def close(self) -> None:
-        """Blocks. Notices that never reached the CLI wait again, and a lost conversation makes way for a new one."""
-        for notice in () if self._heard else self.notices:
-            self._store.notices.put_back(self._name, notice)
-        if self._conversation_lost:
-            self._store.agents.update(self._name, conversation=None)
+    def on_reply(self, reply: ModelReply) -> None:
+        self.last_sign = time.time()
+        self.replies.add(reply)
+        if reply.status < 400:
+            self._printed_fault = None
+        self._store.changes.announce([self.topic])
+
+    def fault(self, code: int | None) -> Fault | None:
+        """Why the model gave out, if it did. The gateway's word comes first, since an agent can print anything."""
+        if code == 0 and not self._ended_in_error and (self.heard or not self.replies.fault):
+            return None
+        return self.replies.fault or self._printed_fault
+
+    def hear(self) -> None:
+        """Blocks. Until now, the prompt's notices would wait again after a failure or a kill."""
+        if not self.heard:
+            self.heard = True
+            self._store.notices.confirm_launch(self._name)
+            self._store.changes.announce([self.topic])
+
+    def warn(self, warning: str) -> None:
+        """Blocks. Once, since a CLI retries for minutes and an agent could flood the log."""
+        if not self._warned:
+            self._warned = True
+            self._store.events.add("warning", warning, self._name)
 
     def _record(self, stream: str, line: str) -> None:
         entries = PARSERS[self._brand.events](line) if stream == "stdout" else [Entry("stderr", line)]
         self._transcript.add(entries)
         for entry in entries:
-            self._notice(entry)
+            self._follow(entry)
+            self._look_for_trouble(entry)
 
-    def _notice(self, entry: Entry) -> None:
-        if entry.kind == "conversation" and not self._heard and _CONVERSATION.fullmatch(entry.text):
+    def _follow(self, entry: Entry) -> None:
+        if entry.kind == "conversation" and not self._conversation and _CONVERSATION.fullmatch(entry.text):
+            self._conversation = entry.text
             self._store.agents.update(self._name, conversation=entry.text)
-        self._heard |= entry.kind in ("conversation", "text")
-        self.acted |= entry.kind == "tool_call"
-        if entry.kind in ("text", "error", "stderr"):
-            self.last_words = text.one_line(entry.text[:2000], 300)
-        if (sign := self._brand.lost_conversation) and not self._heard:
-            self._conversation_lost |= sign in entry.text
-        if entry.kind == "error" and not (self._warned or self.interrupted or self._conversation_lost):
-            self._warned = True  # Once, since a CLI retries for minutes and an agent could flood the log.
-            self._store.events.add("warning", self.last_words, self._name)
+        if entry.usage:
+            self.on_usage(entry)
+        if entry.kind == "tool_call":
+            self.acted, self._printed_fault = True, None
+        # Some CLIs print a failed request as if the model had said it.
+        if entry.kind == "tool_call" or (entry.kind in ("text", "thinking") and not self.replies.fault):
+            self._ended_in_error = False
+            self.hear()
+
+    def _look_for_trouble(self, entry: Entry) -> None:
+        if entry.kind not in ("text", "error", "stderr"):
+            return
+        self.last_words = text.one_line(entry.text[:2000], 300)
+        if (sign := self._brand.lost_conversation) and not (self._conversation or self.replies.answered):
+            self.conversation_lost |= sign in entry.text
+        if self._brand.takes_prompts and (entry.kind != "text" or self._brand.events == "plain"):
+            self._printed_fault = diagnose(entry.status, entry.text, self._brand.phrases) or self._printed_fault
+        if entry.kind == "error":
+            self._ended_in_error = True
+            if not (self.cut_short or self.conversation_lost):
+                self.warn(self.last_words)

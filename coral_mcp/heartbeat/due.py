@@ -8,6 +8,7 @@ import anyio
 
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.record import Grade
+from coral_mcp.heartbeat import hand_over, warm_up
 from coral_mcp.heartbeat.rules import Rule, agent_rules
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.heartbeats import RUN, HeartbeatState
@@ -17,7 +18,8 @@ from coral_mcp.store.store import Store
 def after_grade(store: Store, grade: Grade) -> None:
     attempt = grade.attempt
     own = store.heartbeats.of(attempt.agent, attempt.task)
-    for rule in agent_rules(store.tasks.get(attempt.task).spec, store.settings.sharing, own).values():
+    spec = store.tasks.get(attempt.task).spec
+    for rule in agent_rules(spec, store.settings.sharing, own).values():
         if rule.trigger == "idle":
             continue
         owner = RUN if rule.trigger == "run_attempts" else attempt.agent
@@ -27,6 +29,8 @@ def after_grade(store: Store, grade: Grade) -> None:
         if progress >= rule.every:
             store.notices.add(attempt.agent, "heartbeat", rule.name, rule.prompt, attempt.number)
             progress = 0
+            if rule.name == "consolidate" and spec.hand_over.after_consolidate:
+                hand_over.ask(store, attempt.agent)
         store.heartbeats.save(owner, attempt.task, rule.name, replace(state, progress=progress))
     restart_idle_time(store, store.agents.get(attempt.agent))
 
@@ -53,7 +57,7 @@ def _make_idle_due(store: Store) -> float:
     since = store.settings.get("running_since", 0)
     being_graded = {attempt.agent for attempt in store.attempts.pending()}
     for agent in store.agents.all():
-        if agent.connected is None or agent.name in being_graded:
+        if agent.connected is None or agent.name in being_graded or agent.state in ("paused", "removed"):
             continue
         for rule, state in _idle_rules(store, agent):
             due = max(state.progress, agent.connected, since) + rule.every
@@ -67,7 +71,8 @@ def _make_idle_due(store: Store) -> float:
 def _remind(store: Store, agent: Agent, rule: Rule) -> None:
     with store.transaction():
         # An agent that is away needs one reminder when it returns, not one for each spell.
-        if not any(each.kind == "heartbeat" and each.name == rule.name for each in store.notices.waiting(agent.name)):
+        waits = any(each.kind == "heartbeat" and each.name == rule.name for each in store.notices.waiting(agent.name))
+        if not (waits or warm_up.seconds_left(store, agent.name)):
             store.notices.add(agent.name, "heartbeat", rule.name, rule.prompt)
         state = store.heartbeats.of(agent.name, agent.task).get(rule.name, HeartbeatState())
         store.heartbeats.save(agent.name, agent.task, rule.name, replace(state, progress=time.time()))

@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 
-import jinja2
-
+from coral_mcp.heartbeat import wording
 from coral_mcp.store.heartbeats import HeartbeatState
 from coral_mcp.store.settings import Sharing
 from coral_mcp.task.spec import HeartbeatSpec, TaskSpec, Trigger
@@ -35,7 +32,7 @@ def task_rules(spec: TaskSpec, sharing: Sharing) -> dict[str, Rule]:
         chosen = spec.heartbeats.get(name, HeartbeatSpec())
         trigger, every = _BUILT_IN.get(name, ("attempts", 1))
         # A built-in prompt comes out empty where the run's switches leave it nothing to ask.
-        if chosen.enabled and (prompt := chosen.prompt or _prompt(name, sharing)):
+        if chosen.enabled and (prompt := chosen.prompt or wording.prompt(name, sharing)):
             rules[name] = Rule(
                 name, chosen.trigger or trigger, chosen.every or every, prompt, chosen.min_gain, chosen.locked
             )
@@ -51,9 +48,3 @@ def agent_rules(spec: TaskSpec, sharing: Sharing, states: Mapping[str, Heartbeat
         elif state.every and state.prompt:
             rules[name] = Rule(name, "attempts", state.every, state.prompt)
     return rules
-
-
-@cache
-def _prompt(name: str, sharing: Sharing) -> str:
-    source = (Path(__file__).with_name("prompts") / f"{name}.md").read_text(encoding="utf-8")
-    return jinja2.Environment().from_string(source).render(sharing=sharing).strip()

@@ -9,17 +9,20 @@ from functools import partial
 
 import anyio
 
-from coral_mcp.agents import supervisor
 from coral_mcp.agents.choices import choices_of, revised
 from coral_mcp.agents.population import parse_agents
+from coral_mcp.agents.preparation import prepare
+from coral_mcp.agents.site import Site
+from coral_mcp.agents.supervisor import supervise
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.queue import Queue
 from coral_mcp.heartbeat import due
 from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run import address, bench, budget, doorbell, members, stdio_clients
+from coral_mcp.run import address, bench, budget, doorbell, members, stdio_clients, terms
 from coral_mcp.run.brief import brief
 from coral_mcp.run.options import Options
+from coral_mcp.run.recap import recap
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.store import Store
@@ -48,6 +51,7 @@ async def hold(store: Store, options: Options, front: Front, progress: Progress,
     """Be the run's server until it ends. Cancelling this stops it cleanly, and leaves what is pending for later."""
     with store.folder.held():
         store.settings.settle_periods()
+        store.spend.settle_abandoned()
         store.settings.set(stop_requested=None, doorbell=None, grader_errors=0)
         store.settings.set_state("starting")
         reason = "the server failed"
@@ -79,16 +83,18 @@ async def _work(store: Store, options: Options, listener: socket.socket, front: 
     sandbox = options.sandbox or await in_thread(store.settings.get, "sandbox", "auto")
     async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
         await in_thread(_remember, store, options)
-        prepared = await supervisor.prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store))
+        lines = await in_thread(terms.check_terms, store, wanted)
+        prepared = await prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store))
         tasks.start_soon(Queue(store, await bench.harness_for(store, backend, task, progress), due.after_grade).run)
         await _grade_seed(store, task.seed, progress)
-        await in_thread(members.enlist, store, wanted)
+        await (in_thread(members.enlist, store, wanted) if options.agents else in_thread(members.revive, store))
         await in_thread(_open, store)
-        run = Run(store, Workspaces(store), Presence(store.changes), listener, tuple(prepared.banner))
+        lines += await in_thread(terms.cost_caveats, store, prepared.kits)
+        run = Run(store, Workspaces(store), Presence(store.changes), listener, (*prepared.banner, *lines))
         async with front(run), task_group() as population:
             population.start_soon(due.watch_idle_time, store)
-            if wanted:
-                population.start_soon(_supervise, run, backend, prepared)
+            population.start_soon(supervise, _site(run, backend), prepared.kits)
+            population.start_soon(_finish_when_no_agent_is_left, store)
             if options.until_clients_leave:
                 tasks.start_soon(stdio_clients.finish_when_all_leave, store)
             await budget.until_over(store)
@@ -101,6 +107,8 @@ def _remember(store: Store, options: Options) -> None:
     with store.transaction():
         settings.set_budget(replace(settings.budget, **options.budget))
         settings.set(choices=revised(store, dict(options.choices)).model_dump())
+        if options.agents:
+            settings.set(spawning=True)
         settings.set(sharing=asdict(replace(settings.sharing, **options.sharing)))
 
 
@@ -122,14 +130,26 @@ def _open(store: Store) -> None:
         budget.finish_if_spent(store)
 
 
-async def _supervise(run: Run, backend: Backend, prepared: supervisor.Prepared) -> None:
-    store = run.store
-    site = supervisor.Site(store, backend, run.presence, address.local_address(run.listener), partial(brief, store))
-    await supervisor.supervise(site, prepared)
-    await store.changes.until(lambda: not store.attempts.pending(), "attempts")
-    await in_thread(budget.finish_if_spent, store)
-    if all(agent.spawned for agent in await in_thread(store.agents.all)):
-        await in_thread(budget.finish, store, NO_AGENT_LEFT)
+def _site(run: Run, backend: Backend) -> Site:
+    store, where = run.store, address.local_address(run.listener)
+    return Site(store, backend, run.presence, where, partial(brief, store), partial(recap, store))
+
+
+async def _finish_when_no_agent_is_left(store: Store) -> None:
+    """A run that was opened with `serve` stays up for clients to come."""
+    if await in_thread(store.settings.get, "spawning"):
+        await store.changes.until(partial(_finish_if_deserted, store), "agents", "attempts")
+
+
+def _finish_if_deserted(store: Store) -> bool:
+    """An operator who has removed every agent is at hand, and may be about to add others."""
+    with store.transaction():
+        states = {agent.state for agent in store.agents.all()} - {"removed"}
+        if not states or states - {"parked", "finished"} or store.attempts.pending():
+            return False
+        budget.finish_if_spent(store)
+        budget.finish(store, NO_AGENT_LEFT)
+        return True
 
 
 def _close(store: Store, reason: str) -> None:

@@ -1,14 +1,14 @@
 """Admits agents to a run."""
 
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import MAX_AGENTS, Member
 from coral_mcp.errors import CoralError
 from coral_mcp.run.doorbell import ring
 from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.store.agents import Agent
+from coral_mcp.store.agents import Agent, new_token
 from coral_mcp.store.store import Store
 
 OUTSIDE = "outside"
@@ -22,6 +22,8 @@ def admit(store: Store, name: str | None, brand: str | None = None, workspace: P
         known = store.agents.find(name) if name else _working_in(store, workspace)
         if known and known.spawned:
             raise CoralError(f"{known.name} is an agent that the run starts itself. Choose another name.")
+        if known and known.state == "removed":
+            raise CoralError(f"{known.name} was removed. 'coral-mcp invite --name {known.name}' admits it again.")
         name = name or store.agents.unused_name(brand or "client")
         agent = known or store.agents.add(name, task, brand=brand or OUTSIDE)
         if known and brand:
@@ -37,34 +39,85 @@ def invite(store: Store, name: str, brand: str | None, workspace: Path | None) -
     """Admit a client that will connect over HTTP, and so depends on the run's address."""
     if not store.settings.get("url"):
         raise CoralError("The run has no address yet. Wait for its server to start, or use 'coral-mcp resume'.")
-    agent = admit(store, name, brand, workspace)
+    with store.transaction():
+        if (known := store.agents.find(name)) and known.state == "removed" and not known.spawned:
+            store.agents.update(name, state="outside", token=new_token())  # The revoked one stays revoked.
+        agent = admit(store, name, brand, workspace)
     store.settings.set(invited=True)
     ring(store)
     return agent
 
 
 def spawned_members(store: Store) -> list[Member]:
-    return [Member(agent.brand, agent.model) for agent in store.agents.all() if _enlisted(agent)]
+    """Those that must be ready before a run resumes. The others are prepared if and when they start."""
+    ready = (agent for agent in _spawned(store) if agent.state not in ("paused", "removed", "parked"))
+    return [replace(_member(agent), name=agent.name) for agent in ready]
+
+
+def add(store: Store, members: Sequence[Member]) -> list[Agent]:
+    """Spawn more agents, in a live or a stopped run. All or nothing."""
+    with store.transaction():
+        if sum(agent.state != "removed" for agent in _spawned(store)) + len(members) > MAX_AGENTS:
+            raise CoralError(f"A run takes up to {MAX_AGENTS} agents. Remove some first.")
+        added = _spawn(store, members)
+        for agent in added:
+            store.events.add("agent", "was added", agent.name)
+    ring(store)
+    return added
 
 
 def enlist(store: Store, members: Sequence[Member]) -> None:
     """Make the spawned agents match `members`. Those that go keep their work, and come back first."""
-    task, wanted = store.tasks.first(), Counter(members)
     with store.transaction():
-        for agent in sorted(
-            (each for each in store.agents.all() if each.spawned), key=lambda each: not _enlisted(each)
-        ):
-            member = Member(agent.brand, agent.model)
-            store.agents.update(agent.name, state="starting" if wanted[member] > 0 else "removed", reason="")
-            wanted[member] -= 1
-        for member in wanted.elements():
-            name = store.agents.unused_name(member.brand)
-            agent = store.agents.add(name, task, brand=member.brand, model=member.model, spawned=True)
-            Workspaces(store).create(agent, task)
+        spare = sorted(_spawned(store), key=lambda agent: agent.state == "removed")
+        new = []
+        for member in sorted(members, key=lambda member: member.name is None):
+            if agent := next((each for each in spare if _fits(each, member)), None):
+                spare.remove(agent)
+                store.agents.update(agent.name, model=member.model, persona=member.persona, options=member.options)
+                store.supervision.order(agent.name, "paused" if agent.state == "paused" else "starting")
+            else:
+                new.append(member)
+        for agent in spare:
+            store.supervision.order(agent.name, "removed")
+        _spawn(store, new)
 
 
-def _enlisted(agent: Agent) -> bool:
-    return agent.spawned and agent.state != "removed"
+def revive(store: Store) -> None:
+    """A run that resumes gives every agent another go, but for those that the operator paused or removed."""
+    with store.transaction():
+        for agent in _spawned(store):
+            if agent.state not in ("paused", "removed"):
+                store.supervision.order(agent.name, "starting")
+
+
+def _spawn(store: Store, members: Sequence[Member]) -> list[Agent]:
+    task, added = store.tasks.first(), []
+    for member in sorted(members, key=lambda member: member.name is None):  # Or a made-up name could take a given one.
+        name = member.name or store.agents.unused_name(member.brand)
+        if known := store.agents.find(name):
+            raise CoralError(f"The run already has an agent {known.name}, of brand {known.brand}. Choose another name.")
+        store.agents.add(name, task, brand=member.brand, model=member.model, spawned=True)
+        store.agents.update(name, persona=member.persona, options=member.options)
+        store.supervision.order(name, "starting")
+        added.append(store.agents.get(name))
+    for agent in added:
+        Workspaces(store).create(agent, task)
+    return added
+
+
+def _fits(agent: Agent, member: Member) -> bool:
+    if member.name is None:
+        return _member(agent) == member
+    return (agent.name.lower(), agent.brand) == (member.name.lower(), member.brand)
+
+
+def _member(agent: Agent) -> Member:
+    return Member(agent.brand, agent.model, agent.persona, agent.options)
+
+
+def _spawned(store: Store) -> list[Agent]:
+    return [agent for agent in store.agents.all() if agent.spawned]
 
 
 def _working_in(store: Store, workspace: Path | None) -> Agent | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
+from coral_mcp.heartbeat import warm_up
 from coral_mcp.heartbeat.due import restart_idle_time
 from coral_mcp.run import budget
 from coral_mcp.run.create import bounds_of
@@ -66,6 +67,9 @@ def _reusable(attempt: Attempt) -> bool:
 
 def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str) -> Attempt:
     budget.check_open(store)
+    if store.agents.get(agent.name).state == "paused":
+        raise Refused("The operator has paused you, so you cannot submit. Work locally, and submit again later.")
+    warm_up.check_over(store, agent.name)
     limit = store.tasks.get(agent.task).spec.limits.pending
     if len(mine := [each.id for each in store.attempts.pending() if each.agent == agent.name]) >= limit:
         raise Refused(

@@ -42,6 +42,10 @@ class Workspace:
     parent: int
 
 
+def new_token() -> str:
+    return f"coral-agent-{secrets.token_hex(20)}"
+
+
 def check_name(name: str) -> None:
     if not NAME.fullmatch(name) or name.lower() in RESERVED:
         raise Refused(
@@ -59,7 +63,7 @@ class Agents:
         check_name(name)
         row = {
             "name": name,
-            "token": f"coral-agent-{secrets.token_hex(20)}",
+            "token": new_token(),
             "task": task.name,
             "spawned": spawned,
             "brand": brand,

@@ -8,7 +8,8 @@ from typing import Literal
 from coral_mcp.store.database import Database
 
 Kind = Literal["heartbeat", "message", "record"]
-Via = Literal["result", "hook", "prompt"]
+Via = Literal["result", "hook", "launch", "prompt"]
+"""`launch` is a prompt that the model has not answered yet."""
 MESSAGE_ROOM = 2500
 """Characters of messages in one delivery. The rest wait for the next, so that a result stays small."""
 
@@ -74,8 +75,31 @@ class Notices:
 
     def put_back(self, agent: str, notice: Notice) -> None:
         """Undo `take` for a notice that never reached the agent."""
+        self._put_back(agent, "id = ?", notice.id)
+
+    def confirm_launch(self, agent: str) -> None:
+        self._db.execute("UPDATE notices SET via = 'prompt' WHERE agent = ? AND via = 'launch'", agent)
+
+    def put_back_launch(self, agent: str) -> None:
+        self._put_back(agent, "via = 'launch'")
+
+    def put_back_since(self, agent: str, since: float) -> None:
+        self._put_back(agent, "delivered >= ?", since)
+
+    def _put_back(self, agent: str, where: str, *values: object) -> None:
         with self._db.transaction(f"notices:{agent}"):
-            self._db.execute("UPDATE notices SET delivered = NULL, via = NULL WHERE id = ?", notice.id)
+            sql = f"UPDATE notices SET delivered = NULL, via = NULL WHERE agent = ? AND {where}"
+            self._db.execute(sql, agent, *values)
+
+    def delivered(self, agent: str, heartbeat: str, since: float) -> float | None:
+        """When the agent got a heartbeat that became due at `since` or later."""
+        sql = "SELECT max(delivered) FROM notices WHERE agent = ? AND kind = 'heartbeat' AND name = ? AND created >= ?"
+        when: float | None = self._db.value(sql, agent, heartbeat, since)
+        return when
+
+    def withdraw(self, agent: str, heartbeat: str) -> None:
+        sql = "DELETE FROM notices WHERE agent = ? AND kind = 'heartbeat' AND name = ? AND delivered IS NULL"
+        self._db.execute(sql, agent, heartbeat)
 
     def add_message(self, sender: str, recipient: str, body: str) -> None:
         self._db.insert("messages", {"sender": sender, "recipient": recipient, "body": body, "created": time.time()})

@@ -11,9 +11,12 @@ from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.heartbeats import Heartbeats
 from coral_mcp.store.notes import Notes
 from coral_mcp.store.notices import Notices
+from coral_mcp.store.refusals import Refusals
 from coral_mcp.store.search import Search
 from coral_mcp.store.settings import RunSettings
 from coral_mcp.store.skills import Skills
+from coral_mcp.store.spend import Spend
+from coral_mcp.store.supervision import Supervision
 from coral_mcp.store.tasks import Tasks
 
 if TYPE_CHECKING:
@@ -38,6 +41,9 @@ class Store:
         self.skills = Skills(db, self.search)
         self.notices = Notices(db)
         self.heartbeats = Heartbeats(db)
+        self.supervision = Supervision(db)
+        self.spend = Spend(db)
+        self.refusals = Refusals(db, self.events)
 
     @cached_property
     def snapshots(self) -> "Snapshots":

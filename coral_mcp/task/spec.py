@@ -157,8 +157,8 @@ class TaskSpec(Settings):
     stall_after: Duration = 1800
     """How long a spawned agent may be silent, while it waits for no grade, before it is restarted."""
     heartbeats: dict[str, HeartbeatSpec] = Field(default_factory=dict)
-    interrupt_after: Duration = 120
-    """How long a heartbeat waits for a spawned agent's next MCP call before the agent is interrupted."""
+    interrupt_after: Duration | None = None
+    """How long a heartbeat waits before a spawned agent is interrupted. By default 2m, or 20m with a hook."""
 
     @field_validator("heartbeats")
     @classmethod

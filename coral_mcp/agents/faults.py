@@ -1,0 +1,98 @@
+"""Tells the failures of model requests apart: those that only the operator can mend, and those that pass."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Literal
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from coral_mcp import text
+from coral_mcp.agents.brands import Phrases
+
+Kind = Literal["key", "credit", "model", "limit", "outage", "context"]
+
+MEANINGS: dict[Kind, str] = {
+    "key": "its credential was refused",
+    "credit": "its account has no credit",
+    "model": "its model is unknown or not allowed",
+    "limit": "it reached a rate or usage limit",
+    "outage": "its model's endpoint is overloaded or out of reach",
+    "context": "its context is full",
+}
+# Gemini says "exceeded your current quota" of a limit by the minute, so those words alone do not mean no credit.
+_NO_CREDIT = ("insufficient_quota", "credit balance", "insufficient credit", "insufficient balance", "billing_error")
+_BAD_KEY = ("api_key_invalid", "api key not valid", "api key expired", "invalid_api_key", "invalid api key")
+_NO_MODEL = (
+    "model_not_found",
+    "invalid model",
+    "unknown model",
+    "not a valid model",
+    "model not found",
+    "modelnotfound",
+)
+_FULL = ("context_length_exceeded", "prompt is too long", "context window", "context length", "input token count")
+_USAGE_LIMIT = ("usage limit",)
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_AMOUNT = r"(\d{1,6}(?:\.\d+)?) ?(?!ms)([dhms])[a-z]*"
+_IN = re.compile(rf"(?:again|retry|resets?) (?:in|after) ((?:{_AMOUNT}[, ]*(?:and )?)+)", re.IGNORECASE)
+_EPOCH = re.compile(r'(?:resets_?at"?: ?|limit reached\|)(\d{10})\b', re.IGNORECASE)
+_AT = re.compile(r"(?:again at|resets?(?: at)?) (1[0-2]|0?\d)(?::([0-5]\d))? ?([ap])m(?: \(([\w/]+)\))?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    detail: str
+    wait: float | None = None
+    """Seconds until it is said to pass."""
+
+    @property
+    def lasting(self) -> bool:
+        return self.kind in ("key", "credit", "model")
+
+    def __str__(self) -> str:
+        return f"{MEANINGS[self.kind]} ({self.detail})"
+
+
+def diagnose(status: int | None, said: str, phrases: Phrases, retry_after: float | None = None) -> Fault | None:
+    """From a reply's status and body, or from a CLI's error."""
+    said = said[:4000]
+    if (kind := _kind(status, said.lower(), phrases)) is None:
+        return None
+    detail = text.one_line(f"{status}: {said}".removesuffix(": ") if status else said, 200)
+    return Fault(kind, detail, retry_after or reset_in(said))
+
+
+def _kind(status: int | None, said: str, phrases: Phrases) -> Kind | None:
+    def holds(words: Iterable[str]) -> bool:
+        return any(each.lower() in said for each in words)
+
+    code = status or 0
+    signs: tuple[tuple[Kind, bool], ...] = (
+        ("outage", code >= 500 or code == 408),
+        ("credit", code == 402 or holds(_NO_CREDIT)),
+        ("limit", code == 429 or holds((*_USAGE_LIMIT, *phrases.usage_limit))),
+        ("context", code == 413 or holds((*_FULL, *phrases.context_full))),
+        ("model", code == 404 or holds(_NO_MODEL) or (code == 403 and "model" in said)),
+        ("key", code in (401, 403) or holds((*_BAD_KEY, *phrases.bad_key))),
+    )
+    return next((kind for kind, shows in signs if shows), None)
+
+
+def reset_in(said: str) -> float | None:
+    """The seconds until the time that a message names, as in `try again in 2h 5m` or `resets 3pm (UTC)`."""
+    if match := _EPOCH.search(said):
+        return max(int(match[1]) - time.time(), 0)
+    if match := _IN.search(said):
+        return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_AMOUNT, match[1].lower()))
+    if not (match := _AT.search(said)):
+        return None
+    try:
+        now = datetime.now(ZoneInfo(match[4] or "UTC"))  # A sandbox's clock is on UTC.
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return None
+    hour = int(match[1]) % 12 + (12 if match[3].lower() == "p" else 0)
+    return ((now.replace(hour=hour, minute=int(match[2] or 0), second=0) - now) % timedelta(days=1)).total_seconds()

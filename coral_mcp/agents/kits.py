@@ -1,0 +1,35 @@
+"""The kits of a run's brands. One that is missing is prepared when an agent first needs it."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import anyio
+
+from coral_mcp.agents.choices import choices_of
+from coral_mcp.agents.population import Member
+from coral_mcp.agents.preparation import Kit, prepare
+from coral_mcp.agents.site import Site
+from coral_mcp.concurrency import in_thread
+
+
+class Kits:
+    def __init__(self, site: Site, ready: Mapping[str, Kit]) -> None:
+        self._site = site
+        self._ready = dict(ready)
+        self._preparing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+
+    async def of(self, brand: str) -> Kit:
+        """Raises `CoralError`. A failure is not remembered, so the next call tries again."""
+        async with self._preparing[brand]:
+            if brand not in self._ready:
+                self._ready[brand] = await self._prepare(brand)
+            return self._ready[brand]
+
+    async def _prepare(self, brand: str) -> Kit:
+        store = self._site.store
+        task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
+        await in_thread(store.events.add, "run", f"Preparing {brand}.")
+        prepared = await prepare(self._site.backend, task.spec, [Member(brand)], lambda line: None, choices)
+        for line in prepared.banner:  # The operator must learn which credential is billed, as at the start.
+            await in_thread(store.events.add, "run", line)
+        return prepared.kits[brand]

@@ -1,0 +1,51 @@
+"""What an agent is told when its CLI starts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from coral_mcp import text
+from coral_mcp.agents import templates
+from coral_mcp.agents.brands import Brand
+from coral_mcp.agents.site import Site
+from coral_mcp.heartbeat import warm_up
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.notices import as_text
+
+Cause = Literal["interrupted", "exited", "delayed", "stalled", "restarted"]
+"""Why a conversation has to be resumed."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    prompt: str = ""
+    brief: str | None = None
+    """Only for a new conversation."""
+
+
+def open_turn(site: Site, brand: Brand, agent: Agent, cause: Cause) -> Opening:
+    """Blocks. The notices in the prompt count as delivered only once `Notices.confirm_launch` says so."""
+    if not brand.takes_prompts:
+        return Opening()
+    store = site.store
+    known = store.supervision.of(agent.name).prompted
+    warm_up.begin(store, agent)
+    if (left := warm_up.seconds_left(store, agent.name)) == 0:
+        warm_up.end(store, agent.name)
+    values = {
+        "name": agent.name,
+        "cause": cause,
+        "warm_up": text.duration(left) if left else "",
+        "notes": store.settings.sharing.knowledge,
+        "notices": as_text(store.notices.take(agent.name, "launch")),
+    }
+    if agent.conversation and brand.resume:
+        return Opening(_render("resume.md", values).strip())
+    # In the instruction file, a persona outlasts the CLI's own compaction of the conversation.
+    brief = _render("instructions.md", {"brief": site.brief(agent), "persona": agent.persona}).removesuffix("\n")
+    values |= {"brief": "" if brand.instructions else brief, "recap": site.recap(agent) if known else ""}
+    return Opening(_render("start.md", values).strip(), brief)
+
+
+def _render(name: str, values: dict[str, object]) -> str:
+    return templates.render((Path(__file__).with_name("prompts") / name).read_text(encoding="utf-8"), values)

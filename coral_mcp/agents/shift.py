@@ -1,0 +1,97 @@
+"""Takes one agent through one turn: launches its CLI, watches it, and says how it ended."""
+
+import signal
+from dataclasses import replace
+
+from coral_mcp.agents.endings import Ending, after_fault
+from coral_mcp.agents.interrupts import NOT_CONNECTED, Lookout, Lookouts
+from coral_mcp.agents.launch import plan_launch
+from coral_mcp.agents.preparation import Kit
+from coral_mcp.agents.prompting import Cause, open_turn
+from coral_mcp.agents.roll import Roll
+from coral_mcp.agents.site import Site
+from coral_mcp.agents.station import Station
+from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.turn import Turn
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.guest.relay import Launch
+from coral_mcp.heartbeat import hand_over, warm_up
+
+STEADY_SECONDS = 300
+"""A turn that submitted nothing still made progress if it used tools and lasted this long."""
+
+
+class Shift:
+    def __init__(self, site: Site, roll: Roll, kit: Kit, station: Station) -> None:
+        self._site = site
+        self._store = site.store
+        self._roll = roll
+        self._name = roll.name
+        self._kit = kit
+        self._station = station
+        self._called_off: Ending | None = None
+
+    async def work(self, cause: Cause, at_work_since: float) -> Ending:
+        attempts = await in_thread(self._attempts)
+        turn, lookouts, launch = await in_thread(self._begin, cause, at_work_since)
+        with self._station.traffic.listening(turn.on_reply):
+            async with task_group() as tasks:
+                for lookout in lookouts.all(at_work_since):
+                    tasks.start_soon(self._call_off_when, lookout, turn)
+                code = await self._station.relay.run(launch, turn.on_line)
+                tasks.cancel_scope.cancel()
+        ending = self._ending(turn, code, lookouts.connected)
+        steady = turn.acted and lookouts.connected and turn.last_sign - turn.began >= STEADY_SECONDS
+        progress = steady or await in_thread(self._attempts) > attempts
+        answered = turn.replies.answered or (turn.acted and turn.heard and not turn.replies.seen)
+        return await in_thread(self._close, turn, replace(ending, progress=progress, answered=answered))
+
+    def _begin(self, cause: Cause, at_work_since: float) -> tuple[Turn, Lookouts, Launch]:
+        store, brand = self._store, self._kit.brand
+        store.notices.put_back_launch(self._name)
+        if hand_over.seconds_left(store, self._name, at_work_since) <= 0:
+            hand_over.start_afresh(store, self._name)
+        agent = store.agents.get(self._name)
+        opening = open_turn(self._site, brand, agent, cause)
+        if opening.prompt:
+            self._roll.transcript.add([Entry("prompt", opening.prompt)])
+        resumed = opening.prompt and opening.brief is None
+        self._roll.enter("working", news="resumed its conversation" if resumed else "started")
+        turn = Turn(store, agent, brand, self._roll.transcript)
+        spec = store.tasks.get(agent.task).spec
+        lookouts = Lookouts(self._site, self._name, self._kit, spec, turn, self._station.traffic)
+        return turn, lookouts, plan_launch(brand, agent, self._station.surroundings, opening.prompt, opening.brief)
+
+    async def _call_off_when(self, lookout: Lookout, turn: Turn) -> None:
+        if (ending := await lookout()) and not turn.cut_short:
+            turn.cut_short, self._called_off = True, ending
+            await self._station.relay.interrupt(signal.Signals[self._kit.brand.interrupt])
+
+    def _ending(self, turn: Turn, code: int | None, connected: bool) -> Ending:
+        called_off = self._called_off
+        if code is None:
+            return Ending("failed", self._station.relay.lost or "its sandbox ended")
+        if called_off and not (called_off.kind == "stalled" and turn.replies.fault):  # It may sleep out a limit.
+            return called_off
+        if code in self._kit.brand.finished_codes:
+            return Ending("finished", turn.last_words)
+        if turn.conversation_lost:
+            return Ending("failed", "could not resume its conversation", afresh=True)
+        if fault := turn.replies.fault if called_off else turn.fault(code):
+            return after_fault(fault, self._name, self._kit)
+        how = f"exited with code {code}" if code else "ended its turn"
+        how = f"{NOT_CONNECTED}, and {how}" if turn.heard and not connected else how
+        return Ending("failed" if code else "exited", f"{how}: {turn.last_words}" if turn.last_words else how)
+
+    def _close(self, turn: Turn, ending: Ending) -> Ending:
+        if turn.replies.answered or ending.kind in ("exited", "finished"):
+            turn.hear()
+        self._store.notices.put_back_launch(self._name)
+        if ending.kind == "exited" and hand_over.ends_with_turn(self._store, self._name):
+            return replace(ending, progress=True, afresh=True)
+        if ending.kind == "exited" and warm_up.end_if_researched(self._store, self._name):
+            return replace(ending, kind="interrupted", progress=True)
+        return ending
+
+    def _attempts(self) -> int:
+        return self._store.attempts.count_by_agent().get(self._name, 0)
