@@ -2,9 +2,7 @@ description: Anthropic's Claude Code
 package: "@anthropic-ai/claude-code"
 version: 2.1.358
 command: claude
-install:
-  - apt-get install -y --no-install-recommends nodejs npm
-  - npm install --global --no-audit --no-fund {{ package }}@{{ version }}
+default_model: sonnet
 
 # The sandbox is the boundary, and nobody is there to answer a prompt.
 skips_permissions: true
@@ -13,26 +11,37 @@ arguments:
   - --verbose
   - --output-format=stream-json
   - --dangerously-skip-permissions
-  - --tools=Bash,Read,Edit,Write,Glob,Grep,Skill
+  - --tools=Bash,Read,Edit,Write,Glob,Grep,Skill{{ ',WebSearch,WebFetch' if web }}
   # A workspace can hold settings from the seed or from a peer's attempt. They must not steer the CLI.
   - --setting-sources=user
   - --strict-mcp-config
   - --mcp-config={{ home }}/.claude/coral-mcp.json
-  - "{% if model %}--model={{ model }}{% endif %}"
+  - --model={{ model }}
 start: ["--", "{{ prompt }}"]
 resume: ["--resume={{ conversation }}", "--", "{{ prompt }}"]
 lost_conversation: No conversation found
+phrases:
+  context_full: [Prompt is too long, exceed context limit, context window]
+  usage_limit: [usage limit, hit your limit, limit reached, Credit balance is too low]
+  bad_key: [Invalid API key, invalid x-api-key, authentication_error, OAuth token has expired]
 # After SIGINT the model would read that the user refused its tool call and wants it to stop and wait.
 interrupt: SIGTERM
 
 env:
   ANTHROPIC_BASE_URL: "{{ model_url }}"
-  ANTHROPIC_API_KEY: "{{ model_key }}"
+  ANTHROPIC_API_KEY: "{{ model_key if not subscription }}"
+  CLAUDE_CODE_OAUTH_TOKEN: "{{ model_key if subscription }}"
+  CLAUDE_CODE_MAX_RETRIES: "3"
   IS_SANDBOX: "1"
   CLAUDE_CODE_TMPDIR: "{{ scratch }}"
   CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1"
   DISABLE_AUTOUPDATER: "1"
+hook: true
 files:
+  .claude/settings.json: |
+    {"hooks": {"PostToolUse": [{"matcher": ".*", "hooks": [
+      {"type": "command", "command": {{ (hook ~ " PostToolUse") | tojson }}, "timeout": 10}
+    ]}]}}
   .claude/coral-mcp.json: |
     {"mcpServers": {"coral": {
       "type": "http",
@@ -52,3 +61,8 @@ credential:
   default_url: https://api.anthropic.com
   header: x-api-key
   paths: [/v1/messages, /v1/messages/count_tokens]
+  login:
+    description: Claude subscription
+    # That token lasts a year and is never refreshed, so any number of agents can share it.
+    how: Run 'claude setup-token' and export the token as CLAUDE_CODE_OAUTH_TOKEN
+    variable: CLAUDE_CODE_OAUTH_TOKEN

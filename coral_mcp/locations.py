@@ -18,3 +18,8 @@ def cache() -> Path:
     if chosen := os.environ.get("CORAL_MCP_CACHE"):
         return Path(chosen).resolve()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "coral-mcp"
+
+
+def settings() -> Path:
+    """The folder for the user's own files, such as brands."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "coral-mcp"

@@ -3,6 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support import isolation
+
+isolation.isolate()
+
 pytest_plugins = ["tests.support.backends"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=60)

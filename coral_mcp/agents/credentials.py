@@ -1,13 +1,13 @@
-"""Finds a brand's key and model endpoint on the host. Neither ever enters a sandbox."""
+"""Finds a brand's key or login, and its model endpoint, on the host. A key never enters a sandbox."""
 
 import ipaddress
 import os
-import re
 from dataclasses import dataclass, field
 
 import httpx2
 
-from coral_mcp.agents.brands import CredentialSpec
+from coral_mcp.agents.brands import Brand, CredentialSpec
+from coral_mcp.agents.logins import HEADER_VALUE, Login
 from coral_mcp.errors import CoralError
 
 # A model may think for minutes between two bytes, and the CLI has a time-out of its own.
@@ -25,9 +25,14 @@ class Credential:
     """Whether its traffic passes the gateway. If not, it is a login inside the sandbox, and needs no gateway."""
     hosts: tuple[str, ...] = ()
     """Those that a login inside the sandbox must reach through the egress proxy."""
+    source: str = ""
+    """Where it was found, in words."""
+    login: Login | None = None
 
     async def headers(self) -> dict[str, str]:
         """Ask for each request, since a login is renewed as it runs out. Raises `CoralError` if that fails."""
+        if self.login:
+            return await self.login.headers()
         return {self.spec.header.lower(): self.spec.prefix + self.key} if self.key else {}
 
     @property
@@ -49,22 +54,95 @@ class Credential:
             raise CoralError(f"Cannot use this machine's proxy settings for {self.origin}. {advice}") from None
 
 
-def find_credential(brand: str, spec: CredentialSpec) -> Credential:
-    key = os.environ.get(spec.key_variable, "").strip()
-    if not key:
+def find_credential(brand: str, spec: CredentialSpec, auth: str | None = None) -> Credential:
+    """Blocks. It never guesses between a key and a login, since a wrong guess costs money."""
+    own = _own_variables(brand, spec)
+    key, login = _key(own or spec), None if own else _login(spec)
+    if key and login and auth is None:
         raise CoralError(
-            f"{brand} needs an API key, and {spec.key_variable} is not set. "
-            f"Run 'export {spec.key_variable}=...', or try '--agents tuner', which needs no key."
+            f"{brand} could use {key.source} or {login.source}. Say which pays, with --auth key or --auth subscription."
         )
-    if not re.fullmatch(r"[!-~]+", key):
-        raise CoralError(f"{spec.key_variable} holds a space or a character that no key has. Copy the key again.")
-    return Credential(spec, _base_url(spec), key)
+    if auth == "subscription" and spec.login and not (login or own):
+        raise CoralError(
+            f"{brand} has no {spec.login.description} for --auth subscription. {spec.login.how}, "
+            f"or give this brand alone a key in {_own_prefix(brand)}_API_KEY."
+        )
+    if found := (key or login) if auth == "key" else (login or key):
+        return found
+    raise CoralError(
+        f"{brand} has no credential: {(own or spec).key_variable} is not set. {_advice(own or spec)} "
+        "Or try '--agents tuner', which needs none."
+    )
+
+
+def at_hand(name: str, brand: Brand) -> list[str]:
+    """What the host holds for a brand, in words. Blocks, uses no network, and raises `CoralError` for a bad setting."""
+    if (spec := brand.credential) is None:
+        return []
+    own = _own_variables(name, spec)
+    return [each.source for each in (_key(own or spec), None if own else _login(spec)) if each]
+
+
+def how_to_get(name: str, brand: Brand) -> str:
+    return _advice(_own_variables(name, brand.credential) or brand.credential) if brand.credential else ""
+
+
+def _advice(spec: CredentialSpec) -> str:
+    ways = [f"Run 'export {spec.key_variable}=...'."]
+    ways += [f"For an endpoint that takes no key, set {spec.url_variable} alone."] if spec.key_optional else []
+    ways += [f"For a {spec.login.description}: {spec.login.how}."] if spec.login else []
+    return " ".join(ways)
+
+
+def _own_prefix(brand: str) -> str:
+    return f"CORAL_{brand.upper().replace('-', '_')}"
+
+
+def _own_variables(brand: str, spec: CredentialSpec) -> CredentialSpec | None:
+    """They replace the usual pair as a whole, so that one provider's key never goes to another's endpoint."""
+    names = {"key_variable": f"{_own_prefix(brand)}_API_KEY", "url_variable": f"{_own_prefix(brand)}_BASE_URL"}
+    return spec.model_copy(update=names | {"login": None}) if any(map(_variable, names.values())) else None
+
+
+def _key(spec: CredentialSpec) -> Credential | None:
+    if key := _secret(spec.key_variable):
+        return Credential(spec, _base_url(spec), key, source=f"the API key in {spec.key_variable}")
+    if spec.key_optional and _variable(spec.url_variable):
+        return Credential(spec, _base_url(spec), "", source=f"the endpoint in {spec.url_variable}, with no key")
+    return None
+
+
+def _login(spec: CredentialSpec) -> Credential | None:
+    if (how := spec.login) is None:
+        return None
+    login = Login.find(how)
+    if not (token := login.token() if login else _secret(how.variable or "")):
+        return None
+    bearer = spec.model_copy(update={"header": "authorization", "prefix": "Bearer "})
+    url = _checked(how.url, "The brand's login.url", spec) if how.url else _base_url(spec)
+    source = f"the {how.description} in {login.file if login else how.variable}"
+    hosts = how.inside.hosts if how.inside else ()
+    return Credential(bearer, url, token, True, metered=not how.inside, hosts=hosts, source=source, login=login)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _secret(name: str) -> str:
+    if (secret := _variable(name)) and not HEADER_VALUE.fullmatch(secret):
+        raise CoralError(f"{name} holds a space or a character that no key has. Copy the key again.")
+    return secret
 
 
 def _base_url(spec: CredentialSpec) -> httpx2.URL:
-    problem = CoralError(f"{spec.url_variable} is no base URL. Write one such as {spec.default_url}, or unset it.")
+    return _checked(_variable(spec.url_variable) or spec.default_url, spec.url_variable, spec)
+
+
+def _checked(written: str, origin: str, spec: CredentialSpec) -> httpx2.URL:
+    problem = CoralError(f"{origin} is no base URL. Write one such as {spec.default_url}, or unset it.")
     try:
-        url = httpx2.URL(os.environ.get(spec.url_variable, "").strip() or spec.default_url)
+        url = httpx2.URL(written)
     except httpx2.InvalidURL:
         raise problem from None
     if url.scheme not in ("http", "https") or not url.host or url.query or not 0 < (url.port or 1) < 65536:

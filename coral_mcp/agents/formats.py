@@ -1,41 +1,59 @@
 """Turns a line of a CLI's output into transcript entries. An agent can forge any line, so none may raise."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
-from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.transcript import Entry, Usage
 
 _MAX_BLOCKS = 100
+_MAX_FIGURE = 1e12
+_STATUS = re.compile(r"""\b(?:status(?: ?code)?|code|HTTP)[\\"':= ]{1,6}([45]\d\d)\b""", re.IGNORECASE)
+
+Event = dict[str, Any]
 
 
 def plain(line: str) -> list[Entry]:
     return [Entry("text", line)]
 
 
-def claude(line: str) -> list[Entry]:
-    """The `stream-json` output of Claude Code."""
+def _parse(read: Callable[[Event], Iterator[Entry]], line: str) -> list[Entry]:
     try:
         event = json.loads(line)
-        return list(_claude_event(event)) if isinstance(event, dict) else plain(line)
+        return list(read(event)) if isinstance(event, dict) else plain(line)
     except (ValueError, RecursionError):
         return plain(line)
 
 
-def _claude_event(event: dict[str, object]) -> Iterator[Entry]:
+def _claude(event: Event) -> Iterator[Entry]:
+    """The `stream-json` output of Claude Code."""
     match event:
         case {"type": "system", "subtype": "init", "session_id": str(conversation)}:
             yield Entry("conversation", conversation)
             yield from _claude_servers(event.get("mcp_servers"))
         case {"type": "system", "subtype": "api_retry"}:
-            status = event.get("error_status") or "no answer"
-            yield Entry("error", f"A model request failed ({status}, {event.get('error')}) and is tried again.")
+            status = event.get("error_status")
+            how = f"{status or 'no answer'}, {event.get('error')}"
+            yield _failure(f"A model request failed ({how}) and is tried again.", status)
         case {"type": "system", "subtype": "compact_boundary"}:
             yield Entry("status", "The conversation was compacted.")
         case {"type": "assistant" | "user", "message": {"content": list(blocks)}}:
             for block in blocks[:_MAX_BLOCKS]:
                 yield from _claude_block(block)
-        case {"type": "result", "is_error": True}:  # Its `subtype` says `success` even after an API error.
-            yield Entry("error", str(event.get("result") or event.get("errors") or event.get("terminal_reason")))
+        case {"type": "result"}:
+            yield from _claude_result(event)
+
+
+def _claude_result(event: Event) -> Iterator[Entry]:
+    if isinstance(by_model := event.get("modelUsage"), dict) and by_model:
+        keys = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+        sent, received, read, written = (sum(_count(each, key) for each in by_model.values()) for key in keys)
+        yield _used(Usage(sent, received, read, written, _figure(event, "total_cost_usd"), cumulative=True))
+    if event.get("is_error") is True:  # Its `subtype` says `success` even after an API error.
+        said = event.get("result") or event.get("errors") or event.get("terminal_reason")
+        yield _failure(str(said), event.get("api_error_status"))
 
 
 def _claude_servers(servers: object) -> Iterator[Entry]:
@@ -51,20 +69,139 @@ def _claude_block(block: object) -> Iterator[Entry]:
         case {"type": "thinking", "thinking": str(thought)} if thought:
             yield Entry("thinking", thought)
         case {"type": "tool_use", "name": str(name), "input": arguments}:
-            yield Entry("tool_call", json.dumps(arguments, ensure_ascii=False), name.removeprefix("mcp__coral__"))
+            yield _call(name.removeprefix("mcp__coral__"), arguments)
         case {"type": "tool_result", "content": content, **rest}:
-            yield Entry("tool_result", _claude_content(content), failed=rest.get("is_error") is True)
+            yield Entry("tool_result", _content(content), failed=rest.get("is_error") is True)
 
 
-def _claude_content(content: object) -> str:
+def _codex(event: Event) -> Iterator[Entry]:
+    """The output of `codex exec --json`."""
+    match event:
+        case {"type": "thread.started", "thread_id": str(conversation)}:
+            yield Entry("conversation", conversation)
+        case {"type": "item.started", "item": {"type": "command_execution", "command": command}}:
+            yield _call("shell", {"command": command})
+        case {"type": "item.started", "item": {"type": "mcp_tool_call", "tool": str(name), **rest}}:
+            yield _call(name, rest.get("arguments"))
+        case {"type": "item.completed", "item": dict(item)}:
+            yield from _codex_item(item)
+        case {"type": "error", "message": str(said)} | {"type": "turn.failed", "error": {"message": str(said)}}:
+            yield _failure(said)
+        case {"type": "turn.completed", "usage": usage}:
+            cached = _count(usage, "cached_input_tokens")
+            sent = max(_count(usage, "input_tokens") - cached, 0)
+            yield _used(Usage(sent, _count(usage, "output_tokens"), cached, cumulative=True))
+
+
+def _codex_item(item: Event) -> Iterator[Entry]:
+    failed = item.get("status") == "failed"
+    match item:
+        case {"type": "agent_message", "text": str(said)} if said:
+            yield Entry("text", said)
+        case {"type": "reasoning", "text": str(thought)} if thought:
+            yield Entry("thinking", thought)
+        case {"type": "command_execution", "aggregated_output": output}:
+            yield Entry("tool_result", _content(output), failed=failed)
+        case {"type": "mcp_tool_call"}:
+            yield Entry("tool_result", _content(item.get("result") or item.get("error")), failed=failed)
+        case {"type": "file_change" | "web_search" as name}:
+            yield _call(name, item.get("changes") or item.get("query"))
+        case {"type": "error", "message": str(said)}:  # A warning: the turn goes on.
+            yield Entry("status", said)
+
+
+def _gemini(event: Event) -> Iterator[Entry]:
+    """The `stream-json` output of Gemini CLI."""
+    match event:
+        case {"type": "init", "session_id": str(conversation)}:
+            yield Entry("conversation", conversation)
+        case {"type": "message", "role": "assistant", "content": str(said)} if said:
+            yield Entry("text", said)
+        case {"type": "tool_use", "tool_name": str(name)}:
+            yield _call(name.removeprefix("mcp_coral_"), event.get("parameters"))
+        case {"type": "tool_result"}:
+            output = _content(event.get("output") or event.get("error"))
+            yield Entry("tool_result", output, failed=event.get("status") == "error")
+        case {"type": "error", "message": str(said)}:
+            yield Entry("status", said) if event.get("severity") == "warning" else _failure(said)
+        case {"type": "result"}:
+            yield from _gemini_result(event)
+
+
+def _gemini_result(event: Event) -> Iterator[Entry]:
+    stats = event.get("stats")
+    if total := _count(stats, "total_tokens"):
+        sent, cached = _count(stats, "input_tokens"), _count(stats, "cached")
+        received = max(total - sent, _count(stats, "output_tokens"))  # Only the total holds its thinking.
+        yield _used(Usage(max(sent - cached, 0), received, cached))
+    if event.get("status") == "error":
+        yield _failure(_content(event.get("error")))
+
+
+def _opencode(event: Event) -> Iterator[Entry]:
+    """The output of `opencode run --format json`. It has no opening event, so each step names the conversation."""
+    match event:
+        case {"type": "step_start", "sessionID": str(conversation)}:
+            yield Entry("conversation", conversation)
+        case {"type": "text" | "reasoning" as kind, "part": {"text": str(said)}} if said:
+            yield Entry("text" if kind == "text" else "thinking", said)
+        case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
+            yield _call(name.removeprefix("coral_"), state.get("input"))
+            output = _content(state.get("output") or state.get("error"))
+            yield Entry("tool_result", output, failed=state.get("status") == "error")
+        case {"type": "step_finish", "part": {"tokens": dict(tokens), **rest}}:
+            received, cache = _count(tokens, "output") + _count(tokens, "reasoning"), tokens.get("cache")
+            cost = _figure(rest, "cost") or None  # It gives 0 for a model whose price it does not know.
+            yield _used(Usage(_count(tokens, "input"), received, _count(cache, "read"), _count(cache, "write"), cost))
+        case {"type": "error", "error": {"data": dict(data), **rest}}:
+            yield _failure(f"{rest.get('name')}: {_content(data)}", data.get("statusCode"))
+        case {"type": "error"}:
+            yield _failure(str(event.get("error")))
+
+
+def _call(tool: str, arguments: object) -> Entry:
+    return Entry("tool_call", json.dumps(arguments, ensure_ascii=False), tool)
+
+
+def _failure(said: str, status: object = None) -> Entry:
+    if isinstance(status, int) and 400 <= status < 600:
+        return Entry("error", said, status=status)
+    found = _STATUS.search(said[:2000])
+    return Entry("error", said, status=int(found[1]) if found else None)
+
+
+def _used(usage: Usage) -> Entry:
+    sent = usage.input + usage.cache_read + usage.cache_write
+    so_far = " so far" if usage.cumulative else ""
+    return Entry("status", f"Used {sent:,} tokens of input and {usage.output:,} of output{so_far}.", usage=usage)
+
+
+def _figure(figures: object, key: str) -> float | None:
+    value = figures.get(key) if isinstance(figures, dict) else None
+    return float(value) if isinstance(value, int | float) and 0 <= value < _MAX_FIGURE else None
+
+
+def _count(figures: object, key: str) -> int:
+    return int(_figure(figures, key) or 0)
+
+
+def _content(content: object) -> str:
     match content:
         case list(parts):
-            return "\n".join(map(_claude_content, parts))
-        case {"text": str(said)} | str(said):
+            return "\n".join(map(_content, parts))
+        case {"text": str(said)} | {"message": str(said)} | str(said):
             return said
+        case {"content": parts}:
+            return _content(parts)
         case {"type": str(kind)}:
             return f"[{kind}]"
     return ""
 
 
-PARSERS: dict[str, Callable[[str], list[Entry]]] = {"claude": claude, "plain": plain}
+PARSERS: dict[str, Callable[[str], list[Entry]]] = {
+    "claude": partial(_parse, _claude),
+    "codex": partial(_parse, _codex),
+    "gemini": partial(_parse, _gemini),
+    "opencode": partial(_parse, _opencode),
+    "plain": plain,
+}

@@ -9,5 +9,5 @@ from coral_mcp.store.store import Store
 
 def skills_folder(store: Store, agent: Agent) -> tuple[Path, str] | None:
     """The agent's home, and the folder below it where its CLI finds skills."""
-    folder = load_brand(agent.brand).skills if agent.spawned else None
+    folder = load_brand(agent.brand, store.folder).skills if agent.spawned else None
     return (store.folder.home(agent.name), folder) if folder else None

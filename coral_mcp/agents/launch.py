@@ -1,11 +1,24 @@
 """The one launcher: from a brand and an agent to the command, variables and files of one start of its CLI."""
 
+import shlex
+import shlex
 from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from functools import partial
+from pathlib import Path
 
 from coral_mcp.agents import templates
-from coral_mcp.agents.brands import Brand
+from coral_mcp.agents.brands import Brand, ChosenBrand
+from coral_mcp.agents.options import AgentOptions
+from coral_mcp.guest import hook
 from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
+
+_HOOK = ".coral/hook.py"
+
+_HOOK = ".coral/hook.py"
+_PERSONA = Path(__file__).with_name("prompts") / "persona.md"
 
 
 @dataclass(frozen=True)
@@ -23,22 +36,48 @@ class Surroundings:
 
 
 def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, brief: str | None) -> Launch:
-    values = asdict(where) | {"prompt": prompt, "conversation": agent.conversation or "", "model": agent.model or ""}
-    arguments = (*brand.arguments, *(brand.resume if brief is None else brand.start))
-    files = {path: templates.render(content, values) for path, content in brand.files.items()}
+    chosen = brand if isinstance(brand, ChosenBrand) else ChosenBrand.model_construct(**dict(brand))
+    options = AgentOptions.from_stored(agent.options)
+    fill = partial(templates.render, values=_values(chosen, agent, where, options) | {"prompt": prompt})
+    ending = brand.resume if brief is None else brand.start
+    arguments = (*filter(None, map(fill, brand.arguments)), *options.arguments, *filter(None, map(fill, ending)))
+    files = {path: fill(content) for path, content in brand.files.items()}
     # A brief holds figures that change. Rewriting it for a resume would void the provider's cache of the conversation.
     if brand.instructions and brief is not None:
         files[brand.instructions] = brief
-    env = {name: templates.render(value, values) for name, value in brand.env.items()}
-    env |= _proxy_variables(where.proxy_url)
+    if brand.hook:
+        files[_HOOK] = Path(hook.__file__).read_text(encoding="utf-8")
+    env = {name: value for name, template in brand.env.items() if (value := fill(template))}
+    env |= chosen.login_env | _proxy_variables(where.proxy_url) | options.env
+    login_files, links = _login(chosen, where)
     return Launch(
-        argv=[brand.command or "", *filter(None, (templates.render(each, values) for each in arguments))],
+        argv=[brand.command or "", *arguments],
         guest=brand.guest,
         cwd=where.workspace,
         env=env | {"HOME": where.home, "CORAL_URL": where.mcp_url, "CORAL_TOKEN": agent.token},
         folders=[f"{where.home}/{brand.skills}"] if brand.skills else [],
-        files={f"{where.home}/{path}": content for path, content in files.items()},
+        files={f"{where.home}/{path}": content for path, content in files.items()} | login_files,
+        links=links,
     )
+
+
+def _values(brand: ChosenBrand, agent: Agent, where: Surroundings, options: AgentOptions) -> dict[str, object]:
+    return asdict(where) | {
+        "conversation": agent.conversation or "",
+        "model": agent.model or brand.default_model or "",
+        "web": brand.web,
+        "subscription": brand.subscription,
+        "hook": shlex.join(["python3", "-IS", f"{where.home}/{_HOOK}"]),
+        "values": brand.values | options.values,
+    }
+
+
+def _login(brand: ChosenBrand, where: Surroundings) -> tuple[dict[str, str], dict[str, str]]:
+    """The file lies in scratch space and the home only links to it, since people pass run folders around."""
+    if brand.login is None:
+        return {}, {}
+    file = f"{where.scratch}/coral-login.json"
+    return {file: brand.login}, {f"{where.home}/{brand.login_path}": file}
 
 
 def _proxy_variables(url: str) -> dict[str, str]:

@@ -1,16 +1,28 @@
-"""Reads `--agents`: a list of `BRAND[/MODEL][:COUNT]`."""
+"""Reads `--agents`: a list of `BRAND[/MODEL][:COUNT]`, where a brand may be a file, or a population file."""
 
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from coral_mcp import text
-from coral_mcp.agents.brands import load_brand
-from coral_mcp.errors import CoralError
+from coral_mcp.agents.brands import NAME, brand_file, keep_brand, read_brand
+from coral_mcp.agents.options import AgentOptions
+from coral_mcp.errors import CoralError, Refused
+from coral_mcp.store.agents import check_name
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.task.quantities import Count, Text
+from coral_mcp.task.yaml_file import Settings, YamlFile
 
 MAX_AGENTS = 256
 _FORM = "Write BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner."
-_ITEM = re.compile(r"(?P<brand>[^/]*?)(?:/(?P<model>.*?))?(?::0*(?P<count>[1-9][0-9]*))?", re.DOTALL)
+_ITEM = re.compile(r"(?P<brand>.*?\.ya?ml|[^/]*?)(?:/(?P<model>.*?))?(?::0*(?P<count>[1-9][0-9]{0,400}))?", re.DOTALL)
 _MODEL = re.compile(r"(?!-)[!-~]{1,200}")
+_SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
@@ -21,32 +33,115 @@ class Member:
     """None only for a brand that has no default model."""
     persona: str = ""
     options: str = ""
-    """As JSON, and stored as it is."""
+    """`AgentOptions`, as stored."""
     name: str | None = None
     """None leaves it to the run."""
+    file: Path | None = field(default=None, compare=False)
+    """The brand's, if it was named by its path."""
 
 
-def parse_agents(written: str) -> list[Member]:
-    """One entry for each agent."""
-    members = [member for item in written.split(",") if item.strip() for member in _item(item.strip())]
+class _Line(Settings):
+    brand: Text
+    model: Text | None = None
+    count: Annotated[Count, Field(le=MAX_AGENTS)] = 1
+    name: Text | None = None
+    persona: Annotated[Text, Field(max_length=20_000)] = ""
+    options: AgentOptions = AgentOptions()
+
+
+class _Population(Settings):
+    agents: tuple[_Line, ...]
+
+
+def parse_agents(written: str, run: RunFolder | None = None) -> list[Member]:
+    """One entry for each agent. With a run, its own copies of brands are known too."""
+    items = [written] if written.endswith(_SUFFIXES) and os.path.isfile(written) else written.split(",")
+    members = [member for item in items if item.strip() for member in _item(item.strip(), run)]
     if not members:
         raise CoralError(f"--agents names no agent. {_FORM}")
     if len(members) > MAX_AGENTS:
         raise CoralError(f"--agents asks for more than the limit of {MAX_AGENTS} agents. Lower the counts.")
+    _check_distinct(members)
     return members
 
 
-def _item(item: str) -> list[Member]:
+def file_of(member: Member, run: RunFolder | None) -> Path:
+    return member.file or brand_file(member.brand, run)
+
+
+def keep_brands(run: RunFolder, members: Sequence[Member]) -> None:
+    """Blocks. From then on the run knows these members' brands by name."""
+    for name, file in {member.brand: file_of(member, run) for member in members}.items():
+        keep_brand(run, name, file)
+
+
+def _check_distinct(members: Sequence[Member]) -> None:
+    names = [member.name.lower() for member in members if member.name]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise CoralError(f"Two agents are named '{twice}'. Give each a name of its own.")
+    files: dict[str, Path | None] = {}
+    for member in members:
+        if files.setdefault(member.brand, member.file) != member.file:
+            raise CoralError(f"Two different brands are named '{member.brand}'. Rename the file of one.")
+
+
+def _item(item: str, run: RunFolder | None) -> list[Member]:
     shown = text.one_line(item, 80)
-    match = _ITEM.fullmatch(item[:400])
+    match = _ITEM.fullmatch(item[:400] if "/" not in item else item[:4000])
     if not match or not match["brand"]:
         raise CoralError(f"'{shown}' names no brand. {_FORM}")
-    name, model = match["brand"].lower(), match["model"]
-    if ":" in name:
+    brand = match["brand"]
+    if brand.endswith(_SUFFIXES):
+        file = YamlFile(_path(brand, Path()))
+        if isinstance(file.data, dict) and "agents" in file.data:
+            if brand != item:
+                raise CoralError(f"In '{shown}', a population file takes no model or count. Write them in the file.")
+            return _population(file, run)
+    elif ":" in brand:
         raise CoralError(f"In '{shown}', the count must come last and be a whole number above 0. {_FORM}")
-    brand = load_brand(name)
+    return [_member(brand, match["model"], Path(), run)] * min(int(match["count"] or 1), MAX_AGENTS + 1)
+
+
+def _path(written: str, folder: Path) -> Path:
+    if "\0" in written:
+        raise CoralError(f"'{text.one_line(written, 80)}' is no path.")
+    return Path(os.path.abspath(folder / os.path.expanduser(written)))
+
+
+def _member(written: str, model: str | None, folder: Path, run: RunFolder | None) -> Member:
+    file = _path(written, folder) if written.endswith(_SUFFIXES) else None
+    name = (file.stem if file else written).lower()
+    brand = read_brand(file or brand_file(name, run))
+    if not NAME.fullmatch(name):
+        raise CoralError(f"{file} gives the brand its name. Rename it with up to 40 letters, digits, '-' and '_'.")
     if model is not None and not brand.takes_prompts:
-        raise CoralError(f"'{shown}' names a model, but {name} uses none. Write {name} or {name}:COUNT.")
+        raise CoralError(f"A model is named, but {name} uses none. Write {name} or {name}:COUNT.")
     if model is not None and not _MODEL.fullmatch(model):
-        raise CoralError(f"In '{shown}', what follows '/' is no model name. {_FORM}")
-    return [Member(name, model)] * min(int(match["count"] or 1), MAX_AGENTS + 1)
+        raise CoralError(f"For {name}, '{text.one_line(model, 80)}' is no model name. {_FORM}")
+    if model is None and brand.needs_model:
+        raise CoralError(f"{name} has no default model. Write {name}/MODEL, with a name that your endpoint knows.")
+    return Member(name, model or brand.default_model, file=file)
+
+
+def _population(file: YamlFile, run: RunFolder | None) -> list[Member]:
+    members: list[Member] = []
+    for index, line in enumerate(file.as_model(_Population).agents):
+        try:
+            members += [_described(line, file.path.parent, run)] * line.count
+        except (CoralError, Refused) as error:
+            raise file.error(("agents", index), str(error)) from None
+    return members
+
+
+def _described(line: _Line, folder: Path, run: RunFolder | None) -> Member:
+    member = _member(line.brand, line.model, folder, run)
+    brand = read_brand(file_of(member, run))
+    if line.name is not None:
+        check_name(line.name)
+        if line.count > 1:
+            raise CoralError("A name is for one agent. Leave out the name or the count.")
+    if not brand.takes_prompts and (line.persona or line.options.arguments):
+        raise CoralError(f"{member.brand} takes no persona and no arguments. Leave them out.")
+    for value in sorted(line.options.values.keys() - brand.values.keys()):
+        raise CoralError(f"{member.brand} has no value '{value}'. {text.did_you_mean(value, brand.values)}")
+    return replace(member, persona=line.persona.strip(), options=line.options.stored(), name=line.name)

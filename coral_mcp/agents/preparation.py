@@ -1,16 +1,20 @@
 """Everything that can be checked or built before an agent starts, and so before anything is spent."""
 
+import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from anyio import to_thread
 
-from coral_mcp.agents.brands import Brand, load_brand
+from coral_mcp import text
+from coral_mcp.agents.brands import VERSION, Brand, ChosenBrand, load_brand, read_brand
 from coral_mcp.agents.choices import Choices
 from coral_mcp.agents.credentials import Credential, find_credential
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import Member, file_of, keep_brands
 from coral_mcp.errors import CoralError
 from coral_mcp.sandbox.protocol import Backend, Environment, Progress, Recipe
+from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.spec import TaskSpec
 
 
@@ -31,28 +35,76 @@ class Prepared:
 
 
 async def prepare(
-    backend: Backend, spec: TaskSpec, members: Sequence[Member], progress: Progress, choices: Choices
+    backend: Backend,
+    spec: TaskSpec,
+    members: Sequence[Member],
+    progress: Progress,
+    choices: Choices,
+    run: RunFolder | None = None,
 ) -> Prepared:
-    brands = {member.brand: await to_thread.run_sync(load_brand, member.brand) for member in members}
-    credentials = {name: await _credential(name, brand) for name, brand in brands.items()}
+    """With a run, its copies of the user's own brands are used, and it keeps those that it lacks."""
+    found = await to_thread.run_sync(_brands, members, choices, run)
+    credentials = {name: await _credential(name, brand, choices) for name, brand in found.items()}
+    web = spec.network.web if choices.web is None else choices.web
+    brands = {name: await to_thread.run_sync(_chosen, found[name], credentials[name], web) for name in found}
     banner = [_credential_line(name, credential) for name, credential in credentials.items()]
+    banner += _version_lines(backend, brands, choices)
     banner += _check_isolation(backend, brands, choices.allow_unsandboxed)
     kits = {
         name: Kit(brand, await backend.prepare(Recipe(spec.requirements, brand.programs), progress), credentials[name])
         for name, brand in brands.items()
     }
+    if run:
+        await to_thread.run_sync(keep_brands, run, members)
     return Prepared(kits, banner)
 
 
-async def prepare_kit(backend: Backend, spec: TaskSpec, brand_name: str, choices: Choices, progress: Progress) -> Kit:
+async def prepare_kit(
+    backend: Backend,
+    spec: TaskSpec,
+    brand_name: str,
+    choices: Choices,
+    progress: Progress,
+    run: RunFolder | None = None,
+) -> Kit:
     """For an agent that is added while the run goes on."""
-    return (await prepare(backend, spec, [Member(brand_name)], progress, choices)).kits[brand_name]
+    return (await prepare(backend, spec, [Member(brand_name)], progress, choices, run)).kits[brand_name]
 
 
-async def _credential(name: str, brand: Brand) -> Credential | None:
+def _brands(members: Sequence[Member], choices: Choices, run: RunFolder | None) -> dict[str, Brand]:
+    brands = {member.brand: read_brand(file_of(member, run)) for member in members}
+    for name, version in choices.versions.items():
+        brand = brands.get(name) or load_brand(name, run)
+        if brand.version is None:
+            raise CoralError(f"--agent-version names {name}, which has no version to change. Leave it out.")
+        if not VERSION.fullmatch(version):
+            raise CoralError(f"'{text.one_line(version, 60)}' is no version. Write one such as {name}={brand.version}.")
+        if name in brands:
+            brands[name] = brand.model_copy(update={"version": version})
+    return brands
+
+
+def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choices) -> list[str]:
+    changed = [name for name in brands if name in choices.versions]
+    if backend.name == "docker":
+        return [f"{name} runs at version {choices.versions[name]}, as --agent-version asks." for name in changed]
+    return [f"{name} is the one on your PATH: --agent-version applies to Docker images only." for name in changed]
+
+
+def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBrand:
+    fields = dict(brand) | {"web": web, "subscription": bool(credential and credential.subscription)}
+    if credential and credential.login and (inside := credential.login.spec.inside):
+        env = {name: os.environ[name] for name in inside.variables if name in os.environ}
+        fields |= {"login": json.dumps(credential.login.content()), "login_path": inside.path, "login_env": env}
+    return ChosenBrand.model_construct(**fields)
+
+
+async def _credential(name: str, brand: Brand, choices: Choices) -> Credential | None:
     if brand.credential is None:
         return None
-    credential = find_credential(name, brand.credential)
+    credential = await to_thread.run_sync(find_credential, name, brand.credential, choices.auth)
+    if credential.metered:
+        await credential.headers()  # A login that has run out shows now.
     client = await to_thread.run_sync(credential.client)  # Bad proxy or CA settings show now, not at the first request.
     await client.aclose()
     return credential
@@ -61,8 +113,13 @@ async def _credential(name: str, brand: Brand) -> Credential | None:
 def _credential_line(name: str, credential: Credential | None) -> str:
     if credential is None:
         return f"{name} uses no credential."
-    variable = credential.spec.key_variable
-    return f"{name} is billed to the API key in {variable}, at {credential.origin}. The key is passed to no sandbox."
+    if not credential.metered:
+        return f"{name} uses {credential.source}. A copy of that login enters its sandboxes, where agents can read it."
+    if credential.subscription:
+        return f"{name} uses {credential.source}, at {credential.origin}. The login is passed to no sandbox."
+    if not credential.key:
+        return f"{name} uses {credential.source}: {credential.origin}."
+    return f"{name} is billed to {credential.source}, at {credential.origin}. The key is passed to no sandbox."
 
 
 def _check_isolation(backend: Backend, brands: Mapping[str, Brand], allowed: bool) -> list[str]:

@@ -1,5 +1,7 @@
 """Fills in a brand's templates. A value is inserted once and never read as a template, so text stays text."""
 
+import json
+import shlex
 from collections.abc import Collection, Mapping
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, meta
@@ -8,6 +10,8 @@ from jinja2.sandbox import SandboxedEnvironment
 from coral_mcp import text
 
 _JINJA = SandboxedEnvironment(undefined=StrictUndefined, keep_trailing_newline=True)
+# `tojson` writes some characters as surrogate pairs, which TOML forbids.
+_JINJA.filters.update(toml=lambda value: json.dumps(value, ensure_ascii=False), shell=shlex.quote)
 
 
 def check(template: str, known: Collection[str]) -> str:

@@ -33,6 +33,7 @@ class Launch(TypedDict):
     folders: list[str]
     files: dict[str, str]
     """Written here and not by the host, because a link on the way to them then leads nowhere but the sandbox."""
+    links: dict[str, str]
 
 
 class Relay:
@@ -100,6 +101,11 @@ def _spawn(launch: Launch) -> subprocess.Popen[bytes]:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.unlink(missing_ok=True)  # Opening a pipe left in its place would block.
         file.write_text(content, encoding="utf-8", errors="replace")
+    for name, target in launch.get("links", {}).items():
+        link = Path(name)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
     guest = launch["guest"]
     return subprocess.Popen(
         [sys.executable, "-su", str(Path(__file__).with_name("enter.py")), guest] if guest else launch["argv"],

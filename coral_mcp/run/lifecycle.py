@@ -78,13 +78,17 @@ async def _obey_stop(store: Store, everything: anyio.CancelScope) -> None:
 
 async def _work(store: Store, options: Options, listener: socket.socket, front: Front, progress: Progress) -> None:
     task = await in_thread(store.tasks.first)
-    wanted = parse_agents(options.agents) if options.agents else await in_thread(members.spawned_members, store)
+    wanted = (
+        parse_agents(options.agents, store.folder)
+        if options.agents
+        else await in_thread(members.spawned_members, store)
+    )
     # A resumed run keeps its back end: falling back to a weaker one would change its scores' standing unasked.
     sandbox = options.sandbox or await in_thread(store.settings.get, "sandbox", "auto")
     async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
         await in_thread(_remember, store, options)
         lines = await in_thread(terms.check_terms, store, wanted)
-        prepared = await prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store))
+        prepared = await prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder)
         tasks.start_soon(Queue(store, await bench.harness_for(store, backend, task, progress), due.after_grade).run)
         await _grade_seed(store, task.seed, progress)
         await (in_thread(members.enlist, store, wanted) if options.agents else in_thread(members.revive, store))
@@ -132,7 +136,15 @@ def _open(store: Store) -> None:
 
 def _site(run: Run, backend: Backend) -> Site:
     store, where = run.store, address.local_address(run.listener)
-    return Site(store, backend, run.presence, where, partial(brief, store), partial(recap, store))
+    return Site(
+        store,
+        backend,
+        run.presence,
+        where,
+        partial(brief, store),
+        partial(recap, store),
+        partial(terms.cost_caveats, store),
+    )
 
 
 async def _finish_when_no_agent_is_left(store: Store) -> None:

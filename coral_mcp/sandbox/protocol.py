@@ -29,6 +29,8 @@ class Program:
     """Shell lines that install it in an image, as root."""
     hint: str
     """How to install it on the host."""
+    needs_node: bool = False
+    """An image gets Node and npm first, in a layer that all such programs share."""
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,11 @@ class RunFolder:
         return self.path / "tasks"
 
     @property
+    def brands(self) -> Path:
+        """Copies of the user's own brand files."""
+        return self.path / "brands"
+
+    @property
     def best(self) -> Path:
         return self.path / "best"
 

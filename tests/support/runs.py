@@ -13,11 +13,23 @@ from pathlib import Path
 from coral_mcp import locations
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
+from tests.support import isolation
 
 COMMAND = [sys.executable, "-m", "coral_mcp"]
 GRADER = "def grade(submission):\n    return submission.call('solution:run')\n"
 # No key, login or base URL of whoever runs the tests may reach a run.
-_PASSED_ON = ("PATH", "HOME", "LANG", "TMPDIR", "DOCKER_", "CORAL_MCP_", "PIP_", "UV_", "SSL_CERT_", "NODE_EXTRA_CA")
+_PASSED_ON = (
+    "PATH",
+    "LANG",
+    "TMPDIR",
+    "DOCKER_",
+    "CORAL_MCP_",
+    "PIP_",
+    "UV_",
+    "SSL_CERT_",
+    "NODE_EXTRA_CA",
+    "NPM_CONFIG_",
+)
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
 
 
@@ -44,7 +56,7 @@ def write_task(folder, *, grade=GRADER, seed=None, hidden=None, **settings):
 
 def environment(**more):
     kept = {key: value for key, value in os.environ.items() if key.startswith(_PASSED_ON) or key.lower() in _PROXIES}
-    return kept | {"CORAL_MCP_CACHE": str(locations.cache())} | more
+    return kept | {"HOME": isolation.isolate(), "CORAL_MCP_CACHE": str(locations.cache())} | more
 
 
 def coral(*args, cwd, env=None, check=True, timeout=240):

@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+INPUT_TOKENS, OUTPUT_TOKENS = 100, 10
+"""What every reply says it used."""
 _AGENT = re.compile(r"You are ([\w.-]+), one of the agents")
 
 
@@ -39,6 +41,9 @@ class Fail:
     """Answers with an HTTP error."""
 
     status: int
+    body: str | dict = "The script says no."
+    """A message, which is put in the wire format's own kind of error, or the whole body."""
+    retry_after: int | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,9 @@ class Request:
     result: str
     """The tool result among them."""
     offers_tools: bool
+    tools: str = ""
+    """Every string in the tools on offer."""
+    path: str = ""
 
 
 def strings(value):
@@ -67,18 +75,25 @@ class AnthropicMessages:
 
     path = re.compile(r"/v1/messages(\?.*)?")
 
-    def read(self, headers, body):
+    def read(self, headers, body, path):
         messages = body["messages"]
         last_step = max((index for index, each in enumerate(messages) if each["role"] == "assistant"), default=-1)
         latest = messages[last_step + 1 :]
         blocks = [block for each in latest if isinstance(each["content"], list) for block in each["content"]]
         results = [block.get("content") for block in blocks if block["type"] == "tool_result"]
         texts = map(strings, (body, latest, results))
-        return Request(headers, body["model"], *texts, bool(body.get("tools")))
+        return Request(headers, body["model"], *texts, bool(body.get("tools")), strings(body.get("tools")), path)
+
+    def error(self, step):
+        kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+        return {
+            "type": "error",
+            "error": {"type": kinds.get(step.status, "invalid_request_error"), "message": step.body},
+        }
 
     def events(self, step, number, body):
         block, delta = self._block(step, number)
-        usage = {"input_tokens": 100, "output_tokens": 10}
+        usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
         message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": body["model"]}
         stop = {"stop_reason": "end_turn" if isinstance(step, Say) else "tool_use"}
         for event in (
@@ -102,7 +117,114 @@ class AnthropicMessages:
         return block, {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
 
 
-WIRE_FORMATS = (AnthropicMessages(),)
+def after_last(items, is_step):
+    return items[max((index for index, each in enumerate(items) if is_step(each)), default=-1) + 1 :]
+
+
+class OpenAIResponses:
+    """As Codex speaks it. For most models, Codex lists its tools among the input and takes commands as scripts."""
+
+    path = re.compile(r".*/responses")
+
+    def read(self, headers, body, path):
+        items = body["input"]
+        latest = after_last(
+            items, lambda each: each.get("role") == "assistant" or each.get("type", "").endswith("_call")
+        )
+        results = [each["output"] for each in latest if each.get("type", "").endswith("_call_output")]
+        results = [[part.get("text") for part in each] if isinstance(each, list) else each for each in results]
+        tools = strings([body.get("tools"), *(each.get("tools") for each in items)])
+        return Request(headers, body["model"], *map(strings, (body, latest, results)), bool(tools), tools, path)
+
+    def error(self, step):
+        return {"error": {"message": step.body, "type": "invalid_request_error", "code": None}}
+
+    def events(self, step, number, body):
+        usage = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+        usage |= {"total_tokens": INPUT_TOKENS + OUTPUT_TOKENS, "input_tokens_details": {"cached_tokens": 0}}
+        response = {"id": f"resp_{number}", "object": "response", "model": body["model"]}
+        for event in (
+            {"type": "response.created", "response": response},
+            {"type": "response.output_item.done", "output_index": 0, "item": self._item(step, number, body)},
+            {"type": "response.completed", "response": response | {"status": "completed", "usage": usage}},
+        ):
+            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+    def _item(self, step, number, body):
+        if isinstance(step, Say):
+            return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": step.text}]}
+        call = {"type": "function_call", "call_id": f"call_{number}"}
+        if isinstance(step, Call):
+            return call | {"namespace": "mcp__coral", "name": step.tool, "arguments": json.dumps(step.arguments)}
+        arguments = json.dumps({"cmd": step.command, "yield_time_ms": 30_000})
+        if body.get("tools"):
+            return call | {"name": "exec_command", "arguments": arguments}
+        script = f"text((await tools.exec_command({arguments})).output)"
+        return call | {"type": "custom_tool_call", "name": "exec", "input": script}
+
+
+class ChatCompletions:
+    """As OpenCode speaks it."""
+
+    path = re.compile(r".*/chat/completions")
+    error = OpenAIResponses.error
+
+    def read(self, headers, body, path):
+        latest = after_last(body["messages"], lambda each: each["role"] == "assistant")
+        results = [each["content"] for each in latest if each["role"] == "tool"]
+        tools = strings(body.get("tools"))
+        return Request(headers, body["model"], *map(strings, (body, latest, results)), bool(tools), tools, path)
+
+    def events(self, step, number, body):
+        chunk = {"id": f"chat_{number}", "object": "chat.completion.chunk", "created": 0, "model": body["model"]}
+        usage = {"prompt_tokens": INPUT_TOKENS, "completion_tokens": OUTPUT_TOKENS}
+        finish = "stop" if isinstance(step, Say) else "tool_calls"
+        for event in (
+            {"choices": [{"index": 0, "delta": {"role": "assistant"} | self._delta(step, number)}]},
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]},
+            {"choices": [], "usage": usage | {"total_tokens": INPUT_TOKENS + OUTPUT_TOKENS}},
+        ):
+            yield f"data: {json.dumps(chunk | event)}\n\n"
+        yield "data: [DONE]\n\n"
+
+    def _delta(self, step, number):
+        if isinstance(step, Say):
+            return {"content": step.text}
+        if isinstance(step, Shell):
+            name, arguments = "bash", {"command": step.command, "description": "A scripted step"}
+        else:
+            name, arguments = f"coral_{step.tool}", step.arguments
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        return {"tool_calls": [{"index": 0, "id": f"call_{number}", "type": "function", "function": function}]}
+
+
+class Gemini:
+    path = re.compile(r"/v1beta/models/([^/:]+):streamGenerateContent(\?.*)?")
+
+    def read(self, headers, body, path):
+        latest = after_last(body["contents"], lambda each: each["role"] == "model")
+        results = [part.get("functionResponse", {}).get("response") for each in latest for part in each["parts"]]
+        tools, model = strings(body.get("tools")), self.path.fullmatch(path)[1]
+        return Request(headers, model, *map(strings, (body, latest, results)), bool(tools), tools, path)
+
+    def error(self, step):
+        kinds = {401: "UNAUTHENTICATED", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED"}
+        return {"error": {"code": step.status, "message": step.body, "status": kinds.get(step.status, "UNKNOWN")}}
+
+    def events(self, step, number, body):
+        if isinstance(step, Say):
+            part = {"text": step.text}
+        elif isinstance(step, Shell):
+            part = {"functionCall": {"name": "run_shell_command", "args": {"command": step.command}}}
+        else:
+            part = {"functionCall": {"name": f"mcp_coral_{step.tool}", "args": step.arguments}}
+        usage = {"promptTokenCount": INPUT_TOKENS, "candidatesTokenCount": OUTPUT_TOKENS}
+        usage["totalTokenCount"] = INPUT_TOKENS + OUTPUT_TOKENS
+        candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP", "index": 0}
+        yield f"data: {json.dumps({'candidates': [candidate], 'usageMetadata': usage})}\n\n"
+
+
+WIRE_FORMATS = (AnthropicMessages(), OpenAIResponses(), ChatCompletions(), Gemini())
 
 
 class ScriptedModel:
@@ -179,18 +301,26 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(404)
             return
         model = self.server.model
-        step = model.step(wire.read({name.lower(): value for name, value in self.headers.items()}, body))
+        step = model.step(wire.read({name.lower(): value for name, value in self.headers.items()}, body, self.path))
         if step is None:
             return
         with suppress(ConnectionError):
             if isinstance(step, Fail):
-                self.send_error(step.status)
+                self._fail(step, wire)
                 return
             self.send_response(200)
             self.send_header("content-type", "text/event-stream")
             self.end_headers()
             for event in wire.events(step, sum(map(len, list(model.requests.values()))), body):
                 self.wfile.write(event.encode())
+
+    def _fail(self, step, wire):
+        self.send_response(step.status)
+        self.send_header("content-type", "application/json")
+        if step.retry_after is not None:
+            self.send_header("retry-after", str(step.retry_after))
+        self.end_headers()
+        self.wfile.write(json.dumps(step.body if isinstance(step.body, dict) else wire.error(step)).encode())
 
     def log_message(self, *arguments):
         pass

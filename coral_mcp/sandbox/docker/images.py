@@ -50,16 +50,27 @@ def layers(recipe: Recipe, user: tuple[int, int]) -> list[Layer]:
     base = os.environ.get("CORAL_MCP_BASE_IMAGE") or "debian:trixie-slim"
     if len(base.split()) != 1:
         raise SandboxError(f"CORAL_MCP_BASE_IMAGE must name one image, not '{text.one_line(base)}'.")
-    chain = [_layer("base", base, f"Python and shell tools on {base}", [], _scripts("step.sh", "base.sh"))]
+    root = _layer("base", base, f"Python and shell tools on {base}", [], _scripts("step.sh", "base.sh"))
+    chain = [root, *_program_layers(root, recipe.programs)]
     if recipe.requirements:
         wanted = indexes.requirement_arguments(recipe.requirements)
         scripts = _scripts("step.sh", "requirements.sh")
         arguments = [metadata.version("uv"), *wanted]
-        chain.append(_layer("requirements", chain[-1].tag, ", ".join(wanted[1:]), arguments, scripts))
-    for program in recipe.programs:
-        chain.append(_layer("program", chain[-1].tag, program.command, _install(program), _scripts("step.sh")))
+        top, packages = chain[-1], _layer("requirements", root.tag, ", ".join(wanted[1:]), arguments, scripts)
+        chain.append(packages)
+        if recipe.programs:  # Copied on top, so that a CLI is installed once for all tasks.
+            chain.append(_layer("packages", top.tag, f"{top.contents} and the task's packages", [packages.tag], {}))
     files = staging.sources() | _scripts("guests.sh")
     return [*chain, _layer("guests", chain[-1].tag, "the sandbox's own programs", list(map(str, user)), files)]
+
+
+def _program_layers(root: Layer, programs: Sequence[Program]) -> list[Layer]:
+    chain = [root]
+    if any(program.needs_node for program in programs):
+        chain.append(_layer("node", root.tag, "Node", [], _scripts("step.sh", "node.sh")))
+    for program in programs:
+        chain.append(_layer("program", chain[-1].tag, program.command, _install(program), _scripts("step.sh")))
+    return chain[1:]
 
 
 def _install(program: Program) -> list[str]:

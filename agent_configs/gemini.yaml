@@ -1,0 +1,77 @@
+description: Google's Gemini CLI
+package: "@google/gemini-cli"
+version: 0.72.0
+command: gemini
+default_model: gemini-3.1-pro-preview
+
+skips_permissions: true
+arguments:
+  - --approval-mode=yolo
+  - --output-format=stream-json
+  # Unlike a trusted folder, this comes too late for the workspace's own settings and hooks to be loaded.
+  - --skip-trust
+  - --allowed-mcp-server-names=coral
+  - --model={{ model }}
+start: ["--prompt={{ prompt }}"]
+resume: ["--resume={{ conversation }}", "--prompt={{ prompt }}"]
+lost_conversation: Error resuming session
+phrases:
+  context_full: [exceeds the maximum number of tokens, context window]
+  usage_limit: [exhausted your, exceeded your current quota, usage limit]
+  bad_key: [API key not valid, API_KEY_INVALID, API key expired, invalid_grant, Manual authorization is required]
+
+env:
+  GEMINI_API_KEY: "{{ model_key }}"
+  GOOGLE_GEMINI_BASE_URL: "{{ model_url }}"
+  GEMINI_CLI_NO_RELAUNCH: "true"
+  NO_BROWSER: "true"
+hook: true
+files:
+  .gemini/settings.json: |
+    {
+      "security": {"auth": {"selectedType": "{{ 'oauth-personal' if subscription else 'gemini-api-key' }}"}},
+      "mcpServers": {"coral": {
+        "type": "http",
+        "url": {{ mcp_url | tojson }},
+        "headers": {"Authorization": "Bearer ${CORAL_TOKEN}"},
+        "timeout": 3600000
+      }},
+      "hooks": {"AfterTool": [{"matcher": ".*", "hooks": [
+        {"type": "command", "command": {{ (hook ~ " AfterTool") | tojson }}, "timeout": 10000}
+      ]}]},
+      "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false, "maxAttempts": 2},
+      "advanced": {"ignoreLocalEnv": true},
+      "tools": {"shell": {"inactivityTimeout": 3600}},
+      "privacy": {"usageStatisticsEnabled": false},
+      "telemetry": {"enabled": false},
+      "model": {"disableLoopDetection": true}
+    }
+  .gemini/policies/coral.toml: |
+    [[rule]]
+    toolName = ["google_web_search", "web_fetch"]
+    decision = "{{ 'allow' if web else 'deny' }}"
+    priority = 999
+instructions: .gemini/GEMINI.md
+skills: .gemini/skills
+events: gemini
+
+credential:
+  wire: gemini
+  key_variable: GEMINI_API_KEY
+  url_variable: GOOGLE_GEMINI_BASE_URL
+  default_url: https://generativelanguage.googleapis.com
+  header: x-goog-api-key
+  paths:
+    - /v1beta/models/*:streamGenerateContent
+    - /v1beta/models/*:generateContent
+    - /v1beta/models/*:countTokens
+  login:
+    description: Google login
+    how: Run 'gemini' and sign in with Google
+    file: {folder_variable: GEMINI_CLI_HOME, folder: ".", name: .gemini/oauth_creds.json}
+    token: refresh_token
+    # Google's refresh tokens can be used again, so each copy renews itself and leaves the others valid.
+    inside:
+      path: .gemini/oauth_creds.json
+      hosts: [cloudcode-pa.googleapis.com, oauth2.googleapis.com, www.googleapis.com]
+      variables: [GOOGLE_CLOUD_PROJECT]
