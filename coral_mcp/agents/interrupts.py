@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import anyio
 
@@ -44,7 +45,7 @@ class Lookouts:
     def all(self, at_work_since: float) -> list[Lookout]:
         if not self._kit.brand.takes_prompts:
             return [self._stall]
-        handed_over: Lookout = lambda: self._handed_over(at_work_since)  # noqa: E731
+        handed_over = partial(self._handed_over, at_work_since)
         return [self._stall, self._overdue, self._replies, self._unconnected, self._warm_up, handed_over]
 
     @property

@@ -29,7 +29,9 @@ class Kits:
         store = self._site.store
         task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
         await in_thread(store.events.add, "run", f"Preparing {brand}.")
-        prepared = await prepare(self._site.backend, task.spec, [Member(brand)], lambda line: None, choices)
-        for line in prepared.banner:  # The operator must learn which credential is billed, as at the start.
-            await in_thread(store.events.add, "run", line)
+        prepared = await prepare(self._site.backend, task.spec, [Member(brand)], lambda _: None, choices, store.folder)
+        before = await in_thread(self._site.cost_caveats, dict(self._ready))
+        caveats = await in_thread(self._site.cost_caveats, {**self._ready, **prepared.kits})
+        for line in (*prepared.banner, *(each for each in caveats if each not in before)):
+            await in_thread(store.events.add, "run", line)  # The operator learns what is billed, as at the start.
         return prepared.kits[brand]

@@ -41,8 +41,9 @@ def open_turn(site: Site, brand: Brand, agent: Agent, cause: Cause) -> Opening:
     }
     if agent.conversation and brand.resume:
         return Opening(_render("resume.md", values).strip())
-    # In the instruction file, a persona outlasts the CLI's own compaction of the conversation.
-    brief = _render("instructions.md", {"brief": site.brief(agent), "persona": agent.persona}).removesuffix("\n")
+    brief = site.brief(agent)
+    if agent.persona:  # In the instruction file, it outlasts the CLI's own compaction of the conversation.
+        brief = _render("persona.md", {"brief": brief.rstrip(), "persona": agent.persona})
     values |= {"brief": "" if brand.instructions else brief, "recap": site.recap(agent) if known else ""}
     return Opening(_render("start.md", values).strip(), brief)
 

@@ -2,12 +2,14 @@
 
 import signal
 from dataclasses import replace
+from functools import partial
 
 from coral_mcp.agents.endings import Ending, after_fault
 from coral_mcp.agents.interrupts import NOT_CONNECTED, Lookout, Lookouts
 from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.preparation import Kit
 from coral_mcp.agents.prompting import Cause, open_turn
+from coral_mcp.agents.reported import record_usage
 from coral_mcp.agents.roll import Roll
 from coral_mcp.agents.site import Site
 from coral_mcp.agents.station import Station
@@ -57,7 +59,8 @@ class Shift:
             self._roll.transcript.add([Entry("prompt", opening.prompt)])
         resumed = opening.prompt and opening.brief is None
         self._roll.enter("working", news="resumed its conversation" if resumed else "started")
-        turn = Turn(store, agent, brand, self._roll.transcript)
+        on_usage = partial(record_usage, store, self._name, self._kit.credential)
+        turn = Turn(store, agent, brand, self._roll.transcript, on_usage)
         spec = store.tasks.get(agent.task).spec
         lookouts = Lookouts(self._site, self._name, self._kit, spec, turn, self._station.traffic)
         return turn, lookouts, plan_launch(brand, agent, self._station.surroundings, opening.prompt, opening.brief)

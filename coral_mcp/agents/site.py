@@ -1,8 +1,9 @@
 """What the supervisor needs of the run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from coral_mcp.agents.preparation import Kit
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.sandbox.protocol import Backend
 from coral_mcp.store.agents import Agent
@@ -19,3 +20,5 @@ class Site:
     """What `read_task` returns. It blocks."""
     recap: Callable[[Agent], str] = lambda agent: ""
     """An agent's own work so far, for a new conversation. It blocks."""
+    cost_caveats: Callable[[Mapping[str, Kit]], list[str]] = lambda kits: []
+    """Records what the operator should know of these brands' cost figures, and returns it. It blocks."""

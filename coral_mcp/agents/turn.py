@@ -12,7 +12,7 @@ from coral_mcp.agents.faults import Fault, diagnose
 from coral_mcp.agents.formats import PARSERS
 from coral_mcp.agents.replies import Replies
 from coral_mcp.agents.traffic import ModelReply
-from coral_mcp.agents.transcript import Entry, Transcript
+from coral_mcp.agents.transcript import Entry, Transcript, Usage
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 
@@ -21,7 +21,9 @@ _CONVERSATION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 
 
 class Turn:
-    def __init__(self, store: Store, agent: Agent, brand: Brand, transcript: Transcript) -> None:
+    def __init__(
+        self, store: Store, agent: Agent, brand: Brand, transcript: Transcript, on_usage: Callable[[Usage], None]
+    ) -> None:
         self.topic = f"turn:{agent.name}"
         """Announced at each model reply, and when the prompt is heard."""
         self.began = self.last_sign = time.time()
@@ -41,7 +43,7 @@ class Turn:
         self._printed_fault: Fault | None = None
         self._ended_in_error = False
         self._warned = False
-        self.on_usage: Callable[[Entry], None] = lambda entry: None
+        self._on_usage = on_usage
 
     async def on_line(self, stream: str, line: str) -> None:
         self.last_sign = time.time()
@@ -86,7 +88,7 @@ class Turn:
             self._conversation = entry.text
             self._store.agents.update(self._name, conversation=entry.text)
         if entry.usage:
-            self.on_usage(entry)
+            self._on_usage(entry.usage)
         if entry.kind == "tool_call":
             self.acted, self._printed_fault = True, None
         # Some CLIs print a failed request as if the model had said it.

@@ -9,7 +9,7 @@ from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.spend import Subtotal
 from coral_mcp.store.store import Store
 
-_STATES_THAT_OUTLAST_THE_SERVER = ("outside", "parked", "finished", "removed")
+_STATES_THAT_OUTLAST_THE_SERVER = ("outside", "paused", "parked", "finished", "removed")
 
 
 def status(store: Store) -> dict[str, Any]:

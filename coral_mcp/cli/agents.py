@@ -49,7 +49,7 @@ def _change(action: str) -> Callable[["Store", Sequence[str]], list["Agent"]]:
     from coral_mcp.agents.population import parse_agents
     from coral_mcp.run import members
 
-    return lambda store, items: members.add(store, [member for item in items for member in parse_agents(item)])
+    return lambda store, items: members.add(store, parse_agents(",".join(items), store.folder))
 
 
 def _read(words: Sequence[str]) -> tuple[Path | None, str, list[str]]:

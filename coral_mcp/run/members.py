@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from coral_mcp.agents.population import MAX_AGENTS, Member
+from coral_mcp.agents.population import MAX_AGENTS, Member, keep_brands
 from coral_mcp.errors import CoralError
 from coral_mcp.run.doorbell import ring
+from coral_mcp.run.terms import check_terms
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.agents import Agent, new_token
 from coral_mcp.store.store import Store
@@ -56,12 +57,16 @@ def spawned_members(store: Store) -> list[Member]:
 
 def add(store: Store, members: Sequence[Member]) -> list[Agent]:
     """Spawn more agents, in a live or a stopped run. All or nothing."""
+    keep_brands(store.folder, members)
+    terms = check_terms(store, members)
     with store.transaction():
         if sum(agent.state != "removed" for agent in _spawned(store)) + len(members) > MAX_AGENTS:
             raise CoralError(f"A run takes up to {MAX_AGENTS} agents. Remove some first.")
         added = _spawn(store, members)
         for agent in added:
             store.events.add("agent", "was added", agent.name)
+        for line in terms:
+            store.events.add("run", line)
     ring(store)
     return added
 

@@ -1,107 +1,18 @@
 """Supervision, with a real store, sandbox and relay around a stand-in CLI."""
 
-import json
-import secrets
-import shutil
-from contextlib import asynccontextmanager
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 
 import anyio
 import pytest
 
-from coral_mcp.agents import minder
-from coral_mcp.agents.brands import Brand
-from coral_mcp.agents.preparation import Kit, Prepared
-from coral_mcp.agents.supervisor import Site, supervise
-from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.sandbox.protocol import Recipe, Resources
-from coral_mcp.sandbox.select import open_backend
-from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.store import Store
-from coral_mcp.task.load import load_task
+from coral_mcp.agents import endings, interrupts, minder
+from coral_mcp.errors import SandboxError
+from coral_mcp.run import members, roster
+from tests.support.bench import BRAND, BRIEF, BUSY, FINISH, SILENT, UNTIL_RELEASED
 from tests.support.runs import eventually
 
 pytestmark = pytest.mark.anyio
-
-STAND_IN = Path(__file__).parents[1] / "support" / "stand_in_cli.py"
-BRIEF = "Keep {{ braces }}, {% tags %} and ${HOME} as they are."
-BRAND = Brand(
-    description="A stand-in",
-    command="python",
-    arguments=("cli.py",),
-    start=("new", "{{ prompt }}"),
-    resume=("{{ conversation }}", "{{ prompt }}"),
-    lost_conversation="No such conversation",
-    finished_codes=(3,),
-    instructions="notes/BRIEF.md",
-    files={"notes/config": "{{ mcp_url }}"},
-    events="claude",
-)
-BUSY = "echo busy; exec sleep 600"
-FINISH = "echo All done; exit 3"
-
-
-class Bench:
-    def __init__(self, store, backend, environment):
-        self.store = store
-        self.presence = Presence(store.changes)
-        self.site = Site(store, backend, self.presence, ("127.0.0.1", 0), lambda agent: BRIEF)
-        self.kit = Kit(BRAND, environment, None)
-        self.task = store.tasks.add(load_task("circle_packing"), 0)
-        store.settings.set_state("running")
-
-    def add(self, *turns, then=FINISH, name="one"):
-        self.store.agents.add(name, self.task, brand="stand-in", spawned=True)
-        workspace = self.store.agents.own_folder(name, self.task)
-        workspace.mkdir(parents=True)
-        self.store.agents.set_workspace(name, self.task, workspace)
-        shutil.copy(STAND_IN, workspace / "cli.py")
-        (workspace / "turn.sh").write_text(then)
-        for number, script in enumerate(turns, 1):
-            (workspace / f"turn-{number}.sh").write_text(script)
-        return workspace
-
-    async def supervise(self, grace=600.0):
-        prepared = Prepared({"stand-in": self.kit}, Resources(1 << 30, 1 << 26, 512), grace, [])
-        with anyio.fail_after(60):
-            await supervise(self.site, prepared)
-
-    @asynccontextmanager
-    async def supervising(self, grace=600.0):
-        async with anyio.create_task_group() as group:
-            group.start_soon(self.supervise, grace)
-            yield
-            group.cancel_scope.cancel()
-
-    async def until(self, **wanted):
-        await self.store.changes.until(lambda: wanted.items() <= vars(self.agent).items(), "agents")
-
-    @property
-    def agent(self):
-        return self.store.agents.get("one")
-
-    @property
-    def launches(self):
-        return _lines(self.store.agents.workspace(self.agent).path / "launches.jsonl")
-
-    @property
-    def transcript(self):
-        return _lines(self.store.folder.transcript("one"))
-
-
-def _lines(file):
-    return [json.loads(line) for line in file.read_text().splitlines()]
-
-
-@pytest.fixture
-async def bench(tmp_path, monkeypatch):
-    monkeypatch.setattr(minder, "BACK_OFF", (0.01, 0.02))
-    folder = RunFolder.new("test", tmp_path / "run")
-    backend = await open_backend("process", secrets.token_hex(8), [folder.path])
-    with Store(folder) as store:
-        yield Bench(store, backend, await backend.prepare(Recipe(), lambda line: None))
-    await backend.close()
 
 
 async def test_a_clean_exit_and_a_crash_both_resume_the_conversation(bench):
@@ -140,6 +51,7 @@ async def test_a_parked_agent_starts_again_with_its_conversation_when_the_run_re
     bench.add(*["exit 1"] * 3)
     await bench.supervise()
     assert bench.agent.state == "parked"
+    members.revive(bench.store)
     await bench.supervise()
     assert (bench.launches[3]["conversation"], bench.agent.state) == ("talk-1", "finished")
 
@@ -156,8 +68,9 @@ async def test_a_lost_conversation_starts_afresh_and_loses_no_notice(bench):
 
 async def test_an_overdue_heartbeat_interrupts_once_and_background_jobs_live_on(bench):
     background = "setsid sh -c 'echo $$ > new; mv new pid; exec sleep 600' > /dev/null 2>&1 &"
+    bench.set_task(interrupt_after=0.05)
     workspace = bench.add(f"{background} {BUSY}", "kill -0 $(cat pid) && touch alive; exit 0")
-    async with bench.supervising(grace=0.05):
+    async with bench.supervising():
         await bench.until(conversation="talk-1")
         await anyio.to_thread.run_sync(eventually, (workspace / "pid").exists)
         bench.store.notices.add("one", "heartbeat", "check_in", BRIEF)
@@ -168,8 +81,9 @@ async def test_an_overdue_heartbeat_interrupts_once_and_background_jobs_live_on(
 
 
 async def test_an_agent_is_not_interrupted_while_it_waits_in_a_call_or_for_a_mere_message(bench):
+    bench.set_task(interrupt_after=0.01)
     bench.add(BUSY)
-    async with bench.supervising(grace=0.01):
+    async with bench.supervising():
         await bench.until(conversation="talk-1")
         bench.store.notices.add("one", "message", "two", "Hello.")
         await anyio.sleep(0.2)
@@ -189,7 +103,7 @@ async def test_a_paused_run_has_no_agent_running_and_resumes_them_afterwards(ben
         async with await anyio.open_file(workspace / "alive") as alive:
             bench.store.settings.set_state("paused")
             assert await alive.read() == ""
-        await bench.until(state="paused")
+        await bench.until(state="waiting", reason="the run is paused")
         assert len(bench.launches) == 1
         bench.store.settings.set_state("running")
         await bench.until(state="finished")
@@ -242,3 +156,139 @@ async def test_the_transcript_caps_each_line_and_leaves_out_the_token(bench):
     assert (token, undecodable, last) == ("[token]", "\ufffd", "All done")
     assert len(long) < 21_000
     assert "characters cut" in long
+
+
+async def test_an_operators_message_is_as_urgent_as_a_heartbeat(bench):
+    bench.set_task(interrupt_after=0.01)
+    bench.add(BUSY)
+    async with bench.supervising():
+        await bench.until_busy()
+        bench.store.notices.add("one", "message", "operator", "Change course.")
+        await bench.until(state="finished")
+    assert "Change course." in bench.launches[1]["prompt"]
+
+
+@pytest.mark.parametrize("hook", [True, False])
+async def test_a_long_command_is_cut_short_for_a_heartbeat_only_without_a_hook(bench, monkeypatch, hook):
+    monkeypatch.setattr(interrupts, "INTERRUPT_AFTER", 0.01)
+    bench.kit = replace(bench.kit, brand=BRAND.model_copy(update={"hook": hook}))
+    bench.add("echo busy; sleep 1; touch completed")
+    bench.store.notices.add("one", "heartbeat", "pivot", "Turn.")
+    async with bench.supervising():
+        await bench.until_busy()
+        bench.store.notices.add("one", "heartbeat", "reflect", "Think.")
+        await bench.until(state="finished")
+    assert (bench.store.agents.workspace(bench.agent).path / "completed").exists() == hook
+
+
+async def test_a_heartbeat_in_a_prompt_that_the_model_never_answered_comes_again_after_a_restart(bench):
+    bench.add(SILENT, "echo Understood")
+    bench.store.notices.add("one", "heartbeat", "reflect", "Think.")
+    async with bench.supervising():
+        await bench.until(conversation="talk-1")
+    # Nothing was tidied on the way out, so these rows are what a killed server leaves.
+    assert bench.store.db.rows("SELECT via FROM notices") == [{"via": "launch"}]
+    await bench.supervise()
+    assert [each["prompt"].count("Think.") for each in bench.launches] == [1, 1, 0]
+
+
+async def test_silence_is_a_stall_and_the_conversation_is_resumed(bench):
+    bench.set_task(stall_after=1)
+    bench.add(BUSY)
+    await bench.supervise()
+    assert bench.conversations == ["new", "talk-1"]
+    assert "nothing was heard" in bench.launches[1]["prompt"]
+
+
+@pytest.mark.parametrize("wait", ["grade", "call", "model"])
+async def test_waiting_is_no_stall(bench, wait):
+    bench.set_task(stall_after=0.7)
+    bench.add(BUSY)
+    async with bench.supervising():
+        await bench.until(state="working")
+        waits = {"call": bench.presence.calling("one"), "model": bench.stations["one"].traffic.request()}
+        with waits.get(wait) or nullcontext(bench.submit()):
+            await anyio.sleep(1.2)
+            assert "silent" not in bench.news
+        bench.store.db.execute("UPDATE attempts SET status = 'tied'")
+        bench.store.changes.announce(["attempts"])
+        await bench.until(state="finished")
+    assert "silent" in bench.news
+
+
+@pytest.mark.parametrize(("turn", "patience"), [(BUSY, 0.01), ("echo I have no tools", 60)])
+async def test_an_agent_that_never_connects_is_noticed(bench, monkeypatch, turn, patience):
+    monkeypatch.setattr(interrupts, "CONNECT_SECONDS", patience)
+    bench.add(then=turn)
+    await bench.supervise()
+    assert bench.agent.state == "parked"
+    assert "never connected to the MCP server" in bench.agent.reason
+
+
+async def test_an_agent_that_connects_is_left_alone(bench, monkeypatch):
+    monkeypatch.setattr(interrupts, "CONNECT_SECONDS", 0.01)
+    bench.add(f"({UNTIL_RELEASED}) > /dev/null; echo busy; sleep 0.2")
+    async with bench.supervising():
+        await bench.until(conversation="talk-1")
+        bench.presence.touch("one")
+        bench.release()
+        await bench.until(state="finished")
+    assert "never connected" not in bench.news
+
+
+async def test_a_conversation_that_keeps_crashing_is_given_up_before_the_agent_is(bench, monkeypatch):
+    monkeypatch.setattr(endings, "FRESH_AFTER", 2)
+    bench.add("exit 1", "exit 1")
+    await bench.supervise()
+    assert bench.conversations == ["new", "talk-1", "new"]
+
+
+async def test_a_sandbox_engine_that_is_away_parks_nobody(bench, monkeypatch):
+    failures, start = iter(range(8)), bench.site.backend.start
+
+    def flaky(spec):
+        if next(failures, None) is not None:
+            raise SandboxError("The engine does not answer.")
+        return start(spec)
+
+    monkeypatch.setattr(bench.site.backend, "start", flaky)
+    bench.add()
+    await bench.supervise()
+    assert (bench.agent.state, bench.news.count("does not answer")) == ("finished", 8)
+
+
+async def test_a_fault_in_one_minder_or_one_brand_stops_no_other_agent(bench, monkeypatch):
+    open_station = minder.open_station
+    monkeypatch.setattr(minder, "open_station", lambda *given: 1 / 0 if given[1] == "one" else open_station(*given))
+    bench.add()
+    bench.add(name="two")
+    bench.add(name="three", brand="no-such-brand")
+    await bench.supervise()
+    one, two, three = bench.store.agents.all()
+    assert (one.state, two.state, three.state) == ("parked", "finished", "parked")
+    assert "ZeroDivisionError" in one.reason
+    assert "no agent brand 'no-such-brand'" in three.reason
+
+
+async def test_agents_are_added_paused_resumed_and_removed_while_they_run(bench):
+    bench.set_task()
+    async with bench.supervising():
+        workspace = bench.add(then="rm -f alive; mkfifo alive; echo busy; exec sleep 600 >alive")
+        for times, order in enumerate((roster.pause, roster.remove), 1):
+            await bench.until_busy(times)
+            async with await anyio.open_file(workspace / "alive") as alive:
+                order(bench.store, ["one"])
+                assert await alive.read() == ""
+            if order is roster.pause:
+                members.revive(bench.store)
+                assert bench.agent.state == "paused"
+                roster.resume(bench.store, ["ONE"])
+    assert (bench.conversations, bench.agent.state) == (["new", "talk-1"], "removed")
+
+
+async def test_resuming_an_agent_unparks_it(bench):
+    bench.add(*["exit 1"] * 3)
+    async with bench.supervising():
+        await bench.until(state="parked")
+        roster.resume(bench.store, ["one"])
+        await bench.until(state="finished")

@@ -1,0 +1,117 @@
+"""Failures of model requests. The test plays the gateway; `test_unattended.py` has the real one."""
+
+import time
+
+import anyio
+import pytest
+
+from coral_mcp.agents import endings
+from coral_mcp.agents.brands import Phrases
+from coral_mcp.agents.endings import Ending, Patience
+from coral_mcp.agents.faults import diagnose, reset_in
+from tests.support.bench import BUSY, UNTIL_RELEASED
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.mark.parametrize(
+    ("status", "said", "kind"),
+    [
+        (401, "", "key"),
+        (400, "API key not valid. Please pass a valid API key.", "key"),
+        (402, "", "credit"),
+        (400, "Your credit balance is too low", "credit"),
+        (429, '{"code": "insufficient_quota"}', "credit"),
+        (429, "You exceeded your current quota. Please retry in 31s.", "limit"),
+        (403, "You have hit your usage limit", "limit"),
+        (404, "", "model"),
+        (403, "The project has no access to this model", "model"),
+        (529, "Overloaded", "outage"),
+        (502, "invalid api key of an upstream", "outage"),
+        (400, "prompt is too long: 210000 tokens", "context"),
+        (400, "Something else", None),
+        (None, "Segmentation fault", None),
+    ],
+)
+def test_failures_are_told_apart(status, said, kind):
+    assert getattr(diagnose(status, said, Phrases()), "kind", None) == kind
+
+
+def test_a_reset_time_is_read_in_its_usual_forms():
+    assert reset_in("Try again in 2 hours, 5 minutes and 3.5s.") == 7503.5
+    assert reset_in("Please retry in 1m30s") == 90
+    assert reset_in("Try again in 20ms") is None
+    assert reset_in(f'"resets_at": {int(time.time()) + 600}') == pytest.approx(600, abs=30)
+    assert time.gmtime(time.time() + reset_in("limit reached, resets 3:30pm (UTC)") + 5)[3:5] == (15, 30)
+    assert reset_in("resets 3pm (No/Where)") is None
+
+
+def test_an_outage_never_parks_and_a_named_time_is_kept_within_reason():
+    patience = Patience()
+    steps = [patience.next_step(Ending("delayed", "down")) for _ in range(1000)]
+    assert {step.state for step in steps} == {"waiting"}
+    assert steps[0].pause < steps[1].pause < steps[-1].pause == 300
+    assert patience.next_step(Ending("delayed", "limit", answered=True, wait=42)).pause == 42
+    assert patience.next_step(Ending("delayed", "limit", wait=1e9)).pause == endings.LONGEST_WAIT
+
+
+@pytest.mark.parametrize(("status", "fix"), [(401, "log in again"), (402, "Add credit"), (404, "model's name")])
+async def test_a_lasting_fault_parks_the_agent_while_its_cli_still_retries(bench, status, fix):
+    bench.add(BUSY)
+    async with bench.supervising():
+        await bench.until_busy()
+        bench.reply(status)
+        await bench.until(state="parked")
+    assert len(bench.launches) == 1
+    assert fix in bench.agent.reason
+
+
+@pytest.mark.parametrize("model", ["main", None])
+@pytest.mark.parametrize("order", [1, -1])
+async def test_a_failing_side_request_parks_nobody(bench, model, order):
+    bench.add(f"{UNTIL_RELEASED}; exit 1", model=model)
+    async with bench.supervising():
+        await bench.until_busy()
+        for status, asked in [(200, "main"), (404, "small")][::order]:
+            bench.reply(status, asked)
+        await anyio.sleep(0.2)
+        bench.release()
+        await bench.until_all_done()
+    assert bench.agent.state == "finished"
+
+
+async def test_a_side_request_that_works_does_not_hide_an_unknown_model(bench):
+    bench.add(BUSY, model="main")
+    async with bench.supervising():
+        await bench.until_busy()
+        for status, model in [(200, "small"), (404, "main"), (200, "small")]:
+            bench.reply(status, model)
+        await bench.until(state="parked")
+
+
+async def test_limits_and_outages_are_sat_out_in_the_same_conversation(bench):
+    statuses = (429, 529, 502, 429, 503)
+    bench.add(*[f"{UNTIL_RELEASED}; exit 1"] * len(statuses))
+    async with bench.supervising():
+        for times, status in enumerate(statuses, 1):
+            await bench.until_busy(times)
+            bench.reply(status, retry_after=0.3 if times == 1 else None)
+            bench.release()
+        await bench.until_all_done()
+    assert (bench.agent.state, bench.conversations[1:]) == ("finished", ["talk-1"] * 5)
+    assert "rate or usage limit (429); tries again after 0.3s" in bench.news
+
+
+@pytest.mark.parametrize(
+    ("said", "launches", "state"), [("who are you?", 1, "parked"), ("Come back later", 5, "finished")]
+)
+async def test_without_traffic_the_clis_own_words_decide(bench, said, launches, state):
+    bench.add(*[f"echo '{said}' >&2; exit 1"] * 4)
+    await bench.supervise()
+    assert (len(bench.launches), bench.agent.state) == (launches, state)
+
+
+async def test_what_a_model_says_about_errors_is_no_error(bench):
+    bench.add("echo 'My script printed: invalid api key'; exit 1")
+    await bench.supervise()
+    assert bench.agent.state == "finished"

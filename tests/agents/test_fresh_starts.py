@@ -1,0 +1,123 @@
+"""A full context, hand-overs and the warm-up."""
+
+import pytest
+
+from coral_mcp.errors import Refused
+from coral_mcp.heartbeat import hand_over, warm_up
+from coral_mcp.run.notes import write_note
+from tests.support.bench import BRIEF, BUSY, UNTIL_RELEASED
+
+pytestmark = pytest.mark.anyio
+
+
+def note(bench, title, body="Some text.", name="one"):
+    return write_note(bench.store, bench.store.agents.get(name), title, body, "", [])
+
+
+async def asked(bench):
+    await bench.store.changes.until(lambda: bench.store.notices.waiting("one"), "notices:one")
+    (notice,) = bench.store.notices.take("one", "result")
+    assert notice.name == "hand_over"
+    return notice.text
+
+
+@pytest.mark.parametrize("knowledge", [True, False])
+async def test_a_full_context_starts_afresh_with_the_agents_own_work_and_persona(bench, knowledge):
+    bench.add("echo Too much to hold >&2; exit 1")
+    bench.add(name="two")
+    bench.store.agents.update("one", persona="A {{ sceptic }}.")
+    for name in ("one", "two"):
+        bench.submit(f"Attempt of {name}", name)
+        note(bench, f"Note of {name}", name=name)
+    bench.store.settings.set(sharing={"knowledge": knowledge})
+    await bench.supervise()
+    assert bench.conversations == ["new", "new"]
+    prompt = bench.launches[1]["prompt"]
+    assert ("Attempt of one" in prompt, "Note of one" in prompt, "of two" in prompt) == (True, knowledge, False)
+    instructions = (bench.store.folder.home("one") / "notes/BRIEF.md").read_text()
+    assert instructions.startswith(BRIEF)
+    assert "A {{ sceptic }}." in instructions
+
+
+async def test_past_the_threshold_an_agent_starts_afresh_from_its_note_even_if_notes_are_unshared(bench):
+    bench.set_task(hand_over={"after_tokens": 1000})
+    bench.store.settings.set(sharing={"notes": False})
+    bench.add(BUSY, UNTIL_RELEASED)
+    async with bench.supervising():
+        await bench.until_busy()
+        bench.reply(200, context_tokens=1000)
+        assert "write_note" in await asked(bench)
+        note(bench, "Something else")
+        assert hand_over.seconds_left(bench.store, "one", 0) > 0
+        bench.store.notices.add("one", "message", "two", "Sent at the last moment.")
+        with bench.store.transaction():
+            note(bench, "Hand-over of one", BRIEF)
+            bench.store.notices.take("one", "result")
+        await bench.until_busy(2)
+        bench.reply(200, context_tokens=5000)  # Too soon for another.
+        bench.release()
+        await bench.until_all_done()
+    assert bench.conversations == ["new", "new", "talk-2"]
+    assert BRIEF in bench.launches[1]["prompt"]
+    assert "Sent at the last moment." in bench.launches[1]["prompt"]
+    assert bench.store.supervision.of("one").hand_over_asked is None
+
+
+async def test_a_hand_over_survives_a_restart(bench):
+    bench.add(BUSY)
+    async with bench.supervising():
+        await bench.until_busy()
+        hand_over.ask(bench.store, "one")
+        await asked(bench)
+    note(bench, "Handover", "Next, try annealing.")
+    await bench.supervise()
+    assert bench.conversations == ["new", "new"]
+    assert "Next, try annealing." in bench.launches[1]["prompt"]
+
+
+async def test_an_agent_that_never_writes_its_note_starts_afresh_all_the_same(bench, monkeypatch):
+    monkeypatch.setattr(hand_over, "TIME_LIMIT", 0.05)
+    bench.add(BUSY)
+    async with bench.supervising():
+        await bench.until_busy()
+        hand_over.ask(bench.store, "one")
+        await asked(bench)
+        await bench.until_all_done()
+    assert bench.conversations == ["new", "new"]
+    assert "handed over with no note" in bench.news
+
+
+async def test_without_notes_the_hand_over_is_a_file_in_the_home(bench):
+    bench.store.settings.set(sharing={"knowledge": False})
+    bench.add(UNTIL_RELEASED)
+    async with bench.supervising():
+        await bench.until_busy()
+        hand_over.ask(bench.store, "one")
+        assert "HANDOVER.md" in await asked(bench)
+        bench.release()
+        await bench.until_all_done()
+    assert bench.conversations == ["new", "new"]
+    assert "HANDOVER.md" in bench.launches[1]["prompt"]
+
+
+async def test_a_warm_up_ends_on_time_and_the_agent_is_told(bench):
+    bench.set_task(warm_up=1, interrupt_after=0.01)
+    bench.add(BUSY)
+    await bench.supervise()
+    assert "you are warming up" in bench.launches[0]["prompt"]
+    assert "The warm-up is over" in bench.launches[1]["prompt"]
+    warm_up.check_over(bench.store, "one")
+
+
+async def test_ending_a_turn_ends_the_warm_up_only_with_a_note_and_never_parks(bench):
+    bench.set_task(warm_up="2h")
+    bench.add(*["exit 0"] * 4, UNTIL_RELEASED)
+    async with bench.supervising():
+        await bench.until_busy()
+        with pytest.raises(Refused, match="can submit in 1h59m"):
+            warm_up.check_over(bench.store, "one")
+        note(bench, "What I found")
+        bench.release()
+        await bench.until_all_done()
+    assert ["The warm-up is over" in each["prompt"] for each in bench.launches] == [False] * 5 + [True]
+    warm_up.check_over(bench.store, "one")
