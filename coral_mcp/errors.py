@@ -11,3 +11,7 @@ class Refused(CoralError):
 
 class SandboxError(CoralError):
     """A sandbox could not be built, started or reached. Never the doing of the code inside it."""
+
+
+class EngineAway(SandboxError):
+    """The container engine does not answer, as during its restart. Waiting is the remedy."""

@@ -63,6 +63,7 @@ def after_fault(fault: Fault, name: str, kit: Kit) -> Ending:
         "key": f"Correct {key} or log in again, then 'coral-mcp stop' and 'coral-mcp resume'",
         "credit": f"Add credit, then 'coral-mcp agents resume {name}'",
         "model": f"Check the model's name and {url}; 'coral-mcp agents add BRAND/MODEL' starts an agent with another",
+        "price": "Use 'coral-mcp stop', then 'coral-mcp resume --price MODEL=INPUT,OUTPUT'",
     }
     return Ending("refused", f"{fault}. {fixes[fault.kind]}.")
 

@@ -11,12 +11,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from coral_mcp import text
 from coral_mcp.agents.brands import Phrases
 
-Kind = Literal["key", "credit", "model", "limit", "outage", "context"]
+Kind = Literal["key", "credit", "model", "price", "limit", "outage", "context"]
 
 MEANINGS: dict[Kind, str] = {
     "key": "its credential was refused",
     "credit": "its account has no credit",
     "model": "its model is unknown or not allowed",
+    "price": "its requests are refused for want of a price",
     "limit": "it reached a rate or usage limit",
     "outage": "its model's endpoint is overloaded or out of reach",
     "context": "its context is full",
@@ -34,6 +35,14 @@ _NO_MODEL = (
 )
 _FULL = ("context_length_exceeded", "prompt is too long", "context window", "context length", "input token count")
 _USAGE_LIMIT = ("usage limit",)
+_NO_PRICE = ("--max-cost cannot hold",)
+# These two are for a CLI that shows no status, and whose requests do not pass the gateway.
+_RATE_LIMIT = ("rate limit", "rate_limit", "too many requests", "resource_exhausted")
+_OUTAGE = (
+    *("overloaded", "bad gateway", "service unavailable", "internal server error", "stream disconnected"),
+    *("connection error", "unable to connect", "error sending request", "fetch failed", "request timed out"),
+    *("econnrefused", "econnreset", "enotfound", "etimedout", "eai_again"),
+)
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d{1,6}(?:\.\d+)?) ?(?!ms)([dhms])[a-z]*"
@@ -51,7 +60,7 @@ class Fault:
 
     @property
     def lasting(self) -> bool:
-        return self.kind in ("key", "credit", "model")
+        return self.kind in ("key", "credit", "model", "price")
 
     def __str__(self) -> str:
         return f"{MEANINGS[self.kind]} ({self.detail})"
@@ -73,11 +82,14 @@ def _kind(status: int | None, said: str, phrases: Phrases) -> Kind | None:
     code = status or 0
     signs: tuple[tuple[Kind, bool], ...] = (
         ("outage", code >= 500 or code == 408),
+        ("price", holds(_NO_PRICE)),
         ("credit", code == 402 or holds(_NO_CREDIT)),
         ("limit", code == 429 or holds((*_USAGE_LIMIT, *phrases.usage_limit))),
         ("context", code == 413 or holds((*_FULL, *phrases.context_full))),
         ("model", code == 404 or holds(_NO_MODEL) or (code == 403 and "model" in said)),
         ("key", code in (401, 403) or holds((*_BAD_KEY, *phrases.bad_key))),
+        ("limit", not code and holds(_RATE_LIMIT)),
+        ("outage", not code and holds(_OUTAGE)),
     )
     return next((kind for kind, shows in signs if shows), None)
 

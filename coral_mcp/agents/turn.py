@@ -18,6 +18,8 @@ from coral_mcp.store.store import Store
 
 # It becomes an argument of the next launch.
 _CONVERSATION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_LAST_LINES = 20
+"""Plain output mixes a model's words with the CLI's errors, so only its end can say why the CLI exited."""
 
 
 class Turn:
@@ -41,6 +43,7 @@ class Turn:
         self._transcript = transcript
         self._conversation = ""
         self._printed_fault: Fault | None = None
+        self._lines_since_fault = 0
         self._ended_in_error = False
         self._warned = False
         self._on_usage = on_usage
@@ -103,8 +106,13 @@ class Turn:
         if (sign := self._brand.lost_conversation) and not (self._conversation or self.replies.answered):
             self.conversation_lost |= sign in entry.text
         if self._brand.takes_prompts and (entry.kind != "text" or self._brand.events == "plain"):
-            self._printed_fault = diagnose(entry.status, entry.text, self._brand.phrases) or self._printed_fault
+            self._note_fault(diagnose(entry.status, entry.text, self._brand.phrases))
         if entry.kind == "error":
             self._ended_in_error = True
             if not (self.cut_short or self.conversation_lost):
                 self.warn(self.last_words)
+
+    def _note_fault(self, fault: Fault | None) -> None:
+        self._lines_since_fault = 0 if fault else self._lines_since_fault + 1
+        if fault or (self._brand.events == "plain" and self._lines_since_fault >= _LAST_LINES):
+            self._printed_fault = fault

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 import anyio
 
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.errors import SandboxError
+from coral_mcp.errors import EngineAway, SandboxError
 from coral_mcp.grading.harness import GraderDied, Harness, Pair
 from coral_mcp.grading.outcome import Outcome, grader_error
 from coral_mcp.grading.record import OnGrade, record
@@ -18,6 +18,7 @@ from coral_mcp.store.store import Store
 
 RETRY_PAUSES = (0, 0.5, 3)
 RECORD_PAUSE = 2
+ENGINE_PAUSE = 5
 _log = logging.getLogger(__name__)
 
 
@@ -71,6 +72,16 @@ class Queue:
         except SandboxError as error:
             return error
 
+    async def _start_once_possible(self, sandboxes: AsyncExitStack) -> Pair | SandboxError:
+        """An engine's restart must not turn what is pending into grader errors, which would pause the run."""
+        pair = await self._start(sandboxes)
+        if isinstance(pair, EngineAway):
+            await in_thread(self._store.events.add, "warning", f"Grading waits. {pair}")
+        while isinstance(pair, EngineAway):
+            await anyio.sleep(ENGINE_PAUSE)
+            pair = await self._start(sandboxes)
+        return pair
+
     async def _grade(self, attempt: Attempt, pair: Pair | SandboxError, sandboxes: AsyncExitStack) -> Outcome:
         result = await _try(pair, attempt)
         for pause in RETRY_PAUSES:
@@ -78,7 +89,7 @@ class Queue:
                 break
             await sandboxes.aclose()
             await anyio.sleep(pause)
-            result = await _try(await self._start(sandboxes), attempt)
+            result = await _try(await self._start_once_possible(sandboxes), attempt)
         if isinstance(result, SandboxError):
             return result.outcome if isinstance(result, GraderDied) else grader_error(str(result))
         return result

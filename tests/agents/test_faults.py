@@ -1,6 +1,7 @@
 """Failures of model requests. The test plays the gateway; `test_unattended.py` has the real one."""
 
 import time
+from dataclasses import replace
 
 import anyio
 import pytest
@@ -9,7 +10,7 @@ from coral_mcp.agents import endings
 from coral_mcp.agents.brands import Phrases
 from coral_mcp.agents.endings import Ending, Patience
 from coral_mcp.agents.faults import diagnose, reset_in
-from tests.support.bench import BUSY, UNTIL_RELEASED
+from tests.support.bench import BRAND, BUSY, UNTIL_RELEASED
 
 pytestmark = pytest.mark.anyio
 
@@ -29,6 +30,9 @@ pytestmark = pytest.mark.anyio
         (529, "Overloaded", "outage"),
         (502, "invalid api key of an upstream", "outage"),
         (400, "prompt is too long: 210000 tokens", "context"),
+        (None, "TypeError: fetch failed", "outage"),
+        (None, "Too Many Requests", "limit"),
+        (400, "The price of m is unknown, so --max-cost cannot hold.", "price"),
         (400, "Something else", None),
         (None, "Segmentation fault", None),
     ],
@@ -115,3 +119,10 @@ async def test_what_a_model_says_about_errors_is_no_error(bench):
     bench.add("echo 'My script printed: invalid api key'; exit 1")
     await bench.supervise()
     assert bench.agent.state == "finished"
+
+
+async def test_only_the_end_of_plain_output_says_why_a_cli_exited(bench):
+    bench.kit = replace(bench.kit, brand=BRAND.model_copy(update={"events": "plain"}))
+    bench.add("echo 'invalid api key'; seq 50; exit 1", "seq 50; echo 'invalid api key'; exit 1")
+    await bench.supervise()
+    assert (len(bench.launches), bench.agent.state) == (2, "parked")

@@ -10,7 +10,7 @@ import docker.errors
 import urllib3.exceptions
 
 from coral_mcp import text
-from coral_mcp.errors import SandboxError
+from coral_mcp.errors import EngineAway, SandboxError
 
 _USUAL_HOST = "unix:///var/run/docker.sock"
 _CONNECTIONS = 128
@@ -51,4 +51,5 @@ def failing_to(action: str) -> Iterator[None]:
         yield
     except _FAILURES as error:
         reason = error.explanation if isinstance(error, docker.errors.APIError) else f"{error}. Is it still running?"
-        raise SandboxError(f"Docker could not {action}: {text.one_line(str(reason), 600)}") from error
+        kind = SandboxError if isinstance(error, docker.errors.DockerException) else EngineAway
+        raise kind(f"Docker could not {action}: {text.one_line(str(reason), 600)}") from error
