@@ -33,11 +33,11 @@ files:
     project_doc_max_bytes = 0
     analytics.enabled = false
     feedback.enabled = false
+    agents.enabled = false
 
     [features]
     apps = false
     plugins = false
-    multi_agent = false
     image_generation = false
     enable_request_compression = false
     unbounded_connection_retries = false

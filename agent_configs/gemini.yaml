@@ -40,6 +40,7 @@ files:
         {"type": "command", "command": {{ (hook ~ " AfterTool") | tojson }}, "timeout": 10000}
       ]}]},
       "general": {"enableAutoUpdate": false, "enableAutoUpdateNotification": false, "maxAttempts": 2},
+      "context": {"memoryBoundaryMarkers": []},
       "advanced": {"ignoreLocalEnv": true},
       "tools": {"shell": {"inactivityTimeout": 3600}},
       "privacy": {"usageStatisticsEnabled": false},

@@ -1,10 +1,7 @@
 """The one launcher: from a brand and an agent to the command, variables and files of one start of its CLI."""
 
 import shlex
-import shlex
 from dataclasses import asdict, dataclass
-from functools import partial
-from pathlib import Path
 from functools import partial
 from pathlib import Path
 
@@ -16,9 +13,6 @@ from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
 
 _HOOK = ".coral/hook.py"
-
-_HOOK = ".coral/hook.py"
-_PERSONA = Path(__file__).with_name("prompts") / "persona.md"
 
 
 @dataclass(frozen=True)

@@ -46,15 +46,22 @@ class Transcript:
     def __init__(self, file: Path, token: str) -> None:
         self._file = file
         self._token = token
+        self._conversation = ""
 
     def add(self, entries: Iterable[Entry]) -> None:
         """Blocks. A full file becomes `NAME.jsonl.1`, in place of the one before."""
         self._file.parent.mkdir(exist_ok=True)
         with self._file.open("a", encoding="utf-8") as stream:
-            stream.writelines(self._line(entry) for entry in entries)
+            stream.writelines(self._line(entry) for entry in entries if self._is_news(entry))
             full = stream.tell() > MAX_FILE
         if full:
             self._file.replace(f"{self._file}.1")
+
+    def _is_news(self, entry: Entry) -> bool:
+        """Some CLIs name their conversation at every step."""
+        known = self._conversation
+        self._conversation = {"conversation": entry.text, "prompt": ""}.get(entry.kind, known)
+        return entry.kind != "conversation" or entry.text != known
 
     def _line(self, entry: Entry) -> str:
         # People pass transcripts around, and an agent that prints its environment prints its token.
