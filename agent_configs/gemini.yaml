@@ -73,6 +73,8 @@ credential:
     token: refresh_token
     # Google's refresh tokens can be used again, so each copy renews itself and leaves the others valid.
     inside:
+      home_variable: GEMINI_CLI_HOME
       path: .gemini/oauth_creds.json
+      kept: [.gemini/tmp]
       hosts: [cloudcode-pa.googleapis.com, oauth2.googleapis.com, www.googleapis.com]
       variables: [GOOGLE_CLOUD_PROJECT]

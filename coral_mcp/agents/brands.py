@@ -55,7 +55,11 @@ class Renewal(Settings):
 class Inside(Settings):
     """For a login that the CLI has to hold itself."""
 
+    home_variable: Variable
+    """Moves the CLI's idea of the home, so that the login can lie in scratch space."""
     path: HomePath
+    kept: tuple[HomePath, ...] = ()
+    """Folders that must outlast a sandbox, such as that of its conversations."""
     hosts: Texts
     variables: tuple[Variable, ...] = ()
     """Settings of the account, passed on from the host."""
@@ -180,7 +184,6 @@ class ChosenBrand(Brand):
     subscription: bool = False
     login: str | None = Field(default=None, repr=False)
     """What goes in the login file inside the sandbox."""
-    login_path: str = ""
     login_env: dict[str, str] = Field(default_factory=dict)
 
 

@@ -43,16 +43,16 @@ def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, br
         files[_HOOK] = Path(hook.__file__).read_text(encoding="utf-8")
     env = {name: value for name, template in brand.env.items() if (value := fill(template))}
     env |= chosen.login_env | _proxy_variables(where.proxy_url) | options.env
-    login_files, links = _login(chosen, where)
-    return Launch(
+    launch = Launch(
         argv=[brand.command or "", *arguments],
         guest=brand.guest,
         cwd=where.workspace,
         env=env | {"HOME": where.home, "CORAL_URL": where.mcp_url, "CORAL_TOKEN": agent.token},
         folders=[f"{where.home}/{brand.skills}"] if brand.skills else [],
-        files={f"{where.home}/{path}": content for path, content in files.items()} | login_files,
-        links=links,
+        files={f"{where.home}/{path}": content for path, content in files.items()},
+        links={},
     )
+    return _with_login(launch, chosen, where)
 
 
 def _values(brand: ChosenBrand, agent: Agent, where: Surroundings, options: AgentOptions) -> dict[str, object]:
@@ -66,12 +66,19 @@ def _values(brand: ChosenBrand, agent: Agent, where: Surroundings, options: Agen
     }
 
 
-def _login(brand: ChosenBrand, where: Surroundings) -> tuple[dict[str, str], dict[str, str]]:
-    """The file lies in scratch space and the home only links to it, since people pass run folders around."""
-    if brand.login is None:
-        return {}, {}
-    file = f"{where.scratch}/coral-login.json"
-    return {file: brand.login}, {f"{where.home}/{brand.login_path}": file}
+def _with_login(launch: Launch, brand: ChosenBrand, where: Surroundings) -> Launch:
+    """People pass run folders around. So the CLI holds its login in a second home, in scratch space, with links to
+    all that has to last. A link the other way would not do: a CLI replaces its login file when it renews it."""
+    inside = brand.credential.login.inside if brand.credential and brand.credential.login else None
+    if brand.login is None or inside is None:
+        return launch
+    second = f"{where.scratch}/coral-login"
+    lasting = filter(None, (*brand.files, brand.instructions, brand.skills, *inside.kept))
+    launch["env"][inside.home_variable] = second
+    launch["folders"] += [f"{where.home}/{folder}" for folder in inside.kept]
+    launch["files"][f"{second}/{inside.path}"] = brand.login
+    launch["links"] = {f"{second}/{path}": f"{where.home}/{path}" for path in lasting}
+    return launch
 
 
 def _proxy_variables(url: str) -> dict[str, str]:

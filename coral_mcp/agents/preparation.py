@@ -59,18 +59,6 @@ async def prepare(
     return Prepared(kits, banner)
 
 
-async def prepare_kit(
-    backend: Backend,
-    spec: TaskSpec,
-    brand_name: str,
-    choices: Choices,
-    progress: Progress,
-    run: RunFolder | None = None,
-) -> Kit:
-    """For an agent that is added while the run goes on."""
-    return (await prepare(backend, spec, [Member(brand_name)], progress, choices, run)).kits[brand_name]
-
-
 def _brands(members: Sequence[Member], choices: Choices, run: RunFolder | None) -> dict[str, Brand]:
     brands = {member.brand: read_brand(file_of(member, run)) for member in members}
     for name, version in choices.versions.items():
@@ -95,7 +83,7 @@ def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBra
     fields = dict(brand) | {"web": web, "subscription": bool(credential and credential.subscription)}
     if credential and credential.login and (inside := credential.login.spec.inside):
         env = {name: os.environ[name] for name in inside.variables if name in os.environ}
-        fields |= {"login": json.dumps(credential.login.content()), "login_path": inside.path, "login_env": env}
+        fields |= {"login": json.dumps(credential.login.content()), "login_env": env}
     return ChosenBrand.model_construct(**fields)
 
 

@@ -1,9 +1,12 @@
 import json
+import tomllib
+from dataclasses import replace
 
 import pytest
 
-from coral_mcp.agents.brands import brand_names, load_brand, read_brand
-from coral_mcp.agents.launch import Surroundings, plan_launch, write_prompt
+from coral_mcp.agents.brands import ChosenBrand, brand_names, load_brand, read_brand
+from coral_mcp.agents.launch import Surroundings, plan_launch
+from coral_mcp.agents.options import AgentOptions
 from coral_mcp.errors import CoralError
 from coral_mcp.store.agents import Agent
 
@@ -52,7 +55,26 @@ def test_a_resume_names_the_conversation_and_keeps_the_token_off_the_command_lin
     assert "secret-token" not in str(launch["argv"])
 
 
-def test_a_brand_with_no_instruction_file_gets_the_brief_in_its_first_prompt():
-    brand = load_brand("claude-code")
-    assert TRICKY not in write_prompt(brand, agent(), "restarted", [], TRICKY)
-    assert TRICKY in write_prompt(brand.model_copy(update={"instructions": None}), agent(), "restarted", [], TRICKY)
+@pytest.mark.parametrize("name", ["claude-code", "codex", "gemini", "opencode"])
+@pytest.mark.parametrize("web", [False, True])
+def test_a_brands_files_stay_well_formed_whatever_its_paths_and_model_hold(name, web):
+    brand = ChosenBrand.model_construct(**dict(load_brand(name)), web=web)
+    where = replace(WHERE, home=f"/{TRICKY} 🪸", workspace=f"/{TRICKY} 🪸")
+    launch = plan_launch(brand, agent(model=TRICKY), where, TRICKY, TRICKY)
+    readers = {"json": json.loads, "toml": tomllib.loads}
+    assert [read(content) for path, content in launch["files"].items() if (read := readers.get(path[-4:]))]
+    assert launch["argv"][-1].endswith(TRICKY)
+
+
+def test_an_agents_options_are_text_and_come_before_its_prompt():
+    options = AgentOptions(arguments=(TRICKY,), env={"MINE": TRICKY, "CORAL_TOKEN": "x"}, values={"output_tokens": "7"})
+    launch = plan_launch(load_brand("opencode"), replace(agent("m"), options=options.stored()), WHERE, "Go.", "")
+    assert launch["argv"][-3:] == [TRICKY, "--", "Go."]
+    assert (launch["env"]["MINE"], launch["env"]["CORAL_TOKEN"]) == (TRICKY, "secret-token")
+    assert '"output": 7}' in launch["files"]["/home/.config/opencode/opencode.json"]
+
+
+def test_the_proxy_variables_leave_loopback_out():
+    env = plan_launch(load_brand("codex"), agent(), replace(WHERE, proxy_url="http://127.0.0.1:3"), "", "")["env"]
+    assert env["https_proxy"] == env["HTTP_PROXY"] == "http://127.0.0.1:3"
+    assert "127.0.0.1" in env["NO_PROXY"].split(",")

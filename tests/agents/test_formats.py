@@ -1,10 +1,15 @@
 import json
+import re
+from dataclasses import replace
 
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from coral_mcp.agents.formats import claude
-from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.formats import PARSERS
+from coral_mcp.agents.transcript import Entry, Usage
+
+claude = PARSERS["claude"]
 
 WORDS = st.sampled_from(
     [
@@ -45,3 +50,53 @@ def test_a_failed_tool_result_keeps_its_text_and_names_its_images():
 @example("1" * 5000)
 def test_a_forged_line_gives_nothing_but_text(line):
     assert all(isinstance(entry.text, str) for entry in claude(line))
+
+
+FIGURES = {"inputTokens": 70, "outputTokens": 10, "cacheReadInputTokens": 30}
+USED = {
+    "claude": {"type": "result", "total_cost_usd": 0.5, "modelUsage": {"a": FIGURES, "b": FIGURES}},
+    "codex": {"type": "turn.completed", "usage": {"input_tokens": 100, "cached_input_tokens": 30, "output_tokens": 10}},
+    "gemini": {
+        "type": "result",
+        "stats": {"total_tokens": 115, "input_tokens": 100, "cached": 30, "output_tokens": 10},
+    },
+    "opencode": {
+        "type": "step_finish",
+        "part": {"cost": 0, "tokens": {"input": 70, "output": 10, "reasoning": 5, "cache": {"read": 30}}},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("events", "usage"),
+    [
+        ("claude", Usage(140, 20, 60, cost=0.5, cumulative=True)),
+        ("codex", Usage(70, 10, 30, cumulative=True)),
+        ("gemini", Usage(70, 15, 30)),
+        ("opencode", Usage(70, 15, 30)),
+    ],
+)
+def test_usage_counts_each_token_once(events, usage):
+    assert [entry.usage for entry in PARSERS[events](json.dumps(USED[events]))] == [usage]
+
+
+@pytest.mark.parametrize("events", USED)
+@pytest.mark.parametrize("forged", ["NaN", "-5", "1e999", "9" * 400, '"7"', "[]", "null"], ids=lambda each: each[:5])
+def test_a_forged_figure_counts_as_none(events, forged):
+    line = re.sub(r"(?<=: )[\d.]+", forged, json.dumps(USED[events]))
+    assert all(replace(entry.usage, cumulative=False) == Usage() for entry in PARSERS[events](line))
+
+
+@pytest.mark.parametrize(
+    ("events", "event", "status"),
+    [
+        ("claude", {"type": "result", "is_error": True, "api_error_status": 401}, 401),
+        ("codex", {"type": "turn.failed", "error": {"message": "unexpected status 401 Unauthorized: No"}}, 401),
+        ("codex", {"type": "error", "message": "exceeded retry limit, last status: 429 Too Many Requests"}, 429),
+        ("codex", {"type": "error", "message": "It read 404 files"}, None),
+        ("gemini", {"type": "result", "status": "error", "error": {"message": '[API Error: {"code":404}]'}}, 404),
+        ("opencode", {"type": "error", "error": {"name": "APIError", "data": {"statusCode": 429}}}, 429),
+    ],
+)
+def test_a_failure_carries_its_http_status(events, event, status):
+    assert [(entry.kind, entry.status) for entry in PARSERS[events](json.dumps(event))] == [("error", status)]

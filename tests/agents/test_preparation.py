@@ -3,11 +3,14 @@ import os
 import pytest
 
 from coral_mcp.agents.choices import Choices
+from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.population import parse_agents
-from coral_mcp.agents.supervisor import prepare
+from coral_mcp.agents.preparation import prepare
 from coral_mcp.errors import CoralError
 from coral_mcp.sandbox.protocol import Environment, Gap
-from coral_mcp.task.spec import TaskSpec
+from coral_mcp.task.spec import NetworkSpec, TaskSpec
+from tests.agents.test_brands import WHERE, agent
+from tests.support import runs
 
 pytestmark = pytest.mark.anyio
 
@@ -76,3 +79,34 @@ async def test_without_isolation_a_cli_that_skips_permissions_needs_consent_and_
     assert not backend.built
     assert "can reach your files" in (await prepared(backend, "claude-code", allow=True)).banner[-1]
     assert list((await prepared(backend, "tuner")).kits) == ["tuner"]
+
+
+async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shell():
+    backend, members = Recorder(), parse_agents("claude-code")
+    await prepare(backend, SPEC, members, print, Choices(versions={"claude-code": "2.0.1"}))
+    assert "claude-code@2.0.1 " in backend.built[0].programs[0].install[0]
+    for versions, advice in [({"claude-code": "1; id"}, "no version"), ({"claude": "1"}, "Did you mean")]:
+        with pytest.raises(CoralError, match=advice):
+            await prepare(backend, SPEC, members, print, Choices(versions=versions))
+
+
+@pytest.mark.parametrize(("flag", "task", "on"), [(None, False, False), (None, True, True), (False, True, False)])
+async def test_the_flag_or_else_the_task_switches_web_search(flag, task, on):
+    spec = SPEC.model_copy(update={"network": NetworkSpec(web=task)})
+    ready = await prepare(Recorder(), spec, parse_agents("claude-code"), print, Choices(web=flag))
+    assert ("WebSearch" in str(plan_launch(ready.kits["claude-code"].brand, agent(), WHERE, "", "")["argv"])) is on
+
+
+async def test_a_login_that_enters_a_sandbox_is_announced_and_is_written_to_scratch_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    runs.write_files(tmp_path, {".gemini/oauth_creds.json": '{"refresh_token": "made-up"}', ".gemini/other": "private"})
+    ready = await prepared(Recorder(), "gemini")
+    kit = ready.kits["gemini"]
+    launch = plan_launch(kit.brand, agent(), WHERE, "", "")
+    assert "enters its sandboxes" in ready.banner[0]
+    assert not kit.credential.metered
+    assert "oauth2.googleapis.com" in kit.credential.hosts
+    assert [path.split("/")[1] for path, content in launch["files"].items() if "made-up" in content] == ["tmp"]
+    assert launch["links"]["/tmp/coral-login/.gemini/tmp"] == "/home/.gemini/tmp"
+    assert "private" not in str(launch)
+    assert "made-up" not in repr(ready)
