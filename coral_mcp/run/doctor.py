@@ -1,0 +1,83 @@
+"""What this machine can do, and the fix for each gap. It builds nothing, starts no CLI and calls no model."""
+
+import secrets
+import shutil
+from dataclasses import dataclass
+from typing import Literal
+
+from coral_mcp.agents import credentials
+from coral_mcp.agents.brands import Brand, brand_names, load_brand
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.sandbox.protocol import Recipe
+from coral_mcp.sandbox.select import NAMES, open_backend
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: Literal["sandbox", "image", "cli", "credential"]
+    name: str
+    ok: bool
+    found: str
+    fix: str = ""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    sandbox: str | None
+    """The one that `--sandbox auto` takes."""
+    ready: list[str]
+    """The brands that lack nothing under it."""
+    findings: list[Finding]
+
+
+async def diagnose(requirements: tuple[str, ...] = ()) -> Diagnosis:
+    findings = [await _sandbox(name) for name in NAMES]
+    sandbox = next((each.name for each in findings if each.ok), None)
+    ready = []
+    for name in brand_names():
+        try:
+            own = await in_thread(_brand, name, load_brand(name), sandbox, requirements)
+        except CoralError as error:
+            own = [Finding("cli", name, False, "It cannot be checked.", str(error))]
+        findings += own
+        ready += [name] if sandbox and all(each.ok for each in own) else []
+    return Diagnosis(sandbox, ready, findings)
+
+
+async def _sandbox(name: str) -> Finding:
+    try:
+        backend = await open_backend(name, f"doctor-{secrets.token_hex(8)}", ())
+    except SandboxError as error:
+        fix = str(error).removeprefix(f"The {name} sandbox does not work here. ")
+        return Finding("sandbox", name, False, "It does not work here.", fix)
+    await backend.close()
+    if not backend.gaps:
+        return Finding("sandbox", name, True, "It works, and keeps every promise.")
+    gaps = " ".join(gap.text for gap in backend.gaps)
+    return Finding("sandbox", name, True, f"It works, with gaps. {gaps}", "Docker closes them." * (name != "docker"))
+
+
+def _brand(name: str, brand: Brand, sandbox: str | None, requirements: tuple[str, ...]) -> list[Finding]:
+    findings = [_image(name, Recipe(requirements, brand.programs))] if sandbox == "docker" else []
+    for program in brand.programs:
+        if path := shutil.which(program.command):
+            findings.append(Finding("cli", name, True, f"It is at {path}."))
+        elif sandbox == "docker":
+            findings.append(Finding("cli", name, True, "It is not on your PATH, and Docker does not need it there."))
+        else:
+            findings.append(Finding("cli", name, False, f"'{program.command}' is not on your PATH.", program.hint))
+    if brand.credential:
+        found = credentials.at_hand(name, brand)
+        choose = "Choose with --auth key or --auth subscription." if len(found) > 1 else ""
+        fix = choose if found else credentials.how_to_get(name, brand)
+        findings.append(Finding("credential", name, bool(found), f"Found {' and '.join(found) or 'none'}.", fix))
+    return findings
+
+
+def _image(name: str, recipe: Recipe) -> Finding:
+    from coral_mcp.sandbox.docker.built import still_to_build
+
+    missing = still_to_build(recipe)
+    found = f"The first run builds it, with {'; '.join(missing)}." if missing else "It is built."
+    return Finding("image", name, True, found)
