@@ -41,7 +41,7 @@ class Supervision:
 
     def update(self, agent: str, **columns: object) -> None:
         assignments = ", ".join(f"{column} = ?" for column in columns)
-        with self._db.transaction(f"supervision:{agent}"):
+        with self._db.transaction():
             self._db.execute("INSERT OR IGNORE INTO supervision (agent) VALUES (?)", agent)
             self._db.execute(f"UPDATE supervision SET {assignments} WHERE agent = ?", *columns.values(), agent)
 
