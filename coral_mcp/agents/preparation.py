@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from anyio import to_thread
 
@@ -80,7 +81,8 @@ def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choic
 
 
 def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBrand:
-    fields = dict(brand) | {"web": web, "subscription": bool(credential and credential.subscription)}
+    fields: dict[str, Any] = dict(brand)
+    fields |= {"web": web, "subscription": bool(credential and credential.subscription)}
     if credential and credential.login and (inside := credential.login.spec.inside):
         env = {name: os.environ[name] for name in inside.variables if name in os.environ}
         fields |= {"login": json.dumps(credential.login.content()), "login_env": env}

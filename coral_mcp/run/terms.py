@@ -1,16 +1,16 @@
 """What spawned agents may spend and reach: checked before anything is built, and said before they start."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from coral_mcp import text
-from coral_mcp.agents.brands import Brand, load_brand
+from coral_mcp.agents.brands import Brand, read_brand
 from coral_mcp.agents.choices import choices_of
+from coral_mcp.agents.credentials import endpoint_of
 from coral_mcp.agents.dialler import host_proxy
 from coral_mcp.agents.egress import reach_of
 from coral_mcp.agents.hosts import Reach
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import Member, file_of
 from coral_mcp.agents.preparation import Kit
 from coral_mcp.agents.prices import Bill, Prices, how_to_price, is_alias
 from coral_mcp.errors import CoralError
@@ -21,7 +21,7 @@ from coral_mcp.store.store import Store
 def check_terms(store: Store, members: Sequence[Member]) -> list[str]:
     """Blocks. Returns lines for the banner, and refuses a cost budget that could not hold."""
     typed, budget, reach = choices_of(store).prices, store.settings.budget, reach_of(store)
-    paid = [(member, brand) for member in members if (brand := load_brand(member.brand)).takes_prompts]
+    paid = [(each, brand) for each in members if (brand := read_brand(file_of(each, store.folder))).takes_prompts]
     unknown = _price_past_requests(store, Prices(typed))
     unknown += [model for member, brand in paid if (model := _unpriced_model(member, brand, typed))]
     if unknown and budget.max_cost is not None:
@@ -56,7 +56,7 @@ def _price_past_requests(store: Store, prices: Prices) -> list[str]:
 
 def _unpriced_model(member: Member, brand: Brand, typed: Mapping[str, str]) -> str | None:
     model, spec = member.model or brand.default_model, brand.credential
-    endpoint = os.environ.get(spec.url_variable, spec.default_url).strip() if spec else ""
+    endpoint = endpoint_of(member.brand, spec) if spec else ""
     return None if not model or is_alias(model) or Prices(typed, endpoint).knows(model) else model
 
 
