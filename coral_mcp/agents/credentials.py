@@ -83,6 +83,11 @@ def at_hand(name: str, brand: Brand) -> list[str]:
     return [each.source for each in (_key(own or spec), None if own else _login(spec)) if each]
 
 
+def endpoint_of(name: str, spec: CredentialSpec) -> str:
+    """Where a key would go. It reads no credential's file."""
+    return str(_base_url(_own_variables(name, spec) or spec))
+
+
 def how_to_get(name: str, brand: Brand) -> str:
     return _advice(_own_variables(name, brand.credential) or brand.credential) if brand.credential else ""
 

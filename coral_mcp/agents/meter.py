@@ -36,6 +36,7 @@ class Meter:
         self._prices = prices
         self._web = web
         self._largest_context = 0
+        self._guessed: set[str] = set()
 
     def capped(self) -> bool:
         return self._store.settings.budget.max_cost is not None
@@ -74,6 +75,10 @@ class Meter:
         with self._store.transaction():
             warn_if_unpriced(self._store, self._agent.name, charge)
             self._store.spend.settle(tab.number, charge)
+        if charge.model not in self._guessed and (earlier := self._prices.predecessor(charge.model)):
+            self._guessed.add(charge.model)
+            news = f"uses {charge.model}, whose price is unknown, so its cost is estimated at that of {earlier}."
+            self._store.events.add("warning", f"{news} {how_to_price(charge.model)}", self._agent.name)
 
     def _charge(self, request: ModelRequest, reading: Reading, seconds: float) -> Charge:
         bill = reading.bill or Bill()
@@ -83,7 +88,9 @@ class Meter:
         # The reply names the model that really answered, but the operator's word on a price comes first.
         answered = reading.model and not self._prices.given(request.model) and self._prices.knows(reading.model)
         model = reading.model if answered else request.model
-        return Charge(model, bill.tokens, self._prices.cost(model, bill), estimated=not reading.complete)
+        earlier = self._prices.predecessor(model)
+        cost = self._prices.cost(earlier or model, bill)
+        return Charge(model, bill.tokens, cost, estimated=bool(earlier) or not reading.complete)
 
     def _estimate(self, request: ModelRequest, seen: Tokens, written: int, seconds: float) -> Tokens:
         sent = len(request.body) // CHARACTERS_PER_TOKEN + self._largest_context * request.refers_back

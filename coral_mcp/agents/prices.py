@@ -11,6 +11,7 @@ from coral_mcp.store.spend import Tokens
 
 _FAMILIES = ("opus", "sonnet", "haiku", "fable", "flash-lite", "flash", "pro")
 _ALIASES = (*_FAMILIES, "default", "best", "auto", "opusplan")
+_VERSIONED = re.compile(r"(?P<family>claude-[a-z]+)-(?P<major>[0-9])(-(?P<minor>[0-9]))?(-[0-9]{8})?")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,14 @@ class Prices:
 
     def knows(self, model: str) -> bool:
         return self.cost(model, Bill()) is not None
+
+    def predecessor(self, model: str) -> str | None:
+        """For a model too new for the list, as one behind an alias can be: the latest before it that has a price."""
+        if self.knows(model) or not (match := _VERSIONED.fullmatch(_plain(model))):
+            return None
+        versions = (divmod(each, 10) for each in reversed(range(int(match["major"] + (match["minor"] or "0")))))
+        names = (f"{match['family']}-{major}" + (f"-{minor}" if minor else "") for major, minor in versions)
+        return next(filter(self.knows, names), None)
 
     def given(self, model: str) -> Price | None:
         name = _plain(model)
