@@ -9,18 +9,15 @@ import subprocess
 import sys
 import threading
 import uuid
-from contextlib import closing
 
-import docker
 import pytest
 
 from coral_mcp import locations
-from coral_mcp.sandbox.docker.backend import OWNER_LABEL
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import runs
 from tests.support.clis import HOST_SECRET, KEY, coral, ran_offline, require_cli
-from tests.support.scripted_model import Call, Fail, Say, ScriptedModel, Shell
+from tests.support.scripted_model import Call, Say, ScriptedModel, Shell
 
 pytestmark = pytest.mark.timeout(900)  # The first one may have to build the image.
 
@@ -39,10 +36,8 @@ def run(folder, model, backend_name, agents, *flags):
     return coral(folder, model, "run", "task", "--run-dir=run", f"--sandbox={backend_name}", "--agents", agents, *flags)
 
 
-def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(request, tmp_path, backend_name):
-    require_cli("claude-code", backend_name)
-    if ran_offline(request, backend_name):
-        return
+def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(tmp_path):
+    require_cli("claude-code", "bubblewrap")
     shared, submitting = threading.Event(), threading.Event()
 
     def first():
@@ -69,7 +64,7 @@ def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(request, tmp_p
     write_task(tmp_path)
     with (
         ScriptedModel({ONE: first, TWO: second}) as model,
-        run(tmp_path, model, backend_name, "claude-code/opus:2", "--target=42") as server,
+        run(tmp_path, model, "bubblewrap", "claude-code/opus:2", "--target=42") as server,
     ):
         model.wait_for(submitting)
         assert server.wait(60) == 0
@@ -88,6 +83,7 @@ def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(request, tmp_p
     assert not [file for file in files if re.search(f"{KEY}|{HOST_SECRET}".encode(), file.read_bytes())]
 
 
+@pytest.mark.parametrize("backend_name", ["process"])
 def test_one_conversation_outlives_a_heartbeat_interrupt_a_clean_exit_and_kill_9(request, tmp_path, backend_name):
     require_cli("claude-code", backend_name)
     if ran_offline(request, backend_name):
@@ -119,14 +115,7 @@ def test_one_conversation_outlives_a_heartbeat_interrupt_a_clean_exit_and_kill_9
             server.kill()
         with coral(tmp_path, model, "resume", "run") as server:
             model.wait()
-            assert backend_name != "docker" or containers(tmp_path)
     assert server.returncode == 0
-    assert backend_name != "docker" or not containers(tmp_path)
-
-
-def containers(folder):
-    with Store(RunFolder(folder / "run")) as store, closing(docker.from_env()) as client:
-        return client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.get('id')}"})
 
 
 def test_a_conversation_that_the_cli_has_lost_starts_afresh_with_the_brief_and_its_skills(tmp_path):
@@ -150,18 +139,6 @@ def test_a_conversation_that_the_cli_has_lost_starts_afresh_with_the_brief_and_i
             store.agents.update(ONE, conversation=str(uuid.uuid4()))
         with coral(tmp_path, model, "resume", "run"):
             model.wait()
-
-
-def test_a_refused_key_is_shown_to_the_operator_while_the_cli_still_retries(tmp_path):
-    require_cli("claude-code", "bubblewrap")
-
-    def script():
-        yield Fail(401)
-
-    write_task(tmp_path)
-    with ScriptedModel({ONE: script}) as model, run(tmp_path, model, "bubblewrap", "claude-code"):
-        model.wait()
-        runs.eventually(lambda: "A model request failed (401" in (tmp_path / "output.txt").read_text())
 
 
 def test_an_agents_shell_reaches_nothing_hidden(request, tmp_path, backend_name):

@@ -12,7 +12,7 @@ import pytest
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import indexes, venvs
-from coral_mcp.sandbox.docker import engine
+from coral_mcp.sandbox.docker import engine, images
 from coral_mcp.sandbox.protocol import Program, Recipe
 from tests.support.backends import require
 from tests.support.sandboxes import MB, RESOURCES, opened
@@ -147,3 +147,13 @@ async def test_a_failed_image_build_shows_its_output_every_time():
         for _ in range(2):
             with pytest.raises(SandboxError, match="out of 42 luck"):
                 await stage.backend.prepare(recipe, lambda _: None)
+
+
+async def test_a_program_is_installed_once_for_all_tasks_and_gets_each_ones_packages():
+    require("docker")
+    tool = Program("fake-tool", ("ln -s /bin/true /usr/local/bin/fake-tool",), "")
+    bare, recipe = Recipe(programs=(tool,)), Recipe(("numpy",), (tool,))
+    assert images.layers(bare, (0, 0))[:-1] == images.layers(recipe, (0, 0))[:2]
+    async with opened("docker", recipe=recipe) as stage:
+        said = await stage.call(output, "sh", "-c", "fake-tool && python -c 'import numpy; print(numpy.ones(2).sum())'")
+    assert said == "2.0\n"
