@@ -47,7 +47,6 @@ files:
     base_url = {{ model_url | toml }}
     env_key = "CORAL_MODEL_KEY"
     wire_api = "responses"
-    supports_standalone_web_search = {{ web | tojson }}
     request_max_retries = 1
     stream_max_retries = 2
 
@@ -78,7 +77,6 @@ credential:
   header: authorization
   prefix: "Bearer "
   paths: [/responses, /responses/compact]
-  web_paths: [/alpha/search]
   login:
     description: ChatGPT login
     how: Run 'codex login', with cli_auth_credentials_store = "file" in Codex's config.toml

@@ -103,8 +103,6 @@ class CredentialSpec(Settings):
     """What comes before the key in the header, such as `Bearer `."""
     paths: Texts
     """Below the base URL. A `*` stands for any part of one segment."""
-    web_paths: Texts = ()
-    """More paths, open only while the web is on."""
     key_optional: bool = False
     """With a base URL of the user's, a missing key means that the endpoint takes none."""
     login: LoginSpec | None = None

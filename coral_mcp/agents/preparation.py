@@ -46,7 +46,7 @@ async def prepare(
     """With a run, its copies of the user's own brands are used, and it keeps those that it lacks."""
     found = await to_thread.run_sync(_brands, members, choices, run)
     web = spec.network.web if choices.web is None else choices.web
-    credentials = {name: await _credential(name, brand, choices, web) for name, brand in found.items()}
+    credentials = {name: await _credential(name, brand, choices) for name, brand in found.items()}
     brands = {name: await to_thread.run_sync(_chosen, found[name], credentials[name], web) for name in found}
     banner = [_credential_line(name, credential) for name, credential in credentials.items()]
     banner += _version_lines(backend, brands, choices)
@@ -89,12 +89,10 @@ def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBra
     return ChosenBrand.model_construct(**fields)
 
 
-async def _credential(name: str, brand: Brand, choices: Choices, web: bool) -> Credential | None:
-    if (spec := brand.credential) is None:
+async def _credential(name: str, brand: Brand, choices: Choices) -> Credential | None:
+    if brand.credential is None:
         return None
-    if web:
-        spec = spec.model_copy(update={"paths": spec.paths + spec.web_paths})
-    credential = await to_thread.run_sync(find_credential, name, spec, choices.auth)
+    credential = await to_thread.run_sync(find_credential, name, brand.credential, choices.auth)
     if credential.metered:
         await credential.headers()  # A login that has run out shows now.
     client = await to_thread.run_sync(credential.client)  # Bad proxy or CA settings show now, not at the first request.

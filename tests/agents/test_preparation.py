@@ -91,11 +91,9 @@ async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shel
 
 
 @pytest.mark.parametrize(("flag", "task", "on"), [(None, False, False), (None, True, True), (False, True, False)])
-async def test_the_flag_or_else_the_task_switches_web_search(monkeypatch, flag, task, on):
-    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+async def test_the_flag_or_else_the_task_switches_web_search(flag, task, on):
     spec = SPEC.model_copy(update={"network": NetworkSpec(web=task)})
-    ready = await prepare(Recorder(), spec, parse_agents("claude-code,codex"), print, Choices(web=flag))
-    assert ("/alpha/search" in ready.kits["codex"].credential.spec.paths) is on
+    ready = await prepare(Recorder(), spec, parse_agents("claude-code"), print, Choices(web=flag))
     assert ("WebSearch" in str(plan_launch(ready.kits["claude-code"].brand, agent(), WHERE, "", "")["argv"])) is on
 
 
