@@ -2,7 +2,7 @@ description: OpenCode, with any OpenAI-compatible endpoint
 package: opencode-ai
 version: 1.19.5
 command: opencode
-needs_model: true
+default_model: gpt-5
 values:
   context_tokens: 128000
   output_tokens: 16000

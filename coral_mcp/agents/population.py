@@ -118,8 +118,6 @@ def _member(written: str, model: str | None, folder: Path, run: RunFolder | None
         raise CoralError(f"A model is named, but {name} uses none. Write {name} or {name}:COUNT.")
     if model is not None and not _MODEL.fullmatch(model):
         raise CoralError(f"For {name}, '{text.one_line(model, 80)}' is no model name. {_FORM}")
-    if model is None and brand.needs_model:
-        raise CoralError(f"{name} has no default model. Write {name}/MODEL, with a name that your endpoint knows.")
     return Member(name, model or brand.default_model, file=file)
 
 

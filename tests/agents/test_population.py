@@ -31,7 +31,6 @@ def test_only_a_final_positive_integer_is_a_count(written, members):
         ("claude:2", "Did you mean 'claude-code'"),
         ("tuner:0", "above 0"),
         ("claude-code:2/opus", "must come last"),
-        ("opencode", "no default model"),
         ("tuner/opus", "uses none"),
         ("claude-code/:2", "no model name"),
         ("claude-code/--help", "no model name"),
@@ -107,3 +106,8 @@ def test_a_users_brand_needs_no_python_and_its_run_resumes_without_the_file(tmp_
     (tmp_path / "My-CLI.yaml").unlink()
     with runs.started("resume", "run", cwd=tmp_path):
         runs.eventually(lambda: (home / "starts").read_text().split() == ["started"] * 2)
+
+
+def test_every_bundled_cli_can_be_named_without_a_model():
+    members = parse_agents("claude-code/opus:2,codex:1,gemini:1,opencode:1,tuner")
+    assert [bool(member.model) for member in members] == [True] * 5 + [False]
