@@ -138,7 +138,6 @@ class Brand(Settings):
     hook: bool = False
     """Its `files` set up a post-tool hook, which fetches notices."""
     default_model: Text | None = None
-    """It has no default, so the operator must name one."""
     values: dict[Variable, Text] = Field(default_factory=dict)
     """For its templates. A population file can change them for each agent."""
     interrupt: Literal["SIGTERM", "SIGINT"] = "SIGTERM"
