@@ -6,7 +6,7 @@ sandbox and hands back plain data. This module needs only the standard library.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 __all__ = ["CandidateError", "Completed", "GraderError", "Invalid", "Score", "Submission"]
 
@@ -58,6 +58,10 @@ class Submission(Protocol):
     @property
     def options(self) -> Mapping[str, Any]:
         """`grader.options` of the task."""
+
+    @property
+    def phase(self) -> Literal["search", "trial", "final"]:
+        """`trial` for a cheap submission that is not ranked, and `final` for the held-out grading."""
 
     def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call `"module:function"`. Bytes, JSON values and numeric arrays can cross, in both directions."""

@@ -14,7 +14,8 @@ from coral_mcp.agents.choices import Choices
 from coral_mcp.agents.credentials import Credential, find_credential
 from coral_mcp.agents.population import Member, file_of, keep_brands
 from coral_mcp.errors import CoralError
-from coral_mcp.sandbox.protocol import Backend, Environment, Progress, Recipe
+from coral_mcp.sandbox.needs import recipe_for
+from coral_mcp.sandbox.protocol import Backend, Environment, Progress
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.spec import TaskSpec
 
@@ -52,7 +53,7 @@ async def prepare(
     banner += _version_lines(backend, brands, choices)
     banner += _check_isolation(backend, brands, choices.allow_unsandboxed)
     kits = {
-        name: Kit(brand, await backend.prepare(Recipe(spec.requirements, brand.programs), progress), credentials[name])
+        name: Kit(brand, await backend.prepare(recipe_for(spec, "agent", brand.programs), progress), credentials[name])
         for name, brand in brands.items()
     }
     if run:

@@ -20,6 +20,7 @@ from coral_mcp.sandbox.needs import sandbox_spec
 from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.store.snapshots import LINK, Files, Snapshots
 from coral_mcp.store.tasks import Task
+from coral_mcp.task.spec import Phase
 
 _MIN_GRADER_PAYLOAD = 64 * 1024 * 1024
 
@@ -40,6 +41,10 @@ class Harness:
     environment: Environment
     task: Task
     snapshots: Snapshots
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        return tuple(gap.text for gap in self.backend.gaps)
 
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["Pair"]:
@@ -65,15 +70,16 @@ class Pair:
     grader: Guest
     candidate: Guest
 
-    async def grade(self, tree: str) -> Outcome:
+    async def grade(self, tree: str, phase: Phase) -> Outcome:
         """Raises `SandboxError` for a fault that fresh sandboxes may not have."""
         files = await in_thread(self.harness.snapshots.files, tree)
-        return await _Grading(self, files).run()
+        return await _Grading(self, files, phase).run()
 
 
 class _Grading:
-    def __init__(self, pair: Pair, files: Files) -> None:
+    def __init__(self, pair: Pair, files: Files, phase: Phase) -> None:
         self._pair = pair
+        self._phase = phase
         self._files = files
         self._spec = pair.harness.task.spec
         self._candidate = Candidate(pair.candidate, self._spec, files)
@@ -97,7 +103,10 @@ class _Grading:
 
     async def _converse(self) -> Outcome:
         grader, clock = self._pair.grader, Allowance(self._spec.grader.own_timeout)
-        message: tuple[Header, bytes] = ({"op": "grade", "options": self._spec.grader.options}, b"")
+        message: tuple[Header, bytes] = (
+            {"op": "grade", "phase": self._phase, "options": self._spec.grader.options_for(self._phase)},
+            b"",
+        )
         while True:
             try:
                 with clock.spending():

@@ -114,6 +114,6 @@ class Queue:
 
 async def _try(pair: Pair | SandboxError, attempt: Attempt) -> Outcome | SandboxError:
     try:
-        return pair if isinstance(pair, SandboxError) else await pair.grade(attempt.tree)
+        return pair if isinstance(pair, SandboxError) else await pair.grade(attempt.tree, "search")
     except SandboxError as error:
         return error

@@ -29,7 +29,7 @@ def main() -> None:
         verdict = {"kind": "grader_error", "log": _traceback()}
         link.receive()
     else:
-        verdict = _verdict(grade, RemoteSubmission(link, link.receive()[0]["options"]))
+        verdict = _verdict(grade, RemoteSubmission(link, link.receive()[0]))
     link.send({"op": "verdict"}, json.dumps(verdict).encode())
     link.receive()
 

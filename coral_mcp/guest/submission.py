@@ -13,8 +13,9 @@ from coral_mcp.guest.link import Link
 
 
 class RemoteSubmission:
-    def __init__(self, link: Link, options: Mapping[str, Any]) -> None:
-        self.options = options
+    def __init__(self, link: Link, request: Header) -> None:
+        self.options: Mapping[str, Any] = request["options"]
+        self.phase: str = request["phase"]
         self._link = link
         self._lock = threading.Lock()
 

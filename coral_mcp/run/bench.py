@@ -7,7 +7,8 @@ import anyio
 
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.harness import Harness
-from coral_mcp.sandbox.protocol import Backend, Progress, Recipe
+from coral_mcp.sandbox.needs import recipe_for
+from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.sandbox.select import open_backend
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
@@ -27,7 +28,7 @@ async def backend_for(store: Store, name: str) -> AsyncIterator[Backend]:
 
 
 async def harness_for(store: Store, backend: Backend, task: Task, progress: Progress) -> Harness:
-    environment = await backend.prepare(Recipe(task.spec.requirements), progress)
+    environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     await in_thread(store.settings.set, environment=environment.summary)
     return Harness(backend, environment, task, store.snapshots)
 

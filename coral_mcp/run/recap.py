@@ -17,9 +17,7 @@ MAX_HAND_OVER = 12_000
 def recap(store: Store, agent: Agent) -> str:
     name, knowledge = agent.name, Sight(store, agent).sharing.knowledge
     best = store.attempts.ranked(agent.task, 1, agent=name)
-    found = best + store.attempts.view(
-        agent.task, "recent", LISTED, of=name
-    )
+    found = best + store.attempts.view(agent.task, "recent", LISTED, of=name)
     hand_over = store.supervision.hand_over_note(name) if knowledge else None
     source = Path(__file__).with_name("recap.md.j2").read_text(encoding="utf-8")
     template = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(source)

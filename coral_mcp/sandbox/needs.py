@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from coral_mcp.sandbox.protocol import Environment, Resources, Spec
+from coral_mcp.sandbox.protocol import Environment, Program, Recipe, Resources, Spec
 from coral_mcp.task.spec import GB, TaskSpec
 
 Role = Literal["agent", "candidate", "grader"]
@@ -16,6 +16,10 @@ def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> Spec:
     folders = tuple(Path(path) for path in task.data.values())
     env = {data_variable(name): path for name, path in task.data.items()}
     return Spec(environment, _GUESTS[role], _resources(task, role), read_only=folders, env=env)
+
+
+def recipe_for(task: TaskSpec, role: Role, programs: tuple[Program, ...] = ()) -> Recipe:
+    return Recipe(task.requirements, programs)
 
 
 def data_variable(name: str) -> str:

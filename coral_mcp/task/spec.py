@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
 
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts
@@ -17,6 +17,8 @@ MAX_PROMPT = 2000
 
 Cpus = Annotated[Number, Field(ge=0.01, le=4096)]
 Gpus = Annotated[int, Field(ge=0, le=64)]
+AnyDirection = Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
+Phase = Literal["search", "trial", "final"]
 Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 
@@ -96,6 +98,31 @@ class HandOverSpec(Settings):
     """Once its context holds this many tokens."""
 
 
+class TrialSpec(Settings):
+    """Cheap submissions that stay off the leaderboard."""
+
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Laid over `grader.options` for a trial."""
+    limit: Count = 1000
+    """Trials that each agent may submit."""
+
+
+class FinalSpec(Settings):
+    """A held-out grading of the leading attempts when the run ends. Agents never see it."""
+
+    top: Annotated[Count, Field(le=100)] = 3
+    """How many of the leading attempts get it."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Laid over `grader.options` for it."""
+
+
+def _switched(value: object) -> object:
+    """`true` takes a section's defaults, and `false` leaves it out."""
+    if isinstance(value, bool | str):
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    return value
+
+
 class GraderSpec(Settings):
     path: Text = "grader"
     """The folder with `grade.py` and any hidden files."""
@@ -111,6 +138,16 @@ class GraderSpec(Settings):
     """Let agents read a candidate's output even after it was given input."""
     workers: Annotated[Count, Field(le=256)] | None = None
     """Gradings at once. By default one for each processor, up to 4."""
+    timed: bool = False
+    """The score is a time, so gradings run one at a time, and no sandbox starts during one."""
+    repeats: Annotated[Count, Field(le=1000)] = 1
+    """For a noisy grader: gradings to average. A would-be record is confirmed by as many again."""
+    trial: Annotated[TrialSpec | None, BeforeValidator(_switched)] = None
+    final: Annotated[FinalSpec | None, BeforeValidator(_switched)] = None
+
+    def options_for(self, phase: Phase) -> dict[str, Any]:
+        section = {"search": None, "trial": self.trial, "final": self.final}[phase]
+        return self.options | (section.options if section else {})
 
 
 class HeartbeatSpec(Settings):
@@ -137,7 +174,9 @@ class TaskSpec(Settings):
     name: Annotated[Text, AfterValidator(_task_name)]
     description: Annotated[Text, Field(min_length=1)]
     """What to improve, and the rules. Agents read it in the brief."""
-    direction: Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
+    direction: AnyDirection
+    objectives: dict[str, AnyDirection] = Field(default_factory=dict)
+    """Metrics to trade off against the score, each with its direction. They make the Pareto front."""
     seed: Text = "seed"
     """A folder or a git repository."""
     requirements: Texts = ()
