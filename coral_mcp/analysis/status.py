@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from coral_mcp.analysis.held_out import held_out
 from coral_mcp.analysis.spend import spend_by_brand, spend_of
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
@@ -33,11 +34,13 @@ def status(store: Store) -> dict[str, Any]:
         "elapsed": round(settings.elapsed(live=live), 1),
         "attempts": store.attempts.used(),
         "pending": len(store.attempts.pending()),
+        "regrading": store.attempts.count_to_regrade(),
         "notes": store.notes.count(),
         "skills": len(store.skills.latest()),
         "spend": spend_of(spent) | {"brands": spend_by_brand(spent), "caveats": settings.get("cost_caveats", [])},
         "seed_score": store.attempts.get(task.seed).score,
         "best": best.public() if best else None,
+        "final": held_out(store),
         "agents": [_agent(store, agent, counts.get(agent.name, 0), spent, live) for agent in store.agents.all()],
         "refusals": [asdict(refusal) for refusal in store.refusals.all()],
         "messages": [asdict(message) for message in store.notices.messages_to("operator", 10)],
@@ -47,7 +50,18 @@ def status(store: Store) -> dict[str, Any]:
 def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
     """An attempt's JSON, with what agents never see."""
     times = {"seconds": attempt.seconds, "submitted": attempt.submitted, "graded": attempt.graded}
-    return attempt.public() | {"gaps": list(attempt.gaps), **times, **asdict(store.attempts.details(attempt.number))}
+    final = store.scores.finals().get(attempt.number)
+    checks = {
+        "samples": [sample.score for sample in store.scores.samples(attempt.number, "search")],
+        "final": asdict(final) if final else None,
+        "history": store.scores.history(attempt.number),
+    }
+    return attempt.public() | {
+        "gaps": list(attempt.gaps),
+        **times,
+        **checks,
+        **asdict(store.attempts.details(attempt.number)),
+    }
 
 
 def _agent(store: Store, agent: Agent, attempts: int, spent: list[Subtotal], live: bool) -> dict[str, Any]:

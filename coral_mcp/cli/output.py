@@ -45,13 +45,22 @@ def say_fields(fields: Sequence[tuple[str, object]]) -> None:
 def say_attempt(attempt: Mapping[str, Any]) -> None:
     say(f"{attempt['id']}  {attempt['title']}")
     fields: list[tuple[str, object]] = [("Status", attempt["status"] + (", a record" if attempt["record"] else ""))]
-    fields += [("Score", text.score(attempt["score"])), ("Agent", attempt["agent"])]
+    fields += [("Score", score_of(attempt)), ("Agent", attempt["agent"])]
     fields += [("Parent", attempt["parent"])] if attempt["parent"] else []
     fields += [("Time", f"{attempt['seconds']:.3f}s")] if attempt["seconds"] is not None else []
     fields += [
         (key.title(), json.dumps(attempt[key], ensure_ascii=False)) for key in ("metrics", "private") if attempt[key]
     ]
     fields += [("Sandbox", attempt["sandbox"])] if "sandbox" in attempt else []
+    if final := attempt.get("final"):
+        fields += [
+            (
+                "Held out",
+                f"{final['status'] if final['score'] is None else text.score(final['score'])} {final['feedback']}",
+            )
+        ]
+    for was in attempt.get("history", ()):
+        fields += [(f"Before {was['action']}", f"{was['status']}, score {text.score(was['score'])}. {was['reason']}")]
     say_fields(fields + [("Not kept", gap) for gap in attempt["gaps"]])
     for key, label in (
         ("feedback", "Feedback"),
@@ -64,11 +73,32 @@ def say_attempt(attempt: Mapping[str, Any]) -> None:
             say(attempt[key].rstrip())
 
 
+def score_of(attempt: Mapping[str, Any]) -> str:
+    spread = attempt.get("spread")
+    return text.score(attempt["score"]) + ("" if spread is None else f" ± {spread:.3g}")
+
+
+def say_held_out(rows: Sequence[Mapping[str, Any]]) -> None:
+    def held(row: Mapping[str, Any]) -> str:
+        scored = {"score": row["final_score"], "spread": row["final_spread"]}
+        return str(row["final_status"]) if row["final_score"] is None else score_of(scored)
+
+    def change(amount: float | None) -> str:
+        return (
+            "" if amount is None else f"{abs(amount):.3g} {'worse' if amount < 0 else 'better'}" if amount else "same"
+        )
+
+    if rows:
+        table = [(row["id"], text.score(row["score"]), held(row), change(row["change"]), row["title"]) for row in rows]
+        say_table(("Id", "Search score", "Held out", "Change", "Title"), table)
+
+
 def progress_of(status: Mapping[str, Any]) -> str:
     budget = status["budget"]
     attempts = text.plural(status["attempts"], "attempt")
     parts = [f"{status['attempts']:,} of {budget['max_attempts']:,} attempts" if budget["max_attempts"] else attempts]
     parts += [f"{status['pending']} pending"] if status["pending"] else []
+    parts += [f"{status['regrading']:,} to regrade"] if status["regrading"] else []
     parts += [
         text.duration(status["elapsed"]) + (f" of {text.duration(budget['max_time'])}" if budget["max_time"] else "")
     ]
@@ -79,7 +109,7 @@ def progress_of(status: Mapping[str, Any]) -> str:
 def best_of(status: Mapping[str, Any]) -> str:
     if not (best := status["best"]):
         return "no attempt has a score"
-    return f"{text.score(best['score'])}, {best['id']} by {best['agent']} (seed {text.score(status['seed_score'])})"
+    return f"{score_of(best)}, {best['id']} by {best['agent']} (seed {text.score(status['seed_score'])})"
 
 
 def spend_fields(status: Mapping[str, Any]) -> list[tuple[str, str]]:

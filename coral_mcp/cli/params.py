@@ -49,11 +49,17 @@ def open_run(run: Path | None) -> "Store":
     return Store(RunFolder.find(run))
 
 
-def run_and_item(words: tuple[str, ...], what: str) -> tuple[Path | None, str | None]:
-    """Read `[RUN] [ITEM]`, in either order. A run is told by its database."""
+def run_and_items(words: tuple[str, ...]) -> tuple[Path | None, list[str]]:
+    """Read `[RUN] [ITEM]...`, in any order. A run is told by its database."""
     runs = [word for word in words if any((base / word / "run.db").is_file() for base in (Path(), Path("coral-runs")))]
     runs = runs or [word for word in words if "/" in word]
-    items = [word for word in words if word not in runs]
-    if len(runs) > 1 or len(items) > 1:
+    if len(runs) > 1:
+        raise click.UsageError("Give at most one run folder.")
+    return (Path(runs[0]) if runs else None), [word for word in words if word not in runs]
+
+
+def run_and_item(words: tuple[str, ...], what: str) -> tuple[Path | None, str | None]:
+    run, items = run_and_items(words)
+    if len(items) > 1:
         raise click.UsageError(f"Give at most one run folder and one {what}.")
-    return (Path(runs[0]) if runs else None), (items[0] if items else None)
+    return run, (items[0] if items else None)

@@ -34,6 +34,9 @@ def status(run: Path | None, as_json: bool) -> None:
     if found["agents"]:
         output.say()
         output.say_table(output.AGENT_COLUMNS, output.agent_rows(found))
+    if found["final"]:
+        output.say()
+        output.say_held_out(found["final"])
     for message in found["messages"]:
         output.say(f"\nMessage from {message['sender']}: {text.one_line(message['body'], 2000)}")
     return None
@@ -56,7 +59,7 @@ def leaderboard(run: Path | None, view: "View", limit: int, as_json: bool) -> No
     rows = [
         (
             row["id"],
-            text.score(row["score"]),
+            output.score_of(row),
             row["status"] + "*" * row["record"],
             row["agent"],
             row["parent"] or "",

@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 import click
@@ -102,11 +103,20 @@ def _summary(store: Store, as_json: bool) -> None:
         fields += [("Solution", _shown(store.folder.best))] if found["best"] else []
         more = " with a higher limit" if any(word in found["reason"] for word in ("budget", "time", "target")) else ""
         output.say_fields([*fields, ("Carry on", f"coral-mcp resume {_shown(store.folder.path)}{more}")])
+        _held_out(store, found["final"])
     parked = [agent for agent in found["agents"] if agent["state"] == "parked"]
     for agent in parked:
         output.aside(f"{agent['name']} is parked: {agent['reason']}")
     if parked and found["reason"] == lifecycle.NO_AGENT_LEFT:
         raise click.exceptions.Exit(1)
+
+
+def _held_out(store: Store, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        output.say()
+        output.say_held_out(rows)
+    elif store.tasks.first().spec.grader.final:
+        output.say(f"\nFor the held-out grading: coral-mcp final {_shown(store.folder.path)}")
 
 
 def _shown(path: Path) -> str:

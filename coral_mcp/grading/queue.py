@@ -10,10 +10,12 @@ import anyio
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import EngineAway, SandboxError
-from coral_mcp.grading.harness import GraderDied, Harness, Pair
+from coral_mcp.grading import jobs
+from coral_mcp.grading.harness import GraderDied
+from coral_mcp.grading.jobs import Job
 from coral_mcp.grading.outcome import Outcome, grader_error
+from coral_mcp.grading.protocol import AnyHarness, Sandboxes
 from coral_mcp.grading.record import OnGrade, record
-from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 
 RETRY_PAUSES = (0, 0.5, 3)
@@ -23,56 +25,60 @@ _log = logging.getLogger(__name__)
 
 
 class Queue:
-    def __init__(self, store: Store, harness: Harness, on_grade: OnGrade) -> None:
+    def __init__(self, store: Store, harness: AnyHarness, on_grade: OnGrade) -> None:
         self._store = store
         self._harness = harness
         self._on_grade = on_grade
-        self._workers = harness.task.spec.grader.workers or min(os.cpu_count() or 1, 4)
-        self._running: dict[int, Attempt] = {}
+        self._timed = harness.task.spec.grader.timed
+        self._workers = 1 if self._timed else harness.task.spec.grader.workers or min(os.cpu_count() or 1, 4)
+        self._running: dict[int, Job] = {}
         self._last_turn: dict[str, int] = {}
         self._choosing = anyio.Lock()
 
     async def run(self) -> None:
         """Never returns. There are two slots for each worker, so the next sandboxes start while these are in use."""
         async with task_group() as tasks:
-            for _ in range(2 * self._workers):
+            for _ in range(1 if self._timed else 2 * self._workers):  # A start would disturb a timing.
                 tasks.start_soon(self._slot)
 
-    async def grade_one(self) -> None:
-        """Start two sandboxes, wait for an attempt, and grade it."""
+    async def drain(self) -> None:
+        """Grade what is owed, one at a time and with no sandbox to spare."""
+        while await in_thread(self._choose):
+            await self._grade_one()
+
+    async def _grade_one(self) -> None:
         async with AsyncExitStack() as sandboxes:
             pair = await self._start(sandboxes)
-            attempt = await self._claim()
+            job = await self._claim()
             try:
-                outcome = await self._grade(attempt, pair, sandboxes)
+                outcome = await self._grade(job, pair, sandboxes)
                 if outcome.failure:  # Whatever went wrong must be over before anyone is told.
                     await sandboxes.aclose()
-                gaps = [gap.text for gap in self._harness.backend.gaps]
-                await self._record(attempt, outcome, gaps)
+                await self._record(job, outcome)
             finally:
-                del self._running[attempt.number]
+                del self._running[job.attempt.number]
                 self._store.changes.announce(["queue"])
 
-    async def _record(self, attempt: Attempt, outcome: Outcome, gaps: list[str]) -> None:
+    async def _record(self, job: Job, outcome: Outcome) -> None:
         """A full disk or a held lock may pass, and the grade is worth keeping until then."""
         while True:
             try:
-                return await in_thread(record, self._store, attempt.number, outcome, gaps, self._on_grade)
+                return await in_thread(record, self._store, job, outcome, self._harness, self._on_grade)
             except sqlite3.OperationalError as error:
-                _log.warning("Cannot record the grade of %s yet: %s", attempt.id, error)
+                _log.warning("Cannot record the grade of %s yet: %s", job.attempt.id, error)
                 await anyio.sleep(RECORD_PAUSE)
 
     async def _slot(self) -> None:
         while True:
-            await self.grade_one()
+            await self._grade_one()
 
-    async def _start(self, sandboxes: AsyncExitStack) -> Pair | SandboxError:
+    async def _start(self, sandboxes: AsyncExitStack) -> Sandboxes | SandboxError:
         try:
             return await sandboxes.enter_async_context(self._harness.prepare())
         except SandboxError as error:
             return error
 
-    async def _start_once_possible(self, sandboxes: AsyncExitStack) -> Pair | SandboxError:
+    async def _start_once_possible(self, sandboxes: AsyncExitStack) -> Sandboxes | SandboxError:
         """An engine's restart must not turn what is pending into grader errors, which would pause the run."""
         pair = await self._start(sandboxes)
         if isinstance(pair, EngineAway):
@@ -82,38 +88,38 @@ class Queue:
             pair = await self._start(sandboxes)
         return pair
 
-    async def _grade(self, attempt: Attempt, pair: Pair | SandboxError, sandboxes: AsyncExitStack) -> Outcome:
-        result = await _try(pair, attempt)
+    async def _grade(self, job: Job, pair: Sandboxes | SandboxError, sandboxes: AsyncExitStack) -> Outcome:
+        result = await _try(pair, job)
         for pause in RETRY_PAUSES:
             if isinstance(result, Outcome):
                 break
             await sandboxes.aclose()
             await anyio.sleep(pause)
-            result = await _try(await self._start_once_possible(sandboxes), attempt)
+            result = await _try(await self._start_once_possible(sandboxes), job)
         if isinstance(result, SandboxError):
             return result.outcome if isinstance(result, GraderDied) else grader_error(str(result))
         return result
 
-    async def _claim(self) -> Attempt:
+    async def _claim(self) -> Job:
         async with self._choosing:
-            attempt = await self._store.changes.until(self._choose, "attempts", "queue")
-            self._running[attempt.number] = attempt
-            self._last_turn[attempt.agent] = max(self._last_turn.values(), default=0) + 1
-            return attempt
+            job = await self._store.changes.until(self._choose, "attempts", "queue")
+            self._running[job.attempt.number] = job
+            self._last_turn[job.owner] = max(self._last_turn.values(), default=0) + 1
+            return job
 
-    def _choose(self) -> Attempt | None:
+    def _choose(self) -> Job | None:
         """Agents take turns: first those with the fewest gradings under way, then whoever has waited longest."""
         running = self._running.copy()
         if len(running) >= self._workers:
             return None
-        busy = Counter(attempt.agent for attempt in running.values())
-        task = self._harness.task.name
-        waiting = (each for each in self._store.attempts.pending() if each.task == task and each.number not in running)
-        return min(waiting, key=lambda each: (busy[each.agent], self._last_turn.get(each.agent, 0)), default=None)
+        busy = Counter(job.owner for job in running.values())
+        owed = jobs.owed(self._store, self._harness.task.name, self._workers)
+        waiting = (job for job in owed if job.attempt.number not in running)
+        return min(waiting, key=lambda job: (busy[job.owner], self._last_turn.get(job.owner, 0)), default=None)
 
 
-async def _try(pair: Pair | SandboxError, attempt: Attempt) -> Outcome | SandboxError:
+async def _try(pair: Sandboxes | SandboxError, job: Job) -> Outcome | SandboxError:
     try:
-        return pair if isinstance(pair, SandboxError) else await pair.grade(attempt.tree, "search")
+        return pair if isinstance(pair, SandboxError) else await pair.grade(job.attempt.tree, job.phase)
     except SandboxError as error:
         return error

@@ -2,12 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from coral_mcp import text
+from coral_mcp.grading import standing
+from coral_mcp.grading.jobs import Job
 from coral_mcp.grading.outcome import Outcome
-from coral_mcp.store.attempts import SEED, Attempt, Details, Status
+from coral_mcp.grading.protocol import AnyHarness
+from coral_mcp.grading.repeats import Settled, settle
+from coral_mcp.store.attempts import SEED, Attempt, Details
+from coral_mcp.store.scores import Final
 from coral_mcp.store.store import Store
 
 ERRORS_BEFORE_PAUSE = 5
@@ -23,32 +28,63 @@ class Grade:
 OnGrade = Callable[[Store, Grade], None]
 
 
-def record(store: Store, number: int, outcome: Outcome, gaps: Sequence[str], on_grade: OnGrade) -> None:
-    with store.transaction():
-        attempt = store.attempts.get(number)
-        if attempt.status != "pending":
+def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, on_grade: OnGrade) -> None:
+    """A job that needs more repeats stays owed, and so does one whose grader was replaced meanwhile."""
+    with store.transaction("attempts"):
+        attempt = store.attempts.get(job.attempt.number)
+        owed = attempt.number in store.scores.finals_pending() if job.phase == "final" else attempt.status == "pending"
+        if not owed or store.tasks.get(attempt.task).edition != harness.task.edition:
             return
-        grade = _judge(store, attempt, outcome)
-        graded = replace(grade.attempt, gaps=tuple(gaps), seconds=outcome.seconds, graded=time.time())
+        if (settled := settle(store, job, outcome)) is None:
+            return
+        if job.phase == "final":
+            _record_final(store, attempt, settled)
+            return
+        grade = _judge(store, attempt, settled)
+        graded = replace(grade.attempt, gaps=harness.gaps, graded=attempt.graded or time.time(), regrade_turn=None)
         store.attempts.save_grade(graded, Details(outcome.output, outcome.private, outcome.log))
+        if attempt.regrade_turn is not None:
+            _conclude_regrade(store, attempt.task)
+            return
         _announce(store, graded)
         _count_errors(store, graded)
         if graded.counted:
             on_grade(store, Grade(graded, grade.gain))
 
 
-def _judge(store: Store, attempt: Attempt, outcome: Outcome) -> Grade:
-    counted = attempt.agent != SEED and outcome.failure != "grader_error"
-    attempt = replace(attempt, feedback=outcome.feedback, metrics=outcome.metrics, counted=counted)
+def _judge(store: Store, attempt: Attempt, settled: Settled) -> Grade:
+    outcome = settled.outcome
+    refunded = outcome.failure == "grader_error" and attempt.regrade_turn is None
+    attempt = replace(attempt, feedback=outcome.feedback, metrics=outcome.metrics, seconds=outcome.seconds)
+    attempt = replace(attempt, repeats=settled.repeats, spread=settled.spread, counted=attempt.counted and not refunded)
     if outcome.score is None:
         return Grade(replace(attempt, status=outcome.failure or "grader_error"), None)
+    if attempt.trial:
+        return Grade(replace(attempt, status="trial", score=outcome.score), None)
     merit = store.tasks.get(attempt.task).direction.merit(outcome.score)
-    gain = merit - max(
-        _merit(_scored_ancestor(store, attempt)), _merit(store.attempts.best(attempt.task, attempt.agent))
-    )
-    status: Status = "improved" if gain > 0 else "tied" if gain == 0 else "regressed"
+    own_best = store.attempts.best(attempt.task, attempt.agent)
+    gain = merit - max(_merit(_scored_ancestor(store, attempt)), _merit(own_best))
     is_record = merit > _merit(store.attempts.best(attempt.task))
-    return Grade(replace(attempt, status=status, score=outcome.score, merit=merit, record=is_record), gain)
+    return Grade(
+        replace(attempt, status=standing.status_for(gain), score=outcome.score, merit=merit, record=is_record), gain
+    )
+
+
+def _record_final(store: Store, attempt: Attempt, settled: Settled) -> None:
+    outcome = settled.outcome
+    status, log = outcome.failure or "scored", f"{outcome.log}\n{outcome.output}".strip()
+    store.scores.save_final(
+        Final(attempt.number, status, outcome.score, settled.spread, outcome.feedback, outcome.metrics, log)
+    )
+    result = outcome.failure or text.score(outcome.score)
+    store.events.add("attempt", f"{attempt.id} held out: {result}, against {text.score(attempt.score)} in the search")
+
+
+def _conclude_regrade(store: Store, task: str) -> None:
+    if not store.attempts.to_regrade(1):
+        standing.replay(store, task)
+        standing.tell_agents(store, task, "The regrading is done, so scores in older notes may be out of date.")
+        store.events.add("run", "The regrading is done.")
 
 
 def _merit(attempt: Attempt | None) -> float:
@@ -66,6 +102,7 @@ def _scored_ancestor(store: Store, attempt: Attempt) -> Attempt | None:
 
 def _announce(store: Store, attempt: Attempt) -> None:
     result = attempt.status if attempt.score is None else text.score(attempt.score)
+    result += " (a trial)" if attempt.trial else ""
     is_news = attempt.record and attempt.agent != SEED
     store.events.add("record" if is_news else "attempt", f"{attempt.id} {result}: {attempt.title}", attempt.agent)
     if not (is_news and store.settings.sharing.attempts):

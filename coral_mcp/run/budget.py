@@ -7,6 +7,7 @@ import anyio
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
+from coral_mcp.grading import jobs
 from coral_mcp.store.store import Store
 
 
@@ -67,7 +68,7 @@ def _look(store: Store) -> float | None:
     """None if the run is over, or else how long it may go on with nothing changing."""
     finish_if_spent(store)
     if store.settings.state == "finishing":
-        return math.inf if store.attempts.pending() else None
+        return None if jobs.all_done(store) else math.inf
     return _seconds_left(store)
 
 

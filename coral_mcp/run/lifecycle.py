@@ -11,22 +11,21 @@ import anyio
 
 from coral_mcp.agents.choices import choices_of, revised
 from coral_mcp.agents.population import parse_agents
-from coral_mcp.agents.preparation import prepare
+from coral_mcp.agents.preparation import Prepared, prepare
 from coral_mcp.agents.site import Site
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
-from coral_mcp.grading.queue import Queue
+from coral_mcp.grading import jobs
 from coral_mcp.heartbeat import due
 from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run import address, bench, budget, doorbell, members, stdio_clients, terms
+from coral_mcp.run import address, bench, budget, doorbell, graders, members, results, stdio_clients, terms
 from coral_mcp.run.brief import brief
 from coral_mcp.run.options import Options
 from coral_mcp.run.recap import recap
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.store import Store
-from coral_mcp.store.write_files import write_files
 
 NO_AGENT_LEFT = "no agent can go on"
 
@@ -89,21 +88,36 @@ async def _work(store: Store, options: Options, listener: socket.socket, front: 
         await in_thread(_remember, store, options)
         lines = await in_thread(terms.check_terms, store, wanted)
         prepared = await prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder)
-        tasks.start_soon(Queue(store, await bench.harness_for(store, backend, task, progress), due.after_grade).run)
+        harness = await graders.current_harness(store, backend, task.name, progress)
+        tasks.start_soon(graders.keep_grading, store, backend, harness, progress)
         await _grade_seed(store, task.seed, progress)
         await (in_thread(members.enlist, store, wanted) if options.agents else in_thread(members.revive, store))
         await in_thread(_open, store)
         lines += await in_thread(terms.cost_caveats, store, prepared.kits)
         run = Run(store, Workspaces(store), Presence(store.changes), listener, (*prepared.banner, *lines))
-        async with front(run), task_group() as population:
-            population.start_soon(due.watch_idle_time, store)
-            population.start_soon(supervise, _site(run, backend), prepared.kits)
-            population.start_soon(_finish_when_no_agent_is_left, store)
+        async with front(run):
             if options.until_clients_leave:
                 tasks.start_soon(stdio_clients.finish_when_all_leave, store)
-            await budget.until_over(store)
-            population.cancel_scope.cancel()
+            await _live(run, backend, prepared)
+            await _hold_out(store)
         tasks.cancel_scope.cancel()
+
+
+async def _live(run: Run, backend: Backend, prepared: Prepared) -> None:
+    store = run.store
+    async with task_group() as population:
+        population.start_soon(due.watch_idle_time, store)
+        population.start_soon(supervise, _site(run, backend), prepared.kits)
+        population.start_soon(_finish_when_no_agent_is_left, store)
+        await budget.until_over(store)
+        population.cancel_scope.cancel()
+
+
+async def _hold_out(store: Store) -> None:
+    """The agents have gone by now, so none can watch the held-out grading."""
+    if (await in_thread(store.tasks.first)).spec.grader.final:
+        await in_thread(results.ask_for_finals, store)
+        await store.changes.until(partial(jobs.all_done, store), "attempts")
 
 
 def _remember(store: Store, options: Options) -> None:
@@ -168,5 +182,4 @@ def _close(store: Store, reason: str) -> None:
     with store.transaction():
         store.settings.end_period()
         store.settings.set_state("stopped", reason)
-    if best := store.attempts.best(store.tasks.first().name):
-        write_files(store.snapshots, store.folder.path, store.snapshots.files(best.tree), under=store.folder.best.name)
+    results.write_best(store)

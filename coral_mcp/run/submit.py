@@ -36,7 +36,13 @@ class Submitted:
 
 
 def submit(
-    store: Store, workspaces: Workspaces, agent: Agent, title: str, edits: Sequence[Edit], parent: str
+    store: Store,
+    workspaces: Workspaces,
+    agent: Agent,
+    title: str,
+    edits: Sequence[Edit],
+    parent: str,
+    trial: bool = False,
 ) -> Submitted:
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
@@ -51,8 +57,9 @@ def submit(
         tree = store.snapshots.add_tree(_edited(store, workspaces, agent, scan.files, edits) if edits else scan.files)
         with store.transaction():
             same = next(filter(_reusable, filter(sight.sees, store.attempts.with_tree(agent.task, tree))), None)
-            attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree)
-            store.agents.set_parent(agent, attempt.number)
+            attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree, trial)
+            if not attempt.trial:
+                store.agents.set_parent(agent, attempt.number)
     hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []
     if same:
         hints.append(f"These are the same files as {same.id}, so nothing new was graded and no budget was used.")
@@ -62,11 +69,14 @@ def submit(
 
 
 def _reusable(attempt: Attempt) -> bool:
-    return attempt.status == "pending" or attempt.merit is not None
+    """Struck-out files stay struck out."""
+    return not attempt.trial and (attempt.status in ("pending", "void") or attempt.merit is not None)
 
 
-def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str) -> Attempt:
+def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str, trial: bool) -> Attempt:
     budget.check_open(store)
+    if trial:
+        _check_trial(store, agent)
     if store.agents.get(agent.name).state == "paused":
         raise Refused("The operator has paused you, so you cannot submit. Work locally, and submit again later.")
     warm_up.check_over(store, agent.name)
@@ -80,8 +90,24 @@ def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str) -> 
     commit = store.snapshots.commit(f"a{number}", tree, parent.commit, agent.name, title)
     restart_idle_time(store, agent)
     return store.attempts.add(
-        number, task=agent.task, agent=agent.name, title=title, parent=parent.number, tree=tree, commit=commit
+        number,
+        task=agent.task,
+        agent=agent.name,
+        title=title,
+        parent=parent.number,
+        tree=tree,
+        commit=commit,
+        trial=trial,
     )
+
+
+def _check_trial(store: Store, agent: Agent) -> None:
+    if (trials := store.tasks.get(agent.task).spec.grader.trial) is None:
+        raise Refused("This task has no trials. Test locally, and submit without trial.")
+    if store.attempts.trials_of(agent.name) >= trials.limit:
+        raise Refused(
+            f"You have used your {text.plural(trials.limit, 'trial')} (grader.trial.limit). Submit without trial."
+        )
 
 
 def _edited(store: Store, workspaces: Workspaces, agent: Agent, base: Files, edits: Sequence[Edit]) -> Files:

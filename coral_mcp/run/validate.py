@@ -23,7 +23,7 @@ async def validate(source: TaskSource, solution: Path | None, sandbox: str, prog
             task = store.tasks.first()
             async with backend_for(store, sandbox) as backend, task_group() as tasks:
                 harness = await harness_for(store, backend, task, progress)
-                tasks.start_soon(Queue(store, harness, after_grade).grade_one)
+                tasks.start_soon(Queue(store, harness, after_grade).drain)
                 attempt = await graded(store, task.seed)
             warnings = [event.text for event in store.events.after(0) if event.kind == "warning"]
             return attempt_for_operator(store, attempt) | {"sandbox": backend.name, "warnings": warnings}

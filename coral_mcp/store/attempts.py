@@ -5,15 +5,19 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
+from coral_mcp.store import pareto
 from coral_mcp.store.database import Database, Row
 from coral_mcp.store.search import Search
+from coral_mcp.store.tasks import Tasks
 
 SEED = "seed"
-Status = Literal["pending", "improved", "tied", "regressed", "crashed", "timeout", "invalid", "grader_error", "void"]
+Status = Literal[
+    "pending", "improved", "tied", "regressed", "crashed", "timeout", "invalid", "grader_error", "void", "trial"
+]
 View = Literal["best", "recent", "agents", "pareto"]
 
 
@@ -37,6 +41,10 @@ class Attempt:
     seconds: float | None
     submitted: float
     graded: float | None
+    trial: bool = False
+    repeats: int = 1
+    spread: float | None = None
+    regrade_turn: int | None = None
 
     @property
     def id(self) -> str:
@@ -54,7 +62,20 @@ class Attempt:
             "record": self.record,
             "feedback": self.feedback,
             "metrics": dict(self.metrics),
+            **({"trial": True} if self.trial else {}),
+            **({"repeats": self.repeats, "spread": self.spread} if self.repeats > 1 else {}),
         }
+
+
+class Outline(NamedTuple):
+    """Little enough of an attempt to hold a whole run's."""
+
+    number: int
+    agent: str
+    parent: int | None
+    merit: float | None
+    status: Status
+    record: bool
 
 
 @dataclass(frozen=True)
@@ -79,35 +100,50 @@ def parse_number(reference: str, letter: str) -> int | None:
 
 
 class Attempts:
-    def __init__(self, db: Database, search: Search) -> None:
+    def __init__(self, db: Database, search: Search, tasks: Tasks) -> None:
         self._db = db
+        self._tasks = tasks
         self._search = search
 
     def next_number(self) -> int:
         return int(self._db.value("SELECT coalesce(max(number) + 1, 0) FROM attempts"))
 
     def add(
-        self, number: int, *, task: str, agent: str, title: str, parent: int | None, tree: str, commit: str
+        self,
+        number: int,
+        *,
+        task: str,
+        agent: str,
+        title: str,
+        parent: int | None,
+        tree: str,
+        commit: str,
+        trial: bool = False,
     ) -> Attempt:
         row = {"number": number, "task": task, "agent": agent, "title": title, "parent": parent, "tree": tree}
         with self._db.transaction("attempts"):
-            more = {"commit": commit, "status": "pending", "counted": agent != SEED, "submitted": time.time()}
-            self._db.insert("attempts", row | more)
+            more = {"commit": commit, "status": "pending", "counted": agent != SEED and not trial, "trial": trial}
+            self._db.insert("attempts", row | more | {"submitted": time.time()})
         return self.get(number)
 
     def save_grade(self, graded: Attempt, details: Details) -> None:
         with self._db.transaction("attempts"):
             self._db.execute(
                 "UPDATE attempts SET status = ?, score = ?, merit = ?, record = ?, counted = ?, feedback = ?,"
-                " metrics = ?, gaps = ?, seconds = ?, graded = ? WHERE number = ?",
+                " metrics = ?, gaps = ?, seconds = ?, graded = ?, repeats = ?, spread = ?, regrade_turn = ?"
+                " WHERE number = ?",
                 *(graded.status, graded.score, graded.merit, graded.record, graded.counted, graded.feedback),
-                *(json.dumps(graded.metrics), json.dumps(graded.gaps), graded.seconds, graded.graded, graded.number),
+                *(json.dumps(graded.metrics), json.dumps(graded.gaps), graded.seconds, graded.graded),
+                *(graded.repeats, graded.spread, graded.regrade_turn, graded.number),
             )
             self._db.execute(
                 "INSERT OR REPLACE INTO attempt_details (attempt, output, private, log) VALUES (?, ?, ?, ?)",
                 *(graded.number, details.output, json.dumps(details.private), details.log),
             )
             self._search.index_attempt(graded.number, graded.agent, graded.title, graded.feedback)
+
+    def set_standing(self, number: int, status: Status, record: bool) -> None:
+        self._db.execute("UPDATE attempts SET status = ?, record = ? WHERE number = ?", status, record, number)
 
     def requeue(self, number: int) -> None:
         with self._db.transaction("attempts"):
@@ -130,7 +166,22 @@ class Attempts:
         return self._select("tree = ? AND +task = ? ORDER BY number", tree, task)
 
     def pending(self) -> list[Attempt]:
-        return self._select("status = 'pending' ORDER BY number")
+        """Those that wait for their first grade."""
+        return self._select("status = 'pending' AND regrade_turn IS NULL ORDER BY number")
+
+    def to_regrade(self, limit: int) -> list[Attempt]:
+        return self._select("regrade_turn IS NOT NULL ORDER BY regrade_turn LIMIT ?", limit)
+
+    def count_to_regrade(self) -> int:
+        return int(self._db.value("SELECT count(*) FROM attempts WHERE regrade_turn IS NOT NULL"))
+
+    def trials_of(self, agent: str) -> int:
+        return int(self._db.value("SELECT count(*) FROM attempts WHERE counted = 0 AND trial AND +agent = ?", agent))
+
+    def outline(self, task: str) -> list[Outline]:
+        """In the order of their first grading."""
+        sql = f"SELECT {', '.join(Outline._fields)} FROM attempts WHERE +task = ? ORDER BY graded, number"
+        return [Outline(**row) for row in self._db.rows(sql, task)]
 
     def used(self) -> int:
         """How much of the attempt budget is used. Numbers have no gaps, so this need not count every row."""
@@ -153,10 +204,10 @@ class Attempts:
     def view(self, task: str, view: View, limit: int, offset: int = 0, *, of: str | None = None) -> list[Attempt]:
         """With `of`, only that agent's attempts and the seed."""
         if view == "recent":
-            whose = "+task = ? AND (? IS NULL OR agent IN (?, ?))"
+            whose = "+task = ? AND NOT trial AND (? IS NULL OR agent IN (?, ?))"
             return self._select(f"{whose} ORDER BY number DESC LIMIT ? OFFSET ?", task, of, of, SEED, limit, offset)
-        if view == "pareto":  # With one objective, the front is the best attempt.
-            return self.view(task, "best", 1, of=of)[offset:]
+        if view == "pareto":
+            return [self.get(number) for number in self._front(task, of)[offset : offset + limit]]
         if view == "best" and of is None:
             return self.ranked(task, limit, offset=offset)
         names = [SEED, of] if of else [SEED, *(row["name"] for row in self._db.rows("SELECT name FROM agents"))]
@@ -164,8 +215,19 @@ class Attempts:
         found = [attempt for name in names for attempt in self.ranked(task, depth, agent=name)]
         return sorted(found, key=lambda each: (-(each.merit or 0), each.number))[offset : offset + limit]
 
+    def _front(self, task: str, of: str | None) -> list[int]:
+        if not (objectives := self._tasks.get(task).objectives):
+            return [each.number for each in self.view(task, "best", 1, of=of)]
+        where = "task = ? AND merit IS NOT NULL AND (? IS NULL OR agent IN (?, ?))"
+        rows = self._db.rows(f"SELECT number, merit, metrics FROM attempts WHERE {where}", task, of, of, SEED)
+        return pareto.front(((row["number"], row["merit"], json.loads(row["metrics"])) for row in rows), objectives)
+
     def count_by_agent(self) -> dict[str, int]:
-        rows = self._db.rows("SELECT agent, count(*) AS count FROM attempts GROUP BY task, agent")
+        """Of those that use the budget. Each half of this reads only an index, or few rows."""
+        rows = self._db.rows(
+            "SELECT agent, count(*) AS count FROM attempts GROUP BY task, agent"
+            " UNION ALL SELECT agent, -count(*) FROM attempts WHERE counted = 0 GROUP BY +agent"
+        )
         counts: dict[str, int] = {}
         for row in rows:
             counts[row["agent"]] = counts.get(row["agent"], 0) + row["count"]
@@ -186,6 +248,6 @@ class Attempts:
 
 
 def _attempt(row: Row) -> Attempt:
-    row.update(record=bool(row["record"]), counted=bool(row["counted"]))
+    row.update(record=bool(row["record"]), counted=bool(row["counted"]), trial=bool(row["trial"]))
     row.update(metrics=json.loads(row["metrics"]), gaps=tuple(json.loads(row["gaps"])))
     return Attempt(**row)

@@ -48,6 +48,10 @@ class Notices:
             row = {"agent": agent, "kind": kind, "name": name, "text": text, "attempt": attempt}
             self._db.insert("notices", row | {"created": time.time()})
 
+    def withdraw_records(self) -> None:
+        """News of a record that nobody has read yet may no longer be true."""
+        self._db.execute("DELETE FROM notices WHERE kind = 'record' AND delivered IS NULL")
+
     def waiting(self, agent: str) -> list[Notice]:
         columns = "id, kind, name, text, attempt, created"
         sql = f"SELECT {columns} FROM notices WHERE agent = ? AND delivered IS NULL ORDER BY id"

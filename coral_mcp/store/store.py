@@ -12,6 +12,7 @@ from coral_mcp.store.heartbeats import Heartbeats
 from coral_mcp.store.notes import Notes
 from coral_mcp.store.notices import Notices
 from coral_mcp.store.refusals import Refusals
+from coral_mcp.store.scores import Scores
 from coral_mcp.store.search import Search
 from coral_mcp.store.settings import RunSettings
 from coral_mcp.store.skills import Skills
@@ -36,7 +37,8 @@ class Store:
         self.tasks = Tasks(db, folder.tasks)
         self.agents = Agents(db, folder.path)
         self.search = Search(db)
-        self.attempts = Attempts(db, self.search)
+        self.attempts = Attempts(db, self.search, self.tasks)
+        self.scores = Scores(db)
         self.notes = Notes(db, self.search)
         self.skills = Skills(db, self.search)
         self.notices = Notices(db)

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ class Task:
     """The author's own task file and grader folders."""
     seed: int
     spec_json: str
+    edition: int = 1
 
     @cached_property
     def spec(self) -> "TaskSpec":
@@ -40,7 +41,11 @@ class Task:
 
     @property
     def grader(self) -> Path:
-        return self.folder / "grader"
+        return self.folder / ("grader" if self.edition == 1 else f"grader-{self.edition}")
+
+    @cached_property
+    def objectives(self) -> dict[str, Direction]:
+        return {name: Direction(way) for name, way in json.loads(self.spec_json).get("objectives", {}).items()}
 
 
 def slug(name: str) -> str:
@@ -71,12 +76,30 @@ class Tasks:
         return self.get(name)
 
     def get(self, name: str) -> Task:
-        if name not in self._known:
+        edition = self._db.value("SELECT edition FROM tasks WHERE name = ?", name)
+        if name not in self._known or self._known[name].edition != edition:
             (row,) = self._db.rows("SELECT * FROM tasks WHERE name = ?", name)
             hidden = tuple(map(Path, json.loads(row["hidden"])))
             folder = self._folder / row["folder"]
-            self._known[name] = Task(name, folder, Path(row["source"]), hidden, row["seed"], row["spec"])
+            self._known[name] = Task(
+                name, folder, Path(row["source"]), hidden, row["seed"], row["spec"], row["edition"]
+            )
         return self._known[name]
+
+    def stage_grader(self, task: Task, grader: Path) -> None:
+        """Copy in the grader of the next edition. Earlier ones stay, as the record of what gave earlier scores."""
+        target = replace(task, edition=task.edition + 1).grader
+        shutil.rmtree(target, ignore_errors=True)
+        _copy(grader, target)
+
+    def revise(self, task: Task, source: "TaskSource") -> None:
+        """Switch to the staged grader."""
+        hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
+        with self._db.transaction("tasks"):
+            if not replace(task, edition=task.edition + 1).grader.is_dir():
+                raise CoralError("Another regrade of this run began meanwhile. Wait for it, and try again.")
+            sql = "UPDATE tasks SET edition = edition + 1, spec = ?, source = ?, hidden = ? WHERE name = ?"
+            self._db.execute(sql, source.spec.model_dump_json(), str(source.file), hidden, task.name)
 
     def first(self) -> Task:
         return self.get(self._db.value("SELECT name FROM tasks ORDER BY seed LIMIT 1"))

@@ -65,6 +65,8 @@ class Submit(Arguments):
     """The attempt this builds on, such as a17. Default: your latest submission or checkout."""
     wait_seconds: Wait = 45
     """How long to wait for the grade. Default 45; 0 returns at once."""
+    trial: bool = False
+    """True for a cheap grading that is not ranked and uses no budget, if the brief offers trials."""
 
 
 class ReadAttempt(Arguments):
@@ -94,7 +96,9 @@ class ReadLeaderboard(Arguments):
 async def _submit(caller: Caller, given: Submit) -> Reply:
     edits = [Edit(each.path, None if each.delete else each.content) for each in given.files]
     run = caller.run
-    done = await caller.blocking(submit, run.store, run.workspaces, caller.agent, given.title, edits, given.parent)
+    done = await caller.blocking(
+        submit, run.store, run.workspaces, caller.agent, given.title, edits, given.parent, given.trial
+    )
     attempt = await _wait(caller, done.attempt, given.wait_seconds)
     result = await caller.blocking(_result, caller, attempt, done.hint) | {"duplicate": done.duplicate}
     return Reply(_attempt_text(result), result, attempt.number)
@@ -138,7 +142,7 @@ def _with_diff(caller: Caller, attempt: Attempt, cursor: str) -> Reply:
 
 
 def _attempt_text(result: Json) -> str:
-    score = "" if result["score"] is None else f", score {text.score(result['score'])}"
+    score = "" if result["score"] is None else f", score {_score_text(result)}"
     marks = "".join(
         f", {word}" for key, word in (("record", "a record"), ("duplicate", "duplicate")) if result.get(key)
     )
@@ -151,6 +155,13 @@ def _attempt_text(result: Json) -> str:
         *(f"{key.title()}:\n{result[key]}" for key in ("feedback", "output", "diff") if result.get(key)),
     ]
     return "\n".join(filter(None, lines))
+
+
+def _score_text(attempt: Json) -> str:
+    spread = (
+        f" (mean of {attempt['repeats']}, spread {attempt['spread']:.3g})" if attempt.get("spread") is not None else ""
+    )
+    return text.score(attempt["score"]) + spread
 
 
 def _leaderboard(caller: Caller, given: ReadLeaderboard) -> Reply:
@@ -173,9 +184,7 @@ def _leaderboard(caller: Caller, given: ReadLeaderboard) -> Reply:
 def _row_text(row: Json) -> str:
     status = f"{row['status']}, a record" if row["record"] else row["status"]
     metrics = json.dumps(row["metrics"], ensure_ascii=False) if row["metrics"] else ""
-    line = (
-        f"{row['id']} score {text.score(row['score'])} ({status}) by {row['agent']}, parent {row['parent'] or 'none'}"
-    )
+    line = f"{row['id']} score {_score_text(row)} ({status}) by {row['agent']}, parent {row['parent'] or 'none'}"
     return f'{line}: "{row["title"]}" {row["feedback"]} {metrics}'.rstrip()
 
 

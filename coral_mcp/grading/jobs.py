@@ -1,0 +1,30 @@
+"""The gradings that the store says are owed. Each job is one run of the grader."""
+
+from dataclasses import dataclass
+
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.store import Store
+from coral_mcp.task.spec import Phase
+
+
+@dataclass(frozen=True)
+class Job:
+    attempt: Attempt
+    phase: Phase
+
+    @property
+    def owner(self) -> str:
+        """Whose turn it uses. The operator's work takes one turn among the agents', however much there is."""
+        return "operator" if self.phase == "final" or self.attempt.regrade_turn is not None else self.attempt.agent
+
+
+def owed(store: Store, task: str, regrades: int) -> list[Job]:
+    """There may be a whole run to regrade, so only the first few of those are listed."""
+    attempts = (*store.attempts.pending(), *store.attempts.to_regrade(regrades))
+    jobs = [Job(each, "trial" if each.trial else "search") for each in attempts]
+    jobs += [Job(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
+    return [job for job in jobs if job.attempt.task == task]
+
+
+def all_done(store: Store) -> bool:
+    return not (store.attempts.pending() or store.attempts.to_regrade(1) or store.scores.finals_pending())

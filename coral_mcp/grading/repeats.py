@@ -1,0 +1,53 @@
+"""Averages the gradings of a noisy task, and confirms a would-be record."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from coral_mcp.grading.jobs import Job
+from coral_mcp.grading.outcome import Outcome
+from coral_mcp.store.scores import Sample
+from coral_mcp.store.store import Store
+
+
+@dataclass(frozen=True)
+class Settled:
+    outcome: Outcome
+    repeats: int = 1
+    spread: float | None = None
+
+
+def settle(store: Store, job: Job, outcome: Outcome) -> Settled | None:
+    """None while more gradings are needed. One failure fails the attempt."""
+    task, number = store.tasks.get(job.attempt.task), job.attempt.number
+    count = 1 if job.phase == "trial" else task.spec.grader.repeats
+    if count == 1 or outcome.score is None:
+        return Settled(outcome)
+    store.scores.add_sample(number, job.phase, Sample(outcome.score, outcome.metrics))
+    samples = store.scores.samples(number, job.phase)
+    if len(samples) % count:
+        return None
+    # A batch that looks like a record was picked for being lucky, so the score comes from a fresh one alone.
+    scores = [sample.score for sample in samples[-count:]]
+    mean, best = statistics.mean(scores), store.attempts.best(task.name)
+    leads = best is not None and best.score is not None and task.direction.gain(mean, best.score) > 0
+    if leads and job.phase == "search" and len(samples) == count:
+        return None
+    return Settled(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
+
+
+def _spread(scores: Sequence[float]) -> float | None:
+    try:
+        return statistics.stdev(scores)
+    except OverflowError:
+        return None
+
+
+def _averaged(samples: Sequence[Sample]) -> dict[str, Any]:
+    metrics = dict(samples[-1].metrics)
+    for name in metrics:
+        values: list[Any] = [sample.metrics.get(name) for sample in samples]
+        if all(type(value) in (int, float) for value in values):
+            metrics[name] = statistics.mean(values)
+    return metrics

@@ -1,0 +1,96 @@
+"""How the operator corrects scores: `void` and `regrade`. Both keep the history, and tell the agents."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+from coral_mcp.grading import standing
+from coral_mcp.run.doorbell import ring
+from coral_mcp.run.results import write_best
+from coral_mcp.store.attempts import SEED, Attempt
+from coral_mcp.store.store import Store
+
+if TYPE_CHECKING:
+    from coral_mcp.task.load import TaskSource
+
+MAX_REASON = 1000
+
+
+def void(store: Store, references: Sequence[str], reason: str, *, descendants: bool = False) -> list[Attempt]:
+    """Returns the attempts that it struck out."""
+    reason = text.one_line(reason, MAX_REASON)
+    with store.transaction():
+        chosen = [store.attempts.named(each) for each in references]
+        if any(each.agent == SEED for each in chosen):
+            raise CoralError("The seed cannot be struck out. Fix the grader, and use 'coral-mcp regrade'.")
+        chosen += descendants_of(store, chosen) if descendants else []
+        struck = list({each.number: each for each in chosen if each.status != "void"}.values())
+        for each in struck:
+            store.scores.set_aside(each, "void", reason)
+            feedback = f"The operator struck this attempt out. {reason}".strip()
+            gone = replace(_unscored(each), status="void", feedback=feedback, graded=each.graded or time.time())
+            store.attempts.save_grade(gone, store.attempts.details(each.number))
+            store.events.add("warning", f"{each.id} is struck out. {reason}".strip(), each.agent)
+        for task in {each.task for each in struck}:
+            standing.replay(store, task)
+            _tell_of_void(store, task, [each for each in struck if each.task == task], reason)
+    if store.folder.is_held():
+        ring(store)
+    else:
+        write_best(store)
+    return struck
+
+
+def descendants_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """They may carry the same trick."""
+    family = {each.number for each in attempts}
+    found = []
+    for each in sorted(line for task in {each.task for each in attempts} for line in store.attempts.outline(task)):
+        if each.parent in family and each.number not in family:
+            family.add(each.number)
+            found.append(store.attempts.get(each.number))
+    return found
+
+
+def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str], top: int | None, reason: str) -> int:
+    """Take in the task's grader as it is now, and queue the attempts, the best first. Returns how many."""
+    with store.transaction():
+        task = store.tasks.first()
+        chosen = [store.attempts.named(each) for each in references]
+        chosen += store.attempts.ranked(task.name, top) if top else []
+        if not references and not top:
+            everything = (store.attempts.get(each.number) for each in store.attempts.outline(task.name))
+            chosen = [each for each in everything if each.status != "void" and not each.trial]
+        store.tasks.revise(task, source)
+        for each in (*store.attempts.pending(), *store.attempts.to_regrade(-1)):
+            store.scores.retire_samples(each.number)  # A mean must not mix two graders.
+        graded = {each.number: each for each in chosen if each.status != "pending"}.values()
+        in_line = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
+        for turn, each in enumerate(in_line):
+            store.scores.set_aside(each, "regrade", text.one_line(reason, MAX_REASON))
+            waiting = replace(_unscored(each), status="pending", feedback="", regrade_turn=turn)
+            store.attempts.save_grade(waiting, store.attempts.details(each.number))
+        news = f"The operator has updated the grader. {text.one_line(reason, MAX_REASON)}".strip()
+        store.events.add("run", f"Regrading {text.plural(len(in_line), 'attempt')}.")
+        for agent in store.agents.all():
+            store.notices.add(agent.name, "message", "operator", f"{news} Earlier attempts are being graded again.")
+    ring(store)
+    return len(in_line)
+
+
+def _unscored(attempt: Attempt) -> Attempt:
+    return replace(attempt, score=None, merit=None, record=False, metrics={}, repeats=1, spread=None, regrade_turn=None)
+
+
+def _tell_of_void(store: Store, task: str, struck: Sequence[Attempt], reason: str) -> None:
+    shared = store.settings.sharing.attempts
+    for author in [None] if shared else {each.agent for each in struck}:
+        ids = text.one_line(", ".join(each.id for each in struck if author in (None, each.agent)), 500)
+        news = (
+            f"The operator struck out {ids}: {reason or 'no reason was given'}. Do not build on what gave that score."
+        )
+        standing.tell_agents(store, task, news, author)

@@ -1,0 +1,66 @@
+"""Keeps a queue running with the task's current grader, in a server or for one command."""
+
+import anyio
+
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.errors import CoralError
+from coral_mcp.grading import jobs
+from coral_mcp.grading.protocol import AnyHarness
+from coral_mcp.grading.queue import Queue
+from coral_mcp.heartbeat.due import after_grade
+from coral_mcp.run import bench
+from coral_mcp.run.results import write_best
+from coral_mcp.sandbox.protocol import Backend, Progress
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+
+RETRY_SECONDS = 30
+FOLLOW_SECONDS = 0.25
+
+
+async def current_harness(store: Store, backend: Backend, task: str, progress: Progress) -> AnyHarness:
+    harness = await bench.harness_for(store, backend, await in_thread(store.tasks.get, task), progress)
+    await in_thread(store.settings.set, gaps=list(harness.gaps))
+    return harness
+
+
+async def keep_grading(store: Store, backend: Backend, harness: AnyHarness, progress: Progress) -> None:
+    """Never returns. When `regrade` brings a new grader, gradings under way start again with it."""
+    while True:
+        async with task_group() as tasks:
+            tasks.start_soon(Queue(store, harness, after_grade).run)
+            await _until_revised(store, harness.task)
+            tasks.cancel_scope.cancel()
+        harness = await _once_possible(store, backend, harness.task.name, progress)
+
+
+async def grade_what_is_owed(store: Store, sandbox: str | None, progress: Progress) -> None:
+    """Wait for the run's server to do it, or with none running, do it here."""
+    while store.folder.is_held() and not await in_thread(jobs.all_done, store):  # noqa: ASYNC110
+        await anyio.sleep(FOLLOW_SECONDS)  # Another process's commits wake nobody here.
+    if await in_thread(jobs.all_done, store):
+        return
+    with store.folder.held():
+        try:
+            task = await in_thread(store.tasks.first)
+            sandbox = sandbox or await in_thread(store.settings.get, "sandbox", "auto")
+            async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
+                harness = await current_harness(store, backend, task.name, progress)
+                tasks.start_soon(Queue(store, harness, after_grade).run)
+                await store.changes.until(lambda: jobs.all_done(store), "attempts")
+                tasks.cancel_scope.cancel()
+        finally:
+            write_best(store)
+
+
+async def _until_revised(store: Store, task: Task) -> None:
+    await store.changes.until(lambda: store.tasks.get(task.name).edition != task.edition, "tasks")
+
+
+async def _once_possible(store: Store, backend: Backend, task: str, progress: Progress) -> AnyHarness:
+    while True:
+        try:
+            return await current_harness(store, backend, task, progress)
+        except CoralError as error:
+            await in_thread(store.events.add, "warning", f"Grading waits, since the new grader cannot start. {error}")
+            await anyio.sleep(RETRY_SECONDS)

@@ -1,0 +1,44 @@
+"""Fetches a fixed grader for a run, having seen it work."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import CoralError
+from coral_mcp.grading.queue import Queue
+from coral_mcp.heartbeat.due import after_grade
+from coral_mcp.run import bench
+from coral_mcp.run.create import create_run
+from coral_mcp.sandbox.protocol import Progress
+from coral_mcp.store.store import Store
+from coral_mcp.task.load import TaskSource, load_task
+
+TAKEN = ("grader", "objectives", "references")
+"""Agents have worked to the rest of the task, so that stays as it was."""
+
+
+async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> TaskSource:
+    """Leaves the grader staged in the run, for `begin_regrade`."""
+    task = await in_thread(store.tasks.first)
+    source = await in_thread(load_task, reference or str(task.source))
+    if source.spec.direction != task.direction:
+        raise CoralError(f"{source.file} would {source.spec.direction} the score, unlike this run. Start a new run.")
+    source = replace(source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in TAKEN}))
+    sandbox = sandbox or await in_thread(store.settings.get, "sandbox", "auto")
+    with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
+        folder = await in_thread(create_run, source, Path(scratch, "run"))
+        with Store(folder) as trial:
+            await _try_on_the_seed(trial, sandbox, progress)
+            await in_thread(store.tasks.stage_grader, task, trial.tasks.first().grader)
+    return source
+
+
+async def _try_on_the_seed(trial: Store, sandbox: str, progress: Progress) -> None:
+    task = trial.tasks.first()
+    progress("Trying the grader on the seed")
+    async with bench.backend_for(trial, sandbox) as backend:
+        await Queue(trial, await bench.harness_for(trial, backend, task, progress), after_grade).drain()
+    if trial.attempts.get(task.seed).status == "grader_error":
+        log = trial.attempts.details(task.seed).log
+        raise CoralError(f"The grader failed on the seed, so nothing was changed:\n{log}\nFix it, and try again.")

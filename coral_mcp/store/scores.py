@@ -1,0 +1,81 @@
+"""What stands behind and beside a score: its repeats, its held-out grading, and its earlier versions."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.database import Database
+
+
+@dataclass(frozen=True)
+class Sample:
+    score: float
+    metrics: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Final:
+    attempt: int
+    status: str
+    """`pending`, `scored`, or how it failed."""
+    score: float | None = None
+    spread: float | None = None
+    feedback: str = ""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    log: str = ""
+
+
+class Scores:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def add_sample(self, attempt: int, phase: str, sample: Sample) -> None:
+        row = {"attempt": attempt, "phase": phase, "score": sample.score, "metrics": json.dumps(sample.metrics)}
+        self._db.insert("samples", row)
+
+    def samples(self, attempt: int, phase: str) -> list[Sample]:
+        sql = "SELECT score, metrics FROM samples WHERE attempt = ? AND phase = ? AND current ORDER BY id"
+        return [Sample(row["score"], json.loads(row["metrics"])) for row in self._db.rows(sql, attempt, phase)]
+
+    def retire_samples(self, attempt: int) -> None:
+        self._db.execute("UPDATE samples SET current = 0 WHERE attempt = ?", attempt)
+
+    def ask_for_finals(self, attempts: Iterable[int]) -> None:
+        """One that is done is not repeated, unless the grader failed."""
+        with self._db.transaction("attempts"):
+            for number in attempts:
+                self._db.execute("DELETE FROM finals WHERE attempt = ? AND status = 'grader_error'", number)
+                self._db.execute("INSERT OR IGNORE INTO finals (attempt, status) VALUES (?, 'pending')", number)
+
+    def save_final(self, final: Final) -> None:
+        values = (final.status, final.score, final.spread, final.feedback, json.dumps(final.metrics), final.log)
+        with self._db.transaction("attempts"):
+            self._db.execute("INSERT OR REPLACE INTO finals VALUES (?, ?, ?, ?, ?, ?, ?)", final.attempt, *values)
+
+    def finals(self) -> dict[int, Final]:
+        rows = self._db.rows("SELECT * FROM finals ORDER BY attempt")
+        for row in rows:
+            row["metrics"] = json.loads(row["metrics"])
+        return {row["attempt"]: Final(**row) for row in rows}
+
+    def finals_pending(self) -> list[int]:
+        return [row["attempt"] for row in self._db.rows("SELECT attempt FROM finals WHERE status = 'pending'")]
+
+    def set_aside(self, attempt: Attempt, action: Literal["regrade", "void"], reason: str) -> None:
+        """Move an attempt's grades into its history."""
+        with self._db.transaction("attempts"):
+            final = self._db.value("SELECT score FROM finals WHERE attempt = ?", attempt.number)
+            was = {"status": attempt.status, "score": attempt.score, "record": attempt.record, "final_score": final}
+            was |= {"feedback": attempt.feedback, "metrics": json.dumps(attempt.metrics)}
+            about = {"attempt": attempt.number, "action": action, "reason": reason, "created": time.time()}
+            self._db.insert("revisions", about | was)
+            self._db.execute("DELETE FROM finals WHERE attempt = ?", attempt.number)
+            self.retire_samples(attempt.number)
+
+    def history(self, attempt: int) -> list[dict[str, Any]]:
+        columns = "action, reason, created, status, score, record, final_score, feedback, metrics"
+        rows = self._db.rows(f"SELECT {columns} FROM revisions WHERE attempt = ? ORDER BY id", attempt)
+        return [row | {"record": bool(row["record"]), "metrics": json.loads(row["metrics"])} for row in rows]
