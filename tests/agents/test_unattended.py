@@ -56,7 +56,9 @@ def test_a_bad_key_parks_one_agent_and_the_others_survive_a_rate_limit_and_kill_
     folder = RunFolder(tmp_path / "run")
     runs.write_task(tmp_path / "task", grader={"workers": 1})
     with ScriptedModel(scripts) as model:
-        with coral(tmp_path, model, "run", "task", "--run-dir=run", "--sandbox=docker", "--agents", agents) as server:
+        # With a price given, only a request that was cut off is an estimate.
+        flags = ("--run-dir=run", "--sandbox=docker", "--price=sonnet=3,15", "--agents", agents)
+        with coral(tmp_path, model, "run", "task", *flags) as server:
             for event in killable.values():
                 model.wait_for(event)
             with Store(folder) as store:
