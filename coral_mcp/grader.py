@@ -5,6 +5,7 @@ sandbox and hands back plain data. This module needs only the standard library.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -68,6 +69,9 @@ class Submission(Protocol):
 
     def run(self, argv: Sequence[str], *, stdin: str | bytes = b"", timeout: float | None = None) -> Completed:
         """Run a command among the submitted files. A non-zero exit is a result, not an exception."""
+
+    def public(self) -> AbstractContextManager[None]:
+        """Within this, calls and commands pass nothing secret, so agents may read errors until others do."""
 
     def read(self, path: str) -> str:
         """The text of a file as it was submitted. A missing file raises `Invalid`."""

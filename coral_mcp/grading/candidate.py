@@ -72,8 +72,8 @@ class Candidate:
             raise self._too_large()
         return value
 
-    async def run(self, argv: list[str], stdin: bytes, timeout: float | None) -> tuple[Header, bytes]:
-        self._given_input = True  # An argument can be an input too.
+    async def run(self, argv: list[str], stdin: bytes, timeout: float | None, has_input: bool) -> tuple[Header, bytes]:
+        self._given_input |= has_input  # An argument can be an input too.
         room = self._spec.limits.output - self._command_output
         before = self.clock.spent
         request = {"op": "run", "argv": argv, "timeout": timeout, "max_output": room}

@@ -14,6 +14,7 @@ from coral_mcp.grading import outcome as outcomes
 from coral_mcp.grading.candidate import Candidate, Failed
 from coral_mcp.grading.guests import Allowance, Guest, start_guest
 from coral_mcp.grading.outcome import Ended, Outcome
+from coral_mcp.grading.protected import restore
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
 from coral_mcp.sandbox.needs import sandbox_spec
@@ -23,6 +24,10 @@ from coral_mcp.store.tasks import Task
 from coral_mcp.task.spec import Phase
 
 _MIN_GRADER_PAYLOAD = 64 * 1024 * 1024
+_GRADER_GAPS: dict[str | None, str] = {
+    "command": "The score is self-reported: submitted code prints it, and could print any number.",
+    "rubric": "A model judges the work. It can be swayed by what the work says, and may not agree with itself.",
+}
 
 
 class GraderDied(SandboxError):
@@ -41,17 +46,20 @@ class Harness:
     environment: Environment
     task: Task
     snapshots: Snapshots
+    grader_environment: Environment
+    seed_tree: str
 
     @property
     def gaps(self) -> tuple[str, ...]:
-        return tuple(gap.text for gap in self.backend.gaps)
+        own = _GRADER_GAPS.get(self.task.spec.grader.use)
+        return (*(gap.text for gap in self.backend.gaps), *([own] if own else []))
 
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["Pair"]:
         """Start the two sandboxes, for one attempt only. Leaving the context ends them."""
         limits, folder = self.task.spec.limits, self.task.grader
         candidate_spec = sandbox_spec(self.task.spec, "candidate", self.environment)
-        plain = sandbox_spec(self.task.spec, "grader", self.environment)
+        plain = sandbox_spec(self.task.spec, "grader", self.grader_environment)
         grader_spec = replace(
             plain, read_only=(*plain.read_only, folder), env={**plain.env, "CORAL_GRADER": str(folder)}
         )
@@ -72,8 +80,14 @@ class Pair:
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
         """Raises `SandboxError` for a fault that fresh sandboxes may not have."""
-        files = await in_thread(self.harness.snapshots.files, tree)
-        return await _Grading(self, files, phase).run()
+        files, news = await in_thread(self._files, tree)
+        outcome = await _Grading(self, files, phase).run()
+        return replace(outcome, feedback=f"{news}\n{outcome.feedback}".rstrip()) if news else outcome
+
+    def _files(self, tree: str) -> tuple[Files, str]:
+        snapshots, globs = self.harness.snapshots, self.harness.task.spec.grader.protected
+        files = snapshots.files(tree)
+        return restore(files, snapshots.files(self.harness.seed_tree), globs) if globs else (files, "")
 
 
 class _Grading:
@@ -130,7 +144,7 @@ class _Grading:
             if request["op"] == "call":
                 return {"op": "value"}, await self._candidate.call(request["target"], payload, request["input"])
             if request["op"] == "run":
-                return await self._candidate.run(request["argv"], payload, request["timeout"])
+                return await self._candidate.run(request["argv"], payload, request["timeout"], request["input"])
         except Failed as failure:
             return {"op": "failed", "text": str(failure)}, b""
         return await self._read(request["path"])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from coral_mcp.grader import CandidateError, Completed, GraderError, Invalid
@@ -18,6 +19,19 @@ class RemoteSubmission:
         self.phase: str = request["phase"]
         self._link = link
         self._lock = threading.Lock()
+        self._public = threading.local()
+
+    @contextmanager
+    def public(self) -> Iterator[None]:
+        before, self._public.on = not self._secret, True
+        try:
+            yield
+        finally:
+            self._public.on = before
+
+    @property
+    def _secret(self) -> bool:
+        return not getattr(self._public, "on", False)
 
     def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(target, str) and all(target.partition(":"))):
@@ -26,7 +40,9 @@ class RemoteSubmission:
             arguments = values.encode([args, kwargs])
         except TypeError as error:
             raise GraderError(f"call({target!r}): {error}") from error
-        _, payload = self.ask({"op": "call", "target": target, "input": bool(args or kwargs)}, arguments)
+        _, payload = self.ask(
+            {"op": "call", "target": target, "input": self._secret and bool(args or kwargs)}, arguments
+        )
         try:
             return values.decode(payload)
         except ValueError as error:
@@ -35,7 +51,7 @@ class RemoteSubmission:
     def run(self, argv: Sequence[str], *, stdin: str | bytes = b"", timeout: float | None = None) -> Completed:
         if isinstance(argv, (str, bytes)) or not argv:
             raise GraderError("run() takes a list such as ['python', 'main.py'], or ['sh', '-c', 'a command line']")
-        request = {"op": "run", "argv": [str(each) for each in argv], "timeout": timeout}
+        request = {"op": "run", "argv": [str(each) for each in argv], "timeout": timeout, "input": self._secret}
         reply, payload = self.ask(request, stdin.encode() if isinstance(stdin, str) else stdin or b"")
         split = reply["stdout"]
         return Completed(reply["exit_code"], payload[:split], payload[split:], reply["seconds"], reply["timed_out"])

@@ -30,7 +30,11 @@ async def backend_for(store: Store, name: str) -> AsyncIterator[Backend]:
 async def harness_for(store: Store, backend: Backend, task: Task, progress: Progress) -> Harness:
     environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     await in_thread(store.settings.set, environment=environment.summary)
-    return Harness(backend, environment, task, store.snapshots)
+    recipe = recipe_for(task.spec, "grader")
+    shared = recipe == recipe_for(task.spec, "candidate")
+    grader_environment = environment if shared else await backend.prepare(recipe, progress)
+    seed = await in_thread(store.attempts.get, task.seed)
+    return Harness(backend, environment, task, store.snapshots, grader_environment, seed.tree)
 
 
 async def graded(store: Store, number: int) -> Attempt:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
+from coral_mcp.task.reusable import with_checked_options
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.yaml_file import YamlFile
 
@@ -43,6 +44,7 @@ def load_task(reference: str) -> TaskSource:
     if not seed.is_dir():
         raise file.error(("seed",), f"the seed folder {seed} does not exist. Create it, or set 'seed' to your code.")
     graders = _grader_folders(file, spec)
+    spec = with_checked_options(file, spec)
     if any(seed.is_relative_to(folder) for folder in graders):
         advice = "Give the grader a folder of its own."
         raise file.error(("grader", "path"), f"the seed lies inside the grader's folder, which is hidden. {advice}")

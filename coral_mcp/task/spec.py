@@ -130,6 +130,8 @@ class GraderSpec(Settings):
     """A bundled grader to use instead of a `grade.py` of your own."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Passed to the grader as `submission.options`."""
+    protected: Texts = ()
+    """Paths, as in a `.gitignore`, that are graded as the seed has them, whatever an attempt did to them."""
     timeout: Duration = 60
     """The candidate's total time in one grading."""
     own_timeout: Duration = 600

@@ -42,10 +42,13 @@ class YamlFile:
     def as_model(self, model: type[Model]) -> Model:
         if not isinstance(self.data, dict):
             raise CoralError(f"{self.path}: expected lines of the form 'key: value'.")
+        return self.part_as_model(model, self.data, ())
+
+    def part_as_model(self, model: type[Model], data: dict[str, Any], where: Location) -> Model:
         try:
-            return model.model_validate(self.data)
+            return model.model_validate(data)
         except ValidationError as error:
-            problems = [self.error(tuple(each["loc"]), _explain(model, each)) for each in error.errors()[:8]]
+            problems = [self.error((*where, *each["loc"]), _explain(model, each)) for each in error.errors()[:8]]
             raise CoralError("\n".join(dict.fromkeys(map(str, problems)))) from None
 
     def error(self, location: Location, message: str) -> CoralError:

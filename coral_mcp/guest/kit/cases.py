@@ -1,0 +1,94 @@
+"""Reads cases from a folder of `.in` and `.out` files, from JSON or JSON Lines, or from a table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coral_mcp.guest.kit.files import Unreadable, heading, parse_json, parse_table, read_text
+
+_KEYS = ("name", "input", "args", "expected", "public")
+_SWITCHES = {
+    **dict.fromkeys(("true", "yes", "y", "1", "x"), True),
+    **dict.fromkeys(("false", "no", "n", "0", "", "none"), False),
+}
+Record = tuple[str, dict[str, Any]]
+"""Where a case is written, and its keys."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    args: list[Any]
+    """A function's arguments, or else a command's standard input alone."""
+    expected: Any
+    public: bool
+
+
+def read_cases(path: Path, *, for_function: bool) -> list[Case]:
+    typed = path.is_file() and path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    records = _in_folder(path) if path.is_dir() else _in_json(path) if typed else _in_table(path)
+    cases = [_case(where, keys, for_function, typed) for where, keys in records]
+    if not cases:
+        hint = "Add pairs of files such as 1.in and 1.out." if path.is_dir() else "Add some."
+        raise Unreadable(f"{path.name} holds no cases. {hint}")
+    return cases
+
+
+def _in_folder(folder: Path) -> Iterator[Record]:
+    pairs: dict[Path, dict[str, Path]] = {}
+    for file in sorted(folder.rglob("*")):
+        key = {".in": "input", ".out": "expected", ".ans": "expected"}.get(file.suffix.lower())
+        if key and not any(part.startswith(".") for part in file.relative_to(folder).parts):
+            pairs.setdefault(file.relative_to(folder).with_suffix(""), {})[key] = file
+    for name, files in pairs.items():
+        if len(files) < 2:
+            raise Unreadable(f"{folder.name}/{name}{'.out' if 'input' in files else '.in'} is missing. Add it.")
+        public = len(name.parts) > 1 and name.parts[0].lower() == "public"
+        texts = {key: read_text(file) for key, file in files.items()}
+        yield f"{folder.name}/{name}", {"name": name.name, "public": public, **texts}
+
+
+def _in_json(file: Path) -> Iterator[Record]:
+    text = read_text(file)
+    if file.suffix.lower() == ".json" or text.lstrip().startswith("["):
+        if not isinstance(listed := parse_json(text, file.name), list):
+            raise Unreadable(f"{file.name} must hold a list of cases. Put [ and ] round them.")
+        items = [(f"{file.name} case {number}", item) for number, item in enumerate(listed, 1)]
+    else:
+        lines = [(f"{file.name} line {number}", line) for number, line in enumerate(text.split("\n"), 1)]
+        items = [(where, parse_json(line, where)) for where, line in lines if line.strip()]
+    for where, item in items:
+        if not isinstance(item, dict):
+            raise Unreadable(f'{where} is no case. Write {{"input": ..., "expected": ...}}.')
+        keys = {heading(key): value for key, value in item.items()}
+        if unknown := sorted(keys.keys() - set(_KEYS)):
+            raise Unreadable(f"{where} has the unknown key '{unknown[0]}'. Known: {', '.join(_KEYS)}.")
+        yield where, keys
+
+
+def _in_table(file: Path) -> Iterator[Record]:
+    table = parse_table(read_text(file), file.name)
+    table.index("expected")
+    columns = {key: index for key in _KEYS if (index := table.find(key)) is not None}
+    for line, cells in table.rows:
+        yield f"{file.name} line {line}", {key: cells[index] for key, index in columns.items()}
+
+
+def _case(where: str, keys: dict[str, Any], for_function: bool, typed: bool) -> Case:
+    if "expected" not in keys or ("input" in keys) == ("args" in keys):
+        raise Unreadable(f"{where} needs 'expected', and one of 'input' and 'args'.")
+    if (public := _SWITCHES.get(str(keys.get("public")).strip().lower())) is None:
+        raise Unreadable(f"{where}: 'public' must be true or false.")
+    data = {key: keys[key] for key in ("input", "args", "expected") if key in keys}
+    if not for_function:
+        if "args" in data or not all(type(value) in (str, int, float) for value in data.values()):
+            raise Unreadable(f"{where}: for a command, give 'input' and 'expected' as text.")
+        data = {key: str(value) for key, value in data.items()}
+    elif not typed:
+        data = {key: parse_json(value, f"{where}: '{key}', which is for a function,") for key, value in data.items()}
+    if not isinstance(args := data["args"] if "args" in data else [data["input"]], list):
+        raise Unreadable(f"{where}: 'args' must be a list. For a single argument, use 'input'.")
+    return Case(str(keys.get("name") or where), args, data["expected"], public)

@@ -1,0 +1,42 @@
+"""Runs the commands that a task's options name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from coral_mcp.grader import CandidateError, Completed, Submission
+
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def argv(command: str | Sequence[str]) -> list[str]:
+    return ["sh", "-c", command] if isinstance(command, str) else list(command)
+
+
+def build(submission: Submission) -> None:
+    """Do this first: with no hidden input given yet, the agent may read all that the compiler says."""
+    if command := submission.options.get("build"):
+        run_openly(submission, command, "The build")
+
+
+def run_openly(submission: Submission, command: str | Sequence[str], what: str) -> Completed:
+    with submission.public():
+        ran = submission.run(argv(command))
+    if ran.exit_code:
+        raise CandidateError(f"{what} exited with code {ran.exit_code}.\n{printed(ran)}")
+    return ran
+
+
+def printed(ran: Completed, limit: int = 3000) -> str:
+    parts = [text for each in (ran.stdout, ran.stderr) if (text := uncoloured(each).strip())]
+    return "\n".join(clip(text, limit // len(parts)) for text in parts) or "It printed nothing."
+
+
+def uncoloured(text: str) -> str:
+    return _COLOURS.sub("", text)
+
+
+def clip(text: str, limit: int) -> str:
+    """Compilers put the cause first, and test runners last, so keep both ends."""
+    return text if len(text) <= limit else f"{text[: limit // 2]}\n[... cut ...]\n{text[-(limit // 2) :]}"

@@ -1,0 +1,119 @@
+"""The `grader.options` of each reusable grader."""
+
+import re
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from coral_mcp.guest.kit.cases import read_cases
+from coral_mcp.task.direction import Direction
+from coral_mcp.task.quantities import AnyCase, Duration, Number, Text
+from coral_mcp.task.yaml_file import Settings
+
+
+def _command(value: object) -> object:
+    words = value if isinstance(value, list) else [value]
+    if not words or words[0] == "" or any(isinstance(each, bool | list | dict | None) for each in words):
+        raise ValueError("write a command line, in quotes if need be, or a list of its words")
+    return value if isinstance(value, list | str) else str(value)
+
+
+def _function(target: str) -> str:
+    if not re.fullmatch(r"[^:\s]+:[\w.]+", target):
+        raise ValueError("write it as module:function, such as solution:solve")
+    return target
+
+
+def _pattern(source: str) -> str:
+    try:
+        re.compile(source)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"this is no regular expression: {error}") from None
+    return source
+
+
+Command = Annotated[str | list[Text], BeforeValidator(_command)]
+Function = Annotated[str, AfterValidator(_function)]
+Pattern = Annotated[Text, AfterValidator(_pattern)]
+
+
+class Options(Settings):
+    hidden_files: ClassVar[tuple[str, ...]] = ()
+    """The options that name something in `grader.path`."""
+
+    def read(self, option: str, folder: Path) -> None:
+        """Read a hidden file as the grader will. Raises `Unreadable`."""
+
+    def direction(self) -> tuple[Direction, str] | None:
+        """The direction that the score must have, and what the score is."""
+        return None
+
+    def timed(self) -> bool:
+        return False
+
+    def _one_of(self, *names: str) -> None:
+        if sum(getattr(self, name) is not None for name in names) != 1:
+            raise ValueError(f"grader.options needs exactly one of {', '.join(map(repr, names))}")
+
+
+class CommandOptions(Options):
+    command: Command
+    """A shell line, or a list of words, that prints the score."""
+    build: Command | None = None
+    """Runs first."""
+    pattern: Pattern | None = None
+    """A regular expression whose last match, or its first group, holds the score. By default, the last number."""
+    key: Text | None = None
+    """The score's key in the JSON that the command prints. Dots lead into nested objects."""
+    metrics: dict[str, Pattern] = Field(default_factory=dict)
+    """More numbers to report, each by a pattern."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.pattern and self.key:
+            self._one_of("pattern", "key")
+        return self
+
+
+class CasesOptions(Options):
+    hidden_files = ("cases",)
+
+    cases: Text = "cases"
+    """In `grader.path`: a folder of NAME.in and NAME.out, or a JSON, JSON Lines or CSV file."""
+    command: Command | None = None
+    """Runs once for each case, with its input on standard input."""
+    function: Function | None = None
+    """Or else `module:function`, called for each case."""
+    build: Command | None = None
+    """Runs first. The agent reads its errors."""
+    compare: Annotated[Literal["tokens", "exact", "float"], AnyCase] = "tokens"
+    """`tokens` ignores spacing, and `float` also lets numbers differ by `tolerance`."""
+    tolerance: Annotated[Number, Field(ge=0)] = 1e-6
+    """Absolute or relative, whichever allows more."""
+    score: Annotated[Literal["passed", "time"], AnyCase] = "passed"
+    """The share of cases passed, or the seconds that they took if all pass."""
+    case_timeout: Duration | None = None
+    """A command's time for one case."""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        self._one_of("command", "function")
+        if self.function and self.case_timeout:
+            raise ValueError("case_timeout can stop only a command; for a function, use grader.timeout")
+        if "tolerance" in self.model_fields_set and self.compare != "float":
+            raise ValueError("tolerance has no effect here; add 'compare: float'")
+        return self
+
+    def read(self, option: str, folder: Path) -> None:
+        read_cases(folder / self.cases, for_function=bool(self.function))
+
+    def direction(self) -> tuple[Direction, str]:
+        return (Direction.MINIMIZE, "a time") if self.timed() else (Direction.MAXIMIZE, "the share of cases passed")
+
+    def timed(self) -> bool:
+        return self.score == "time"
+
+
+OPTIONS: dict[str, type[Options]] = {"command": CommandOptions, "cases": CasesOptions}
+"""By the name in `grader.use`."""
