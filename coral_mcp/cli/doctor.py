@@ -24,7 +24,7 @@ def doctor(task: str | None, as_json: bool) -> None:
     from coral_mcp.run.doctor import diagnose
     from coral_mcp.task.load import load_task
 
-    found = anyio.run(diagnose, load_task(task).spec.requirements if task else ())
+    found = anyio.run(diagnose, load_task(task) if task else None)
     if as_json:
         output.say_json(asdict(found))
     for topic, heading in () if as_json else _HEADINGS.items():

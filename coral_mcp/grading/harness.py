@@ -52,7 +52,7 @@ class Harness:
     @property
     def gaps(self) -> tuple[str, ...]:
         own = _GRADER_GAPS.get(self.task.spec.grader.use)
-        return (*(gap.text for gap in self.backend.gaps), *([own] if own else []))
+        return (*(gap.text for gap in self.backend.gaps), *self.environment.gaps, *([own] if own else []))
 
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["Pair"]:

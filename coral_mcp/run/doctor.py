@@ -2,15 +2,20 @@
 
 import secrets
 import shutil
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from coral_mcp.agents import credentials
 from coral_mcp.agents.brands import Brand, brand_names, load_brand
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.sandbox.needs import recipe_for
 from coral_mcp.sandbox.protocol import Recipe
 from coral_mcp.sandbox.select import NAMES, open_backend
+from coral_mcp.task import build_context
+from coral_mcp.task.load import TaskSource
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,22 @@ class Diagnosis:
     findings: list[Finding]
 
 
-async def diagnose(requirements: tuple[str, ...] = ()) -> Diagnosis:
+async def diagnose(source: TaskSource | None = None) -> Diagnosis:
+    if source is None:
+        return await _diagnose(Recipe())
+    with tempfile.TemporaryDirectory(prefix="coral-doctor-") as scratch:
+        dockerfile = await in_thread(build_context.keep, source, Path(scratch))
+        spec = source.spec.model_copy(update={"dockerfile": str(dockerfile) if dockerfile else None})
+        return await _diagnose(recipe_for(spec, "agent"))
+
+
+async def _diagnose(recipe: Recipe) -> Diagnosis:
     findings = [await _sandbox(name) for name in NAMES]
     sandbox = next((each.name for each in findings if each.ok), None)
     ready = []
     for name in brand_names():
         try:
-            own = await in_thread(_brand, name, load_brand(name), sandbox, requirements)
+            own = await in_thread(_brand, name, load_brand(name), sandbox, recipe)
         except CoralError as error:
             own = [Finding("cli", name, False, "It cannot be checked.", str(error))]
         findings += own
@@ -58,8 +72,8 @@ async def _sandbox(name: str) -> Finding:
     return Finding("sandbox", name, True, f"It works, with gaps. {gaps}", "Docker closes them." * (name != "docker"))
 
 
-def _brand(name: str, brand: Brand, sandbox: str | None, requirements: tuple[str, ...]) -> list[Finding]:
-    findings = [_image(name, Recipe(requirements, brand.programs))] if sandbox == "docker" else []
+def _brand(name: str, brand: Brand, sandbox: str | None, recipe: Recipe) -> list[Finding]:
+    findings = [_image(name, replace(recipe, programs=brand.programs))] if sandbox == "docker" else []
     for program in brand.programs:
         if path := shutil.which(program.command):
             findings.append(Finding("cli", name, True, f"It is at {path}."))

@@ -16,11 +16,10 @@ import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch.plan import Plan
-from coral_mcp.sandbox import launcher, ownership, programs, staging, venvs, view
+from coral_mcp.sandbox import host_system, launcher, ownership, programs, staging, venvs, view
 from coral_mcp.sandbox.protocol import Environment, Progress, Recipe, Resources, Sandbox, Spec
 from coral_mcp.sandbox.streams import Reader, Writer
 
-_SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 _MEMORY_PER_BLAS_THREAD = 256 << 20
 _GRACE_SECONDS = 10
 
@@ -35,6 +34,7 @@ class HostBackend(ABC):
 
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
         environment = await venvs.prepare(recipe.requirements, progress)
+        environment = await anyio.to_thread.run_sync(host_system.stand_in, environment, recipe.system)
         return await anyio.to_thread.run_sync(programs.add, environment, recipe.programs)
 
     @abstractmethod
@@ -52,7 +52,7 @@ class HostBackend(ABC):
             raise SandboxError("Only the docker sandbox can give out GPUs. Use --sandbox docker, or ask for none.")
         if spec.resources.cpus and sys.platform == "linux":
             plan = {**plan, "cores": self._cores(spec.resources.cpus)}
-        env = {"PATH": ":".join((*spec.environment.path, *_SYSTEM_PATH)), **launcher.variables(plan["scratch"])}
+        env = {"PATH": ":".join((*spec.environment.path, *host_system.PATH)), **launcher.variables(plan["scratch"])}
         env |= {**_blas_threads(spec.resources), **spec.env}
         ours, theirs = socket.socketpair()
         with ours:

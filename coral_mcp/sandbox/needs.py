@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from coral_mcp.sandbox.protocol import Environment, Program, Recipe, Resources, Spec
+from coral_mcp.sandbox.protocol import Environment, Program, Recipe, Resources, Spec, System
 from coral_mcp.task.spec import GB, TaskSpec
 
 Role = Literal["agent", "candidate", "grader"]
@@ -19,7 +19,10 @@ def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> Spec:
 
 
 def recipe_for(task: TaskSpec, role: Role, programs: tuple[Program, ...] = ()) -> Recipe:
-    return Recipe(task.requirements, programs)
+    """Takes the spec of a run's task, whose `dockerfile` is the run's own copy."""
+    own = task.grader.requirements if role == "grader" else ()
+    system = System(task.image, Path(task.dockerfile) if task.dockerfile else None, task.setup, task.programs)
+    return Recipe((*task.requirements, *own), programs, system)
 
 
 def data_variable(name: str) -> str:

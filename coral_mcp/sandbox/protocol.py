@@ -34,11 +34,24 @@ class Program:
 
 
 @dataclass(frozen=True)
+class System:
+    """What a task wants below its Python packages. Only Docker can build it; the host can only be checked."""
+
+    image: str | None = None
+    dockerfile: Path | None = None
+    """All of its folder is the build's context."""
+    setup: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    """Commands that must then be on the PATH."""
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What to install. Recipes that differ only in `programs` share the very same Python packages."""
 
     requirements: tuple[str, ...] = ()
     programs: tuple[Program, ...] = ()
+    system: System = System()
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,8 @@ class Environment:
     """An image or a folder. Only the back end that built it reads this and the fields below."""
     path: tuple[str, ...] = ()
     read_only: tuple[Path, ...] = ()
+    gaps: tuple[str, ...] = ()
+    """For anyone to read: what the recipe asked for and did not get."""
 
 
 @dataclass(frozen=True)

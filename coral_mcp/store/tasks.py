@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
+from coral_mcp.task import build_context
 from coral_mcp.task.direction import Direction
 
 if TYPE_CHECKING:
@@ -33,7 +34,10 @@ class Task:
     def spec(self) -> "TaskSpec":
         from coral_mcp.task.spec import TaskSpec  # Commands that only read start faster without pydantic.
 
-        return TaskSpec.model_validate_json(self.spec_json)
+        spec = TaskSpec.model_validate_json(self.spec_json)
+        if spec.dockerfile is None:
+            return spec
+        return spec.model_copy(update={"dockerfile": str(self.folder / "image" / Path(spec.dockerfile).name)})
 
     @cached_property
     def direction(self) -> Direction:
@@ -64,6 +68,7 @@ class Tasks:
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
         for each in source.grader_folders:
             _copy(each, self._folder / folder / "grader")
+        build_context.keep(source, self._folder / folder / "image")
         row = {
             "name": name,
             "folder": folder,

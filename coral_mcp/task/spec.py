@@ -3,7 +3,15 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts
@@ -26,6 +34,14 @@ def _task_name(name: str) -> str:
     if not (0 < len(name.strip()) <= 100 and name.isprintable()):
         raise ValueError("write one line of 1 to 100 characters")
     return name.strip()
+
+
+def _image_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w./:@-]{0,300}", name.strip(), re.ASCII):
+        raise ValueError("name one image, such as gcc:14")
+    path, slash, last = name.strip().rpartition("/")
+    repository, colon, tag = last.partition(":")
+    return f"{path.lower()}{slash}{repository.lower()}{colon}{tag}"  # Only a tag can hold capitals.
 
 
 class Limits(Settings):
@@ -132,6 +148,8 @@ class GraderSpec(Settings):
     """Passed to the grader as `submission.options`."""
     protected: Texts = ()
     """Paths, as in a `.gitignore`, that are graded as the seed has them, whatever an attempt did to them."""
+    requirements: Texts = ()
+    """Python packages that only the grader gets, besides the task's."""
     timeout: Duration = 60
     """The candidate's total time in one grading."""
     own_timeout: Duration = 600
@@ -183,6 +201,14 @@ class TaskSpec(Settings):
     """A folder or a git repository."""
     requirements: Texts = ()
     """Python packages for agents, candidates and the grader."""
+    image: Annotated[Text, AfterValidator(_image_name)] | None = None
+    """Under Docker, the image that sandboxes are built on."""
+    dockerfile: Text | None = None
+    """Instead of `image`. Its folder is the build's context, without the grader."""
+    setup: Texts = ()
+    """Under Docker, shell commands that run once, as root and with a network, before `requirements` are installed."""
+    programs: Texts = ()
+    """Commands that the task needs on the PATH, such as `cc`. A missing one is an error before anything starts."""
     references: dict[str, Number] = Field(default_factory=dict)
     """Known scores to compare with, by label."""
     grader: GraderSpec = GraderSpec()
@@ -200,6 +226,13 @@ class TaskSpec(Settings):
     heartbeats: dict[str, HeartbeatSpec] = Field(default_factory=dict)
     interrupt_after: Duration | None = None
     """How long a heartbeat waits before a spawned agent is interrupted. By default 2m, or 20m with a hook."""
+
+    @field_validator("dockerfile")
+    @classmethod
+    def _one_base(cls, dockerfile: str | None, info: ValidationInfo) -> str | None:
+        if dockerfile and info.data.get("image"):
+            raise ValueError("a task has 'image' or 'dockerfile', not both; name the image in the Dockerfile's FROM")
+        return dockerfile
 
     @field_validator("heartbeats")
     @classmethod

@@ -1,15 +1,19 @@
 """Builds a recipe as a chain of images, each named by a hash of what went into it."""
 
 import collections
+import hashlib
 import io
 import os
 import re
 import shlex
 import tarfile
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
+from typing import IO
 
 import anyio.from_thread
 import anyio.to_thread
@@ -21,7 +25,7 @@ from coral_mcp import text
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import cache, indexes, staging
 from coral_mcp.sandbox.docker.engine import failing_to
-from coral_mcp.sandbox.protocol import Program, Progress, Recipe
+from coral_mcp.sandbox.protocol import Program, Progress, Recipe, System
 
 PYTHON = "/opt/coral/venv/bin/python"
 GUESTS = Path("/opt/coral/guests")
@@ -35,6 +39,8 @@ class Layer:
     contents: str
     """For people: what it adds."""
     files: Mapping[str, bytes]
+    dockerfile: Path | None = None
+    """The task's own, built from its folder instead of `files`."""
 
 
 async def build(api: docker.APIClient, recipe: Recipe, user: tuple[int, int], progress: Progress) -> str:
@@ -47,11 +53,9 @@ async def build(api: docker.APIClient, recipe: Recipe, user: tuple[int, int], pr
 
 
 def layers(recipe: Recipe, user: tuple[int, int]) -> list[Layer]:
-    base = os.environ.get("CORAL_MCP_BASE_IMAGE") or "debian:trixie-slim"
-    if len(base.split()) != 1:
-        raise SandboxError(f"CORAL_MCP_BASE_IMAGE must name one image, not '{text.one_line(base)}'.")
-    root = _layer("base", base, f"Python and shell tools on {base}", [], _scripts("step.sh", "base.sh"))
-    chain = [root, *_program_layers(root, recipe.programs)]
+    chain = _system_layers(recipe.system)
+    root = chain[-1]
+    chain += _program_layers(root, recipe.programs)
     if recipe.requirements:
         wanted = indexes.requirement_arguments(recipe.requirements)
         scripts = _scripts("step.sh", "requirements.sh")
@@ -64,6 +68,34 @@ def layers(recipe: Recipe, user: tuple[int, int]) -> list[Layer]:
     return [*chain, _layer("guests", chain[-1].tag, "the sandbox's own programs", list(map(str, user)), files)]
 
 
+def _system_layers(system: System) -> list[Layer]:
+    chain = [_own_layer(system.dockerfile)] if system.dockerfile else []
+    own = chain[0].tag if chain else system.image
+    base = own or os.environ.get("CORAL_MCP_BASE_IMAGE") or "debian:trixie-slim"
+    if len(base.split()) != 1:
+        raise SandboxError(f"CORAL_MCP_BASE_IMAGE must name one image, not '{text.one_line(base)}'.")
+    scripts = _scripts("step.sh", "base.sh", *(["inherit.sh"] if own else []))
+    chain.append(_layer("base", base, f"Python and shell tools on {base}", [own] if own else [], scripts))
+    if system.setup or system.programs:
+        script = _script(system.setup, system.programs, "The task needs this program. Install it under 'setup':")
+        chain.append(_layer("setup", chain[-1].tag, "the task's set-up", script, _scripts("step.sh")))
+    return chain
+
+
+def _own_layer(dockerfile: Path) -> Layer:
+    def identity(path: Path) -> object:
+        if path.is_symlink():
+            return os.readlink(path)
+        if path.is_dir():
+            return None
+        with path.open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest(), path.stat().st_mode & 0o100
+
+    root = dockerfile.parent
+    files = [(str(path.relative_to(root)), identity(path)) for path in sorted(root.rglob("*"))]
+    return Layer(f"coral-mcp:task-{cache.digest(dockerfile.name, files)}", "the task's Dockerfile", {}, dockerfile)
+
+
 def _program_layers(root: Layer, programs: Sequence[Program]) -> list[Layer]:
     chain = [root]
     if any(program.needs_node for program in programs):
@@ -74,10 +106,20 @@ def _program_layers(root: Layer, programs: Sequence[Program]) -> list[Layer]:
 
 
 def _install(program: Program) -> list[str]:
-    update = ["apt-get update"] if any("apt" in line for line in program.install) else []
     check = f"command -v {shlex.quote(program.command)} || {{ echo 'That did not install the command.'; exit 1; }}"
+    return ["\n".join([*_steps(program.install), check])]
+
+
+def _script(lines: Sequence[str], commands: Sequence[str], complaint: str) -> list[str]:
+    names = map(shlex.quote, commands)
+    checks = [f"command -v {name} || {{ echo {shlex.quote(complaint)} {name}; exit 1; }}" for name in names]
+    return ["\n".join([*_steps(lines), *checks])]
+
+
+def _steps(lines: Sequence[str]) -> list[str]:
+    update = ["apt-get update"] if any("apt" in line for line in lines) else []
     # `sh -e` passes over a failure inside `a && b`, but not that of a subshell.
-    return ["\n".join([*(f"(\n{line}\n)" for line in (*update, *program.install)), check])]
+    return [f"(\n{line}\n)" for line in (*update, *lines)]
 
 
 def _scripts(*names: str) -> dict[str, bytes]:
@@ -102,16 +144,18 @@ def _ensure(api: docker.APIClient, layer: Layer, progress: Progress) -> None:
 
 
 def _build(api: docker.APIClient, layer: Layer) -> Iterator[str]:
-    events = api.build(
-        fileobj=_archive({**layer.files, "certificates.pem": _certificates()}),
-        custom_context=True,
-        tag=layer.tag,
-        buildargs={**indexes.proxies(), "FTP_PROXY": _settings()},
-        network_mode="host",  # A proxy or index on the host's loopback or VPN is out of a bridge's reach.
-        rm=True,
-        forcerm=True,
-        decode=True,
-    )
+    with _context(layer) as context:
+        events = api.build(
+            fileobj=context,
+            custom_context=True,
+            dockerfile=layer.dockerfile.name if layer.dockerfile else None,
+            tag=layer.tag,
+            buildargs=indexes.proxies() | ({} if layer.dockerfile else {"FTP_PROXY": _settings()}),
+            network_mode="host",  # A proxy or index on the host's loopback or VPN is out of a bridge's reach.
+            rm=True,
+            forcerm=True,
+            decode=True,
+        )
     recent: collections.deque[str] = collections.deque(maxlen=25)
     failure = None
     for event in events:
@@ -124,9 +168,28 @@ def _build(api: docker.APIClient, layer: Layer) -> Iterator[str]:
     if failure:
         said = text.printable("\n".join([*recent, text.one_line(failure, 400)]))
         raise SandboxError(
-            f"Could not build an image with {layer.contents}. Check those names, CORAL_MCP_BASE_IMAGE, and your "
-            f"index and proxy settings. The build ended with:\n{said}"
+            f"Could not build an image with {layer.contents}. Check that, the task's image or "
+            f"CORAL_MCP_BASE_IMAGE, and your index and proxy settings. The build ended with:\n{said}"
         )
+
+
+@contextmanager
+def _context(layer: Layer) -> Iterator[IO[bytes]]:
+    if layer.dockerfile is None:
+        yield _archive({**layer.files, "certificates.pem": _certificates()})
+        return
+    with tempfile.TemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            for path in sorted(layer.dockerfile.parent.iterdir()):
+                archive.add(path, path.name, filter=_readable)
+        file.seek(0)
+        yield file
+
+
+def _readable(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Sandboxes do not run as the files' owner."""
+    entry.mode = 0o755 if entry.mode & 0o100 else 0o644
+    return entry
 
 
 def _settings() -> str:
