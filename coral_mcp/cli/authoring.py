@@ -6,7 +6,7 @@ import click
 
 from coral_mcp import text
 from coral_mcp.cli import output
-from coral_mcp.cli.params import SANDBOXES, json_option
+from coral_mcp.cli.params import SANDBOXES, json_option, with_option
 
 
 @click.command()
@@ -15,14 +15,15 @@ from coral_mcp.cli.params import SANDBOXES, json_option
     "--solution", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Lay these files over the seed."
 )
 @click.option("--sandbox", type=SANDBOXES, default="auto", show_default=True)
+@with_option
 @json_option
-def validate(task: str, solution: Path | None, sandbox: str, as_json: bool) -> None:
+def validate(task: str, extras: tuple[str, ...], solution: Path | None, sandbox: str, as_json: bool) -> None:
     """Grade a task's seed. Exits 0 only with a score."""
     from coral_mcp.cli.signals import run_until_signalled
     from coral_mcp.run.validate import validate
     from coral_mcp.task.load import load_task
 
-    source, overlay = load_task(task), solution.resolve() if solution else None
+    source, overlay = load_task(task, extras), solution.resolve() if solution else None
     attempt = run_until_signalled(lambda: validate(source, overlay, sandbox, output.aside))
     if attempt is None:
         raise click.Abort

@@ -13,6 +13,9 @@ SANDBOXES = click.Choice(["auto", "docker", "bubblewrap", "process"], case_sensi
 FOLDER = click.Path(path_type=Path, file_okay=False)
 
 run_argument = click.argument("run", required=False, type=click.Path(path_type=Path))
+with_option = click.option(
+    "--with", "extras", multiple=True, metavar="PACKAGE", help="Install this too, for a task that does not declare it."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

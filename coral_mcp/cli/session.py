@@ -32,8 +32,8 @@ from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 
 
-def start(task: str, run_dir: Path | None, options: Options, as_json: bool) -> None:
-    source = load_task(task)
+def start(task: str, extras: tuple[str, ...], run_dir: Path | None, options: Options, as_json: bool) -> None:
+    source = load_task(task, extras)
     if options.agents is not None:
         parse_agents(options.agents)
     folder = create_run(source, run_dir)
@@ -66,10 +66,12 @@ def carry_on(folder: RunFolder, options: Options, as_json: bool) -> None:
         _summary(store, as_json)
 
 
-def bridge(task: str, run_dir: Path | None, flags: list[str], name: str | None, workspace: Path | None) -> None:
+def bridge(
+    task: str, extras: tuple[str, ...], run_dir: Path | None, flags: list[str], name: str | None, workspace: Path | None
+) -> None:
     if name:
         check_name(name)
-    server = SharedServer(load_task(task), run_dir, flags)
+    server = SharedServer(load_task(task, extras), run_dir, flags)
     with Store(server.folder) as store, suppress(KeyboardInterrupt):
         anyio.run(Bridge(server, store, name, workspace).serve)
 

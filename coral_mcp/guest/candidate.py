@@ -61,7 +61,7 @@ def _describe(error: BaseException, root: str) -> tuple[Header, bytes]:
     reply: Header = {
         "op": "error",
         "type": next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"),
-        "limit": _limit(error),
+        "limit": limit_behind(error),
     }
     if own:
         lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames[own[0] :]), *lines]
@@ -69,7 +69,7 @@ def _describe(error: BaseException, root: str) -> tuple[Header, bytes]:
     return reply, "".join(lines).replace(root + os.sep, "").encode(errors="replace")
 
 
-def _limit(error: BaseException) -> str | None:
+def limit_behind(error: BaseException) -> str | None:
     number = error.errno if isinstance(error, OSError) else None
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         return "memory"

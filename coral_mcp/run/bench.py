@@ -7,6 +7,8 @@ import anyio
 
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.harness import Harness
+from coral_mcp.grading.one_sandbox import OneSandboxHarness
+from coral_mcp.grading.protocol import AnyHarness
 from coral_mcp.sandbox.needs import recipe_for
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.sandbox.select import open_backend
@@ -27,9 +29,11 @@ async def backend_for(store: Store, name: str) -> AsyncIterator[Backend]:
             await backend.close()
 
 
-async def harness_for(store: Store, backend: Backend, task: Task, progress: Progress) -> Harness:
+async def harness_for(store: Store, backend: Backend, task: Task, progress: Progress) -> AnyHarness:
     environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     await in_thread(store.settings.set, environment=environment.summary)
+    if foreign := task.spec.grader.foreign:
+        return OneSandboxHarness(backend, environment, task, store.snapshots, foreign)
     recipe = recipe_for(task.spec, "grader")
     shared = recipe == recipe_for(task.spec, "candidate")
     grader_environment = environment if shared else await backend.prepare(recipe, progress)

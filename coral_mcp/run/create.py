@@ -1,6 +1,7 @@
 """Makes a run folder from a task."""
 
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 from coral_mcp import text
@@ -18,7 +19,7 @@ from coral_mcp.task.spec import TaskSpec
 
 def create_run(source: TaskSource, run_dir: Path | None = None, overlay: Path | None = None) -> RunFolder:
     """The seed is left pending. The files of `overlay` are laid over it."""
-    if run_dir and any(run_dir.resolve().is_relative_to(folder) for folder in source.grader_folders):
+    if run_dir and any(run_dir.resolve().is_relative_to(folder) for folder in source.hidden):
         raise CoralError(f"{run_dir} is inside the grader's folder, which the run copies. Choose another --run-dir.")
     folder = RunFolder.new(source.spec.name, run_dir)
     try:
@@ -40,13 +41,21 @@ def add_task(store: Store, source: TaskSource, overlay: Path | None = None) -> T
     tree = store.snapshots.add_tree(files)
     with store.transaction():
         number = store.attempts.next_number()
-        task = store.tasks.add(source, number)
+        task = store.tasks.add(_without_runs(source), number)
         title = f"The seed with {text.one_line(overlay.name, 100)} laid over it" if overlay else "The seed"
         commit = store.snapshots.commit(f"a{number}", tree, None, SEED, title)
         store.attempts.add(number, task=task.name, agent=SEED, title=title, parent=None, tree=tree, commit=commit)
+        for note in source.notes:
+            store.events.add("warning", note)
         if left_out := [each for scan in scans for each in scan.left_out]:
             store.events.add("warning", f"Left out of the seed: {text.one_line(', '.join(left_out), 1000)}")
     return task
+
+
+def _without_runs(source: TaskSource) -> TaskSource:
+    """An earlier run that lies beside an evaluator is no part of it, and holds tokens."""
+    parts = {name: part for name, part in source.grader_parts.items() if not RunFolder(part).database.is_file()}
+    return replace(source, grader_parts=parts)
 
 
 def _sharing(spec: TaskSpec) -> dict[str, bool]:

@@ -102,7 +102,8 @@ class SharedServer:
 
 
 def _task_digest(source: TaskSource) -> str:
-    graders = (file for folder in source.grader_folders for file in sorted(folder.rglob("*")))
+    parts = (*source.grader_folders, *source.grader_parts.values())
+    graders = (file for part in parts for file in (part, *sorted(part.rglob("*"))))
     stamps = [(str(file), file.stat().st_mtime_ns) for file in graders if file.is_file() and file.suffix != ".pyc"]
     return _digest(f"{source.spec.model_dump_json()}{stamps}")
 

@@ -20,6 +20,8 @@ from coral_mcp.sandbox.protocol import Environment, Progress
 
 # Written last, so a folder without it is a failed or interrupted install.
 _SUMMARY = "summary.txt"
+# CORAL's graders depend on this name, but the public package that has it is an unrelated project.
+_NEVER = 'coral; sys_platform == "never"\n'
 
 
 async def prepare(requirements: Sequence[str], progress: Progress) -> Environment:
@@ -48,8 +50,9 @@ async def _install(folder: Path, arguments: list[str]) -> None:
     if bundles := await anyio.to_thread.run_sync(indexes.certificates):
         settings["SSL_CERT_FILE"] = str(bundles[0])
     options = ["--python", str(folder / "bin/python"), "--compile-bytecode", "--link-mode=copy", "--color=never"]
+    await anyio.Path(folder / "overrides.txt").write_text(_NEVER)
     done = await anyio.run_process(
-        [find_uv_bin(), "pip", "install", *options, *arguments],
+        [find_uv_bin(), "pip", "install", "--overrides=overrides.txt", *options, *arguments],
         env={"UV_NATIVE_TLS": "1", **os.environ, **settings},
         cwd=folder,
         stdin=subprocess.DEVNULL,

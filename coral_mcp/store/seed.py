@@ -14,6 +14,8 @@ from coral_mcp.store.snapshots import LINK, Entry, Files, Snapshots
 
 def read_seed(snapshots: Snapshots, folder: Path, bounds: Bounds, hidden: Collection[Path]) -> Scan:
     """A folder or a repository's working tree as it is now, or the head of a bare repository. Never its history."""
+    if folder.is_file():
+        return _one_file(snapshots, folder, bounds)
     try:
         repository = _repository(folder)
         if repository and repository.is_bare:
@@ -31,6 +33,17 @@ def ignore_of(snapshots: Snapshots, seed: Files) -> Ignore:
         if path.rpartition("/")[2] == ".gitignore"
     }
     return Ignore(rules, seed)
+
+
+def _one_file(snapshots: Snapshots, file: Path, bounds: Bounds) -> Scan:
+    try:
+        status = file.stat()
+        bounds.check({file.name: status.st_size}, status.st_size)
+        data = file.read_bytes()
+    except (Refused, OSError) as error:
+        raise CoralError(f"Cannot take {file}: {error}") from None
+    mode = pygit2.enums.FileMode.BLOB_EXECUTABLE if status.st_mode & 0o100 else pygit2.enums.FileMode.BLOB
+    return Scan({file.name: Entry(int(mode), snapshots.add_blob(data), len(data))}, ())
 
 
 def _repository(folder: Path) -> pygit2.Repository | None:

@@ -68,6 +68,8 @@ class Tasks:
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
         for each in source.grader_folders:
             _copy(each, self._folder / folder / "grader")
+        for path, part in source.grader_parts.items():
+            _copy(part, self._folder / folder / "grader" / path)
         build_context.keep(source, self._folder / folder / "image")
         row = {
             "name": name,
@@ -113,7 +115,12 @@ class Tasks:
 def _copy(source: Path, target: Path) -> None:
     """Copy through links, and make it readable to a sandbox's user. The run folder itself is private."""
     try:
-        shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__pycache__", ".git"))
+        if source.is_dir():
+            ignored = shutil.ignore_patterns("__pycache__", ".git", ".venv", "coral-runs")
+            shutil.copytree(source, target, dirs_exist_ok=True, ignore=ignored)
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, target)
     except OSError as error:
         raise CoralError(f"Cannot copy the grader from {source}: {error}. Fix or remove that file.") from None
     for path in (target, *target.rglob("*")):

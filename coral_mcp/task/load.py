@@ -1,10 +1,13 @@
 """Finds a task by path or name, and checks that its parts exist."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
+from coral_mcp.task.formats import packages
+from coral_mcp.task.formats.recognise import read_foreign
 from coral_mcp.task.reusable import with_checked_options
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.yaml_file import YamlFile
@@ -19,13 +22,18 @@ class TaskSource:
     spec: TaskSpec
     file: Path
     seed: Path
+    """A folder, or the one file that is the whole seed."""
     grader_folders: tuple[Path, ...]
     """Laid over each other in this order, they make the grader's folder."""
+    grader_parts: Mapping[str, Path] = field(default_factory=dict)
+    """More files and folders for the grader's folder, by their path in it."""
+    notes: tuple[str, ...] = ()
+    """What the operator should know of how the task was read."""
 
     @property
     def hidden(self) -> tuple[Path, ...]:
         """What must never reach an agent, even where it lies inside the seed."""
-        return (self.file, *self.grader_folders)
+        return (self.file, *self.grader_folders, *(each for each in self.grader_parts.values() if each != self.seed))
 
 
 def bundled_names() -> list[str]:
@@ -36,9 +44,21 @@ def load_bundled(name: str) -> TaskSource:
     return load_task(str(locations.bundled("tasks") / name))
 
 
-def load_task(reference: str) -> TaskSource:
-    """Read a folder, a `task.yaml`, or the name of a bundled task."""
-    file = YamlFile(_find(reference))
+def load_task(reference: str, extras: Sequence[str] = ()) -> TaskSource:
+    """Read a folder, a `task.yaml`, or the name of a bundled task. `extras` are more requirements."""
+    path = _find(reference)
+    if found := read_foreign(path):
+        source = TaskSource(found.spec, found.file, found.seed, (), found.parts, found.notes)
+    elif path.is_dir():
+        advice = f"Name a task's folder, or one of: {', '.join(bundled_names())}."
+        raise CoralError(f"{path} has no task.yaml, nor the files of an OpenEvolve or ShinkaEvolve task. {advice}")
+    else:
+        source = _load_own(YamlFile(path))
+    requirements = packages.with_extras(source.spec.requirements, extras)
+    return replace(source, spec=source.spec.model_copy(update={"requirements": requirements}))
+
+
+def _load_own(file: YamlFile) -> TaskSource:
     spec = file.as_model(TaskSpec)
     seed = (file.path.parent / Path(spec.seed).expanduser()).resolve()
     if not seed.is_dir():
@@ -70,10 +90,10 @@ def _find(reference: str) -> Path:
         if (path / name).is_file():
             return (path / name).resolve()
     names = bundled_names()
-    if (name := reference.lower().replace("-", "_")) in names:
+    if (name := reference.lower().replace("-", "_")) in names and not (path.is_dir() and read_foreign(path.resolve())):
         return locations.bundled("tasks") / name / "task.yaml"
     if path.is_dir():
-        raise CoralError(f"{path.resolve()} has no task.yaml. Name a task's folder, or one of: {', '.join(names)}.")
+        return path.resolve()
     raise CoralError(f"'{reference}' is no folder, file or bundled task. {text.did_you_mean(reference, names)}")
 
 

@@ -12,6 +12,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts
@@ -139,6 +140,30 @@ def _switched(value: object) -> object:
     return value
 
 
+class DatasetSpec(Settings):
+    """A hidden file that is downloaded once."""
+
+    url: Annotated[str, Field(pattern=r"^https?://\S+$")]
+    sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
+
+
+class ForeignSpec(Settings):
+    """A grader that was written for another system."""
+
+    system: Literal["CORAL", "OpenEvolve", "ShinkaEvolve"]
+    entry: str
+    """The evaluator's file, or CORAL's entry point."""
+    program: str = ""
+    """The one file that is graded, where the system has one."""
+
+    @property
+    def gap(self) -> str:
+        return (
+            f"This {self.system} grader shares a sandbox with the candidate, "
+            "so submitted code can read its hidden files or fake its score."
+        )
+
+
 class GraderSpec(Settings):
     path: Text = "grader"
     """The folder with `grade.py` and any hidden files."""
@@ -146,6 +171,8 @@ class GraderSpec(Settings):
     """A bundled grader to use instead of a `grade.py` of your own."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Passed to the grader as `submission.options`."""
+    datasets: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")], DatasetSpec] = Field(default_factory=dict)
+    """Files to download into the grader's folder, by file name."""
     protected: Texts = ()
     """Paths, as in a `.gitignore`, that are graded as the seed has them, whatever an attempt did to them."""
     requirements: Texts = ()
@@ -164,6 +191,8 @@ class GraderSpec(Settings):
     """For a noisy grader: gradings to average. A would-be record is confirmed by as many again."""
     trial: Annotated[TrialSpec | None, BeforeValidator(_switched)] = None
     final: Annotated[FinalSpec | None, BeforeValidator(_switched)] = None
+    foreign: SkipJsonSchema[ForeignSpec | None] = None
+    """Set by the readers of other systems' tasks."""
 
     def options_for(self, phase: Phase) -> dict[str, Any]:
         section = {"search": None, "trial": self.trial, "final": self.final}[phase]

@@ -1,0 +1,130 @@
+"""One grading by another system's grader, which shares its sandbox with the candidate.
+
+Once the submitted files are in, the candidate can write every reply. So a `grader_error` is possible only before that.
+"""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import anyio
+
+from coral_mcp import text
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.grading import missing
+from coral_mcp.grading import outcome as outcomes
+from coral_mcp.grading.candidate import Candidate, Failed
+from coral_mcp.grading.guests import KEPT_OUTPUT, Guest, start_guest
+from coral_mcp.grading.outcome import Ended, Outcome
+from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
+from coral_mcp.sandbox.needs import sandbox_spec
+from coral_mcp.sandbox.protocol import Backend, Environment
+from coral_mcp.store.snapshots import Snapshots
+from coral_mcp.store.tasks import Task
+from coral_mcp.task.spec import ForeignSpec, Phase
+
+
+@dataclass(frozen=True)
+class OneSandboxHarness:
+    backend: Backend
+    environment: Environment
+    task: Task
+    snapshots: Snapshots
+    foreign: ForeignSpec
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        return (self.foreign.gap, *(gap.text for gap in self.backend.gaps))
+
+    @asynccontextmanager
+    async def prepare(self) -> AsyncIterator["_Sandbox"]:
+        folder, plain = self.task.grader, sandbox_spec(self.task.spec, "candidate", self.environment)
+        env = {**plain.env, "CORAL_GRADER": str(folder), "MPLBACKEND": "Agg"}
+        spec = replace(plain, guest="one_sandbox", read_only=(*plain.read_only, folder), env=env)
+        async with start_guest(self.backend, spec, self.task.spec.limits.result) as guest:
+            await guest.ready()
+            yield _Sandbox(self, guest, await self._load_grader(guest))
+
+    async def _load_grader(self, guest: Guest) -> str | None:
+        """What went wrong, if anything did."""
+        spec = self.task.spec
+        settings = self.foreign.model_dump() | spec.model_dump(include={"name", "description", "direction"})
+        timeout = spec.grader.timeout
+        settings |= {"timeout": int(timeout) if timeout % 1 == 0 else timeout, "options": spec.grader.options}
+        try:
+            with anyio.fail_after(spec.grader.own_timeout):
+                await guest.send({"op": "load"}, json.dumps(settings).encode())
+                reply, detail = await guest.receive()
+        except TimeoutError:
+            return f"The grader took more than {text.duration(spec.grader.own_timeout)} to load."
+        except (Closed, Garbled, TooLarge):
+            return f"The grader's process died as it loaded.\n{await guest.output(to_the_end=True)}"
+        return None if reply.get("op") == "done" else detail.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class _Sandbox:
+    harness: OneSandboxHarness
+    guest: Guest
+    fault: str | None
+
+    async def grade(self, tree: str, phase: Phase) -> Outcome:
+        if self.fault is not None:
+            return outcomes.grader_error(_lines(self.fault, missing.advice(self.fault)))
+        spec = self.harness.task.spec
+        candidate = Candidate(self.guest, spec, await in_thread(self.harness.snapshots.files, tree))
+        outcome = flooded = candidate.too_much_output().outcome
+        async with task_group() as tasks:
+            tasks.start_soon(self._guard_output, tasks.cancel_scope)
+            outcome = await self._ask(candidate, phase)
+            tasks.cancel_scope.cancel()
+        # The grader prints here too, so none of it is for agents.
+        printed = await self.guest.output()
+        outcome = flooded if self.guest.printed > spec.limits.output else outcome
+        log = _lines(outcome.log, *candidate.log, printed and f"The output of the grader and the candidate:\n{printed}")
+        return _with_advice(replace(outcome, log=log, seconds=candidate.clock.spent))
+
+    async def _guard_output(self, grading: anyio.CancelScope) -> None:
+        await self.guest.printed_over(self.harness.task.spec.limits.output)
+        grading.cancel()
+
+    async def _ask(self, candidate: Candidate, phase: Phase) -> Outcome:
+        request = {"phase": phase, "options": self.harness.task.spec.grader.options_for(phase)}
+        try:
+            await candidate.load(self.harness.snapshots)
+            verdict = await candidate.call("The grading", json.dumps(request).encode(), False)
+        except Ended as ended:
+            return ended.outcome
+        except Failed as failure:
+            return Outcome(failure="crashed", feedback=str(failure))
+        return await in_thread(_outcome, verdict)
+
+
+def _outcome(payload: bytes) -> Outcome:
+    try:
+        verdict: dict[str, Any] = dict(json.loads(payload))
+        timed_out = verdict.get("kind") == "timeout"
+        outcome = outcomes.from_verdict(
+            json.dumps(verdict | {"kind": "invalid"}).encode() if timed_out else payload, had_data=True
+        )
+    except (ValueError, TypeError, RecursionError):
+        return outcomes.grader_failed("The grader's verdict is garbled.", had_data=True)
+    if outcome.failure == "grader_error":
+        return outcomes.grader_failed(outcome.log, had_data=True)
+    output = text.cut(text.storable(str(verdict.get("output", ""))), 2 * KEPT_OUTPUT)
+    return replace(outcome, failure="timeout" if timed_out else outcome.failure, output=output)
+
+
+def _with_advice(outcome: Outcome) -> Outcome:
+    """Some graders print a failed import and return 0, which is a failure too."""
+    advice = "" if outcome.score else missing.advice(_lines(outcome.log, outcome.output, outcome.feedback))
+    if not advice or outcome.failure == "timeout":
+        return outcome
+    said = "" if outcome.feedback == outcomes.UNUSABLE else outcome.feedback
+    return replace(outcome, score=None, failure="crashed", feedback=_lines(said, advice))
+
+
+def _lines(*parts: str) -> str:
+    return "\n".join(part.rstrip() for part in parts if part)

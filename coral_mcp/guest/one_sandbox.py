@@ -1,0 +1,88 @@
+"""Runs another system's grader, which runs the submitted code itself.
+
+The grader is loaded before any submitted file arrives. The host trusts that first reply, and none after it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from coral_mcp.guest.candidate import limit_behind
+from coral_mcp.guest.foreign.site import Grade, Refused, Site, Verdict, add_for_children
+from coral_mcp.guest.link import Link
+from coral_mcp.guest.unpack import unpack
+
+_ADAPTERS = {"CORAL": "coral", "OpenEvolve": "openevolve", "ShinkaEvolve": "shinka"}
+
+
+def main() -> None:
+    link = Link()
+    sys.dont_write_bytecode = True
+    link.send({"op": "ready"})
+    site = Site(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(link.receive()[1]))
+    site.code.mkdir()
+    _offer_stand_ins(site.scratch / "stand_ins")
+    try:
+        grade = importlib.import_module(f"coral_mcp.guest.foreign.{_ADAPTERS[site.settings['system']]}").load(site)
+    except BaseException:  # noqa: BLE001 - whatever a grader raises goes to the operator.
+        link.send({"op": "error"}, traceback.format_exc().encode(errors="replace"))
+        link.receive()
+        return
+    link.send({"op": "done"})
+    while True:
+        request, payload = link.receive()
+        if request["op"] != "files":
+            link.send({"op": "value"}, _verdict(grade, json.loads(payload), site).encode())
+            continue
+        try:
+            unpack(str(site.code), request, payload)
+        except (OSError, MemoryError) as error:
+            link.send({"op": "error", "limit": limit_behind(error)}, str(error).encode(errors="replace"))
+        else:
+            link.send({"op": "done"})
+
+
+def _offer_stand_ins(folder: Path) -> None:
+    """A real `openevolve` or `shinka` wins where the task has one installed."""
+    folder.mkdir()
+    for name in _ADAPTERS.values():
+        if name == "coral" or importlib.util.find_spec(name) is None:
+            (folder / name).symlink_to(Path(__file__).with_name("stand_ins") / name)
+    sys.path.insert(0, str(folder))
+    add_for_children(folder)
+
+
+def _verdict(grade: Grade, request: dict[str, Any], site: Site) -> str:
+    importlib.invalidate_caches()
+    try:
+        return json.dumps(grade(request["phase"], request["options"]), default=_plain, skipkeys=True)
+    except Refused as refusal:
+        return json.dumps({"kind": "invalid", "feedback": str(refusal)})
+    except BaseException as error:  # noqa: BLE001 - whatever either side raises is the attempt's result.
+        return json.dumps({**_blame(error, f"{site.code}{os.sep}"), "log": traceback.format_exc()})
+
+
+def _blame(error: BaseException, root: str) -> Verdict:
+    """The agent gets its own frames only. The message could be the grader's, unless its code raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if frame.filename.startswith(root)]
+    unparsed = isinstance(error, SyntaxError) and str(error.filename).startswith(root)
+    if type(error).__name__ in ("TimeoutError", "TimeoutExpired"):
+        return {"kind": "timeout", "feedback": "Your code ran past a time limit that the grader sets."}
+    if not own and not unparsed:
+        return {"kind": "raised"}
+    raised_it = unparsed or own[-1] is frames[-1]
+    ending = traceback.format_exception_only(type(error), error) if raised_it else [type(error).__name__]
+    lines = ["Your code failed:\n", *traceback.format_list(own[-10:]), *ending]
+    return {"kind": "crashed", "feedback": "".join(lines).replace(root, "").rstrip()}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

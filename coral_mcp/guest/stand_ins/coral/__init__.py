@@ -1,0 +1,1 @@
+"""Stands in for the parts of CORAL that its graders import."""

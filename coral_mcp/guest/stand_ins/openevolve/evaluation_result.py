@@ -1,0 +1,25 @@
+"""What an evaluator may return instead of a dictionary."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class EvaluationResult:
+    metrics: dict[str, Any]
+    artifacts: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_dict(cls, metrics: dict[str, Any]) -> EvaluationResult:
+        return cls(metrics)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.metrics
+
+    def has_artifacts(self) -> bool:
+        return len(self.artifacts) > 0
+
+    def get_artifact_keys(self) -> list[str]:
+        return [*self.artifacts]

@@ -1,0 +1,1 @@
+"""A reader for each other system's task format."""

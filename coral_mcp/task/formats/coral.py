@@ -1,0 +1,120 @@
+"""CORAL: a `task.yaml` in sections, with `eval/grader.py` or a packaged grader."""
+
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+from coral_mcp.task.formats import lenient_yaml, packages
+from coral_mcp.task.formats.reading import NO_TIME_LIMIT, Reading, as_spec, listed, no_effect, section, source_of
+
+_SHARED = ("attempts", "notes", "skills")
+_USED = (
+    *("task.name", "task.description", "task.tips", "workspace.setup", "workspace.repo_path"),
+    *("grader.timeout", "grader.direction", "grader.args", "grader.entrypoint", "grader.setup", "grader.private"),
+    *("grader.max_pending_per_agent", "grader.parallel.max_workers", *(f"sharing.{name}" for name in _SHARED)),
+)
+_INSTALL = re.compile(r"\s*(?:uv pip|pip3?|python3? -m pip) install ([^&|$`]+)")
+_NO_PENDING_LIMIT = 1000
+
+
+@dataclass
+class _Setup:
+    """What a list of set-up commands would have installed."""
+
+    requirements: list[str] = field(default_factory=list)
+    projects: list[Path] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def recognises(file: Path) -> bool:
+    return lenient_yaml.has_top_level_key(file, "task")
+
+
+def read(file: Path) -> Reading:
+    values = lenient_yaml.read(file)
+    task, grader, workspace, sharing = (
+        section(file, values, key) for key in ("task", "grader", "workspace", "sharing")
+    )
+    seed = _seed(file, workspace)
+    for_grader, for_agents = _setup(grader.get("setup"), file.parent), _setup(workspace.get("setup"), seed)
+    parts = _parts(file, grader, for_grader.projects)
+    if any(seed.is_relative_to(part) for part in parts.values()):
+        raise CoralError(f"{file}: the seed lies inside the grader's files. Give the grader a folder of its own.")
+    projects = (seed, *for_grader.projects, *for_agents.projects)
+    declared = [each for project in projects for each in packages.of_project(project)]
+    requirements, notes = packages.installable([*declared, *for_grader.requirements, *for_agents.requirements])
+    if skipped := text.one_line("; ".join(for_grader.skipped + for_agents.skipped), 1000):
+        notes += (f"These set-up commands are not run: {skipped}. Add any packages with --with.",)
+    tips = f"\n\nTips:\n{task['tips']}" if task.get("tips") else ""
+    spec = {
+        "name": task.get("name") or file.parent.name,
+        "description": f"{task.get('description') or ''}".rstrip() + tips,
+        "direction": grader.get("direction") or "maximize",
+        "requirements": requirements,
+        "grader": _grader(file, grader, parts),
+        "limits": {"pending": grader.get("max_pending_per_agent", 1) or _NO_PENDING_LIMIT},
+        "sharing": {name: sharing[name] for name in _SHARED if sharing.get(name) is not None},
+    }
+    used = [key for key in _USED if key != "workspace.repo_path" or not (file.parent / "seed").is_dir()]
+    return Reading(as_spec(file, spec), file, seed, parts, no_effect(file, values, used) + notes)
+
+
+def _seed(file: Path, workspace: dict[str, Any]) -> Path:
+    """`repo_path` is relative to wherever CORAL was started, which is usually a folder above the task."""
+    path = Path(str(workspace.get("repo_path") or ".")).expanduser()
+    above = [folder / path for folder in file.parents[1:]] if len(path.parts) > 1 else []
+    for folder in (file.parent / "seed", file.parent / path, *above):
+        if folder.is_dir():
+            return folder.resolve()
+    raise CoralError(f"{file}: there is no seed/ beside it, and no folder '{path}' (workspace.repo_path). Create one.")
+
+
+def _setup(commands: object, folder: Path) -> _Setup:
+    found = _Setup()
+    for command in listed(commands):
+        match = _INSTALL.fullmatch(command)
+        try:
+            words = shlex.split(match[1]) if match else []
+        except ValueError:
+            words = []
+        if not words and command.split()[:2] != ["uv", "sync"]:
+            found.skipped.append(command)
+        for before, word in zip(["", *words], words, strict=False):
+            if before in ("-r", "--requirement"):
+                found.requirements += packages.of_list(folder / word)
+            elif (before in ("-e", "--editable") or not packages.name_of(word)) and (folder / word).is_dir():
+                found.projects.append((folder / word).resolve())
+            elif word not in ("-e", "--editable", "-r", "--requirement"):
+                found.requirements.append(word)
+    return found
+
+
+def _parts(file: Path, grader: dict[str, Any], projects: list[Path]) -> dict[str, Path]:
+    """Laid out as CORAL's private folder is."""
+    parts = {f"packages/{index}": project for index, project in enumerate(projects)}
+    for name in listed(grader.get("private")):
+        path = (file.parent / Path(name).expanduser()).resolve()
+        if not path.exists():
+            raise CoralError(f"{file}: {path} (grader.private) does not exist. Create it, or remove the entry.")
+        parts[f"private/{path.name}"] = path
+    if (file.parent / "eval").is_dir():
+        parts["private/eval"] = (file.parent / "eval").resolve()
+    if not grader.get("entrypoint") and not (file.parent / "eval/grader.py").is_file():
+        raise CoralError(f"{file}: there is no grader. Write eval/grader.py, or set grader.entrypoint.")
+    return parts
+
+
+def _grader(file: Path, grader: dict[str, Any], parts: dict[str, Path]) -> dict[str, Any]:
+    sources = (source_of(each) for part in parts.values() for each in part.rglob("*.py") if each.is_file())
+    return {
+        "foreign": {"system": "CORAL", "entry": grader.get("entrypoint") or ""},
+        "options": section(file, grader, "args"),
+        "timeout": grader.get("timeout", 300) or NO_TIME_LIMIT,
+        "workers": section(file, grader, "parallel").get("max_workers", 1),
+        # A grader that ignores `tune` would make a trial a full grading that costs no budget.
+        "trial": any(re.search(r"self\.(tune|budget_class)\b", source) for source in sources),
+    }

@@ -1,0 +1,62 @@
+"""YAML as other systems' tools read it: the last of two equal keys wins, and yes, no, on and off are switches."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import ScalarNode
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+
+_MAX_BYTES = 16 * 1024 * 1024
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+
+class _Constructor(SafeConstructor):
+    def check_mapping_key(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def text_or_switch(self, node: ScalarNode) -> str | bool:
+        value = text.storable(node.value)
+        return value if node.style else _SWITCHES.get(value.lower(), value)
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.text_or_switch)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.text_or_switch)
+
+
+def has_top_level_key(file: Path, key: str) -> bool:
+    """Without parsing, so that a broken file still goes to the reader that can explain it."""
+    plain = _bytes(file).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    return re.search(rf"^[\"']?{key}[\"']? *:".encode(), plain, re.MULTILINE) is not None
+
+
+def read(file: Path) -> dict[str, Any]:
+    parser = YAML(typ="safe", pure=True)
+    parser.Constructor = _Constructor
+    parser.allow_duplicate_keys = True
+    try:
+        values = parser.load(_bytes(file))
+    except MarkedYAMLError as error:
+        line = (error.problem_mark or error.context_mark).line + 1
+        raise CoralError(f"{file}:{line}: {error.problem}. Check the indentation and the quotes.") from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise CoralError(f"{file}: {text.one_line(str(error))}. Save it as plain YAML in UTF-8.") from None
+    if not isinstance(values, dict | None):
+        raise CoralError(f"{file}: expected lines of the form 'key: value'.")
+    return values or {}
+
+
+def _bytes(file: Path) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise CoralError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    if len(content) > _MAX_BYTES:
+        raise CoralError(f"{file} is larger than the limit of {text.size(_MAX_BYTES)}. Move data to its own file.")
+    return content
