@@ -20,6 +20,11 @@ def cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "coral-mcp"
 
 
+def datasets() -> Path:
+    """Downloaded files, which hold tasks' answers."""
+    return cache() / "datasets"
+
+
 def settings() -> Path:
     """The folder for the user's own files, such as brands."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "coral-mcp"

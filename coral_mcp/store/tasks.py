@@ -15,6 +15,7 @@ from coral_mcp.task import build_context
 from coral_mcp.task.direction import Direction
 
 if TYPE_CHECKING:
+    from coral_mcp.task.datasets import Datasets
     from coral_mcp.task.load import TaskSource
     from coral_mcp.task.spec import TaskSpec
 
@@ -35,6 +36,8 @@ class Task:
         from coral_mcp.task.spec import TaskSpec  # Commands that only read start faster without pydantic.
 
         spec = TaskSpec.model_validate_json(self.spec_json)
+        # The author's data folders are absolute. Those made from datasets are relative, so that a run can be moved.
+        spec = spec.model_copy(update={"data": {name: str(self.folder / path) for name, path in spec.data.items()}})
         if spec.dockerfile is None:
             return spec
         return spec.model_copy(update={"dockerfile": str(self.folder / "image" / Path(spec.dockerfile).name)})
@@ -63,7 +66,7 @@ class Tasks:
         self._folder = folder
         self._known: dict[str, Task] = {}
 
-    def add(self, source: "TaskSource", seed: int) -> Task:
+    def add(self, source: "TaskSource", seed: int, datasets: "Datasets | None" = None) -> Task:
         name = source.spec.name
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
         for each in source.grader_folders:
@@ -71,12 +74,14 @@ class Tasks:
         for path, part in source.grader_parts.items():
             _copy(part, self._folder / folder / "grader" / path)
         build_context.keep(source, self._folder / folder / "image")
+        data = _install(datasets, self._folder / folder) if datasets and datasets.files else {}
+        hidden = (*source.hidden, *(datasets.files.values() if datasets else ()))
         row = {
             "name": name,
             "folder": folder,
-            "spec": source.spec.model_dump_json(),
+            "spec": source.spec.model_copy(update={"data": source.spec.data | data}).model_dump_json(),
             "source": str(source.file),
-            "hidden": json.dumps([str(path) for path in source.hidden]),
+            "hidden": json.dumps([str(path) for path in hidden]),
             "seed": seed,
         }
         self._db.insert("tasks", row)
@@ -112,6 +117,14 @@ class Tasks:
         return self.get(self._db.value("SELECT name FROM tasks ORDER BY seed LIMIT 1"))
 
 
+def _install(datasets: "Datasets", folder: Path) -> dict[str, str]:
+    """Returns the data folders that this made."""
+    datasets.install(folder / "grader", folder / "data")
+    for each in (folder / "grader", *folder.glob("data")):
+        _open_up(each)
+    return {each.name: f"data/{each.name}" for each in folder.glob("data/*")}
+
+
 def _copy(source: Path, target: Path) -> None:
     """Copy through links, and make it readable to a sandbox's user. The run folder itself is private."""
     try:
@@ -123,5 +136,9 @@ def _copy(source: Path, target: Path) -> None:
             shutil.copy(source, target)
     except OSError as error:
         raise CoralError(f"Cannot copy the grader from {source}: {error}. Fix or remove that file.") from None
+    _open_up(target)
+
+
+def _open_up(target: Path) -> None:
     for path in (target, *target.rglob("*")):
         path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
