@@ -13,6 +13,7 @@ from coral_mcp.store.paths import check_no_clash
 from coral_mcp.store.seed import read_seed
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
+from coral_mcp.task.datasets import obtain
 from coral_mcp.task.load import TaskSource
 from coral_mcp.task.spec import TaskSpec
 
@@ -34,18 +35,19 @@ def create_run(source: TaskSource, run_dir: Path | None = None, overlay: Path | 
 
 
 def add_task(store: Store, source: TaskSource, overlay: Path | None = None) -> Task:
-    hidden, bounds = (*source.hidden, store.folder.path), bounds_of(source.spec)
+    datasets = obtain(source.spec.grader)
+    hidden, bounds = (*source.hidden, *datasets.files.values(), store.folder.path), bounds_of(source.spec)
     scans = [read_seed(store.snapshots, each, bounds, hidden) for each in (source.seed, overlay) if each]
     files = {path: entry for scan in scans for path, entry in scan.files.items()}
     check_no_clash(scans[-1].files, files)
     tree = store.snapshots.add_tree(files)
     with store.transaction():
         number = store.attempts.next_number()
-        task = store.tasks.add(_without_runs(source), number)
+        task = store.tasks.add(_without_runs(source), number, datasets)
         title = f"The seed with {text.one_line(overlay.name, 100)} laid over it" if overlay else "The seed"
         commit = store.snapshots.commit(f"a{number}", tree, None, SEED, title)
         store.attempts.add(number, task=task.name, agent=SEED, title=title, parent=None, tree=tree, commit=commit)
-        for note in source.notes:
+        for note in (*source.notes, *datasets.warnings):
             store.events.add("warning", note)
         if left_out := [each for scan in scans for each in scan.left_out]:
             store.events.add("warning", f"Left out of the seed: {text.one_line(', '.join(left_out), 1000)}")

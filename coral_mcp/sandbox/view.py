@@ -37,7 +37,8 @@ def system() -> list[Path]:
 
 def secrets(hidden: Iterable[Path]) -> list[Path]:
     """`hidden`, and all else that stays out of sight even where it lies in a visible folder."""
-    paths = [*hidden, locations.PACKAGE, locations.SHIPPED, locations.datasets(), *_LOCAL_SETTINGS, *_installed_copies()]
+    paths = [*hidden, locations.PACKAGE, locations.SHIPPED, *_LOCAL_SETTINGS, *_installed_copies()]
+    paths.append(locations.datasets())
     if (home := Path.home()) != Path("/"):
         paths.append(home)
     return list(dict.fromkeys(path.resolve() for path in paths))
