@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from coral_mcp import text
+from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
 from coral_mcp.task.formats import lenient_yaml, packages
 from coral_mcp.task.formats.reading import NO_TIME_LIMIT, Reading, as_spec, listed, no_effect, section, source_of
@@ -39,7 +39,8 @@ def read(file: Path) -> Reading:
     task, grader, workspace, sharing = (
         section(file, values, key) for key in ("task", "grader", "workspace", "sharing")
     )
-    seed = _seed(file, workspace)
+    found = _seed(file, workspace)
+    seed = found or _empty_folder()
     for_grader, for_agents = _setup(grader.get("setup"), file.parent), _setup(workspace.get("setup"), seed)
     parts = _parts(file, grader, for_grader.projects)
     if any(seed.is_relative_to(part) for part in parts.values()):
@@ -49,6 +50,8 @@ def read(file: Path) -> Reading:
     requirements, notes = packages.installable([*declared, *for_grader.requirements, *for_agents.requirements])
     if skipped := text.one_line("; ".join(for_grader.skipped + for_agents.skipped), 1000):
         notes += (f"These set-up commands are not run: {skipped}. Add any packages with --with.",)
+    if found is None:
+        notes += ("There is no seed/, and workspace.repo_path names no folder, so agents start with no files.",)
     tips = f"\n\nTips:\n{task['tips']}" if task.get("tips") else ""
     spec = {
         "name": task.get("name") or file.parent.name,
@@ -63,14 +66,20 @@ def read(file: Path) -> Reading:
     return Reading(as_spec(file, spec), file, seed, parts, no_effect(file, values, used) + notes)
 
 
-def _seed(file: Path, workspace: dict[str, Any]) -> Path:
+def _seed(file: Path, workspace: dict[str, Any]) -> Path | None:
     """`repo_path` is relative to wherever CORAL was started, which is usually a folder above the task."""
     path = Path(str(workspace.get("repo_path") or ".")).expanduser()
     above = [folder / path for folder in file.parents[1:]] if len(path.parts) > 1 else []
     for folder in (file.parent / "seed", file.parent / path, *above):
         if folder.is_dir():
             return folder.resolve()
-    raise CoralError(f"{file}: there is no seed/ beside it, and no folder '{path}' (workspace.repo_path). Create one.")
+    return None
+
+
+def _empty_folder() -> Path:
+    folder = locations.cache() / "empty-seed"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def _setup(commands: object, folder: Path) -> _Setup:

@@ -40,7 +40,7 @@ class Reading:
 
 def as_spec(file: Path, values: dict[str, Any]) -> TaskSpec:
     try:
-        return TaskSpec.model_validate(values)
+        return TaskSpec.model_validate(values | {"name": text.one_line(str(values["name"]), 95)})
     except ValidationError as error:
         problems = (
             f"{file}: {each['loc'][-1]}: {each['msg'].removeprefix('Value error, ')}." for each in error.errors()

@@ -29,6 +29,7 @@ def run_shinka_eval(
     if options.get("early_stop_method"):  # It changes the score, so it cannot be passed over.
         raise ModuleNotFoundError("No module named 'shinka.utils'")
     results, seconds, faults = [], [], []
+    metrics: dict[str, Any]
     try:
         function = getattr(_load(program_path), experiment_fn_name)
         for index in range(num_runs):
