@@ -73,6 +73,9 @@ class Submission(Protocol):
     def public(self) -> AbstractContextManager[None]:
         """Within this, calls and commands pass nothing secret, so agents may read errors until others do."""
 
+    def judge(self, prompt: str, *, system: str = "") -> str:
+        """The reply of the model in `grader.judge`. Raises `GraderError` if there is none, after retries."""
+
     def read(self, path: str) -> str:
         """The text of a file as it was submitted. A missing file raises `Invalid`."""
 

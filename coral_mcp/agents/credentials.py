@@ -75,6 +75,11 @@ def find_credential(brand: str, spec: CredentialSpec, auth: str | None = None) -
     )
 
 
+def find_key(name: str, spec: CredentialSpec) -> Credential | None:
+    """A key alone, never a login."""
+    return _key(_own_variables(name, spec) or spec)
+
+
 def at_hand(name: str, brand: Brand) -> list[str]:
     """What the host holds for a brand, in words. Blocks, uses no network, and raises `CoralError` for a bad setting."""
     if (spec := brand.credential) is None:

@@ -1,7 +1,8 @@
 """One grading: a grader and a candidate in a sandbox each, with the host carrying data between them."""
 
+import json
 import posixpath
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from anyio import CancelScope
 
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.errors import SandboxError
+from coral_mcp.errors import CoralError, SandboxError
 from coral_mcp.grading import outcome as outcomes
 from coral_mcp.grading.candidate import Candidate, Failed
 from coral_mcp.grading.guests import Allowance, Guest, start_guest
@@ -22,6 +23,9 @@ from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.store.snapshots import LINK, Files, Snapshots
 from coral_mcp.store.tasks import Task
 from coral_mcp.task.spec import Phase
+
+AskJudge = Callable[[str, str], Awaitable[str]]
+"""From a system prompt and a prompt to the reply. Raises `CoralError`."""
 
 _MIN_GRADER_PAYLOAD = 64 * 1024 * 1024
 _GRADER_GAPS: dict[str | None, str] = {
@@ -48,6 +52,7 @@ class Harness:
     snapshots: Snapshots
     grader_environment: Environment
     seed_tree: str
+    ask_judge: AskJudge | None = None
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -98,6 +103,7 @@ class _Grading:
         self._spec = pair.harness.task.spec
         self._candidate = Candidate(pair.candidate, self._spec, files)
         self._had_data = False
+        self._judged = 0
 
     async def run(self) -> Outcome:
         outcome = self._candidate.too_much_output().outcome  # This stands if the guard cuts the grading short.
@@ -136,8 +142,25 @@ class _Grading:
                 raise GraderDied(self._grader_failed(f"The grader's process died.\n{said}")) from None
             if request.get("op") == "verdict":
                 return outcomes.from_verdict(payload, had_data=self._had_data)
-            message = await self._answer(request, payload)
-            self._had_data = True
+            if request.get("op") == "judge":
+                message = await self._judge(payload)
+            else:
+                message = await self._answer(request, payload)
+                self._had_data = True
+
+    async def _judge(self, payload: bytes) -> tuple[Header, bytes]:
+        ask, spec = self._pair.harness.ask_judge, self._spec.grader.judge
+        self._judged += 1
+        try:
+            if ask is None or spec is None:
+                raise CoralError("The task has no judge. Add grader.judge to its task.yaml.")
+            if self._judged > spec.max_requests:
+                raise CoralError(
+                    f"The judge was asked more than {spec.max_requests} times (grader.judge.max_requests)."
+                )
+            return {"op": "value"}, (await ask(*json.loads(payload))).encode(errors="replace")
+        except CoralError as error:
+            return {"op": "unanswered", "text": str(error)}, b""
 
     async def _answer(self, request: Header, payload: bytes) -> tuple[Header, bytes]:
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -56,6 +57,9 @@ class RemoteSubmission:
         split = reply["stdout"]
         return Completed(reply["exit_code"], payload[:split], payload[split:], reply["seconds"], reply["timed_out"])
 
+    def judge(self, prompt: str, *, system: str = "") -> str:
+        return self.ask({"op": "judge"}, json.dumps([str(system), str(prompt)]).encode())[1].decode()
+
     def read(self, path: str) -> str:
         return self.read_bytes(path).decode(errors="replace")
 
@@ -70,4 +74,6 @@ class RemoteSubmission:
             raise CandidateError(reply["text"])
         if reply["op"] == "invalid":
             raise Invalid(reply["text"])
+        if reply["op"] == "unanswered":
+            raise GraderError(reply["text"])
         return reply, payload

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
+from coral_mcp.agents.judge import judge_for
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.harness import Harness
 from coral_mcp.grading.one_sandbox import OneSandboxHarness
@@ -30,6 +31,9 @@ async def backend_for(store: Store, name: str) -> AsyncIterator[Backend]:
 
 
 async def harness_for(store: Store, backend: Backend, task: Task, progress: Progress) -> AnyHarness:
+    judge = await in_thread(judge_for, store, task.spec.grader.judge) if task.spec.grader.judge else None
+    if judge:
+        progress(judge.banner)
     environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     await in_thread(store.settings.set, environment=environment.summary)
     if foreign := task.spec.grader.foreign:
@@ -38,7 +42,8 @@ async def harness_for(store: Store, backend: Backend, task: Task, progress: Prog
     shared = recipe == recipe_for(task.spec, "candidate")
     grader_environment = environment if shared else await backend.prepare(recipe, progress)
     seed = await in_thread(store.attempts.get, task.seed)
-    return Harness(backend, environment, task, store.snapshots, grader_environment, seed.tree)
+    ask = judge.ask if judge else None
+    return Harness(backend, environment, task, store.snapshots, grader_environment, seed.tree, ask)
 
 
 async def graded(store: Store, number: int) -> Attempt:

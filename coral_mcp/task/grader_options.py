@@ -6,9 +6,14 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from coral_mcp import text
 from coral_mcp.guest.kit.cases import read_cases
+from coral_mcp.guest.kit.files import heading
+from coral_mcp.guest.kit.labels import read_labels
+from coral_mcp.guest.kit.metrics import METRICS
+from coral_mcp.guest.kit.rubric import read_rubric
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.quantities import AnyCase, Duration, Number, Text
+from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Text, Texts
 from coral_mcp.task.yaml_file import Settings
 
 
@@ -33,6 +38,18 @@ def _pattern(source: str) -> str:
     return source
 
 
+def _metric(value: object) -> str:
+    name = heading(str(value)).replace("\u00b2", "2")
+    name = {"roc_auc": "auc", "logloss": "log_loss", "f1_macro": "macro_f1"}.get(name, name)
+    if name not in METRICS:
+        raise ValueError(f"'{value}' is no metric here. {text.did_you_mean(name, METRICS)}".rstrip("."))
+    return name
+
+
+def _class(value: object) -> object:
+    return str(value) if isinstance(value, bool) else value
+
+
 Command = Annotated[str | list[Text], BeforeValidator(_command)]
 Function = Annotated[str, AfterValidator(_function)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
@@ -41,6 +58,7 @@ Pattern = Annotated[Text, AfterValidator(_pattern)]
 class Options(Settings):
     hidden_files: ClassVar[tuple[str, ...]] = ()
     """The options that name something in `grader.path`."""
+    needs_judge: ClassVar[bool] = False
 
     def read(self, option: str, folder: Path) -> None:
         """Read a hidden file as the grader will. Raises `Unreadable`."""
@@ -115,5 +133,65 @@ class CasesOptions(Options):
         return self.score == "time"
 
 
-OPTIONS: dict[str, type[Options]] = {"command": CommandOptions, "cases": CasesOptions}
+class PredictionsOptions(Options):
+    hidden_files = ("labels",)
+
+    labels: Text = "labels.csv"
+    """In `grader.path`: a table with the labels. A command or function is given all its other columns."""
+    target: Text
+    """The column to predict."""
+    id: Text | None = None
+    """The column that matches a file's rows to the labels. By default `id`, or with no such column, their order."""
+    metric: Annotated[str, BeforeValidator(_metric), Field(examples=list(METRICS))]
+    positive: Annotated[Text, BeforeValidator(_class)] = "1"
+    """The positive class, for `f1`, `auc` and `log_loss`."""
+    file: Text | None = None
+    """A submitted table of predictions."""
+    command: Command | None = None
+    """Or else a command that reads the rows as CSV, and prints a prediction for each on a line."""
+    function: Function | None = None
+    """Or else `module:function`, which takes a list of rows and returns a list of predictions."""
+    build: Command | None = None
+    """Runs first. The agent reads its errors."""
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        self._one_of("file", "command", "function")
+        if self.file and self.build:
+            raise ValueError("'file' is read as submitted, so 'build' cannot make it; use 'command'")
+        return self
+
+    def read(self, option: str, folder: Path) -> None:
+        read_labels(folder, self.model_dump())
+
+    def direction(self) -> tuple[Direction, str]:
+        return Direction.MAXIMIZE if METRICS[self.metric].higher_is_better else Direction.MINIMIZE, self.metric
+
+
+class RubricOptions(Options):
+    hidden_files = ("rubric",)
+    needs_judge = True
+
+    rubric: Text = "rubric.md"
+    """In `grader.path`: text in which each list item is a criterion. `- [3] ...` gives one a weight."""
+    files: Annotated[Texts, Field(min_length=1)] = ("report.md",)
+    """The submitted text files that the judge reads."""
+    max_characters: Count = 100_000
+    """Longer work is refused."""
+    show_reasons: bool = False
+    """Give agents the judge's marks and reasons, and with them the rubric."""
+
+    def read(self, option: str, folder: Path) -> None:
+        read_rubric(folder / self.rubric)
+
+    def direction(self) -> tuple[Direction, str]:
+        return Direction.MAXIMIZE, "the share of the rubric's marks"
+
+
+OPTIONS: dict[str, type[Options]] = {
+    "command": CommandOptions,
+    "cases": CasesOptions,
+    "predictions": PredictionsOptions,
+    "rubric": RubricOptions,
+}
 """By the name in `grader.use`."""

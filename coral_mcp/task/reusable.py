@@ -16,6 +16,9 @@ def with_checked_options(file: YamlFile, spec: TaskSpec) -> TaskSpec:
     if grader.use not in OPTIONS:
         return spec
     options = _checked(file, spec, grader.options, ("grader", "options"))
+    if options.needs_judge and not grader.judge:
+        advice = "Under 'grader:', add 'judge: {api: anthropic, model: NAME}', or the same with 'api: openai'."
+        raise file.error(("grader", "use"), f"this grader needs a model to judge. {advice}")
     changes: dict[str, Any] = {"options": options.model_dump(mode="json"), "timed": grader.timed or options.timed()}
     for phase, section in (("trial", grader.trial), ("final", grader.final)):
         if section:

@@ -164,6 +164,20 @@ class ForeignSpec(Settings):
         )
 
 
+class JudgeSpec(Settings):
+    """A model that the grader can ask. Its address and key come from the host's environment."""
+
+    api: Annotated[Literal["openai", "anthropic"], AnyCase]
+    """`openai` is any endpoint with Chat Completions."""
+    model: Annotated[Text, Field(min_length=1, max_length=200)]
+    max_tokens: Count | None = None
+    """In one reply. By default 8192 for `anthropic`, and the endpoint's own limit for `openai`."""
+    max_requests: Count = 20
+    """In one grading."""
+    timeout: Duration = 300
+    """For one reply."""
+
+
 class GraderSpec(Settings):
     path: Text = "grader"
     """The folder with `grade.py` and any hidden files."""
@@ -173,6 +187,7 @@ class GraderSpec(Settings):
     """Passed to the grader as `submission.options`."""
     datasets: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")], DatasetSpec] = Field(default_factory=dict)
     """Files to download into the grader's folder, by file name."""
+    judge: JudgeSpec | None = None
     protected: Texts = ()
     """Paths, as in a `.gitignore`, that are graded as the seed has them, whatever an attempt did to them."""
     requirements: Texts = ()

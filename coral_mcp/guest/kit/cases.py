@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coral_mcp.guest.kit.files import Unreadable, heading, parse_json, parse_table, read_text
+from coral_mcp.guest.kit.files import Unreadable, heading, parse_json, read_table, read_text
 
 _KEYS = ("name", "input", "args", "expected", "public")
 _SWITCHES = {
@@ -70,7 +70,7 @@ def _in_json(file: Path) -> Iterator[Record]:
 
 
 def _in_table(file: Path) -> Iterator[Record]:
-    table = parse_table(read_text(file), file.name)
+    table = read_table(file)
     table.index("expected")
     columns = {key: index for key in _KEYS if (index := table.find(key)) is not None}
     for line, cells in table.rows:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 _DELIMITERS = ",;\t|"
+_TOTALS = ("total", "totals", "grand_total", "sum")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _GROUPED_BY_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+,\d+")
@@ -108,9 +109,21 @@ def parse_table(text: str, name: str) -> Table:
     width = len(columns)
     for line, cells in rows[1:]:
         if any(map(str.strip, cells[width:])):
-            advice = "Put quotes round a value that holds the delimiter."
+            advice = "Remove any title above the column names, and put quotes round a value that holds the delimiter."
             raise Unreadable(f"{name} line {line} has more cells than the first line names. {advice}")
     return Table(name, columns, [(line, (cells + [""] * width)[:width]) for line, cells in rows[1:]], delimiter)
+
+
+def read_table(path: Path) -> Table:
+    """A spreadsheet's row of totals would be graded like any other, so it is refused."""
+    table = parse_table(read_text(path), path.name)
+    line, last = table.rows[-1]
+    if any(heading(cell).rstrip(":") in _TOTALS for cell in last):
+        for index in range(len(last)):
+            *parts, total = (cell_number(cells[index], table.delimiter) for _, cells in table.rows)
+            if total and len(parts) > 1 and math.isclose(sum(filter(None, parts)), total, rel_tol=1e-3):
+                raise Unreadable(f"{table.name} line {line} is a row of totals. Remove it.")
+    return table
 
 
 def plain_number(text: str) -> float | None:
