@@ -14,7 +14,7 @@ from coral_mcp.agents import templates
 from coral_mcp.errors import CoralError
 from coral_mcp.sandbox.protocol import Program
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.task.quantities import Text, Texts
+from coral_mcp.task.quantities import AnyCase, Capitals, Text, Texts
 from coral_mcp.task.yaml_file import Settings, YamlFile
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
@@ -93,7 +93,7 @@ class LoginSpec(Settings):
 class CredentialSpec(Settings):
     """Where the host keeps a model's key, and the only requests that the gateway adds it to."""
 
-    wire: Literal["anthropic", "openai", "gemini"] = "openai"
+    wire: Annotated[Literal["anthropic", "openai", "gemini"], AnyCase] = "openai"
     """The form of requests and replies. `openai` covers both Responses and Chat Completions."""
     key_variable: Variable
     url_variable: Variable
@@ -122,7 +122,7 @@ class Brand(Settings):
     """The npm package of the CLI."""
     version: Text | None = None
     command: Text | None = None
-    guest: Literal["tuner"] | None = None
+    guest: Annotated[Literal["tuner"], AnyCase] | None = None
     """A built-in program to run in place of a command. It takes no model and no prompts."""
     install: tuple[InstallLine, ...] = ()
     """Shell lines that install the command in an image, as root. By default, npm installs `package`."""
@@ -140,7 +140,7 @@ class Brand(Settings):
     default_model: Text | None = None
     values: dict[Variable, Text] = Field(default_factory=dict)
     """For its templates. A population file can change them for each agent."""
-    interrupt: Literal["SIGTERM", "SIGINT"] = "SIGTERM"
+    interrupt: Annotated[Literal["SIGTERM", "SIGINT"], Capitals] = "SIGTERM"
     finished_codes: tuple[int, ...] = ()
     """Exit codes that mean its work is done. After any other exit it is resumed."""
     env: dict[Variable, Template] = Field(default_factory=dict)
@@ -149,7 +149,7 @@ class Brand(Settings):
     instructions: HomePath | None = None
     """The file that gets the brief. Without one, the brief is part of the first prompt."""
     skills: HomePath | None = None
-    events: Literal["claude", "codex", "gemini", "opencode", "plain"] = "plain"
+    events: Annotated[Literal["claude", "codex", "gemini", "opencode", "plain"], AnyCase] = "plain"
     credential: CredentialSpec | None = None
 
     @model_validator(mode="after")

@@ -1,29 +1,52 @@
-"""Grades a task's seed once, in a run that is thrown away."""
+"""Grades a task's seed in a run that is thrown away, and warns of what would spoil a real one."""
 
 import tempfile
+import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from coral_mcp.analysis.status import attempt_for_operator
-from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.concurrency import in_thread
+from coral_mcp.grading.harness import Harness
 from coral_mcp.grading.queue import Queue
 from coral_mcp.heartbeat.due import after_grade
+from coral_mcp.run import steadiness
 from coral_mcp.run.bench import backend_for, graded, harness_for
-from coral_mcp.run.create import create_run
+from coral_mcp.run.create import bounds_of, create_run
+from coral_mcp.run.leaks import leaks
 from coral_mcp.sandbox.protocol import Progress
+from coral_mcp.store.seed import read_seed
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import TaskSource
 
 
-async def validate(source: TaskSource, solution: Path | None, sandbox: str, progress: Progress) -> dict[str, Any]:
-    """The attempt's JSON, with the `sandbox` that graded it and any `warnings`."""
+async def validate(
+    source: TaskSource, solution: Path | None, sandbox: str, progress: Progress, runs: int | None = None
+) -> dict[str, Any]:
+    """The attempt's JSON, with the `sandbox` that graded it, the `scores` of all `runs`, and any `warnings`."""
     with tempfile.TemporaryDirectory(prefix="coral-validate-") as scratch:
         folder = await in_thread(create_run, source, Path(scratch, "run"), solution)
         with Store(folder) as store:
             task = store.tasks.first()
-            async with backend_for(store, sandbox) as backend, task_group() as tasks:
+            async with backend_for(store, sandbox) as backend:
                 harness = await harness_for(store, backend, task, progress)
-                tasks.start_soon(Queue(store, harness, after_grade).drain)
+                if solution and task.spec.grader.protected and isinstance(harness, Harness):
+                    harness = replace(harness, seed_tree=await in_thread(_plain_seed, store, source))
+                began = time.monotonic()
+                await Queue(store, harness, after_grade).drain()
                 attempt = await graded(store, task.seed)
+                scores = [attempt.score]
+                if attempt.score is not None:
+                    count = steadiness.further_runs(task.spec.grader, runs, time.monotonic() - began, progress)
+                    scores += await steadiness.scores(harness, attempt.tree, count)
             warnings = [event.text for event in store.events.after(0) if event.kind == "warning"]
-            return attempt_for_operator(store, attempt) | {"sandbox": backend.name, "warnings": warnings}
+            warnings += await in_thread(leaks, source, store.snapshots.files(attempt.tree), task.folder / "image")
+            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings + steadiness.warnings(scores)}
+            return attempt_for_operator(store, attempt) | checks
+
+
+def _plain_seed(store: Store, source: TaskSource) -> str:
+    """Protected paths come from here, so that a solution is graded as an attempt would be."""
+    scan = read_seed(store.snapshots, source.seed, bounds_of(source.spec), (*source.hidden, store.folder.path))
+    return store.snapshots.add_tree(scan.files)

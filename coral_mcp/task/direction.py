@@ -1,5 +1,6 @@
 """The one place that knows what "better" means."""
 
+import unicodedata
 from enum import StrEnum
 
 
@@ -9,7 +10,7 @@ class Direction(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> "Direction | None":
-        word = str(value).strip().lower().replace("ise", "ize")
+        word = unicodedata.normalize("NFKC", str(value)).strip().lower().replace("ise", "ize")
         return next((member for member in cls if word in (member.value, member.value[:3])), None)
 
     def merit(self, score: float) -> float:

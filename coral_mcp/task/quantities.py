@@ -2,12 +2,13 @@
 
 import math
 import re
+import unicodedata
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 _NUMBER = r"(\d+(?:\.\d*)?(?:e[-+]?\d+)?|\.\d+)"
-_SECONDS = {
+SECONDS = {
     **dict.fromkeys(("ms",), 0.001),
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
@@ -24,7 +25,7 @@ def seconds(value: object) -> float:
         total = float(text)
     elif re.fullmatch(rf"(?:{_NUMBER}\s*[a-z]+\s*)+", text):
         parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", text)
-        total = sum(float(count) * _SECONDS.get(unit, math.nan) for count, unit in parts)
+        total = sum(float(count) * SECONDS.get(unit, math.nan) for count, unit in parts)
     if not math.isfinite(total):
         raise ValueError(f"'{text}' is not a duration; write seconds, or a form such as 90s, 20m or 2h")
     return total
@@ -45,18 +46,25 @@ class Written(float):
     text: str
 
 
-def _text(value: object) -> object:
+def as_text(value: object) -> object:
     if isinstance(value, Written):
         return value.text
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def _word(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
+    return unicodedata.normalize("NFKC", value).strip().lower() if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) and not isinstance(value, bool) else value
+
+
+def as_section(value: object) -> object:
+    """`true` takes a section's defaults, and `false` leaves it out."""
+    if isinstance(value, int | str):
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    return value
 
 
 def _not_a_switch(value: object) -> object:
@@ -69,7 +77,8 @@ Duration = Annotated[float, BeforeValidator(seconds), Field(gt=0, le=1e9)]
 Size = Annotated[int, BeforeValidator(size_in_bytes), Field(gt=0, lt=2**62)]
 Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0, lt=2**31)]
 Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
-Text = Annotated[str, BeforeValidator(_text)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Text = Annotated[str, BeforeValidator(as_text)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 """A list of texts. A lone text is a list of one."""
 AnyCase = BeforeValidator(_word)
+Capitals = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)

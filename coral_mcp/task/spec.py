@@ -1,13 +1,13 @@
 """The contents of `task.yaml`."""
 
 import re
+import unicodedata
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    TypeAdapter,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts
+from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts, as_section
 from coral_mcp.task.yaml_file import Settings
 
 MB = 1024**2
@@ -32,7 +32,8 @@ Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 
 def _task_name(name: str) -> str:
-    if not (0 < len(name.strip()) <= 100 and name.isprintable()):
+    name = "".join(" " if unicodedata.category(each) == "Zs" else each for each in unicodedata.normalize("NFC", name))
+    if not (0 < len(name.strip()) <= 100 and name.replace("\u200d", "").isprintable()):  # That one joins emoji.
         raise ValueError("write one line of 1 to 100 characters")
     return name.strip()
 
@@ -133,13 +134,6 @@ class FinalSpec(Settings):
     """Laid over `grader.options` for it."""
 
 
-def _switched(value: object) -> object:
-    """`true` takes a section's defaults, and `false` leaves it out."""
-    if isinstance(value, bool | str):
-        return {} if TypeAdapter(bool).validate_python(value) else None
-    return value
-
-
 class DatasetSpec(Settings):
     """A hidden file that is downloaded once."""
 
@@ -204,8 +198,8 @@ class GraderSpec(Settings):
     """The score is a time, so gradings run one at a time, and no sandbox starts during one."""
     repeats: Annotated[Count, Field(le=1000)] = 1
     """For a noisy grader: gradings to average. A would-be record is confirmed by as many again."""
-    trial: Annotated[TrialSpec | None, BeforeValidator(_switched)] = None
-    final: Annotated[FinalSpec | None, BeforeValidator(_switched)] = None
+    trial: Annotated[TrialSpec | None, BeforeValidator(as_section)] = None
+    final: Annotated[FinalSpec | None, BeforeValidator(as_section)] = None
     foreign: SkipJsonSchema[ForeignSpec | None] = None
     """Set by the readers of other systems' tasks."""
 

@@ -1,6 +1,7 @@
 """Reads a YAML file that a person typed into a model, with the file and line in every error."""
 
 import codecs
+import re
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from coral_mcp.task.quantities import Written
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 MAX_VALUES = 20_000
+_LAYOUT = re.compile(r"^[- \xa0]*+(?:[\w-]++[ \xa0]*+:[ \xa0]*+)?|(?<![ \xa0])[ \xa0]++(?=#|$)", re.MULTILINE)
+"""The spaces that YAML reads as structure: in an indent, after a key, and before a comment or a line's end."""
 
 Location = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -37,7 +40,7 @@ class YamlFile:
         self.path = path
         self._lines: dict[Location, int] = {}
         self._values = 0
-        self.data: Any = self._parse(_decode(path))
+        self.data: Any = self._parse(_unpasted(read_text(path)))
 
     def as_model(self, model: type[Model]) -> Model:
         if not isinstance(self.data, dict):
@@ -114,7 +117,8 @@ class YamlFile:
         return {key: value for key, value in (merged | own).items() if value is not None}
 
 
-def _decode(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """A small file in whichever encoding an editor saved it, with plain line ends."""
     try:
         with path.open("rb") as stream:
             raw = stream.read(MAX_BYTES + 1)
@@ -136,6 +140,13 @@ def _decode(path: Path) -> str:
         except UnicodeDecodeError:
             continue
     raise CoralError(f"{path} is in an unknown encoding. Save it as UTF-8.")
+
+
+def _unpasted(source: str) -> str:
+    """Undo what copying from a web page or a chat adds. Lines keep their numbers, and values their own spaces."""
+    if fenced := re.fullmatch(r"(\s*)```\w* *(\n.*\n)```\s*", source, re.DOTALL):
+        source = fenced[1] + fenced[2]
+    return _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), source)
 
 
 def _scalar(kind: str, source: str) -> Any:
@@ -163,7 +174,7 @@ def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         return f"unknown key '{key}'. {_suggest(model, error['loc'])}"
     if error["type"] == "missing":
-        return f"the key '{key}' is missing. Add it."
+        return f"the key '{key}' is missing or has no value. Add it."
     if error["type"] in ("model_type", "dict_type"):
         return f"{key}: expected indented lines of the form 'key: value' under it."
     if error["type"] == "tuple_type":

@@ -1,10 +1,11 @@
 import json
+import re
 import tomllib
 from dataclasses import replace
 
 import pytest
 
-from coral_mcp.agents.brands import ChosenBrand, brand_names, load_brand, read_brand
+from coral_mcp.agents.brands import ChosenBrand, brand_file, brand_names, load_brand, read_brand
 from coral_mcp.agents.launch import Surroundings, plan_launch
 from coral_mcp.agents.options import AgentOptions
 from coral_mcp.errors import CoralError
@@ -39,6 +40,13 @@ def test_a_fault_in_a_brand_file_is_named(tmp_path, line, advice):
     (tmp_path / "brand.yaml").write_text(f"description: Mine\ncommand: mine\n{line}\n")
     with pytest.raises(CoralError, match=advice):
         read_brand(tmp_path / "brand.yaml")
+
+
+def test_a_brands_keywords_can_have_any_letter_case(tmp_path):
+    source = brand_file("codex").read_text().replace("events: codex", "events: Codex")
+    (tmp_path / "mine.yaml").write_text(re.sub(r"(?m)^interrupt:.*", "", source) + "interrupt: SigInt\n")
+    brand = read_brand(tmp_path / "mine.yaml")
+    assert (brand.events, brand.interrupt) == ("codex", "SIGINT")
 
 
 def test_prompts_briefs_and_models_stay_text():

@@ -35,6 +35,10 @@ def load(tmp_path):
         CLEAN.replace("90", '"90"'),
         CLEAN.replace("90", "1m30s"),
         CLEAN + "requirements:\n",
+        CLEAN.replace(": ", ":\xa0").replace("\n  ", "\n\xa0\xa0").replace("90", "90\xa0# seconds"),
+        CLEAN.replace("é", "e\u0301").replace("minimize", "\uff4d\uff49\uff4e"),
+        f"```yaml\n{CLEAN}```\n",
+        f"#!/usr/bin/env -S coral-mcp run\n# A comment: {{with}} 'marks\t\n---\n{CLEAN}",
     ],
 )
 def test_a_file_as_people_type_it_means_the_same_as_a_clean_one(load, typed):
@@ -63,6 +67,10 @@ def test_a_file_as_people_type_it_means_the_same_as_a_clean_one(load, typed):
 def test_a_mistake_is_named_with_its_line_and_fix(load, content, line, advice):
     with pytest.raises(CoralError, match=rf"task\.yaml:{line}: .*{re.escape(advice)}"):
         load(content)
+
+
+def test_a_name_can_hold_emoji_and_any_kind_of_space(load):
+    assert load(CLEAN.replace("café", "a\xa0\U0001f469\u200d\U0001f52c")).name == "a \U0001f469\u200d\U0001f52c"
 
 
 def test_a_huge_file_is_refused(load):

@@ -1,0 +1,75 @@
+"""Writes a new task, from a template or around a repository."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+from coral_mcp.task.direction import Direction
+from coral_mcp.task.schema import schema_text
+from coral_mcp.task.survey import survey
+
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+@dataclass(frozen=True)
+class NewTask:
+    folder: Path
+    files: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    """What was guessed or left out, for the author to check."""
+
+
+def from_template(folder: Path, template: str) -> NewTask:
+    return NewTask(folder, _write(folder, _render(template, name=_name(folder))))
+
+
+def around(repository: Path, folder: Path | None, command: str | None, direction: Direction | None) -> NewTask:
+    """The task refers to the repository, which is only read."""
+    repository = repository.resolve()
+    if folder is None:
+        beside = Path.cwd().is_relative_to(repository)
+        folder = Path(os.path.relpath(repository.parent) if beside else ".", f"{repository.name}-task")
+    if folder.resolve().is_relative_to(repository):
+        raise CoralError(f"{folder} is inside the repository, which init leaves unchanged. Name a folder outside it.")
+    found = survey(repository, command, direction)
+    seed = os.path.relpath(repository, folder.resolve())
+    seed = str(repository) if seed.startswith(("../../..", "~")) else seed
+    files = _render("repository", name=_name(repository), seed=seed, survey=found)
+    return NewTask(folder, _write(folder, files), found.notes)
+
+
+def _name(folder: Path) -> str:
+    return text.one_line(folder.resolve().name, 90).strip() or "task"
+
+
+def _render(template: str, **values: object) -> dict[str, str]:
+    loader, root = jinja2.FileSystemLoader(_TEMPLATES), _TEMPLATES / template
+    engine = jinja2.Environment(
+        loader=loader, trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    engine.filters["yaml"] = _yaml
+    names = sorted(file.relative_to(root).as_posix() for file in root.rglob("*.j2"))
+    files = {name.removesuffix(".j2"): engine.get_template(f"{template}/{name}").render(values) for name in names}
+    return files | {"task.schema.json": schema_text()}
+
+
+def _yaml(value: object) -> str:
+    """JSON is YAML, and leaves no text open to another reading."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> tuple[str, ...]:
+    tops = {name.partition("/")[0] for name in files} | {"task.yml", "grader"}
+    if taken := sorted(name for name in tops if os.path.lexists(folder / name)):
+        raise CoralError(f"{folder} already has {', '.join(taken)}, and init overwrites nothing. Name another folder.")
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("x", encoding="utf-8") as file:
+            file.write(text.storable(content))
+    return tuple(files)

@@ -1,0 +1,39 @@
+import importlib.util
+import shutil
+
+import pytest
+
+from coral_mcp import locations
+from coral_mcp.run.validate import validate
+from coral_mcp.task.load import load_task
+from tests.support.backends import require
+from tests.support.runs import write_files
+
+pytestmark = [pytest.mark.anyio, pytest.mark.skipif(not shutil.which("cc"), reason="There is no C compiler.")]
+PROGRAM = '#include <stdio.h>\nint main(void) {{ int n; scanf("%d", &n); for (int i = 0; i < n; i++) {}; }}\n'
+
+
+@pytest.mark.parametrize("sandbox", ["bubblewrap", "process"])
+async def test_the_seed_compiles_and_scores(sandbox):
+    require(sandbox)
+    attempt = await validate(load_task("tsp"), None, sandbox, print, runs=1)
+    assert attempt["score"] == pytest.approx(1.3525, abs=0.02), attempt
+
+
+@pytest.mark.parametrize(
+    ("statement", "reason"),
+    [('puts("0")', "exactly once"), ('puts("nan")', "something other"), ("return 3", "code 3"), ("oops", "oops")],
+)
+async def test_a_wrong_program_is_invalid(tmp_path, statement, reason):
+    write_files(tmp_path, {"tsp.c": PROGRAM.format(statement)})
+    attempt = await validate(load_task("tsp"), tmp_path, "process", print)
+    assert attempt["status"] == "invalid"
+    assert reason in attempt["feedback"]
+
+
+def test_the_bound_is_the_spanning_tree_and_held_out_maps_differ():
+    spec = importlib.util.spec_from_file_location("tsp", locations.bundled("evaluators") / "tsp" / "grade.py")
+    grader = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(grader)
+    assert grader.spanning_tree([(0, 0), (3, 4), (3, 0), (0, 4), (3, 14)]) == 20
+    assert grader.draw("even_200", held_out=False) != grader.draw("even_200", held_out=True)
