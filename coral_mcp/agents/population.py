@@ -20,7 +20,9 @@ from coral_mcp.task.yaml_file import Settings, YamlFile
 
 MAX_AGENTS = 256
 _FORM = "Write BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner."
-_ITEM = re.compile(r"(?P<brand>.*?\.ya?ml|[^/]*?)(?:/(?P<model>.*?))?(?::0*(?P<count>[1-9][0-9]{0,400}))?", re.DOTALL)
+_ITEM = re.compile(
+    r"(?P<brand>.*?\.(?i:ya?ml)|[^/]*?)(?:/(?P<model>.*?))?(?::0*(?P<count>[1-9][0-9]{0,400}))?", re.DOTALL
+)
 _MODEL = re.compile(r"(?!-)[!-~]{1,200}")
 _SUFFIXES = (".yaml", ".yml")
 
@@ -55,7 +57,7 @@ class _Population(Settings):
 
 def parse_agents(written: str, run: RunFolder | None = None) -> list[Member]:
     """One entry for each agent. With a run, its own copies of brands are known too."""
-    items = [written] if written.endswith(_SUFFIXES) and os.path.isfile(written) else written.split(",")
+    items = [written] if _is_file(written) else written.split(",")
     members = [member for item in items if item.strip() for member in _item(item.strip(), run)]
     if not members:
         raise CoralError(f"--agents names no agent. {_FORM}")
@@ -90,8 +92,9 @@ def _item(item: str, run: RunFolder | None) -> list[Member]:
     match = _ITEM.fullmatch(item[:400] if "/" not in item else item[:4000])
     if not match or not match["brand"]:
         raise CoralError(f"'{shown}' names no brand. {_FORM}")
-    brand = match["brand"]
-    if brand.endswith(_SUFFIXES):
+    # A folder on the way to a file can end in .yaml too, and what follows it is then no model.
+    brand, model = (item, None) if _is_file(item) else (match["brand"], match["model"])
+    if _is_yaml(brand):
         file = YamlFile(_path(brand, Path()))
         if isinstance(file.data, dict) and "agents" in file.data:
             if brand != item:
@@ -99,7 +102,15 @@ def _item(item: str, run: RunFolder | None) -> list[Member]:
             return _population(file, run)
     elif ":" in brand:
         raise CoralError(f"In '{shown}', the count must come last and be a whole number above 0. {_FORM}")
-    return [_member(brand, match["model"], Path(), run)] * min(int(match["count"] or 1), MAX_AGENTS + 1)
+    return [_member(brand, model, Path(), run)] * min(int(match["count"] or 1), MAX_AGENTS + 1)
+
+
+def _is_yaml(written: str) -> bool:
+    return written.lower().endswith(_SUFFIXES)
+
+
+def _is_file(written: str) -> bool:
+    return _is_yaml(written) and os.path.isfile(written)
 
 
 def _path(written: str, folder: Path) -> Path:
@@ -109,7 +120,7 @@ def _path(written: str, folder: Path) -> Path:
 
 
 def _member(written: str, model: str | None, folder: Path, run: RunFolder | None) -> Member:
-    file = _path(written, folder) if written.endswith(_SUFFIXES) else None
+    file = _path(written, folder) if _is_yaml(written) else None
     name = (file.stem if file else written).lower()
     brand = read_brand(file or brand_file(name, run))
     if not NAME.fullmatch(name):

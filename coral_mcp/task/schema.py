@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from coral_mcp.task import quantities
@@ -20,9 +21,9 @@ def schema_text() -> str:
 
 
 def schema() -> dict[str, Any]:
-    models = [TaskSpec, *OPTIONS.values()]
+    models: list[type[BaseModel]] = [TaskSpec, *OPTIONS.values()]
     _, whole = models_json_schema([(model, "validation") for model in models], schema_generator=_Lenient)
-    definitions = whole["$defs"]
+    definitions: dict[str, dict[str, Any]] = whole["$defs"]
     definitions["GraderSpec"]["allOf"] = [_options_of(use, model.__name__) for use, model in OPTIONS.items()]
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A coral-mcp task"}
     return head | definitions.pop("TaskSpec") | {"$defs": definitions}

@@ -111,3 +111,10 @@ def test_a_users_brand_needs_no_python_and_its_run_resumes_without_the_file(tmp_
 def test_every_bundled_cli_can_be_named_without_a_model():
     members = parse_agents("claude-code/opus:2,codex:1,gemini:1,opencode:1,tuner")
     assert [bool(member.model) for member in members] == [True] * 5 + [False]
+
+
+def test_a_population_file_is_found_whatever_its_path_holds(tmp_path):
+    file = tmp_path / "my teams.yaml" / "a, b.YAML"
+    file.parent.mkdir()
+    file.write_text("agents: [{brand: Tuner, count: '2'}]")
+    assert [member.brand for member in parse_agents(str(file))] == ["tuner", "tuner"]

@@ -47,7 +47,7 @@ def best_and_seed(shell, cwd):
 def test_a_wheel_in_an_empty_folder_can_init_validate_and_run(shell, tmp_path):
     steps = shell("coral-mcp init 'my task'", tmp_path).splitlines()
     validate, run = [line for line in steps if line.startswith("  coral-mcp")][:2]
-    shell(f"{validate} --runs 1\n{run} --max-attempts 12", tmp_path)
+    shell(f"{validate} --runs 1\n{run} --max-attempts 8", tmp_path)
     best, seed = best_and_seed(shell, tmp_path)
     assert best < seed
 

@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.run.bench import backend_for
 from coral_mcp.run.create import create_run
 from coral_mcp.run.validate import validate
 from coral_mcp.sandbox.docker import engine, images
@@ -15,7 +16,6 @@ from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from tests.support.backends import require
 from tests.support.runs import write_files, write_task
-from tests.support.sandboxes import opened
 
 pytestmark = pytest.mark.anyio
 # Without apt, the step that adds shell tools is quick.
@@ -41,26 +41,21 @@ def tags(recipe):
 
 async def test_a_dockerfile_and_set_up_are_built_once_and_a_failure_is_never_remembered(tmp_path):
     require("docker")
-    async with opened("docker") as stage:
-        for _ in range(2):
-            with pytest.raises(SandboxError, match=r"Install it under 'setup': no-such-cc"):
-                await stage.backend.prepare(Recipe(system=System(programs=("no-such-cc",))), print)
     write_task(tmp_path, seed={"solution.py": SOLUTION}, dockerfile="Dockerfile", setup="echo 2 > /made # two")
     own = {"Dockerfile": DOCKERFILE.format(base=tags(Recipe())[0]), "brought.py": f"VALUE = 40  # {uuid.uuid4()}"}
-    source, built = load_task(str(write_files(tmp_path, own))), [[], []]
-    for lines in built:
-        attempt = await validate(source, None, "docker", lines.append, runs=1)
-        assert attempt["score"] == 42, attempt
-    assert "Building an image with the task's set-up" in built[0]
-    assert built[1] == []
-    with Store(create_run(source, tmp_path / "coral-runs" / "one")) as store, engine.connect() as api:
-        chain = tags(recipe_for(store.tasks.first().spec, "candidate"))[:-1]
-        setup = api.inspect_image(chain[-1])["Id"]
-        for image in api.images("coral-mcp:guests-*"):
-            if any(step["Id"] == setup for step in api.history(image["Id"])):
-                api.remove_image(image["Id"], force=True)
-        for tag in reversed(chain):
+    source, said = load_task(str(write_files(tmp_path, own))), []
+    with Store(create_run(source, tmp_path / "coral-runs" / "one")) as store:
+        recipe = recipe_for(store.tasks.first().spec, "candidate")
+        async with backend_for(store, "docker") as backend:
+            for _ in range(2):
+                with pytest.raises(SandboxError, match=r"Install it under 'setup': no-such-cc"):
+                    await backend.prepare(Recipe(system=System(programs=("no-such-cc",))), print)
+            attempt = await validate(source, None, "docker", print, runs=1)
+            image = (await backend.prepare(recipe, said.append)).location
+    with engine.connect() as api:
+        for tag in (image, *reversed(tags(recipe)[:-1])):
             api.remove_image(tag)
+    assert (attempt["score"], said) == (42, []), attempt
 
 
 def test_the_run_keeps_a_context_that_holds_nothing_hidden(tmp_path):
