@@ -28,7 +28,7 @@ def evaluate_stage3(path): raise ValueError
 
 
 async def graded(task):
-    return await validate(load_task(str(task)), None, "process", lambda line: None)
+    return await validate(load_task(str(task)), None, "process", lambda line: None, runs=1)
 
 
 async def submit(agent, source, path="initial_program.py", **more):
@@ -139,5 +139,5 @@ def test_with_installs_a_package_but_not_the_coral_that_it_depends_on(tmp_path):
         tmp_path / "task", {"initial_program.py": "import toy_extra\n" + solution("toy_extra.COUNT")}
     )
     env = {"UV_OFFLINE": "1", "CORAL_MCP_CACHE": str(tmp_path / "cache")}
-    flags = ("--with", f"toy-extra @ {wheel.as_uri()}", "--sandbox", "process")
+    flags = ("--with", f"toy-extra @ {wheel.as_uri()}", "--sandbox", "process", "--runs", "1")
     assert coral_json("validate", task, *flags, cwd=tmp_path, env=env)["score"] == 1
