@@ -1,0 +1,1 @@
+"""The front for the operator's browser."""
