@@ -60,7 +60,7 @@ def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
         "gaps": list(attempt.gaps),
         **times,
         **checks,
-        **asdict(store.attempts.details(attempt.number)),
+        **{key: value for key, value in asdict(store.attempts.details(attempt.number)).items() if key != "picture"},
     }
 
 

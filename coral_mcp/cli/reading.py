@@ -16,13 +16,16 @@ if TYPE_CHECKING:
 
 @click.command()
 @run_argument
+@click.option("--brief", is_flag=True, help="Leave out the analysis, which reads every attempt.")
 @json_option
-def status(run: Path | None, as_json: bool) -> None:
-    """Show where a run stands."""
+def status(run: Path | None, brief: bool, as_json: bool) -> None:
+    """Show where a run stands, and how it got there."""
+    from coral_mcp.analysis.measures import measures
     from coral_mcp.analysis.status import status
+    from coral_mcp.analysis.tables import latest_record, tables
 
     with open_run(run) as store:
-        found = status(store)
+        found = status(store) | ({} if brief else {"analysis": measures(store)})
     if as_json:
         return output.say_json(found)
     fields = [("Run", found["run"]), ("Task", f"{found['task']} ({found['direction']})")]
@@ -30,6 +33,7 @@ def status(run: Path | None, as_json: bool) -> None:
     fields += [("Server", found["url"])] if found["state"] != "stopped" else []
     fields += [("Sandbox", found["sandbox"] or "not chosen yet"), *(("Not kept", gap) for gap in found["gaps"])]
     fields += [("Progress", output.progress_of(found)), ("Best", output.best_of(found))]
+    fields += [] if brief else [("Last record", latest_record(found["analysis"]))]
     output.say_fields([*fields, *output.spend_fields(found), *output.refusal_fields(found)])
     if found["agents"]:
         output.say()
@@ -37,6 +41,9 @@ def status(run: Path | None, as_json: bool) -> None:
     if found["final"]:
         output.say()
         output.say_held_out(found["final"])
+    for table in tables(found["analysis"]) if found["attempts"] and not brief else ():
+        output.say(f"\n{table.title}")
+        output.say_table(table.header, table.rows)
     for message in found["messages"]:
         output.say(f"\nMessage from {message['sender']}: {text.one_line(message['body'], 2000)}")
     return None

@@ -69,6 +69,11 @@ class Database:
             names = [column[0] for column in cursor.description]
             return [dict(zip(names, row, strict=True)) for row in cursor]
 
+    def tuples(self, sql: str, *values: object) -> list[tuple[Any, ...]]:
+        """Quicker than `rows`, for a whole table."""
+        with self._connection() as db:
+            return db.conn.execute(sql, _storable(values)).fetchall()
+
     def row(self, sql: str, *values: object) -> Row | None:
         return next(iter(self.rows(sql, *values)), None)
 

@@ -7,7 +7,7 @@ from coral_mcp.store.database import Database
 
 MAX_WORDS = 32
 _FILLER = "a an and are as at be by can did do does for from how i in is it of on or that the this to was what with"
-_STOP_WORDS = frozenset(_FILLER.split())
+STOP_WORDS = frozenset(_FILLER.split())
 
 
 @dataclass(frozen=True)
@@ -62,5 +62,5 @@ class Search:
 def _any_word(query: str) -> str:
     """Quote each word, so that nothing in a query is FTS5 syntax."""
     words = list(dict.fromkeys(re.findall(r"\w+", query.lower())))
-    telling = [word for word in words if word not in _STOP_WORDS] or words
+    telling = [word for word in words if word not in STOP_WORDS] or words
     return " OR ".join(f'"{word}"' for word in telling[:MAX_WORDS])

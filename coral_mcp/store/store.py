@@ -9,6 +9,7 @@ from coral_mcp.store.database import Database
 from coral_mcp.store.events import Events
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.heartbeats import Heartbeats
+from coral_mcp.store.history import History
 from coral_mcp.store.notes import Notes
 from coral_mcp.store.notices import Notices
 from coral_mcp.store.refusals import Refusals
@@ -38,6 +39,7 @@ class Store:
         self.agents = Agents(db, folder.path)
         self.search = Search(db)
         self.attempts = Attempts(db, self.search, self.tasks)
+        self.history = History(db)
         self.scores = Scores(db)
         self.notes = Notes(db, self.search)
         self.skills = Skills(db, self.search)

@@ -51,6 +51,10 @@ class Task:
         return self.folder / ("grader" if self.edition == 1 else f"grader-{self.edition}")
 
     @cached_property
+    def references(self) -> dict[str, float]:
+        return dict(json.loads(self.spec_json)["references"])
+
+    @cached_property
     def objectives(self) -> dict[str, Direction]:
         return {name: Direction(way) for name, way in json.loads(self.spec_json).get("objectives", {}).items()}
 

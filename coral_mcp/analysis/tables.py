@@ -1,0 +1,140 @@
+"""The measures in words, the same for every front."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coral_mcp import text
+
+Json = Mapping[str, Any]
+Line = tuple[str, Callable[[Json], str]]
+NONE = "-"
+MAX_TRANSFERS = 10
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    header: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...]
+
+
+def tables(measures: Json) -> list[Table]:
+    """With one brand, its column would repeat the population's."""
+    brands = measures["brands"] if len(measures["brands"]) > 1 else {}
+    found = [*side_by_side([("All agents", measures["all"]), *brands.items()]), _gains(measures), _transfers(measures)]
+    return [table for table in found if table.rows]
+
+
+def side_by_side(groups: Sequence[tuple[str, Json]]) -> list[Table]:
+    """A column for each group: the brands of a run, or whole runs."""
+    labels = dict.fromkeys(label for _, group in groups for label in group["to_references"])
+    references: list[Line] = [(f"To 99% of {label}", _to_reference(label)) for label in labels]
+
+    def table(title: str, note: str, lines: Sequence[Line]) -> Table:
+        rows = tuple((label, *(cell(group) for _, group in groups)) for label, cell in lines)
+        return Table(title, note, ("Measure", *(name for name, _ in groups)), rows)
+
+    return [
+        table(
+            "Progress",
+            "An attempt improves when it beats both its parent and its agent's best.",
+            _PROGRESS + references,
+        ),
+        table("Building on peers", "These are counts from one run, and show no cause.", _PEERS),
+        table("Knowledge", "After reading: a note or skill since the agent's previous attempt.", _KNOWLEDGE),
+    ]
+
+
+def latest_record(measures: Json) -> str:
+    """Whether the run is still improving."""
+    if not (since := measures["since_record"]):
+        return "none"
+    return f"{since['attempt']}, {text.plural(since['attempts'], 'attempt')} and {text.duration(since['seconds'])} ago"
+
+
+def _ratio(share: Json) -> str:
+    return f"{_percent(share['share'])} ({share['count']:,} of {share['of']:,})" if share["of"] else NONE
+
+
+def _percent(share: float | None) -> str:
+    return NONE if share is None else f"{share:.0%}" if share == 0 or share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def _dollars(amount: float | None, spend: Json) -> str:
+    if not spend["requests"] or amount is None:
+        return "unknown" if spend["unpriced"] and spend["cost"] is None else NONE
+    return ("~" if spend["estimated"] else "") + text.dollars(amount) + ("+" if spend["unpriced"] else "")
+
+
+def _place(place: Json | None, spend: Json) -> str:
+    if place is None:
+        return "not reached"
+    cost = [_dollars(place["cost"], spend)] if spend["requests"] and spend["cost"] is not None else []
+    return ", ".join([text.plural(place["attempts"], "attempt"), text.duration(place["seconds"]), *cost])
+
+
+def _to_reference(label: str) -> Callable[[Json], str]:
+    return lambda group: (
+        _place(group["to_references"][label], group["spend"]) if label in group["to_references"] else NONE
+    )
+
+
+def _delay(uptake: Json) -> str:
+    return NONE if uptake["seconds"] is None else f"{text.duration(uptake['seconds'])}, {uptake['attempts']:g} attempts"
+
+
+def _overlap(overlap: Json) -> str:
+    return NONE if overlap["mean"] is None else f"{overlap['mean']:.2f} ({text.plural(overlap['pairs'], 'pair')})"
+
+
+def _count(key: str) -> Callable[[Json], str]:
+    return lambda group: f"{group['knowledge'][key]:,}"
+
+
+_PROGRESS: list[Line] = [
+    ("Agents", lambda group: f"{group['agents']:,}"),
+    ("Best score", lambda group: text.score(group["to_best"]["score"]) if group["to_best"] else NONE),
+    ("Attempts that set a record", lambda group: _ratio(group["records"])),
+    ("Attempts that improved", lambda group: _ratio(group["improved"])),
+    ("Share of the run's gain", lambda group: _percent(group["share_of_gain"])),
+    ("Cost", lambda group: _dollars(group["spend"]["cost"], group["spend"])),
+    ("Cost per record", lambda group: _dollars(group["cost_per_record"], group["spend"])),
+    ("To the best score", lambda group: _place(group["to_best"], group["spend"])),
+]
+_PEERS: list[Line] = [
+    ("Attempts built on a peer's", lambda group: _ratio(group["on_peers"]["attempts"])),
+    ("Records built on a peer's", lambda group: _ratio(group["on_peers"]["records"])),
+    ("Improved, built on a peer's", lambda group: _ratio(group["on_peers"]["improved"])),
+    ("Improved, the rest", lambda group: _ratio(group["on_peers"]["others_improved"])),
+    ("Records that a peer took up", lambda group: _ratio(group["uptake"]["records"])),
+    ("Median wait for that", lambda group: _delay(group["uptake"])),
+    ("Overlap of strategies", lambda group: _overlap(group["overlap"])),
+]
+_KNOWLEDGE: list[Line] = [
+    ("Notes written", _count("notes_written")),
+    ("Additions to notes", _count("note_additions")),
+    ("Notes read", _count("notes_read")),
+    ("Skill versions published", _count("skills_published")),
+    ("Skills used", _count("skills_used")),
+    ("Improved, after reading", lambda group: _ratio(group["after_reading"]["improved"])),
+    ("Improved, the rest", lambda group: _ratio(group["after_reading"]["others_improved"])),
+]
+
+
+def _gains(measures: Json) -> Table:
+    rows = tuple(
+        (each["id"], f"{each['gain']:.4g}", each["agent"], each["title"]) for each in measures["largest_gains"]
+    )
+    return Table(
+        "Ideas that worked", "The records that gained most over the one before.", ("Id", "Gain", "Agent", "Title"), rows
+    )
+
+
+def _transfers(measures: Json) -> Table:
+    listed = measures["transfers"][:MAX_TRANSFERS]
+    rows = tuple((each["agent"], each["built_on"], f"{each['attempts']:,}", f"{each['records']:,}") for each in listed)
+    return Table(
+        "Who built on whom", "By the parent of each attempt.", ("Agent", "Built on", "Attempts", "Records"), rows
+    )
