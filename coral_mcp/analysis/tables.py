@@ -54,6 +54,10 @@ def latest_record(measures: Json) -> str:
     return f"{since['attempt']}, {text.plural(since['attempts'], 'attempt')} and {text.duration(since['seconds'])} ago"
 
 
+def cost(group: Json) -> str:
+    return _dollars(group["spend"]["cost"], group["spend"])
+
+
 def _ratio(share: Json) -> str:
     return f"{_percent(share['share'])} ({share['count']:,} of {share['of']:,})" if share["of"] else NONE
 
@@ -99,7 +103,7 @@ _PROGRESS: list[Line] = [
     ("Attempts that set a record", lambda group: _ratio(group["records"])),
     ("Attempts that improved", lambda group: _ratio(group["improved"])),
     ("Share of the run's gain", lambda group: _percent(group["share_of_gain"])),
-    ("Cost", lambda group: _dollars(group["spend"]["cost"], group["spend"])),
+    ("Cost", cost),
     ("Cost per record", lambda group: _dollars(group["cost_per_record"], group["spend"])),
     ("To the best score", lambda group: _place(group["to_best"], group["spend"])),
 ]

@@ -46,7 +46,7 @@ class History:
     def titles(self, task: str) -> dict[str, str]:
         """All of each agent's, as one text."""
         sql = "SELECT agent, group_concat(title, ' ') FROM attempts WHERE +task = ? AND counted GROUP BY +agent"
-        return {agent: titles for agent, titles in self._db.tuples(sql, task)}
+        return dict(self._db.tuples(sql, task))
 
     def knowledge_reads(self) -> list[Read]:
         sql = "SELECT agent, kind, created FROM reads WHERE kind IN ('note', 'skill') ORDER BY created"
@@ -60,6 +60,10 @@ class History:
             for agent, count in self._db.tuples(f"SELECT agent, count(*) FROM {table} GROUP BY agent"):
                 counts[agent, kind] = count
         return counts
+
+    def revised(self) -> Counter[str]:
+        """How many attempts the operator has touched, by action."""
+        return Counter(dict(self._db.tuples("SELECT action, count(DISTINCT attempt) FROM revisions GROUP BY action")))
 
     def charges(self) -> list[Charged]:
         sql = "SELECT created, brand, cost FROM spend WHERE cost IS NOT NULL ORDER BY created"

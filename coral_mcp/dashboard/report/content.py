@@ -1,0 +1,99 @@
+"""What a report says of one run. It is made to be passed on, so it holds nothing that is for the operator only."""
+
+import base64
+import html
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from coral_mcp import text
+from coral_mcp.analysis.measures import measures
+from coral_mcp.analysis.status import status
+from coral_mcp.analysis.timeline import timeline
+from coral_mcp.analysis.trust import doubts
+from coral_mcp.store import diff
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.store import Store
+
+MAX_POINTS = 5000
+MAX_PATH = 40
+MAX_NOTES = 50
+MAX_DIFF = 60_000
+LEADERS = 10
+
+
+@dataclass(frozen=True)
+class Content:
+    label: str
+    status: dict[str, Any]
+    measures: dict[str, Any]
+    chart: dict[str, Any]
+    setup: str
+    doubts: list[str]
+    leaders: list[Attempt]
+    path: list[Attempt]
+    """From the seed to the best, or the last steps of that."""
+    diff: str
+    picture: str
+    """A data URL. As an image, SVG can run and load nothing."""
+    notes: list[dict[str, object]]
+
+
+def content_of(store: Store, label: str) -> Content:
+    task, found = store.tasks.first(), status(store)
+    leaders = store.attempts.ranked(task.name, LEADERS)
+    best = leaders[0] if leaders else store.attempts.get(task.seed)
+    sides = (diff.Side.stored(store.snapshots, each.tree) for each in (store.attempts.get(task.seed), best))
+    picture = store.attempts.details(best.number).picture
+    return Content(
+        label=label,
+        status=found,
+        measures=measures(store),
+        chart=_chart(store, label),
+        setup=_setup(store, found),
+        doubts=doubts(store),
+        leaders=leaders,
+        path=_path(store, best),
+        diff=text.cut(diff.unified(*sides), MAX_DIFF),
+        picture=f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}" if picture else "",
+        notes=[store.notes.public(note) for note in store.notes.listed(MAX_NOTES)],
+    )
+
+
+def _chart(store: Store, label: str) -> dict[str, Any]:
+    """Plotly reads tags in labels, so each is escaped."""
+    columns, task = timeline(store), store.tasks.first()
+    total = len(columns["number"])
+    stride = total // MAX_POINTS + 1
+    kept = [index for index in range(total) if index % stride == 0 or columns["record"][index] or index == total - 1]
+    chart = {
+        name: [columns[name][index] for index in kept]
+        for name in ("agent", "score", "best", "count", "seconds", "cost")
+    }
+    titles = [(columns["number"][index], columns["record"][index]) for index in kept]
+    return chart | {
+        "hover": [_hover(store, number, is_record or stride == 1) for number, is_record in titles],
+        "label": html.escape(label, quote=False),
+        "stride": stride,
+        "sign": task.direction.merit(1),
+        "references": {html.escape(name, quote=False): score for name, score in task.references.items()},
+    }
+
+
+def _hover(store: Store, number: int, with_title: bool) -> str:
+    title = text.one_line(store.attempts.get(number).title, 70) if with_title else ""
+    return html.escape(f"a{number} {title}", quote=False)
+
+
+def _setup(store: Store, found: dict[str, Any]) -> str:
+    kinds = ["/".join(filter(None, (agent["brand"], agent["model"]))) for agent in found["agents"]]
+    population = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds)) or "No agents"
+    off = [name for name, on in asdict(store.settings.sharing).items() if not on]
+    sharing = f"not shared: {', '.join(off)}" if off else "everything shared"
+    return f"{population}; {sharing}; {found['sandbox'] or 'no'} sandbox"
+
+
+def _path(store: Store, best: Attempt) -> list[Attempt]:
+    path = [best]
+    while (parent := path[-1].parent) is not None and len(path) < MAX_PATH:
+        path.append(store.attempts.get(parent))
+    return path[::-1]

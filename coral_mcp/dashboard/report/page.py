@@ -1,0 +1,74 @@
+"""Renders a report, with its script, style and plotting library inside it."""
+
+import base64
+import hashlib
+import importlib.metadata
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from coral_mcp import __version__, text
+from coral_mcp.analysis import tables
+from coral_mcp.dashboard.report.content import Content, content_of
+from coral_mcp.errors import CoralError
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.store import Store
+
+HERE = Path(__file__).parent
+MARK = '<meta name="generator" content="coral-mcp'
+MAX_RUNS = 20
+TOKEN = re.compile(r"coral-(?:agent|operator)-[0-9a-f]{40}")
+"""An agent may have written its own into a note or a file."""
+
+
+def write_report(folders: Sequence[RunFolder], target: Path) -> None:
+    """An earlier report is replaced, and any other file is not."""
+    if len(folders) > MAX_RUNS:
+        raise CoralError(f"A report compares up to {MAX_RUNS} runs. Name fewer.")
+    try:
+        if target.exists() and not _is_report(target):
+            raise CoralError(f"{target} exists and is not a report. Move it, or choose another --output.")
+        page = _render([_content(folder, label) for folder, label in zip(folders, _labels(folders), strict=True)])
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(TOKEN.sub("[token]", page), encoding="utf-8")
+    except OSError as error:
+        raise CoralError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(500)
+    return not start or MARK.encode() in start
+
+
+def _content(folder: RunFolder, label: str) -> Content:
+    with Store(folder) as store:
+        return content_of(store, label)
+
+
+def _labels(folders: Sequence[RunFolder]) -> list[str]:
+    names = [text.one_line(folder.path.name, 60) for folder in folders]
+    return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
+
+
+def _render(runs: list[Content]) -> str:
+    plotly = importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
+    scripts = [file.read_text(encoding="utf-8") for file in (Path(str(plotly)), HERE / "report.js")]
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(HERE), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(score=text.score, duration=text.duration, plural=text.plural)
+    environment.globals.update(tables_of=tables.tables, latest_record=tables.latest_record, cost_of=tables.cost)
+    return environment.get_template("report.html.j2").render(
+        runs=runs,
+        comparison=tables.side_by_side([(run.label, run.measures["all"]) for run in runs]),
+        same_task=len({(run.status["task"], run.status["direction"]) for run in runs}) == 1,
+        scripts=scripts,
+        hashes=" ".join(
+            f"'sha256-{base64.b64encode(hashlib.sha256(each.encode()).digest()).decode()}'" for each in scripts
+        ),
+        style=(HERE / "report.css").read_text(encoding="utf-8"),
+        version=__version__,
+    )

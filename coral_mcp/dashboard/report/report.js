@@ -1,0 +1,72 @@
+"use strict";
+
+const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ec4899", "#eab308", "#06b6d4", "#84cc16"];
+const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
+
+function horizontal(runs, axis) {
+  if (axis !== "seconds") return { title: axis === "cost" ? "US dollars" : "Attempts", unit: 1 };
+  const longest = Math.max(...runs.map((run) => run.seconds.at(-1) ?? 0));
+  if (longest > 7200) return { title: "Hours", unit: 3600 };
+  return longest > 300 ? { title: "Minutes", unit: 60 } : { title: "Seconds", unit: 1 };
+}
+
+// A logarithmic axis has no zero, so distances are from a point just beyond the best.
+function distanceFromBest(runs) {
+  const sign = runs[0].sign;
+  const merits = runs.flatMap((run) => run.best.filter((score) => score !== null).map((score) => sign * score));
+  const [top = 0, second = top - 1] = [...new Set(merits)].sort((a, b) => b - a);
+  return (score) => (score === null ? null : top - sign * score + (top - second) / 2);
+}
+
+function traces(runs, x, y) {
+  const alone = runs.length === 1;
+  const lines = runs.map((run, index) => ({
+    name: alone ? "best so far" : run.label,
+    x: x(run), y: run.best.map(y), customdata: run.best, mode: "lines", hovertemplate: "%{customdata}",
+    line: { shape: "hv", width: 2, color: alone ? style("--ink") : COLOURS[index % COLOURS.length] },
+  }));
+  const [run] = runs;
+  const points = (alone ? [...new Set(run.agent)].sort() : []).map((agent, index) => {
+    const own = (values) => values.filter((_, at) => run.agent[at] === agent);
+    return {
+      name: agent, x: own(x(run)), y: own(run.score).map(y), customdata: own(run.score), text: own(run.hover),
+      mode: "markers", hovertemplate: "%{text}<br>%{customdata}",
+      marker: { size: 7, opacity: 0.75, color: agent === "seed" ? style("--quiet") : COLOURS[index % COLOURS.length] },
+    };
+  });
+  return [...lines, ...points];
+}
+
+function referenceLines(runs, x) {
+  const end = Math.max(...runs.map((run) => x(run).at(-1) ?? 0));
+  return Object.entries(runs[0].references).map(([name, score], index) => ({
+    name, x: [0, end], y: [score, score], mode: "lines", hovertemplate: "%{y}",
+    line: { width: 1, color: style("--quiet"), dash: ["dash", "dot", "dashdot"][index % 3] },
+  }));
+}
+
+function draw(section, runs) {
+  const axis = section.querySelector("[name=axis]").value;
+  const gap = section.querySelector("[name=scale]").value === "gap";
+  const { title, unit } = horizontal(runs, axis);
+  const x = (run) => run[axis].map((value) => value / unit);
+  const y = gap ? distanceFromBest(runs) : (score) => score;
+  const frame = { gridcolor: style("--line"), zeroline: false, automargin: true };
+  const layout = {
+    xaxis: { ...frame, title: { text: title } },
+    yaxis: { ...frame, title: { text: gap ? "Distance from the best" : "Score" }, type: gap ? "log" : "linear" },
+    font: { color: style("--ink"), family: "system-ui, sans-serif" },
+    paper_bgcolor: "transparent", plot_bgcolor: "transparent", margin: { t: 10, r: 10 },
+    showlegend: true, legend: { orientation: "h", y: 1.02, yanchor: "bottom" },
+  };
+  const data = [...traces(runs, x, y), ...(gap ? [] : referenceLines(runs, x))];
+  Plotly.react(section.querySelector(".plot"), data, layout, { displayModeBar: false, responsive: true });
+}
+
+for (const section of document.querySelectorAll(".chart")) {
+  const runs = JSON.parse(section.querySelector("script").textContent);
+  section.querySelector("[value=cost]").disabled = !runs.some((run) => run.cost.at(-1));
+  section.addEventListener("change", () => draw(section, runs));
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => draw(section, runs));
+  draw(section, runs);
+}
