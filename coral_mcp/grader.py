@@ -11,15 +11,20 @@ from typing import Any, Literal, Protocol
 
 __all__ = ["CandidateError", "Completed", "GraderError", "Invalid", "Score", "Submission"]
 
+MAX_PICTURE = 200_000
+"""In characters."""
+
 
 @dataclass(frozen=True)
 class Score:
-    """A score, with text and named figures for the agent. Only the operator sees `private`."""
+    """A score, with text and named figures for the agent. Only the operator sees `private` and `picture`."""
 
     value: float
     feedback: str = ""
     metrics: Mapping[str, Any] = field(default_factory=dict)
     private: Mapping[str, Any] = field(default_factory=dict)
+    picture: str = ""
+    """The text of an SVG image. One that is too long, or is not text, is dropped, and the score stands."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from coral_mcp import text
+from coral_mcp.grader import MAX_PICTURE
 
 MAX_FEEDBACK = 4000
 MAX_METRICS = 2000
@@ -39,6 +40,7 @@ class Outcome:
     log: str = ""
     """For the operator only, as `private` is."""
     seconds: float | None = None
+    picture: str = ""
 
 
 class Ended(Exception):
@@ -57,6 +59,7 @@ class _Verdict(BaseModel):
     metrics: Any = None
     private: Any = None
     log: Any = ""
+    picture: Any = None
 
 
 def grader_error(log: str) -> Outcome:
@@ -84,7 +87,20 @@ def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
     if verdict.kind != "score" or not math.isfinite(verdict.value):
         return grader_failed(log or f"grade() returned {verdict.value}, which is not finite.", had_data=had_data)
     metrics, private = _bounded(verdict.metrics, MAX_METRICS), _bounded(verdict.private, MAX_PRIVATE)
-    return Outcome(verdict.value + 0.0, feedback=feedback, metrics=metrics, private=private, log=log)
+    picture, complaint = _picture(verdict.picture)
+    log = "\n".join(filter(None, (log, complaint)))
+    return Outcome(verdict.value + 0.0, feedback=feedback, metrics=metrics, private=private, log=log, picture=picture)
+
+
+def _picture(given: Any) -> tuple[str, str]:
+    """The picture, or else why it was dropped."""
+    if given is None:
+        return "", ""
+    if not isinstance(given, str):
+        return "", "The picture was dropped, since it is not text. Give Score(picture=) the SVG as a str."
+    if len(given) > MAX_PICTURE:
+        return "", f"The picture was dropped, since it has more than {MAX_PICTURE:,} characters. Draw less."
+    return text.storable(given), ""
 
 
 def _bounded(values: Any, room: int) -> dict[str, Any]:

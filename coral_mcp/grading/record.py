@@ -42,7 +42,7 @@ def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, on_gra
             return
         grade = _judge(store, attempt, settled)
         graded = replace(grade.attempt, gaps=harness.gaps, graded=attempt.graded or time.time(), regrade_turn=None)
-        store.attempts.save_grade(graded, Details(outcome.output, outcome.private, outcome.log))
+        store.attempts.save_grade(graded, Details(outcome.output, outcome.private, outcome.log, outcome.picture))
         if attempt.regrade_turn is not None:
             _conclude_regrade(store, attempt.task)
             return

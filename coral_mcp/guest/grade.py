@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from coral_mcp.grader import CandidateError, GraderError, Invalid, Score
+from coral_mcp.grader import MAX_PICTURE, CandidateError, GraderError, Invalid, Score
 from coral_mcp.guest.link import Link
 from coral_mcp.guest.submission import RemoteSubmission
 
@@ -58,7 +58,15 @@ def _scored(result: Any) -> dict[str, Any]:
         "feedback": "" if score.feedback is None else str(score.feedback),
         "metrics": _plain(dict(score.metrics or {})),
         "private": _plain(score.private or {}),
+        "picture": _picture(score.picture),
     }
+
+
+def _picture(picture: Any) -> str | bool | None:
+    """Just enough for the host to see what is wrong with it, so that no picture makes the verdict unsendable."""
+    if isinstance(picture, str):
+        return picture[: MAX_PICTURE + 1]
+    return None if picture is None else False
 
 
 def _plain(value: Any) -> Any:

@@ -84,6 +84,8 @@ class Details:
     """What agents may read of the candidate's output. The other fields are for the operator only."""
     private: Mapping[str, Any] = field(default_factory=dict)
     log: str = ""
+    picture: str = ""
+    """SVG, which may hold what the candidate returned. Show it only as an image, never as part of a page."""
 
 
 @dataclass(frozen=True)
@@ -137,8 +139,9 @@ class Attempts:
                 *(graded.repeats, graded.spread, graded.regrade_turn, graded.number),
             )
             self._db.execute(
-                "INSERT OR REPLACE INTO attempt_details (attempt, output, private, log) VALUES (?, ?, ?, ?)",
-                *(graded.number, details.output, json.dumps(details.private), details.log),
+                "INSERT OR REPLACE INTO attempt_details (attempt, output, private, log, picture)"
+                " VALUES (?, ?, ?, ?, ?)",
+                *(graded.number, details.output, json.dumps(details.private), details.log, details.picture),
             )
             self._search.index_attempt(graded.number, graded.agent, graded.title, graded.feedback)
 
@@ -160,7 +163,7 @@ class Attempts:
 
     def details(self, number: int) -> Details:
         row = self._db.row("SELECT * FROM attempt_details WHERE attempt = ?", number)
-        return Details(row["output"], json.loads(row["private"]), row["log"]) if row else Details()
+        return Details(row["output"], json.loads(row["private"]), row["log"], row["picture"]) if row else Details()
 
     def with_tree(self, task: str, tree: str) -> list[Attempt]:
         return self._select("tree = ? AND +task = ? ORDER BY number", tree, task)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from coral_mcp.grader import Invalid, Score, Submission
 
 COUNT = 26
+TIGHT = 1e-7
 SHAPE = f"run() must return (centers, radii): {COUNT} pairs (x, y) and {COUNT} numbers."
 
 
@@ -36,7 +37,7 @@ def grade(submission: Submission) -> Score:
         )
     radii = [circle.radius for circle in circles]
     total = _round_down(sum(radii, Fraction()))
-    contacts = sum(gap.size < 1e-7 for gap in gaps)
+    contacts = sum(gap.size < TIGHT for gap in gaps)
     return Score(
         total,
         feedback=f"A valid packing whose radii sum to {total!r}. {contacts} contacts are tight to within 1e-7.",
@@ -46,6 +47,31 @@ def grade(submission: Submission) -> Score:
             "smallest_gap": float(gaps[0].size),
             "contacts": contacts,
         },
+        picture=_picture(circles),
+    )
+
+
+def _picture(circles: list[Circle]) -> str:
+    """Larger circles are deeper in colour, and a line joins each two that touch."""
+    drawn = [(400 * float(x), 400 * float(1 - y), 400 * float(radius)) for x, y, radius in circles]
+    largest = max(radius for _, _, radius in drawn) or 1
+    discs = "".join(
+        f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{r:.1f}" fill-opacity="{0.1 + 0.5 * (r / largest) ** 2:.2f}"/>'
+        for x, y, r in drawn
+    )
+    contacts = "".join(
+        f"M{a[0]:.0f} {a[1]:.0f}L{b[0]:.0f} {b[1]:.0f}"
+        for a, b in combinations(drawn, 2)
+        if math.dist(a[:2], b[:2]) - a[2] - b[2] < 400 * TIGHT
+    )
+    centers = "".join(f"M{x:.0f} {y:.0f}h0" for x, y, _ in drawn)
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="-4 -4 408 408" width="408" height="408">'
+        f"<title>{COUNT} circles in the unit square</title>"
+        '<rect width="400" height="400" fill="none" stroke="#808a94" stroke-width="1.5"/>'
+        f'<g fill="#1f9bb0" stroke="#1f9bb0" stroke-width="1.2">{discs}</g>'
+        f'<g stroke="#ee6c4d" stroke-linecap="round"><path d="{contacts}" stroke-width="1.2"/>'
+        f'<path d="{centers}" stroke-width="5"/></g></svg>'
     )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from coral_mcp.grader import Invalid, Score, Submission
 
 MAX_STEPS = 100_000
+COLUMNS = 480  # The most that the picture tells apart.
 MAX_INTEGRAL_ERROR = 1e-6
 ONE = 2**80  # Heights are whole multiples of 1/ONE, which bounds the work that a height of 1e-300 can cause.
 SHAPE = f"run() must return h, a flat sequence of 1 to {MAX_STEPS:,} numbers, or a tuple that starts with h."
@@ -42,7 +43,46 @@ def grade(submission: Submission) -> Score:
             f"{len(overlaps)} shifts."
         ),
         metrics={"steps": count, "worst_shift": shift, "tight_shifts": near, "integral_error": float(error)},
+        picture=_picture(heights, overlaps),
     )
+
+
+def _picture(heights: list[int], overlaps: list[int]) -> str:
+    """The function, and below it the overlap at each shift, whose peak is the score."""
+    largest = max(overlaps) or 1
+    steps = [sum(group) / (len(group) * ONE) for group in _columns(heights)]
+    peaks = [max(group) / largest for group in _columns(overlaps)]
+    averaged = ", averaged to fit" if len(heights) > COLUMNS else ""
+    labels = [
+        (30, 16, "start", f"h(x), in {len(heights):,} step{'s' * (len(heights) > 1)}{averaged}"),
+        (30, 234, "start", "Overlap at each shift"),
+        (510, 234, "end", f"peak {2 * max(overlaps) / (len(heights) * ONE**2):.6f}"),
+        *((22, y, "end", label) for y, label in ((32, "1"), (192, "0"), (340, "0"))),
+        *((30 + 240 * index, 205, "middle", str(index)) for index in range(3)),
+        *((30 + 240 * index, 353, "middle", str(2 * index - 2)) for index in range(3)),
+    ]
+    texts = "".join(f'<text x="{x}" y="{y}" text-anchor="{side}">{label}</text>' for x, y, side, label in labels)
+    return (
+        '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 520 360" width="520" height="360">'
+        "<title>The step function and its overlaps</title>"
+        '<path d="M30 28h480M30 108h480M30 246h480" stroke="#808a94" stroke-opacity=".6" stroke-dasharray="3 4"/>'
+        f"{_staircase(steps, 188, 160, '#1f9bb0')}{_staircase(peaks, 336, 90, '#ee6c4d')}"
+        f'<g fill="#78828c" font-family="sans-serif" font-size="13">{texts}</g></svg>'
+    )
+
+
+def _columns(values: list[int]) -> list[list[int]]:
+    count = min(len(values), COLUMNS)
+    return [values[index * len(values) // count : (index + 1) * len(values) // count] for index in range(count)]
+
+
+def _staircase(levels: list[float], floor: int, height: int, colour: str) -> str:
+    stairs = "".join(
+        f"V{floor - height * level:.1f}H{30 + 480 * (index + 1) / len(levels):.1f}"
+        for index, level in enumerate(levels)
+    )
+    paint = f'fill="{colour}" fill-opacity=".3" stroke="{colour}" stroke-width="1.2" stroke-linejoin="round"'
+    return f'<path d="M30 {floor}{stairs}V{floor}Z" {paint}/>'
 
 
 def _steps(answer: Any) -> list[Any]:

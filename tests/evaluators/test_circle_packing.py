@@ -1,5 +1,6 @@
 import math
 from fractions import Fraction
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -28,6 +29,12 @@ def test_circles_may_touch(grade):
 def test_arrays_and_lists_of_arrays_score_as_lists_do(grade):
     centers, radii = map(np.array, grid())
     assert grade([centers, radii]).value == grade([list(centers), radii]).value == 26 / 16
+
+
+def test_the_picture_has_each_circle_in_its_place_with_y_upwards(grade):
+    circles = ElementTree.fromstring(grade(grid()).picture).findall(".//{*}circle")
+    drawn = [[float(each.get("cx")) / 400, 1 - float(each.get("cy")) / 400] for each in circles]
+    assert [drawn, [float(each.get("r")) / 400 for each in circles]] == grid()
 
 
 def test_a_claimed_sum_is_ignored(grade):

@@ -1,5 +1,6 @@
 import math
 from fractions import Fraction
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -27,6 +28,13 @@ def by_definition(h):
 @pytest.mark.parametrize(("h", "score"), [([0.5], 0.5), ([1, 0], 1), ([0, 1], 1), ([0, 1, 1, 0], 0.5)])
 def test_small_cases_are_exact(grade, h, score):
     assert grade(h).value == score
+
+
+def test_the_picture_shows_the_steps_and_stays_small(grade):
+    assert "V188.0H150.0V28.0H270.0V28.0H390.0V188.0H510.0" in grade([0, 1, 1, 0]).picture
+    picture = grade([0.5] * 3000).picture
+    assert len(picture) < 15_000
+    assert "peak 0.500000" in ElementTree.fromstring(picture).itertext()
 
 
 @seeded

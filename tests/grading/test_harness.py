@@ -77,6 +77,18 @@ async def test_metrics_come_back_as_given_and_private_ones_reach_no_agent(tmp_pa
         assert live.store.attempts.details(1).private == {"key": "s3cret"}
 
 
+async def test_a_picture_is_kept_for_the_operator_and_a_bad_one_never_costs_the_score(tmp_path):
+    async with obedient(tmp_path) as live:
+        ann = await live.join("ann")
+        result = await graded(ann, "result = Score(2, picture=f'<svg>{HIDDEN}</svg>')")
+        assert live.store.attempts.details(1).picture == "<svg>s3cret</svg>"
+        assert "s3cret" not in str(result) + (await ann.call("read_attempt", attempt="a1")).model_dump_json()
+        for number, (bad, why) in enumerate([("'x' * 200_001", "200,000 characters"), ("b'<svg/>'", "not text")], 2):
+            assert (await graded(ann, f"result = Score(3, picture={bad})"))["score"] == 3
+            details = live.store.attempts.details(number)
+            assert (details.picture, why in details.log) == ("", True)
+
+
 async def test_long_feedback_is_cut_with_a_mark_and_the_score_kept(tmp_path):
     async with obedient(tmp_path) as live:
         result = await graded(await live.join("ann"), "result = Score(2, feedback='start' + 'x' * 70_000 + 'end')")
