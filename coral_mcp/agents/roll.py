@@ -17,7 +17,11 @@ class Roll:
         self.name = agent.name
         self.brand = agent.brand
         self.orders = orders
-        self.transcript = Transcript(store.folder.transcript(agent.name), agent.token)
+        self.transcript = Transcript(
+            store.folder.transcript(agent.name),
+            agent.token,
+            lambda: store.changes.announce([f"transcript:{agent.name}"]),
+        )
         self.done = False
         self._store = store
 

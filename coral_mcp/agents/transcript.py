@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -43,7 +43,8 @@ class Entry:
 
 
 class Transcript:
-    def __init__(self, file: Path, token: str) -> None:
+    def __init__(self, file: Path, token: str, added: Callable[[], None] = lambda: None) -> None:
+        self._added = added
         self._file = file
         self._token = token
         self._conversation = ""
@@ -56,6 +57,7 @@ class Transcript:
             full = stream.tell() > MAX_FILE
         if full:
             self._file.replace(f"{self._file}.1")
+        self._added()
 
     def _is_news(self, entry: Entry) -> bool:
         """Some CLIs name their conversation at every step."""

@@ -19,14 +19,20 @@ def say(store: Store, to: str, body: str) -> list[str]:
     return names
 
 
-def stop(store: Store) -> bool:
-    """End the server and wait until it has gone. Returns False if none was running."""
+def request_stop(store: Store) -> bool:
+    """Returns False if no server was running."""
     if not store.folder.is_held():
         return False
     store.settings.set(stop_requested=time.time())
     ring(store)
-    store.folder.wait_until_free()
     return True
+
+
+def stop(store: Store) -> bool:
+    """End the server and wait until it has gone. Returns False if none was running."""
+    if running := request_stop(store):
+        store.folder.wait_until_free()
+    return running
 
 
 def unpause(store: Store, options: Options | None = None) -> bool:

@@ -1,23 +1,29 @@
-"""Serves a run over streamable HTTP."""
+"""Serves a run over streamable HTTP, with its dashboard beside it."""
 
 import asyncio
 import ipaddress
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 
 import anyio
 import uvicorn
 from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, StreamableHTTPSessionManager
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
-from coral_mcp.concurrency import task_group
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.dashboard.app import Dashboard
+from coral_mcp.dashboard.link import PATH
+from coral_mcp.errors import CoralError
+from coral_mcp.run.address import LOOPBACK
 from coral_mcp.run.lifecycle import Run
 from coral_mcp.server.answers import RunAnswers
 from coral_mcp.server.auth import RequireAgent
 from coral_mcp.server.hook import Hook
 from coral_mcp.server.protocol import mcp_server
+from coral_mcp.store.store import Store
 
 LAST_REPLIES_SECONDS = 1
 
@@ -48,14 +54,33 @@ async def serve_http(run: Run) -> AsyncIterator[None]:
         json_cancel_on_disconnect=True,
         security_settings=_security(run.listener.getsockname()[0]),
     )
-    app = Starlette(
-        routes=[
-            Route("/mcp", RequireAgent(StreamableHTTPASGIApp(sessions), run)),
-            Route("/notices", RequireAgent(Hook(run), run), methods=["POST"]),
-        ]
-    )
+    routes = [
+        Route("/mcp", RequireAgent(StreamableHTTPASGIApp(sessions), run)),
+        Route("/notices", RequireAgent(Hook(run), run), methods=["POST"]),
+    ]
+    async with _serving(run.store, run.listener, routes, sessions.run()):
+        yield
+
+
+async def serve_dashboard(store: Store, port: int, announce: Callable[[str], None]) -> None:
+    """For a stopped run, until cancelled. It does not hold the run, which can still be resumed."""
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise CoralError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port.") from None
+    with listener:
+        async with _serving(store, listener, [], nullcontext()):
+            announce(f"http://{LOOPBACK}:{listener.getsockname()[1]}")
+            await anyio.sleep_forever()
+
+
+@asynccontextmanager
+async def _serving(
+    store: Store, listener: socket.socket, routes: Sequence[Route], lifespan: AbstractAsyncContextManager[None]
+) -> AsyncIterator[None]:
+    dashboard = Dashboard(store, await in_thread(store.settings.get, "operator_token"), listener.getsockname()[0])
     config = uvicorn.Config(
-        app,
+        Starlette(routes=[*routes, Mount(PATH, dashboard.app)]),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -68,8 +93,8 @@ async def serve_http(run: Run) -> AsyncIterator[None]:
 
     async def serve() -> None:
         with anyio.CancelScope(shield=True):
-            async with sessions.run():
-                await server.serve([run.listener])
+            async with lifespan:
+                await server.serve([listener])
 
     async with task_group() as tasks:
         tasks.start_soon(serve)
@@ -77,6 +102,7 @@ async def serve_http(run: Run) -> AsyncIterator[None]:
             await server.listening.wait()
             yield
         finally:
+            dashboard.close()
             server.closing.set()
 
 

@@ -28,7 +28,10 @@ class Watch:
 
 
 class Changes:
-    """Topics are `run`, `agents`, `attempts`, `knowledge`, `heartbeats`, `events`, `spend` and `notices:NAME`."""
+    """Topics are `run`, `agents`, `attempts`, `knowledge`, `heartbeats`, `events` and `spend`.
+
+    Each agent also has `notices:NAME` and `transcript:NAME`.
+    """
 
     def __init__(self) -> None:
         self._watches: set[Watch] = set()

@@ -1,0 +1,144 @@
+// Draws each element that has `data-chart`.
+
+const drawn = new Map();
+const plotly = new Promise((resolve) => {
+  const script = Object.assign(document.createElement("script"), { src: "plotly.min.js" });
+  script.onload = script.onerror = resolve;
+  document.head.append(script);
+});
+
+// Plotly reads tags, links among them, in every label.
+const plain = (words) => String(words).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+const option = (id) => document.getElementById(id)?.value;
+const label = (point) =>
+  `a${point.number} by ${plain(point.agent)}: ${point.score ?? point.status}<br>${plain(point.title.slice(0, 80))}`;
+
+export async function drawCharts(root) {
+  if (root.querySelector("[data-chart]")) await plotly;
+  for (const element of drawn.keys()) {
+    if (!element.isConnected && drawn.delete(element)) Plotly.purge(element);
+  }
+  for (const element of root.querySelectorAll("[data-chart]")) {
+    const choices = `${option("axis")} ${option("scale")}`;
+    const state = [choices, css("text"), element.dataset.chart].join();
+    if (drawn.get(element) === state) continue;
+    const first = !drawn.has(element);
+    drawn.set(element, state);
+    const data = JSON.parse(element.dataset.chart);
+    const { traces, ...layout } = { progress, lineage, pareto }[data.kind](data);
+    const config = { responsive: true, displayModeBar: false, showTips: false };
+    await Plotly.react(element, traces, { ...frame(), ...layout, uirevision: choices }, config);
+    if (first) element.on("plotly_click", ({ points }) => (location.hash = `#/attempt?id=a${points[0].customdata}`));
+  }
+}
+
+function frame() {
+  return {
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { color: css("quiet"), family: css("sans"), size: 12 },
+    margin: { l: 10, r: 10, t: 10, b: 10 },
+    hovermode: "closest",
+    showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
+  };
+}
+
+function axis(title, more) {
+  const lines = { gridcolor: css("line"), zeroline: false };
+  return { title: { text: plain(title), standoff: 8 }, automargin: true, ...lines, ...more };
+}
+
+function line(name, x, y, style) {
+  return { name, x, y, mode: "lines", hoverinfo: "skip", line: style };
+}
+
+// One trace for each agent. Strong points are larger, and the others faint.
+function dots(points, colours, place, strong) {
+  const groups = [...Map.groupBy(points, (point) => point.agent)];
+  return groups.sort(([a], [b]) => a.localeCompare(b)).map(([agent, own]) => ({
+    name: plain(agent),
+    mode: "markers",
+    x: own.map((point) => place(point)[0]),
+    y: own.map((point) => place(point)[1]),
+    customdata: own.map((point) => point.number),
+    text: own.map(label),
+    hoverinfo: "text",
+    marker: {
+      color: css(Object.hasOwn(colours, agent) ? `c${colours[agent]}` : "quiet"),
+      size: own.map((point) => (strong(point) ? 9 : 6)),
+      opacity: own.map((point) => (strong(point) ? 1 : 0.5)),
+      symbol: own.map((point) => (point.score === null ? "x" : "circle")),
+      line: { width: 0 },
+    },
+  }));
+}
+
+// The log scale shows the distance to the next reference, or to a point one step past the best.
+function goalOf({ best, sign, references }) {
+  const steps = [...new Set(best.filter((score) => score !== null))];
+  const top = steps.at(-1) ?? 0;
+  const ahead = references.filter(([, score]) => sign * (score - top) > 0).sort((a, b) => sign * (a[1] - b[1]));
+  const [name, score] = ahead[0] ?? [];
+  const step = Math.abs(top - steps.at(-2)) || Math.abs(top) / 100 || 1;
+  // A far reference would flatten the very gains that this scale is for.
+  const near = name !== undefined && Math.abs(score - top) <= 10 * step;
+  return near ? [name, score] : ["one step past the best", top + sign * step];
+}
+
+function progress(data) {
+  const [against, logarithmic] = [option("axis"), option("scale") === "gap"];
+  const [goalName, goal] = goalOf(data);
+  const gap = (score) => (data.sign * (goal - score) > 0 ? data.sign * (goal - score) : null);
+  const y = (score) => (logarithmic && score !== null ? gap(score) : score);
+  const [unit, seconds] = data.end.seconds > 7200 ? ["hours", 3600] : data.end.seconds > 120 ? ["minutes", 60] : ["seconds", 1];
+  const x = (value) => (value ?? 0) / (against === "seconds" ? seconds : 1);
+  const columns = ["number", "agent", "score", "record", "title", against];
+  const points = data.number.map((_, at) => Object.fromEntries(columns.map((name) => [name, data[name][at]])));
+  const end = x(data.end[against]);
+  const best = line("Best so far", [...data[against].map(x), end], [...data.best, data.best.at(-1)].map(y), {
+    shape: "hv", color: css("text"), width: 1.5,
+  });
+  const references = data.references.filter(([, score]) => y(score) !== null).map(([name, score], at) =>
+    line(plain(`${name}: ${score}`), [0, end || 1], [y(score), y(score)], {
+      dash: ["dash", "dot", "dashdot"][at % 3], color: css("quiet"), width: 1,
+    }));
+  const titles = { count: "Attempts", seconds: `Running time (${unit})`, cost: "Cost (US dollars)" };
+  const log = { type: "log", autorange: data.sign > 0 ? "reversed" : true, exponentformat: "e" };
+  return {
+    traces: [best, ...dots(points, data.colours, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
+    xaxis: axis(titles[against], against === "count" && end < 8 ? { dtick: 1 } : {}),
+    yaxis: logarithmic ? axis(`Distance from ${goalName}`, log) : axis("Score", { type: "linear" }),
+  };
+}
+
+function lineage({ nodes, colours }) {
+  const places = new Map(nodes.map((node) => [node.number, node.place]));
+  const edges = (name, wanted, style) => {
+    const ends = nodes.filter((node) => node.parent !== null && wanted(node));
+    const along = (at) => ends.flatMap((node) => [places.get(node.parent)[at], node.place[at], null]);
+    return { ...line(name, along(0), along(1), style), showlegend: name !== "" };
+  };
+  return {
+    traces: [
+      edges("Path to the best", (node) => node.path, { color: css("path"), width: 9 }),
+      edges("", (node) => node.direct && !node.crosses, { color: css("edge"), width: 1 }),
+      edges("", (node) => !node.direct, { color: css("edge"), width: 1, dash: "dot" }),
+      edges("Between agents", (node) => node.direct && node.crosses, { color: css("crossing"), width: 2 }),
+      ...dots(nodes, colours, (node) => node.place, (node) => node.path || node.record),
+    ],
+    xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1 }) }),
+    yaxis: { visible: false },
+  };
+}
+
+function pareto({ points, colours, joined, x, y }) {
+  const front = joined ? points.filter((point) => point.front).sort((a, b) => a.value - b.value) : [];
+  const edge = line("Front", front.map((p) => p.value), front.map((p) => p.score), { color: css("text"), width: 1 });
+  return {
+    traces: [edge, ...dots(points, colours, (point) => [point.value, point.score], (point) => point.front)],
+    xaxis: axis(x),
+    yaxis: axis(y),
+  };
+}

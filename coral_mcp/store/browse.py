@@ -1,0 +1,62 @@
+"""Read-only questions that a person browsing a run asks."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from coral_mcp.store.events import ReadKind
+from coral_mcp.store.store import Store
+
+
+class Label(NamedTuple):
+    title: str
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Reader:
+    agent: str
+    times: int
+
+
+@dataclass(frozen=True)
+class Delivery:
+    kind: str
+    name: str
+    text: str
+    created: float
+    delivered: float | None
+
+
+def labels(store: Store, numbers: Iterable[int]) -> dict[int, Label]:
+    sql = "SELECT number, title, score FROM attempts WHERE number IN (SELECT value FROM json_each(?))"
+    return {row["number"]: Label(row["title"], row["score"]) for row in store.db.rows(sql, json.dumps(list(numbers)))}
+
+
+def children(store: Store, number: int, limit: int) -> list[int]:
+    sql = "SELECT number FROM attempts WHERE number > ? AND parent = ? ORDER BY number LIMIT ?"
+    return [row["number"] for row in store.db.rows(sql, number, number, limit)]
+
+
+def readers(store: Store, kind: ReadKind, ref: str | None = None) -> dict[str, list[Reader]]:
+    """By what was read, in the order of each agent's first reading."""
+    rows = store.db.rows(
+        "SELECT ref, agent, count(*) AS times FROM reads WHERE kind = ? AND ref = coalesce(?, ref)"
+        " GROUP BY ref, agent ORDER BY min(id)",
+        *(kind, ref),
+    )
+    found: dict[str, list[Reader]] = {}
+    for row in rows:
+        found.setdefault(row["ref"], []).append(Reader(row["agent"], row["times"]))
+    return found
+
+
+def deliveries(store: Store, agent: str, limit: int) -> list[Delivery]:
+    """An agent's heartbeats and messages, the latest first."""
+    rows = store.db.rows(
+        "SELECT kind, name, text, created, delivered FROM notices WHERE agent = ? AND kind != 'record'"
+        " ORDER BY id DESC LIMIT ?",
+        *(agent, limit),
+    )
+    return [Delivery(**row) for row in rows]
