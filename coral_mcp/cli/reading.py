@@ -25,7 +25,9 @@ def status(run: Path | None, brief: bool, as_json: bool) -> None:
     from coral_mcp.analysis.tables import latest_record, tables
 
     with open_run(run) as store:
-        found = status(store) | ({} if brief else {"analysis": measures(store)})
+        found = status(store)
+        if not brief:
+            found["analysis"] = measures(store)
     if as_json:
         return output.say_json(found)
     fields = [("Run", found["run"]), ("Task", f"{found['task']} ({found['direction']})")]

@@ -48,7 +48,7 @@ async def test_a_report_compares_runs_draws_offline_and_keeps_agents_markup_iner
             trap.accept()
     assert "<title>toy: comparison</title>" in page
     assert "<tr><td>Best score</td><td>2</td><td>7</td></tr>" in page
-    assert (page.count("plot js-plotly-plot"), page.count("data:image/svg+xml")) == (3, 2)
+    assert (page.count("plot js-plotly-plot"), page.count('<img src="data:image/svg+xml')) == (3, 2)
     assert ('<img id="planted"' in page, "&lt;img id=planted" in page) == (False, True)
     assert "Outside clients took part (ann)" in page
     written = (tmp_path / "report.html").read_text()

@@ -42,7 +42,7 @@ def content_of(store: Store, label: str) -> Content:
     task, found = store.tasks.first(), status(store)
     leaders = store.attempts.ranked(task.name, LEADERS)
     best = leaders[0] if leaders else store.attempts.get(task.seed)
-    sides = (diff.Side.stored(store.snapshots, each.tree) for each in (store.attempts.get(task.seed), best))
+    old, new = (diff.Side.stored(store.snapshots, each.tree) for each in (store.attempts.get(task.seed), best))
     picture = store.attempts.details(best.number).picture
     return Content(
         label=label,
@@ -53,7 +53,7 @@ def content_of(store: Store, label: str) -> Content:
         doubts=doubts(store),
         leaders=leaders,
         path=_path(store, best),
-        diff=text.cut(diff.unified(*sides), MAX_DIFF),
+        diff=text.cut(diff.unified(old, new), MAX_DIFF),
         picture=f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}" if picture else "",
         notes=[store.notes.public(note) for note in store.notes.listed(MAX_NOTES)],
     )
