@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from coral_mcp import __version__, text
-from coral_mcp.cli import agents, authoring, dashboard, doctor, hosting, logs, reading, report, scores, steering
+from coral_mcp.cli import agents, authoring, dashboard, doctor, export, hosting, logs, reading, report, scores, steering
 from coral_mcp.errors import CoralError
 
 
@@ -44,6 +44,6 @@ def main() -> None:
     """
 
 
-for _module in (hosting, steering, scores, agents, reading, dashboard, logs, report, authoring, doctor):
+for _module in (hosting, steering, scores, agents, reading, dashboard, logs, report, export, authoring, doctor):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -1,14 +1,16 @@
 """Makes a run folder from a task."""
 
 import secrets
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from coral_mcp import text
+from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
+from coral_mcp.run.inherit import inherit
 from coral_mcp.store.attempts import SEED
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.live_folder import Bounds
+from coral_mcp.store.origin import find_origin
 from coral_mcp.store.paths import check_no_clash
 from coral_mcp.store.seed import read_seed
 from coral_mcp.store.store import Store
@@ -18,16 +20,21 @@ from coral_mcp.task.load import TaskSource
 from coral_mcp.task.spec import TaskSpec
 
 
-def create_run(source: TaskSource, run_dir: Path | None = None, overlay: Path | None = None) -> RunFolder:
+def create_run(
+    source: TaskSource, run_dir: Path | None = None, overlay: Path | None = None, knowledge_from: Path | None = None
+) -> RunFolder:
     """The seed is left pending. The files of `overlay` are laid over it."""
     if run_dir and any(run_dir.resolve().is_relative_to(folder) for folder in source.hidden):
         raise CoralError(f"{run_dir} is inside the grader's folder, which the run copies. Choose another --run-dir.")
+    earlier = RunFolder.find(knowledge_from) if knowledge_from else None
     folder = RunFolder.new(source.spec.name, run_dir)
     try:
         with Store(folder) as store, store.transaction():
             store.settings.set(id=secrets.token_hex(8), operator_token=f"coral-operator-{secrets.token_hex(20)}")
             store.settings.set(sharing=_sharing(source.spec))
             add_task(store, source, overlay)
+            if earlier:
+                inherit(store, earlier)
     except BaseException:
         folder.discard()
         raise
@@ -41,12 +48,16 @@ def add_task(store: Store, source: TaskSource, overlay: Path | None = None) -> T
     files = {path: entry for scan in scans for path, entry in scan.files.items()}
     check_no_clash(scans[-1].files, files)
     tree = store.snapshots.add_tree(files)
+    bundled = source.seed.is_relative_to(locations.bundled("tasks"))
+    origin = None if bundled else find_origin(source.seed, scans[0].files)
     with store.transaction():
         number = store.attempts.next_number()
         task = store.tasks.add(_without_runs(source), number, datasets)
         title = f"The seed with {text.one_line(overlay.name, 100)} laid over it" if overlay else "The seed"
         commit = store.snapshots.commit(f"a{number}", tree, None, SEED, title)
         store.attempts.add(number, task=task.name, agent=SEED, title=title, parent=None, tree=tree, commit=commit)
+        if origin:
+            store.settings.set(origins=store.settings.get("origins", {}) | {task.name: asdict(origin)})
         for note in (*source.notes, *datasets.warnings):
             store.events.add("warning", note)
         if left_out := [each for scan in scans for each in scan.left_out]:

@@ -28,8 +28,8 @@ def write_note(store: Store, agent: Agent, title: str, body: str, note: str, sup
         raise Refused(f"One note can supersede up to {MAX_SUPERSEDED} others. Merge them in steps.")
     with store.transaction():
         # Follow a merge that happened meanwhile, so that an addition lands where peers will read it.
-        target = store.notes.current(sight.note(note)) if note else None
-        retired = [sight.note(each) for each in supersedes]
+        target = store.notes.current(sight.note_to_change(note)) if note else None
+        retired = [sight.note_to_change(each) for each in supersedes]
         title = title or (target.title if target else text.one_line(body.splitlines()[0].lstrip("# "), 80))
         written = store.notes.repeat_of(agent.name, title, body)
         if written is None or written.superseded_by or (target and target.number != written.number):

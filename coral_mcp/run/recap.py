@@ -23,7 +23,7 @@ def recap(store: Store, agent: Agent) -> str:
     template = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(source)
     return template.render(
         attempts=list({each.number: each for each in found if each.agent == name}.values()),
-        notes=store.notes.listed(LISTED, of=name) if knowledge else [],
+        notes=store.notes.written_by(name, LISTED) if knowledge else [],
         hand_over=hand_over,
         hand_over_text=text.cut(hand_over.body, MAX_HAND_OVER) if hand_over else "",
         in_a_file=not knowledge and store.supervision.of(name).handed_over,

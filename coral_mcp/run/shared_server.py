@@ -20,8 +20,11 @@ from coral_mcp.task.load import TaskSource
 class SharedServer:
     """The server is a process of its own, so it outlives the client that started it."""
 
-    def __init__(self, source: TaskSource, run_dir: Path | None, flags: list[str]) -> None:
+    def __init__(
+        self, source: TaskSource, run_dir: Path | None, flags: list[str], knowledge_from: Path | None = None
+    ) -> None:
         self._flags = flags
+        self._knowledge_from = knowledge_from
         self._process: subprocess.Popen[bytes] | None = None
         # Clients of a bundled task meet only in one working folder; those of the user's own, wherever they start.
         bundled = source.file.is_relative_to(locations.bundled("tasks"))
@@ -64,7 +67,7 @@ class SharedServer:
         return None
 
     def _create(self, source: TaskSource, run_dir: Path | None) -> RunFolder:
-        folder = create_run(source, run_dir)
+        folder = create_run(source, run_dir, knowledge_from=self._knowledge_from)
         with Store(folder) as store:
             store.settings.set(task_digest=_task_digest(source))
         return folder

@@ -8,6 +8,7 @@ from coral_mcp.analysis.leaderboard import leaderboard
 from coral_mcp.errors import Refused
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import SEED, Attempt, View
+from coral_mcp.store.authors import is_inherited
 from coral_mcp.store.notes import Note
 from coral_mcp.store.search import Hit
 from coral_mcp.store.skills import Skill
@@ -19,7 +20,7 @@ class Sight:
         self._store = store
         self._agent = agent
         self.sharing = sharing = store.settings.sharing
-        # Each is the one author to keep to, or None for all.
+        # Each is the one author to keep to, or None for all. Inherited notes and skills are everyone's.
         self._attempts_of = None if sharing.attempts else agent.name
         self.notes_of = None if sharing.notes else agent.name
         self.skills_of = None if sharing.skills else agent.name
@@ -66,6 +67,13 @@ class Sight:
             return self._store.notes.named(reference)
         if (note := self._store.notes.find(reference, self.notes_of)) is None:
             raise Refused(f"You have no note '{text.one_line(reference, 60)}', and notes are not shared in this run.")
+        return note
+
+    def note_to_change(self, reference: str) -> Note:
+        """Isolated agents all read an inherited note, so a change to it would carry word between them."""
+        note = self.note(reference)
+        if self.notes_of is not None and is_inherited(note.agent):
+            raise Refused(f"{note.id} is inherited, and cannot be changed in this run. Write a new note that cites it.")
         return note
 
     def notes(self, limit: int, offset: int) -> list[Note]:

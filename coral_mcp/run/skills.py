@@ -17,14 +17,13 @@ from coral_mcp.store import paths
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.ignore import Ignore
 from coral_mcp.store.live_folder import Bounds, LiveFolder
-from coral_mcp.store.skills import Skill
+from coral_mcp.store.skills import MANIFEST, Skill
 from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry, blob_id
 from coral_mcp.store.store import Store
 from coral_mcp.store.write_files import write_files
 
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 MAX_FILES = 200
-MANIFEST = "SKILL.md"
 YAML_WORDS = ("true", "false", "null", "yes", "no", "on", "off", "y", "n")
 
 

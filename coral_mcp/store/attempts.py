@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from coral_mcp.store.search import Search
 from coral_mcp.store.tasks import Tasks
 
 SEED = "seed"
+_PAGE = 500
 Status = Literal[
     "pending", "improved", "tied", "regressed", "crashed", "timeout", "invalid", "grader_error", "void", "trial"
 ]
@@ -164,6 +165,17 @@ class Attempts:
     def details(self, number: int) -> Details:
         row = self._db.row("SELECT * FROM attempt_details WHERE attempt = ?", number)
         return Details(row["output"], json.loads(row["private"]), row["log"], row["picture"]) if row else Details()
+
+    def each(self) -> Iterator[Attempt]:
+        """All that there are now, in order, holding few in memory and no read open between them."""
+        end = self.next_number()
+        for start in range(0, end, _PAGE):
+            yield from self._select("number >= ? AND number < ? ORDER BY number", start, min(start + _PAGE, end))
+
+    def metric_names(self, limit: int) -> list[str]:
+        """The most used."""
+        sql = "SELECT key FROM attempts, json_each(metrics) GROUP BY key ORDER BY count(*) DESC, key LIMIT ?"
+        return [row["key"] for row in self._db.rows(sql, limit)]
 
     def with_tree(self, task: str, tree: str) -> list[Attempt]:
         return self._select("tree = ? AND +task = ? ORDER BY number", tree, task)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.store.attempts import parse_number
+from coral_mcp.store.authors import OWN_OR_INHERITED
 from coral_mcp.store.database import Database
 from coral_mcp.store.search import Search
-
-_WHOSE = "agent = coalesce(?, agent)"
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Entry:
 
 
 class Notes:
+    """`of` keeps to one agent's notes and the inherited ones."""
+
     def __init__(self, db: Database, search: Search) -> None:
         self._db = db
         self._search = search
@@ -66,8 +67,10 @@ class Notes:
 
     def find(self, reference: str, of: str | None = None) -> Note | None:
         """By id, or else by exact title."""
-        found = self._select(f"number = ? AND {_WHOSE}", parse_number(reference, "n"), of)
-        found = found or self._select(f"title = ? AND {_WHOSE} ORDER BY number DESC LIMIT 1", reference.strip(), of)
+        found = self._select(f"number = ? AND {OWN_OR_INHERITED}", parse_number(reference, "n"), of)
+        found = found or self._select(
+            f"title = ? AND {OWN_OR_INHERITED} ORDER BY number DESC LIMIT 1", reference.strip(), of
+        )
         return next(iter(found), None)
 
     def named(self, reference: str) -> Note:
@@ -95,11 +98,16 @@ class Notes:
         """The most recently changed first."""
         where = "1" if superseded else "superseded_by IS NULL"
         return self._select(
-            f"{where} AND {_WHOSE} ORDER BY updated DESC, number DESC LIMIT ? OFFSET ?", of, limit, offset
+            f"{where} AND {OWN_OR_INHERITED} ORDER BY updated DESC, number DESC LIMIT ? OFFSET ?", of, limit, offset
+        )
+
+    def written_by(self, agent: str, limit: int) -> list[Note]:
+        return self._select(
+            "agent = ? AND superseded_by IS NULL ORDER BY updated DESC, number DESC LIMIT ?", agent, limit
         )
 
     def count(self, of: str | None = None) -> int:
-        return int(self._db.value(f"SELECT count(*) FROM notes WHERE superseded_by IS NULL AND {_WHOSE}", of))
+        return int(self._db.value(f"SELECT count(*) FROM notes WHERE superseded_by IS NULL AND {OWN_OR_INHERITED}", of))
 
     def entries(self, note: Note) -> list[Entry]:
         sql = "SELECT agent, title, body, created FROM note_entries WHERE note = ? ORDER BY id"

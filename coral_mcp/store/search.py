@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from coral_mcp.store.authors import OWN_OR_INHERITED
 from coral_mcp.store.database import Database
 
 MAX_WORDS = 32
@@ -37,7 +38,7 @@ class Search:
     def knowledge(self, query: str, limit: int, notes_of: str | None = None, skills_of: str | None = None) -> list[Hit]:
         if notes_of is None and skills_of is None:
             return self._find("knowledge_search", query, limit)
-        whose = "AND agent = coalesce(CASE WHEN rowid > 0 THEN ? ELSE ? END, agent)"
+        whose = f"AND CASE WHEN rowid > 0 THEN {OWN_OR_INHERITED} ELSE {OWN_OR_INHERITED} END"
         return self._find("knowledge_search", query, limit, whose, notes_of, skills_of)
 
     def attempts(self, query: str, limit: int, of: str | None = None) -> list[Hit]:

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
+from coral_mcp.store.authors import OWN_OR_INHERITED
 from coral_mcp.store.database import Database
 from coral_mcp.store.search import Search
+
+MANIFEST = "SKILL.md"
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,18 @@ class Skills:
         self._search = search
 
     def publish(self, agent: str, name: str, description: str, instructions: str, tree: str, of: str | None) -> Skill:
-        """Here and below, `of` keeps to one author's skills."""
+        """Here and below, `of` keeps to one agent's skills and the inherited ones."""
         with self._db.transaction("knowledge"):
             row = {"name": name, "version": len(self.versions(name)) + 1, "agent": agent, "description": description}
             self._db.insert("skills", row | {"instructions": instructions, "tree": tree, "created": time.time()})
-            versions = self.versions(name, of)
+            # An isolated agent's version must not take an inherited one's place in its peers' searches.
+            versions = [each for each in self.versions(name, of) if of in (None, each.agent)]
             body = f"{description}\n\n{instructions}"
             self._search.index_knowledge(-versions[0].id, f"skill:{name}", agent, name, body)
             return versions[-1]
 
     def versions(self, name: str, of: str | None = None) -> list[Skill]:
-        sql = "SELECT * FROM skills WHERE name = ? AND agent = coalesce(?, agent) ORDER BY version"
+        sql = f"SELECT * FROM skills WHERE name = ? AND {OWN_OR_INHERITED} ORDER BY version"
         return [Skill(**row) for row in self._db.rows(sql, name, of)]
 
     def named(self, name: str, of: str | None = None) -> Skill:
@@ -47,5 +51,5 @@ class Skills:
         raise Refused(f"There is no skill '{text.one_line(name, 70)}'. {advice}")
 
     def latest(self, of: str | None = None) -> list[Skill]:
-        newest = "SELECT max(id) FROM skills WHERE agent = coalesce(?, agent) GROUP BY name"
+        newest = f"SELECT max(id) FROM skills WHERE {OWN_OR_INHERITED} GROUP BY name"
         return [Skill(**row) for row in self._db.rows(f"SELECT * FROM skills WHERE id IN ({newest}) ORDER BY name", of)]

@@ -1,0 +1,117 @@
+"""Writes snapshots as a new branch of the user's repository.
+
+Only objects and one new reference are written, through libgit2, so no hook runs and no checkout changes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pygit2
+from pygit2.enums import FileMode, RepositoryOpenFlag
+
+from coral_mcp import text
+from coral_mcp.errors import CoralError
+from coral_mcp.store import diff
+from coral_mcp.store.origin import Origin
+from coral_mcp.store.paths import folders_of
+from coral_mcp.store.snapshots import Files, Snapshots
+
+
+@dataclass(frozen=True)
+class Step:
+    tree: str
+    author: str
+    time: float
+    message: str
+
+
+@dataclass(frozen=True)
+class Branch:
+    commit: str
+    left_out: list[str]
+    """Files of the last step that the repository ignores, or that would have replaced what no agent saw."""
+
+
+def has_commit(repository: str, commit: str) -> bool:
+    return commit in _open(repository)
+
+
+def branch_exists(repository: str, name: str) -> bool:
+    """A branch that is checked out counts, even before its first commit."""
+    found, reference = _open(repository), f"refs/heads/{name}"
+    if name == "HEAD" or name.startswith("-") or not pygit2.reference_is_valid_name(reference):
+        raise CoralError(f"'{text.one_line(name, 80)}' cannot name a branch. Use a name such as coral/best.")
+    return reference in found.references or found.references["HEAD"].target == reference
+
+
+def write_branch(snapshots: Snapshots, origin: Origin, name: str, steps: Sequence[Step]) -> Branch:
+    """The first step is the seed, which gets a commit only where it differs from the origin's."""
+    if branch_exists(origin.repository, name):
+        raise CoralError(f"{origin.repository} already has a branch '{name}'. Give --branch a new name.")
+    repository, tip = _open(origin.repository), origin.commit
+    try:
+        graft = _Graft(repository, snapshots, origin, snapshots.files(steps[0].tree))
+        for step in steps:
+            tree = graft.tree_with(snapshots.files(step.tree))
+            if step is steps[0] and tip and tree == repository[tip].peel(pygit2.Tree).id:
+                continue
+            who = pygit2.Signature(step.author, f"{step.author}@coral.invalid", int(step.time), 0)
+            tip = str(repository.create_commit(None, who, who, step.message, tree, [tip] if tip else []))
+        assert tip is not None
+        repository.references.create(f"refs/heads/{name}", tip)
+    except (pygit2.GitError, ValueError, OSError) as error:
+        advice = "Try another name with --branch, or export a patch."
+        raise CoralError(f"Cannot make the branch '{name}' in {origin.repository}: {error}. {advice}") from None
+    return Branch(tip, graft.left_out())
+
+
+class _Graft:
+    """The origin's tree, with one snapshot after another in the seed's place."""
+
+    def __init__(self, repository: pygit2.Repository, snapshots: Snapshots, origin: Origin, seed: Files) -> None:
+        self._repository, self._snapshots, self._prefix, self._seed = repository, snapshots, origin.prefix, seed
+        self._index = pygit2.Index()
+        if origin.commit:
+            self._index.read_tree(repository[origin.commit].peel(pygit2.Tree))
+        for path in origin.deleted:
+            self._index.remove(origin.prefix + path)
+        base = {item.path: item for item in self._index}
+        self._filtered: dict[str, pygit2.IndexEntry] = {path: base[origin.prefix + path] for path in origin.filtered}
+        self._kept = base.keys() - {origin.prefix + path for path in seed}
+        self._kept_folders = {folder for path in self._kept for folder in folders_of(path)}
+        untracked = (path for path in seed if origin.prefix + path not in base and not repository.is_bare)
+        self._ignored = {path for path in untracked if repository.path_is_ignored(origin.prefix + path)}
+        self._current: Files = {}
+
+    def tree_with(self, files: Files) -> pygit2.Oid:
+        changed = [path for path in diff.changed(self._current, files) if self._takes(path)]
+        for path in changed:
+            if path not in files:
+                self._index.remove(self._prefix + path)
+        for path in changed:
+            if path in files:
+                self._index.add(self._entry(path, files))
+        self._current = files
+        return self._index.write_tree(self._repository)
+
+    def left_out(self) -> list[str]:
+        notable = {*diff.changed(self._seed, self._current), *self._ignored} & self._current.keys()
+        return sorted(path for path in notable if not self._takes(path))
+
+    def _takes(self, path: str) -> bool:
+        whole = self._prefix + path
+        clashes = whole in self._kept_folders or not self._kept.isdisjoint([whole, *folders_of(whole)])
+        return not clashes and path not in self._ignored
+
+    def _entry(self, path: str, files: Files) -> pygit2.IndexEntry:
+        if path in self._filtered and files[path] == self._seed[path]:
+            return self._filtered[path]
+        blob = self._repository.create_blob(self._snapshots.read(files[path].oid))
+        return pygit2.IndexEntry(self._prefix + path, blob, FileMode(files[path].mode))
+
+
+def _open(repository: str) -> pygit2.Repository:
+    try:
+        return pygit2.Repository(repository, RepositoryOpenFlag.NO_SEARCH)
+    except pygit2.GitError:
+        raise CoralError(f"{repository} is no longer a git repository. Say where it is with --repo.") from None
