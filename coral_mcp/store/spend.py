@@ -97,11 +97,6 @@ class Spend:
         )
         return [Subtotal(row["agent"], row["brand"], row["requests"], _charge(row)) for row in rows]
 
-    def timeline(self) -> list[tuple[float, float]]:
-        """The time of each request, with the run's cost up to and including it."""
-        rows = self._db.rows("SELECT created, total(cost) OVER (ORDER BY id) AS cost FROM spend ORDER BY id")
-        return [(row["created"], row["cost"]) for row in rows]
-
     def _insert(
         self, agent: str, brand: str, charge: Charge, source: Literal["gateway", "cli"], in_flight: bool
     ) -> int:

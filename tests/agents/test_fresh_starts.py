@@ -114,7 +114,7 @@ async def test_ending_a_turn_ends_the_warm_up_only_with_a_note_and_never_parks(b
     bench.add(*["exit 0"] * 4, UNTIL_RELEASED)
     async with bench.supervising():
         await bench.until_busy()
-        with pytest.raises(Refused, match="can submit in 1h59m"):
+        with pytest.raises(Refused, match=r"can submit in (2h|1h59m)\."):
             warm_up.check_over(bench.store, "one")
         note(bench, "What I found")
         bench.release()

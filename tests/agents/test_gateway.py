@@ -73,7 +73,7 @@ async def test_only_model_paths_are_passed_on(store, endpoint):
         assert await raw(client, "no request at all") == 400
         assert not endpoint.seen
         assert await raw(client, "POST /v1/messages/count_tokens") == 200
-    assert not store.spend.timeline()
+    assert not store.spend.subtotals(in_flight=True)
 
 
 async def test_a_request_without_this_agents_placeholder_is_refused(store, endpoint):
@@ -88,7 +88,7 @@ async def test_an_error_reaches_the_agent_and_the_supervisor_without_the_key_and
         reply = await client.post("/v1/messages", content=ASK)
     assert (reply.status_code, reply.text) == (429, "bad key [key]")
     assert client.replies == [ModelReply(429, "m", "bad key [key]", retry_after=7)]
-    assert not store.spend.timeline()
+    assert not store.spend.subtotals(in_flight=True)
 
 
 async def test_the_key_follows_no_redirect(store, endpoint):
@@ -113,7 +113,7 @@ async def test_an_endpoint_that_is_down_gives_an_error_with_the_fix_and_costs_no
             reply = await client.post("/v1/messages", content=ASK)
     assert [reply.status_code] == [each.status for each in client.replies] == [502]
     assert "A_BASE_URL" in reply.json()["error"]["message"]
-    assert not store.spend.timeline()
+    assert not store.spend.subtotals(in_flight=True)
 
 
 @pytest.mark.parametrize("remote", [True, False])

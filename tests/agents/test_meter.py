@@ -160,7 +160,7 @@ async def test_a_stream_that_only_says_overloaded_costs_nothing(store):
         async with agent_client(store, endpoint.url) as client:
             await client.post("/v1/messages", json=OPUS)
     assert "Overloaded" in client.replies[0].error
-    assert not store.spend.timeline()
+    assert not store.spend.subtotals(in_flight=True)
 
 
 async def test_parallel_requests_pass_the_cap_by_at_most_one_for_each_agent(store):
@@ -180,7 +180,7 @@ async def test_parallel_requests_pass_the_cap_by_at_most_one_for_each_agent(stor
             for client in [one, three] * 6:
                 group.start_soon(ask, client)
     assert (sorted(statuses), len(endpoint.seen)) == ([200] * 2 + [400] * 10, 2)
-    assert [cost for _, cost in store.spend.timeline()] == [1, 2]
+    assert [each.cost for each in store.history.charges()] == [1, 1]
     budget.finish_if_spent(store)
     assert store.settings.get("reason") == "the cost budget is spent"
     assert budget.what_is_left(store).startswith("$0.00 of $0.50 left")
