@@ -32,11 +32,13 @@ from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 
 
-def start(task: str, extras: tuple[str, ...], run_dir: Path | None, options: Options, as_json: bool) -> None:
+def start(
+    task: str, extras: tuple[str, ...], run_dir: Path | None, options: Options, as_json: bool, earlier: Path | None
+) -> None:
     source = load_task(task, extras)
     if options.agents is not None:
         parse_agents(options.agents)
-    folder = create_run(source, run_dir)
+    folder = create_run(source, run_dir, knowledge_from=earlier)
     try:
         carry_on(folder, options, as_json)
     except CoralError:
@@ -67,11 +69,17 @@ def carry_on(folder: RunFolder, options: Options, as_json: bool) -> None:
 
 
 def bridge(
-    task: str, extras: tuple[str, ...], run_dir: Path | None, flags: list[str], name: str | None, workspace: Path | None
+    task: str,
+    extras: tuple[str, ...],
+    run_dir: Path | None,
+    flags: list[str],
+    name: str | None,
+    workspace: Path | None,
+    earlier: Path | None,
 ) -> None:
     if name:
         check_name(name)
-    server = SharedServer(load_task(task, extras), run_dir, flags)
+    server = SharedServer(load_task(task, extras), run_dir, flags, earlier)
     with Store(server.folder) as store, suppress(KeyboardInterrupt):
         anyio.run(Bridge(server, store, name, workspace).serve)
 
