@@ -33,6 +33,9 @@ def _pairs(context: click.Context, parameter: click.Parameter, given: Iterable[s
 
 
 run_dir_option = click.option("--run-dir", type=FOLDER, help="A new or empty folder. By default under ./coral-runs.")
+knowledge_option = click.option(
+    "--knowledge-from", "earlier", type=FOLDER, metavar="RUN", help="Start with this run's notes and skills."
+)
 run_options = _all_of(
     click.option("--max-attempts", type=click.IntRange(1, 10**12), help="End after this many attempts in all."),
     click.option("--max-time", type=Duration(), help="End after this much running time in all, such as 90s or 8h."),

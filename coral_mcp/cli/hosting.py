@@ -6,7 +6,15 @@ from typing import Any
 import click
 
 from coral_mcp.cli import output
-from coral_mcp.cli.flags import AGENTS_HELP, agent_options, as_arguments, options_from, run_dir_option, run_options
+from coral_mcp.cli.flags import (
+    AGENTS_HELP,
+    agent_options,
+    as_arguments,
+    knowledge_option,
+    options_from,
+    run_dir_option,
+    run_options,
+)
 from coral_mcp.cli.params import FOLDER, open_run, run_argument, with_option
 
 
@@ -15,19 +23,23 @@ from coral_mcp.cli.params import FOLDER, open_run, run_argument, with_option
 @click.option("--agents", required=True, help=AGENTS_HELP)
 @with_option
 @run_dir_option
+@knowledge_option
 @run_options
 @agent_options
-def run(task: str, extras: tuple[str, ...], run_dir: Path | None, as_json: bool, **flags: Any) -> None:
+def run(
+    task: str, extras: tuple[str, ...], run_dir: Path | None, earlier: Path | None, as_json: bool, **flags: Any
+) -> None:
     """Start a run, and spawn a population to work on it."""
     from coral_mcp.cli import session
 
-    session.start(task, extras, run_dir, options_from(flags), as_json)
+    session.start(task, extras, run_dir, options_from(flags), as_json, earlier)
 
 
 @click.command()
 @click.argument("task")
 @with_option
 @run_dir_option
+@knowledge_option
 @run_options
 @click.option("--stdio", is_flag=True, help="Speak MCP on standard streams. Such clients of one task share a run.")
 @click.option("--name", help="With --stdio: the agent's name. A known name gets the same identity.")
@@ -36,6 +48,7 @@ def serve(
     task: str,
     extras: tuple[str, ...],
     run_dir: Path | None,
+    earlier: Path | None,
     as_json: bool,
     stdio: bool,
     name: str | None,
@@ -48,9 +61,9 @@ def serve(
     from coral_mcp.cli import session
 
     if stdio:
-        session.bridge(task, extras, run_dir, as_arguments(flags), name, workspace)
+        session.bridge(task, extras, run_dir, as_arguments(flags), name, workspace, earlier)
     else:
-        session.start(task, extras, run_dir, options_from(flags), as_json)
+        session.start(task, extras, run_dir, options_from(flags), as_json, earlier)
 
 
 @click.command()

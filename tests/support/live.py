@@ -82,7 +82,7 @@ class Live:
 
 
 @asynccontextmanager
-async def live_run(folder, *, sandbox="process", budget=None, task=None, options=None, **settings):
+async def live_run(folder, *, sandbox="process", budget=None, task=None, options=None, knowledge_from=None, **settings):
     """Serves `task`, or one that `write_task` makes from the settings."""
     settings["grader"] = {"workers": 1} | settings.get("grader", {})
     task = task or write_task(folder / "task", **settings)
@@ -94,7 +94,7 @@ async def live_run(folder, *, sandbox="process", budget=None, task=None, options
             ready.set()
             yield
 
-    with Store(create_run(load_task(str(task)), folder / "run")) as store:
+    with Store(create_run(load_task(str(task)), folder / "run", knowledge_from=knowledge_from)) as store:
         options = Options(sandbox=sandbox, budget=budget or {}, **options or {})
         async with task_group() as tasks:
             tasks.start_soon(lifecycle.hold, store, options, front, lambda line: None, lambda: None)
