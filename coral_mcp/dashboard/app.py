@@ -23,6 +23,7 @@ STATIC = Path(__file__).with_name("static")
 TOPICS = ("run", "agents", "attempts", "knowledge", "heartbeats", "events", "spend")
 COALESCE_SECONDS = 0.3
 THREADS = 2
+_KEEP = {"Cache-Control": "max-age=86400"}
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 _log = logging.getLogger(__name__)
@@ -107,9 +108,6 @@ def _plotly(request: Request) -> Response:
     if not (spec := find_spec("plotly")) or not spec.origin:
         raise CoralError("The charts need the plotly package. Install coral-mcp again.")
     return FileResponse(Path(spec.origin).parent / "package_data" / "plotly.min.js", headers=_KEEP)
-
-
-_KEEP = {"Cache-Control": "max-age=86400"}
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

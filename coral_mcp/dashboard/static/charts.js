@@ -87,6 +87,16 @@ function goalOf({ best, sign, references }) {
   return near ? [name, score] : ["one step past the best", top + sign * step];
 }
 
+// A few very poor scores would flatten the rest. Every record and reference stays in view.
+function closeRange({ score, best, sign, references }) {
+  const merits = score.map((each) => sign * each).sort((a, b) => a - b);
+  const kept = [...new Set(best), ...references.map(([, each]) => each)].filter((each) => each !== null);
+  const ends = [...kept.map((each) => sign * each), merits[Math.floor(merits.length / 10)]].sort((a, b) => a - b);
+  const room = (ends.at(-1) - ends[0]) / 15;
+  const range = [ends[0] - room, ends.at(-1) + room].map((merit) => sign * merit).sort((a, b) => a - b);
+  return room ? { range } : {};
+}
+
 function progress(data) {
   const [against, logarithmic] = [option("axis"), option("scale") === "gap"];
   const [goalName, goal] = goalOf(data);
@@ -101,15 +111,16 @@ function progress(data) {
     shape: "hv", color: css("text"), width: 1.5,
   });
   const references = data.references.filter(([, score]) => y(score) !== null).map(([name, score], at) =>
-    line(plain(`${name}: ${score}`), [0, end || 1], [y(score), y(score)], {
+    line(plain(name), [0, end || 1], [y(score), y(score)], {
       dash: ["dash", "dot", "dashdot"][at % 3], color: css("quiet"), width: 1,
     }));
   const titles = { count: "Attempts", seconds: `Running time (${unit})`, cost: "Cost (US dollars)" };
   const log = { type: "log", autorange: data.sign > 0 ? "reversed" : true, exponentformat: "e" };
+  const linear = { type: "linear", ...(option("scale") === "close" && closeRange(data)) };
   return {
     traces: [best, ...dots(points, data.colours, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
     xaxis: axis(titles[against], against === "count" && end < 8 ? { dtick: 1 } : {}),
-    yaxis: logarithmic ? axis(`Distance from ${goalName}`, log) : axis("Score", { type: "linear" }),
+    yaxis: logarithmic ? axis(`Distance from ${goalName}`, log) : axis("Score", linear),
   };
 }
 
@@ -125,7 +136,7 @@ function lineage({ nodes, colours }) {
       edges("Path to the best", (node) => node.path, { color: css("path"), width: 9 }),
       edges("", (node) => node.direct && !node.crosses, { color: css("edge"), width: 1 }),
       edges("", (node) => !node.direct, { color: css("edge"), width: 1, dash: "dot" }),
-      edges("Between agents", (node) => node.direct && node.crosses, { color: css("crossing"), width: 2 }),
+      edges("Between agents", (node) => node.direct && node.crosses, { color: css("crossing"), width: 1.2 }),
       ...dots(nodes, colours, (node) => node.place, (node) => node.path || node.record),
     ],
     xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1 }) }),
