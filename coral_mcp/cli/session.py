@@ -19,6 +19,7 @@ from coral_mcp.cli import output
 from coral_mcp.cli.live import live_view
 from coral_mcp.cli.signals import run_until_signalled
 from coral_mcp.concurrency import in_thread
+from coral_mcp.dashboard.link import link
 from coral_mcp.errors import CoralError
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
@@ -56,7 +57,7 @@ def carry_on(folder: RunFolder, options: Options, as_json: bool) -> None:
     @asynccontextmanager
     async def front(run: lifecycle.Run) -> AsyncIterator[None]:
         async with serve_http(run):
-            for line in await in_thread(_banner, run):
+            for line in await in_thread(_banner, run, not options.until_clients_leave):
                 click.echo(text.printable(line), stream)
             async with live_view(run.store, stream, seen):
                 yield
@@ -90,11 +91,12 @@ def _release_starter() -> None:
     os.dup2(2, 1)
 
 
-def _banner(run: lifecycle.Run) -> list[str]:
+def _banner(run: lifecycle.Run, watched: bool) -> list[str]:
     found = status(run.store)
     seed = run.store.attempts.get(run.store.tasks.first().seed)
     lines = [f"Run      {found['run']}", f"Task     {found['task']} ({found['direction']})"]
     lines += [f"Server   {found['url']}", f"Sandbox  {found['sandbox']}", *(f"Not kept {gap}" for gap in found["gaps"])]
+    lines += [f"Watch    {link(run.store)}"] if watched else []  # Otherwise this goes to a log, which gets no token.
     lines += [f"Agents   {line}" for line in run.banner]
     if seed.score is None:
         lines += [f"Warning  The seed has no score ({seed.status}). {text.one_line(seed.feedback, 300)}"]
