@@ -12,10 +12,10 @@ from coral_mcp import text
 from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.status import attempt_for_operator, status
 from coral_mcp.analysis.tables import tables
-from coral_mcp.analysis.timeline import timeline
 from coral_mcp.analysis.trust import doubts
-from coral_mcp.dashboard import markup, progress
+from coral_mcp.dashboard import markup
 from coral_mcp.dashboard.lineage import lineage
+from coral_mcp.dashboard.progress import progress
 from coral_mcp.errors import CoralError
 from coral_mcp.store import browse, diff
 from coral_mcp.store.store import Store
@@ -40,11 +40,12 @@ def render(store: Store, name: str, query: Query) -> str:
 
 
 def _overview(store: Store, query: Query) -> Context:
-    task, line = store.tasks.first(), timeline(store)
+    task = store.tasks.first()
+    chart, story = progress(store, task)
     return {
         "trust": doubts(store),
-        "chart": progress.chart(store, task, line),
-        "story": progress.story(store, task, line, store.settings.elapsed(live=store.folder.is_held())),
+        "chart": chart,
+        "story": story,
         "leaders": store.attempts.ranked(task.name, 10),
         "latest": store.attempts.view(task.name, "recent", 10),
         "events": store.events.after(store.events.last_id() - 12)[::-1],

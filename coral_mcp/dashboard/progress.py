@@ -1,21 +1,23 @@
-"""The overview's chart, and the story that its records tell."""
+"""The overview's chart, and the story that its records tell.
 
+The chart is a sample of `analysis.timeline`, made without loading every row, since it is redrawn during a run.
+"""
+
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
-from coral_mcp.store import browse
+from coral_mcp.analysis.axes import Clock
 from coral_mcp.store.attempts import SEED
+from coral_mcp.store.sample import TICKS, Sample, sample
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
-MAX_POINTS = 1500
-"""Besides records. A browser without a GPU draws this many at once."""
+# A browser without a GPU draws this many points at once.
+SPREAD = 1000
 LATEST = 200
-
-Timeline = Mapping[str, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,45 +43,49 @@ class Story:
     """How many records one agent set on top of another's attempt, the commonest pair first."""
 
 
-def chart(store: Store, task: Task, line: Timeline) -> dict[str, Any]:
-    scored = [at for at, score in enumerate(line["score"]) if score is not None]
-    shown = thin(scored, line["record"])
-    labels = browse.labels(store, (line["number"][at] for at in shown))
-    columns = ("number", "agent", "score", "record", "count", "seconds", "cost")
+def progress(store: Store, task: Task) -> tuple[dict[str, Any], Story]:
+    found, clock = sample(store, task.name, SPREAD, LATEST), Clock(store.history.periods())
+    elapsed = store.settings.elapsed(live=store.folder.is_held())
+    return _chart(task, found, clock), _story(task, found, clock, elapsed)
+
+
+def _chart(task: Task, found: Sample, clock: Clock) -> dict[str, Any]:
+    spent = [0.0, *accumulate(found.costs)]
+
+    def place(moment: int) -> dict[str, float]:
+        return {
+            "count": bisect_right(found.counted, moment),
+            "seconds": round(clock(moment / TICKS), 3),
+            "cost": round(spent[bisect_right(found.charged, moment)], 9),
+        }
+
+    best, points = None, []
+    for each in found.points:
+        best = each.score if each.record else best
+        if each.score is not None:
+            about = {"number": each.number, "agent": each.agent, "title": each.title[:80], "record": bool(each.record)}
+            points.append(about | {"score": each.score, "best": best} | place(each.moment))
     return {
         "kind": "progress",
-        **{name: [line[name][at] for at in shown] for name in columns},
-        "title": [labels[line["number"][at]].title[:80] for at in shown],
-        "best": [line["best"][at] for at in shown],
-        "end": {name: line[name][-1] for name in ("count", "seconds", "cost")} if shown else {},
-        "scored": len(scored),
+        "points": points,
+        "end": place(found.points[-1].moment) if found.points else {},
+        "scored": found.scored,
         "sign": task.direction.merit(1),
         "references": list(task.spec.references.items()),
     }
 
 
-def thin(rows: list[int], record: list[bool]) -> list[int]:
-    """Every record, the latest rows, and an even sample of the others."""
-    if len(rows) <= MAX_POINTS:
-        return rows
-    stride = -(-len(rows) // (MAX_POINTS - LATEST))
-    return sorted({*rows[::stride], *rows[-LATEST:], *(at for at in rows if record[at])})
-
-
-def story(store: Store, task: Task, line: Timeline, elapsed: float) -> Story:
-    score, agent = line["score"], line["agent"]
-    marks = [at for at, record in enumerate(line["record"]) if (record or agent[at] == SEED) and score[at] is not None]
-    records = [at for at in marks if agent[at] != SEED]
-    gains = [(task.direction.gain(score[new], score[old]), new) for old, new in pairwise(marks)]
-    largest = sorted((each for each in gains if each[0] > 0), reverse=True)[:5]
-    total = sum(gain for gain, _ in gains if gain > 0)
-    labels = browse.labels(store, (line["number"][at] for _, at in largest))
-    authors = dict(zip(line["number"], agent, strict=True))
-    pairs = ((agent[at], authors.get(line["parent"][at], SEED)) for at in records)
+def _story(task: Task, found: Sample, clock: Clock, elapsed: float) -> Story:
+    marks = [(each.score, each) for each in found.points if each.record and each.score is not None]
+    records = [each for _, each in marks if each.agent != SEED]
+    gains = [(gain, each) for (old, _), (new, each) in pairwise(marks) if (gain := task.direction.gain(new, old)) > 0]
+    total = sum(gain for gain, _ in gains)
+    latest = records[-1].moment if records else 0
+    pairs = ((each.agent, each.parent_agent) for each in records if each.parent_agent not in (each.agent, SEED, None))
     return Story(
         len(records),
-        line["count"][-1] - (line["count"][records[-1]] if records else 0) if score else 0,
-        max(elapsed - (line["seconds"][records[-1]] if records else 0), 0),
-        [Step(n := line["number"][at], agent[at], labels[n].title, gain, gain / total) for gain, at in largest],
-        Counter(pair for pair in pairs if pair[1] not in (pair[0], SEED)).most_common(),
+        len(found.counted) - bisect_right(found.counted, latest),
+        max(elapsed - clock(latest / TICKS), 0),
+        [Step(each.number, each.agent, each.title, gain, gain / total) for gain, each in sorted(gains)[:-6:-1]],
+        Counter(pairs).most_common(),
     )

@@ -76,8 +76,8 @@ function dots(points, colours, place, strong) {
 }
 
 // The log scale shows the distance to the next reference, or to a point one step past the best.
-function goalOf({ best, sign, references }) {
-  const steps = [...new Set(best.filter((score) => score !== null))];
+function goalOf({ points, sign, references }) {
+  const steps = points.filter((point) => point.record).map((point) => point.score);
   const top = steps.at(-1) ?? 0;
   const ahead = references.filter(([, score]) => sign * (score - top) > 0).sort((a, b) => sign * (a[1] - b[1]));
   const [name, score] = ahead[0] ?? [];
@@ -88,9 +88,9 @@ function goalOf({ best, sign, references }) {
 }
 
 // A few very poor scores would flatten the rest. Every record and reference stays in view.
-function closeRange({ score, best, sign, references }) {
-  const merits = score.map((each) => sign * each).sort((a, b) => a - b);
-  const kept = [...new Set(best), ...references.map(([, each]) => each)].filter((each) => each !== null);
+function closeRange({ points, sign, references }) {
+  const merits = points.map((point) => sign * point.score).sort((a, b) => a - b);
+  const kept = [...points.map((point) => point.best), ...references.map(([, each]) => each)].filter((each) => each !== null);
   const ends = [...kept.map((each) => sign * each), merits[Math.floor(merits.length / 10)]].sort((a, b) => a - b);
   const room = (ends.at(-1) - ends[0]) / 15;
   const range = [ends[0] - room, ends.at(-1) + room].map((merit) => sign * merit).sort((a, b) => a - b);
@@ -104,10 +104,10 @@ function progress(data) {
   const y = (score) => (logarithmic && score !== null ? gap(score) : score);
   const [unit, seconds] = data.end.seconds > 7200 ? ["hours", 3600] : data.end.seconds > 120 ? ["minutes", 60] : ["seconds", 1];
   const x = (value) => (value ?? 0) / (against === "seconds" ? seconds : 1);
-  const columns = ["number", "agent", "score", "record", "title", against];
-  const points = data.number.map((_, at) => Object.fromEntries(columns.map((name) => [name, data[name][at]])));
+  const { points } = data;
+  const steps = [...points.filter((point) => point.record), { ...points.at(-1), ...data.end }];
   const end = x(data.end[against]);
-  const best = line("Best so far", [...data[against].map(x), end], [...data.best, data.best.at(-1)].map(y), {
+  const best = line("Best so far", steps.map((p) => x(p[against])), steps.map((p) => y(p.best)), {
     shape: "hv", color: css("text"), width: 1.5,
   });
   const references = data.references.filter(([, score]) => y(score) !== null).map(([name, score], at) =>
