@@ -33,9 +33,10 @@ def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, on_gra
     with store.transaction("attempts"):
         attempt = store.attempts.get(job.attempt.number)
         owed = attempt.number in store.scores.finals_pending() if job.phase == "final" else attempt.status == "pending"
-        if not owed or store.tasks.get(attempt.task).edition != harness.task.edition:
+        if store.tasks.get(attempt.task).edition != harness.task.edition:
+            store.changes.announce(["tasks"])  # If no doorbell rang, the old grader would go on for ever.
             return
-        if (settled := settle(store, job, outcome)) is None:
+        if not owed or (settled := settle(store, job, outcome)) is None:
             return
         if job.phase == "final":
             _record_final(store, attempt, settled)
@@ -46,6 +47,8 @@ def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, on_gra
         if attempt.regrade_turn is not None:
             _conclude_regrade(store, attempt.task)
             return
+        if attempt.graded is not None:  # A second try at the seed, which later attempts are judged against.
+            standing.replay(store, attempt.task)
         _announce(store, graded)
         _count_errors(store, graded)
         if graded.counted:

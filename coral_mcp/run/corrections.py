@@ -68,6 +68,7 @@ def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str],
         store.tasks.revise(task, source)
         for each in (*store.attempts.pending(), *store.attempts.to_regrade(-1)):
             store.scores.retire_samples(each.number)  # A mean must not mix two graders.
+        store.scores.restart_finals(wanted=source.spec.grader.final is not None)
         graded = {each.number: each for each in chosen if each.status != "pending"}.values()
         in_line = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
         for turn, each in enumerate(in_line):

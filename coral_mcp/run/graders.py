@@ -46,7 +46,7 @@ async def grade_what_is_owed(store: Store, sandbox: str | None, progress: Progre
             sandbox = sandbox or await in_thread(store.settings.get, "sandbox", "auto")
             async with bench.backend_for(store, sandbox) as backend, task_group() as tasks:
                 harness = await current_harness(store, backend, task.name, progress)
-                tasks.start_soon(Queue(store, harness, after_grade).run)
+                tasks.start_soon(keep_grading, store, backend, harness, progress)
                 await store.changes.until(lambda: jobs.all_done(store), "attempts")
                 tasks.cancel_scope.cancel()
         finally:

@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from coral_mcp.agents.judge import judge_for
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.queue import Queue
@@ -25,6 +26,8 @@ async def checked_source(store: Store, reference: str | None, sandbox: str | Non
     if source.spec.direction != task.direction:
         raise CoralError(f"{source.file} would {source.spec.direction} the score, unlike this run. Start a new run.")
     source = replace(source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in TAKEN}))
+    if judge := source.spec.grader.judge:  # The trial below knows nothing of this run's cost budget.
+        await in_thread(judge_for, store, judge)
     sandbox = sandbox or await in_thread(store.settings.get, "sandbox", "auto")
     with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
         folder = await in_thread(create_run, source, Path(scratch, "run"))

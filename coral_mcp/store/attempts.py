@@ -150,8 +150,10 @@ class Attempts:
         self._db.execute("UPDATE attempts SET status = ?, record = ? WHERE number = ?", status, record, number)
 
     def requeue(self, number: int) -> None:
+        """Only after a grader error. It keeps `graded`, which is its place in the order of records."""
+        sql = "UPDATE attempts SET status = 'pending' WHERE number = ? AND status = 'grader_error'"
         with self._db.transaction("attempts"):
-            self._db.execute("UPDATE attempts SET status = 'pending', graded = NULL WHERE number = ?", number)
+            self._db.execute(sql, number)
 
     def get(self, number: int) -> Attempt:
         return self._select("number = ?", number)[0]

@@ -50,6 +50,14 @@ class Scores:
                 self._db.execute("DELETE FROM finals WHERE attempt = ? AND status = 'grader_error'", number)
                 self._db.execute("INSERT OR IGNORE INTO finals (attempt, status) VALUES (?, 'pending')", number)
 
+    def restart_finals(self, *, wanted: bool) -> None:
+        """For a new grader: the unfinished ones start from nothing, or are dropped if it has no held-out grading."""
+        unfinished = "SELECT attempt FROM finals WHERE status IN ('pending', 'grader_error')"
+        with self._db.transaction("attempts"):
+            self._db.execute(f"UPDATE samples SET current = 0 WHERE phase = 'final' AND attempt IN ({unfinished})")
+            if not wanted:
+                self._db.execute("DELETE FROM finals WHERE status = 'pending'")
+
     def save_final(self, final: Final) -> None:
         values = (final.status, final.score, final.spread, final.feedback, json.dumps(final.metrics), final.log)
         with self._db.transaction("attempts"):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import tempfile
 import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from coral_mcp.task.datasets import Datasets
     from coral_mcp.task.load import TaskSource
     from coral_mcp.task.spec import TaskSpec
+
+_OVERTAKEN = "Another regrade of this run began meanwhile. Wait for it, and try again."
 
 
 @dataclass(frozen=True)
@@ -105,17 +108,25 @@ class Tasks:
     def stage_grader(self, task: Task, grader: Path) -> None:
         """Copy in the grader of the next edition. Earlier ones stay, as the record of what gave earlier scores."""
         target = replace(task, edition=task.edition + 1).grader
-        shutil.rmtree(target, ignore_errors=True)
-        _copy(grader, target)
+        with tempfile.TemporaryDirectory(dir=task.folder, ignore_cleanup_errors=True) as scratch:
+            _copy(grader, Path(scratch, "new"))
+            with self._db.transaction():
+                if self.get(task.name).edition != task.edition:  # Then the target is the grader in use.
+                    raise CoralError(_OVERTAKEN)
+                if target.exists():
+                    target.rename(Path(scratch, "old"))
+                Path(scratch, "new").rename(target)
 
     def revise(self, task: Task, source: "TaskSource") -> None:
         """Switch to the staged grader."""
         hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
+        # As stored, since `Task.spec` has made these paths absolute, and the run may yet be moved.
+        spec = source.spec.model_copy(update={"data": json.loads(task.spec_json)["data"]})
         with self._db.transaction("tasks"):
             if not replace(task, edition=task.edition + 1).grader.is_dir():
-                raise CoralError("Another regrade of this run began meanwhile. Wait for it, and try again.")
+                raise CoralError(_OVERTAKEN)
             sql = "UPDATE tasks SET edition = edition + 1, spec = ?, source = ?, hidden = ? WHERE name = ?"
-            self._db.execute(sql, source.spec.model_dump_json(), str(source.file), hidden, task.name)
+            self._db.execute(sql, spec.model_dump_json(), str(source.file), hidden, task.name)
 
     def first(self) -> Task:
         return self.get(self._db.value("SELECT name FROM tasks ORDER BY seed LIMIT 1"))
