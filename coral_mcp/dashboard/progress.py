@@ -16,8 +16,8 @@ from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
 # A browser without a GPU draws this many points at once.
-SPREAD = 1000
-LATEST = 200
+SPREAD = 700
+LATEST = 50
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,7 @@ def _story(task: Task, found: Sample, clock: Clock, elapsed: float) -> Story:
     marks = [(each.score, each) for each in found.points if each.record and each.score is not None]
     records = [each for _, each in marks if each.agent != SEED]
     gains = [(gain, each) for (old, _), (new, each) in pairwise(marks) if (gain := task.direction.gain(new, old)) > 0]
+    largest = sorted(gains, key=lambda pair: -pair[0])[:5]
     total = sum(gain for gain, _ in gains)
     latest = records[-1].moment if records else 0
     pairs = ((each.agent, each.parent_agent) for each in records if each.parent_agent not in (each.agent, SEED, None))
@@ -86,6 +87,6 @@ def _story(task: Task, found: Sample, clock: Clock, elapsed: float) -> Story:
         len(records),
         len(found.counted) - bisect_right(found.counted, latest),
         max(elapsed - clock(latest / TICKS), 0),
-        [Step(each.number, each.agent, each.title, gain, gain / total) for gain, each in sorted(gains)[:-6:-1]],
+        [Step(each.number, each.agent, each.title, gain, gain / total) for gain, each in largest],
         Counter(pairs).most_common(),
     )

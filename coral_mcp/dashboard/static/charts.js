@@ -119,7 +119,7 @@ function progress(data) {
   const linear = { type: "linear", ...(option("scale") === "close" && closeRange(data)) };
   return {
     traces: [best, ...dots(points, data.colours, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
-    xaxis: axis(titles[against], against === "count" && end < 8 ? { dtick: 1 } : {}),
+    xaxis: axis(titles[against], against === "count" && end < 8 ? { dtick: 1, range: [-0.3, 8] } : {}),
     yaxis: logarithmic ? axis(`Distance from ${goalName}`, log) : axis("Score", linear),
   };
 }
@@ -139,7 +139,7 @@ function lineage({ nodes, colours }) {
       edges("Between agents", (node) => node.direct && node.crosses, { color: css("crossing"), width: 1.2 }),
       ...dots(nodes, colours, (node) => node.place, (node) => node.path || node.record),
     ],
-    xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1 }) }),
+    xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1, range: [-0.3, 8] }) }),
     yaxis: { visible: false },
   };
 }
