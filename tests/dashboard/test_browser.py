@@ -96,10 +96,10 @@ async def test_the_operator_watches_an_attempt_arrive_reads_its_diff_and_steers(
         await page.get_by_role("button", name="Resume").click()
         await expect(page.locator("#about .badge")).to_have_text("outside")
 
-        await page.get_by_text("Seven is larger").click()
+        await page.locator("#best").get_by_text("Seven is larger").click()
         await page.get_by_label("Reason").fill("A trick")
         await page.get_by_role("button", name="Void").click()
-        await expect(page.locator("#summary .badge")).to_have_text("void")
+        await expect(page.locator("#summary .badge")).to_have_text(["void"])
         assert live.store.attempts.best("toy").score == 3
 
         await page.get_by_role("button", name="Stop").click()
