@@ -4,17 +4,17 @@ import asyncio
 import hmac
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
 import anyio
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import HTMLResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from coral_mcp.dashboard.guard import Guard
+from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.store.changes import Watch
 from coral_mcp.store.store import Store
@@ -104,10 +104,7 @@ def _act(store: Store, name: str, form: Mapping[str, str]) -> str:
 
 
 def _plotly(request: Request) -> Response:
-    """Found without importing the package, which is slow."""
-    if not (spec := find_spec("plotly")) or not spec.origin:
-        raise CoralError("The charts need the plotly package. Install coral-mcp again.")
-    return FileResponse(Path(spec.origin).parent / "package_data" / "plotly.min.js", headers=_KEEP)
+    return Response(plotly_script(), headers=_KEEP, media_type="text/javascript")
 
 
 async def _refusal(request: Request, error: Exception) -> Response:

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import importlib.metadata
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import jinja2
 
 from coral_mcp import __version__, text
 from coral_mcp.analysis import tables
+from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.dashboard.report.content import Content, content_of
 from coral_mcp.errors import CoralError
 from coral_mcp.store.folder import RunFolder
@@ -54,8 +54,7 @@ def _labels(folders: Sequence[RunFolder]) -> list[str]:
 
 
 def _render(runs: list[Content]) -> str:
-    plotly = importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-    scripts = [file.read_text(encoding="utf-8") for file in (Path(str(plotly)), HERE / "report.js")]
+    scripts = [plotly_script().decode(), (HERE / "report.js").read_text(encoding="utf-8")]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(HERE), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
