@@ -38,7 +38,8 @@ function frame() {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { color: css("quiet"), family: css("sans"), size: 12 },
-    margin: { l: 10, r: 10, t: 10, b: 10 },
+    // Room for the usual labels and legend. Where they need more, Plotly draws everything a second time.
+    margin: { l: 72, r: 16, t: 48, b: 52 },
     hovermode: "closest",
     showlegend: true,
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
