@@ -142,6 +142,7 @@ function lineage({ nodes, colours }) {
     ],
     xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1, range: [-0.3, 8] }) }),
     yaxis: { visible: false },
+    margin: { ...frame().margin, l: 16 },
   };
 }
 
