@@ -7,12 +7,12 @@ from coral_mcp.analysis.axes import Clock, Meter
 from coral_mcp.store.store import Store
 
 
-def timeline(store: Store, after: int = -1) -> dict[str, list[Any]]:
-    """Parallel lists, in the order of grading and without trials. With `after`, only attempts with a higher number."""
+def timeline(store: Store) -> dict[str, list[Any]]:
+    """Parallel lists, in the order of grading and without trials."""
     steps = store.history.steps(store.tasks.first().name)
     clock, meter = Clock(store.history.periods()), Meter(store.history.charges())
     best: float | None = None
-    columns: dict[str, list[Any]] = {
+    return {
         "number": [step.number for step in steps],
         "agent": [step.agent for step in steps],
         "parent": [step.parent for step in steps],
@@ -24,7 +24,3 @@ def timeline(store: Store, after: int = -1) -> dict[str, list[Any]]:
         "seconds": [round(clock(step.graded), 3) for step in steps],
         "cost": [meter(step.graded) for step in steps],
     }
-    if after < 0:
-        return columns
-    kept = [index for index, step in enumerate(steps) if step.number > after]
-    return {name: [values[index] for index in kept] for name, values in columns.items()}

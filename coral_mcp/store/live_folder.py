@@ -100,9 +100,6 @@ class LiveFolder:
             raise Refused(f"'{path}' changed while it was being read. Try again.")
         return found[1]
 
-    def is_hidden(self, path: str) -> bool:
-        return not self._hidden.isdisjoint([path, *paths.folders_of(path)])
-
     def _entry(self, path: str, listing: Listing, identify: Callable[[bytes], str]) -> Entry | None:
         others = listing.total - listing.sizes[path]
         if (found := self._read(path, self._bounds.size - others + 1)) is None:

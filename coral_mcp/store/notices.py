@@ -77,10 +77,6 @@ class Notices:
                     )
             return taken
 
-    def put_back(self, agent: str, notice: Notice) -> None:
-        """Undo `take` for a notice that never reached the agent."""
-        self._put_back(agent, "id = ?", notice.id)
-
     def confirm_launch(self, agent: str) -> None:
         self._db.execute("UPDATE notices SET via = 'prompt' WHERE agent = ? AND via = 'launch'", agent)
 
