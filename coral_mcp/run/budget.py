@@ -10,16 +10,20 @@ from coral_mcp.errors import Refused
 from coral_mcp.grading import jobs
 from coral_mcp.store.store import Store
 
+_WRAP_UP = "Write up what you learned in a note, then stop."
+
 
 def check_open(store: Store) -> None:
     """Call this in the transaction that adds an attempt, and the limit holds exactly."""
     if _attempts_left(store) <= 0:
         limit = text.plural(store.settings.budget.max_attempts or 0, "attempt")
-        raise Refused(f"The attempt budget is spent ({limit}). Write up what you learned in a note, then stop.")
+        raise Refused(f"The attempt budget is spent ({limit}). {_WRAP_UP}", "budget_spent")
     if store.settings.state == "paused":
-        raise Refused(f"The run is paused: {store.settings.get('reason')}. Work locally, and submit again later.")
+        raise Refused(
+            f"The run is paused: {store.settings.get('reason')}. Work locally, and submit again later.", "run_paused"
+        )
     if store.settings.state != "running" or _reached(store):
-        raise Refused("The run is ending, and takes no more attempts. Write up what you learned in a note, then stop.")
+        raise Refused(f"The run is ending, and takes no more attempts. {_WRAP_UP}", "run_ending")
 
 
 def what_is_left(store: Store) -> str:

@@ -47,10 +47,13 @@ class RunAnswers:
                 reply = await tool.answer(caller, tool.parse(params.arguments or {}))
                 return _result(reply, await self._take_notices(context, caller, reply.attempt))
             except Refused as error:
-                return refusal(text.storable(str(error)))
+                return refusal(text.storable(str(error)), error.code)
             except (OSError, sqlite3.OperationalError, pygit2.GitError):
                 _log.exception("%s failed for %s", tool.name, caller.agent.name)
-                return refusal("The server could not use its storage. That is not your doing: try again in a while.")
+                return refusal(
+                    "The server could not use its storage. That is not your doing: try again in a while.",
+                    "storage_error",
+                )
 
     async def list_resources(
         self, context: Context, params: types.PaginatedRequestParams | None
@@ -100,6 +103,6 @@ def _result(reply: Reply, taken: list[notices.Notice]) -> types.CallToolResult:
     result = types.CallToolResult(content=[types.TextContent(text=content)])
     if reply.structured is not None:
         result.structured_content = reply.structured | {"notices": listed}
-    elif listed:  # Structured content here would make some clients hide the text.
-        result.meta = {"notices": listed}
+    else:  # Structured content here would make some clients hide the text.
+        result.meta = (reply.meta or {}) | ({"notices": listed} if listed else {}) or None
     return result

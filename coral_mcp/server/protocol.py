@@ -8,6 +8,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 
 from coral_mcp import __version__
+from coral_mcp.errors import RefusalCode
 from coral_mcp.server import resources
 from coral_mcp.server.tools.tool import Tool
 
@@ -63,8 +64,8 @@ def mcp_server(answers: Answers, offered: Sequence[Tool[Any]]) -> Server[Any]:
     )
 
 
-def refusal(message: str) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True)
+def refusal(message: str, code: RefusalCode = "refused") -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=message)], is_error=True, _meta={"code": code})
 
 
 def _text(name: str) -> str:

@@ -8,7 +8,7 @@ from coral_mcp.run import notes, skills
 from coral_mcp.run.sight import Sight
 from coral_mcp.run.submit import Edit
 from coral_mcp.server import paging
-from coral_mcp.server.tools.tool import Arguments, Caller, Many, Tool, in_a_thread
+from coral_mcp.server.tools.tool import Arguments, Caller, Many, Reply, Tool, in_a_thread
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.search import MAX_TERMS, Hit
 
@@ -78,9 +78,9 @@ class Search(Arguments):
     """From the last page."""
 
 
-def _write_note(caller: Caller, given: WriteNote) -> str:
+def _write_note(caller: Caller, given: WriteNote) -> Reply:
     note = notes.write_note(caller.store, caller.agent, given.title, given.body, given.note, given.supersedes)
-    return f'Saved note {note.id}. Its title is "{note.title}".'
+    return Reply(f'Saved note {note.id}. Its title is "{note.title}".', meta={"note": note.id})
 
 
 def _read_note(caller: Caller, given: ReadNote) -> str:

@@ -77,6 +77,7 @@ class Reply:
     structured: Json | None = None
     attempt: int | None = None
     """The attempt that it reports."""
+    meta: Json | None = None
 
 
 @dataclass(frozen=True)
