@@ -26,7 +26,7 @@ FEWER_CAPABILITIES = """\
 
 
 def documented_brand():
-    page = (Path(__file__).parents[2] / "docs/brands.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/brands.md").read_text()
     return next(each for each in re.findall(r"```yaml\n(.*?)```", page, re.S) if "protocol: acp" in each)
 
 

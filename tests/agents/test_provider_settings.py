@@ -166,7 +166,7 @@ async def test_a_clouds_credential_program_that_fails_shows_nothing_that_it_prin
 
 @pytest.mark.anyio
 async def test_a_provider_file_of_the_users_serves_a_bundled_brand(find):
-    page = (Path(__file__).parents[2] / "docs/providers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/providers.md").read_text()
     example = page.partition("```yaml\n# ~/.config")[2].partition("\n")[2].partition("```")[0]
     files = {".config/coral-mcp/providers/acme.yaml": example.replace("acme-login --print-token", f"echo {KEY}")}
     acme = find({"CORAL_CLAUDE_CODE_PROVIDER": "acme", "COST_CENTRE": "{{ 7 * 7 }}"}, files)

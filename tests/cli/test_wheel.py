@@ -53,7 +53,7 @@ def test_a_wheel_in_an_empty_folder_can_init_validate_and_run(shell, tmp_path):
 
 
 def test_the_guide_takes_a_repository_to_a_better_score(shell, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "authoring.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
     shell("\n".join(blocks), tmp_path)
     best, seed = best_and_seed(shell, tmp_path)
     assert best < seed

@@ -131,7 +131,7 @@ def test_recall_takes_the_closest_of_the_niche_and_of_the_general_ones():
 
 
 async def test_the_manual_names_every_tool_argument_and_setting(tmp_path):
-    page = (locations.PACKAGE.parent / "docs" / "coevolution.md").read_text()
+    page = (locations.PACKAGE.parent / "docs/reference/coevolution.md").read_text()
     async with pool_run(tmp_path, "a") as pool:
         for tool in (await pool.members["a"].client.list_tools()).tools[-3:]:
             (row,) = [line for line in page.splitlines() if line.startswith(f"| `{tool.name}` |")]

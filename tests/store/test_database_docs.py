@@ -5,7 +5,7 @@ from coral_mcp.run import members
 from tests.run.test_export import add, run_of
 from tests.support.runs import write_task
 
-PAGE = (Path(__file__).parents[2] / "docs" / "database.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/run-folder.md").read_text(encoding="utf-8")
 
 
 def test_every_table_and_column_is_documented(tmp_path, monkeypatch):

@@ -18,7 +18,8 @@ from coral_mcp.task.streams.tasks import task_of
 from tests.support.reusable import reusable_task
 from tests.support.runs import write_task
 
-PAGE = (Path(__file__).parents[2] / "docs" / "streams.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "reference/streams.md").read_text() + (DOCS / "guides/coevolution.md").read_text()
 GOOD = {"niche": "sums", "problem": "What is 2 + 2? Café {{ x }}", "answer": 4}
 CASE = {"args": [1], "expected": 2}
 CODE = {"niche": "code", "problem": "Double it.", "cases": [CASE]}
