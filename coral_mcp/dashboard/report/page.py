@@ -87,7 +87,7 @@ def _score_format(runs: list[Content]) -> ScoreFormat:
 
 
 def _render(runs: list[Content]) -> str:
-    scripts = [plotly_script().decode(), (HERE / "report.js").read_text(encoding="utf-8")]
+    scripts = [plotly_script(), (HERE / "report.js").read_text(encoding="utf-8")]
     scores = _score_format(runs)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(HERE), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
