@@ -23,7 +23,7 @@ _MORE = re.compile(r'\n\[There is more: call again with cursor="(\d+)"\.\]$')
 async def play(world: World, site: Site, kits: Mapping[str, Kit]) -> None:
     """Until it is cancelled. The store says only whose turn it is."""
     store, seats = site.store, dict[str, tuple[Member, Client]]()
-    url = await in_thread(store.settings.get, "url")
+    url = await in_thread(lambda: store.settings.url)
     async with AsyncExitStack() as clients:
         while True:
             asked = await store.changes.until(lambda: _asked(store), "meetings")

@@ -25,7 +25,7 @@ class Served:
     def invitation(self, name):
         agent = members.admit(self.store, name)
         workspace = str(self.store.agents.workspace(agent).path)
-        return {"name": name, "url": self.store.settings.get("url"), "token": agent.token, "workspace": workspace}
+        return {"name": name, "url": self.store.settings.url, "token": agent.token, "workspace": workspace}
 
     def join(self, name):
         return connect(**self.invitation(name))

@@ -22,7 +22,7 @@ class _Account(TypedDict):
 def keep_providers(store: Store, kits: Iterable[Kit]) -> None:
     """Blocks. Raises `CoralError` if a brand's provider is not the one that the run had, and nobody asked for that."""
     with store.transaction():
-        known: dict[str, _Account] = dict(store.settings.get("providers", {}))
+        known: dict[str, _Account] = dict(store.settings.providers)
         earlier, auth = dict(known), choices_of(store).auth
         for kit in kits:
             if kit.credential and (wanted := kit.wanted):
@@ -30,7 +30,7 @@ def keep_providers(store: Store, kits: Iterable[Kit]) -> None:
                 name = " ".join((wanted.brand, wanted.model, *wanted.arguments)) if kit.brand.reader else wanted.brand
                 known[name] = _account(kit.credential)
                 _check(wanted.brand, earlier.get(name, known[name]), known[name], auth)
-        store.settings.set(providers=known)
+        store.settings.providers = known
 
 
 def _account(credential: Credential) -> _Account:

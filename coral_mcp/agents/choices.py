@@ -25,12 +25,12 @@ class Choices(BaseModel):
 
 
 def choices_of(store: Store) -> Choices:
-    return Choices.model_validate(store.settings.get("choices", {}))
+    return Choices.model_validate(store.settings.choices)
 
 
 def revised(store: Store, changes: dict[str, Any]) -> Choices:
     """Refuses a bad host or price, which would otherwise be remembered."""
-    choices = Choices.model_validate(store.settings.get("choices", {}) | changes)
+    choices = Choices.model_validate(store.settings.choices | changes)
     for host in choices.allow_hosts:
         parse_pattern(host)
     for model, price in choices.prices.items():

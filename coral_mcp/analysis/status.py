@@ -10,7 +10,7 @@ from coral_mcp.analysis.spend import spend_by_brand, spend_of
 from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.settings import State
+from coral_mcp.store.settings import State, StopReason
 from coral_mcp.store.spend import Subtotal
 from coral_mcp.store.store import Store
 
@@ -23,7 +23,7 @@ def status(store: Store, *, whole: bool = True) -> dict[str, Any]:
     Unless `whole`, it has no `messages`, and `competence` has only `stream`.
     """
     found = _status(store, whole=whole)
-    if not isinstance(settings := store.settings.get("coevolution"), dict):
+    if not isinstance(settings := store.settings.coevolution, dict):
         return found
     if not whole:
         return found | {"competence": {"stream": stream.headline(store, stream.answers(store))}}
@@ -35,8 +35,8 @@ def run_state(store: Store) -> tuple[State, str]:
     """The state and its reason. A killed server could not record that it stopped."""
     held, state = store.folder.is_held(), store.settings.state
     if not held and state != "stopped":
-        return "stopped", "the server ended abruptly"
-    return state, store.settings.get("reason", "")
+        return "stopped", StopReason.KILLED.text
+    return state, store.settings.reason
 
 
 def _status(store: Store, *, whole: bool) -> dict[str, Any]:
@@ -52,9 +52,9 @@ def _status(store: Store, *, whole: bool) -> dict[str, Any]:
         "direction": "maximize" if stream_name else task.direction.value,
         "state": state,
         "reason": reason,
-        "url": settings.get("url"),
-        "sandbox": settings.get("sandbox"),
-        "gaps": settings.get("gaps", []),
+        "url": settings.url,
+        "sandbox": settings.sandbox,
+        "gaps": settings.gaps,
         "budget": asdict(settings.budget),
         "elapsed": round(settings.elapsed(live=live), 1),
         "attempts": store.attempts.used(),
@@ -62,7 +62,7 @@ def _status(store: Store, *, whole: bool) -> dict[str, Any]:
         "regrading": store.attempts.count_to_regrade(),
         "notes": store.notes.count(),
         "skills": store.skills.count(),
-        "spend": spend_of(spent) | {"brands": spend_by_brand(spent), "caveats": settings.get("cost_caveats", [])},
+        "spend": spend_of(spent) | {"brands": spend_by_brand(spent), "caveats": settings.cost_caveats},
         "seed_score": None if stream_name else store.attempts.get(task.seed).score,
         "best": best.public() if best else None,
         "final": held_out(store),

@@ -35,7 +35,7 @@ def trust(store: Store) -> Trust:
 
 
 def doubts(store: Store) -> list[str]:
-    minor = store.settings.get("limit_gaps", [])
+    minor = store.settings.limit_gaps
     found = [gap for gap in _gaps(store) if gap not in minor]
     if outside := [agent.name for agent in store.agents.all() if not agent.spawned]:
         names = text.one_line(", ".join(outside))
@@ -47,7 +47,7 @@ def doubts(store: Store) -> list[str]:
 
 def inherited_from(store: Store) -> str | None:
     """The name of the run that `--knowledge-from` named. Not its path, since a report is passed on."""
-    return text.one_line(PurePath(path).name, 60) if (path := store.settings.get("knowledge_from")) else None
+    return text.one_line(PurePath(path).name, 60) if (path := store.settings.knowledge_from) else None
 
 
 def _best(store: Store) -> Attempt | None:
@@ -58,11 +58,11 @@ def _gaps(store: Store) -> list[str]:
     """A run may have been resumed under another sandbox, so the gaps of the attempts that count are added."""
     best = _best(store)
     gaps = coevolved.answer_gaps(store) if store.problems.count() else best.gaps if best else ()
-    return list(dict.fromkeys([*store.settings.get("gaps", []), *gaps]))
+    return list(dict.fromkeys([*store.settings.gaps, *gaps]))
 
 
 def _notes(store: Store) -> list[str]:
-    minor, revised = store.settings.get("limit_gaps", []), store.history.revised()
+    minor, revised = store.settings.limit_gaps, store.history.revised()
     found = [gap for gap in _gaps(store) if gap in minor]
     if earlier := inherited_from(store):
         found.append(f"The agents started with the notes and skills of the run {earlier}.")

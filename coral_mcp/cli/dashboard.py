@@ -17,7 +17,7 @@ def dashboard(run: Path | None, port: int) -> None:
     from coral_mcp.dashboard.link import link
 
     with open_run(run) as store:
-        if run_state(store)[0] != "stopped" and store.settings.get("url"):
+        if run_state(store)[0] != "stopped" and store.settings.url:
             output.say(link(store))
             return
         from coral_mcp.cli.signals import run_until_signalled

@@ -1,6 +1,5 @@
 """Holds a run in this process: the banner, the live view, and the closing summary."""
 
-import gc
 import logging
 import os
 import shlex
@@ -20,7 +19,6 @@ from coral_mcp.cli import output
 from coral_mcp.cli.live import live_view
 from coral_mcp.cli.signals import run_until_signalled
 from coral_mcp.coevolution.settings import revised
-from coral_mcp.coevolution.stream import FINISHED
 from coral_mcp.concurrency import in_thread
 from coral_mcp.dashboard.link import link
 from coral_mcp.errors import CoralError
@@ -32,6 +30,7 @@ from coral_mcp.server.http import serve_http
 from coral_mcp.server.stdio import Bridge
 from coral_mcp.store.agents import check_name
 from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import TaskSource, load_task
 from coral_mcp.task.streams.load import Stream, load_stream
@@ -66,7 +65,7 @@ def start(
         carry_on(folder, options, as_json)
     except CoralError:
         with Store(folder) as store:
-            never_began = not store.settings.get("running_since") and not store.agents.all()
+            never_began = not store.settings.running_since and not store.agents.all()
         if never_began:  # Or it would be the newest run, and hide the last real one.
             folder.discard()
         raise
@@ -79,15 +78,13 @@ def carry_on(folder: RunFolder, options: Options, as_json: bool) -> None:
     @asynccontextmanager
     async def front(run: lifecycle.Run) -> AsyncIterator[None]:
         async with serve_http(run):
-            sys.setswitchinterval(0.001)  # A quick call gives up the lock at each query, and must not wait 5 ms for it.
-            gc.freeze()  # Or each full collection would walk all that was imported, while every call waits.
             for line in await in_thread(_banner, run, not options.until_clients_leave):
                 click.echo(text.printable(line), stream)
             async with live_view(run.store, stream, seen):
                 yield
 
     with Store(folder) as store:
-        seen = store.events.last_id() if store.settings.get("running_since") else 0
+        seen = store.events.last_id() if store.settings.running_since else 0
         listening = _release_starter if options.until_clients_leave else lambda: None
         run_until_signalled(lambda: lifecycle.hold(store, options, front, output.aside, listening))
         _summary(store, as_json)
@@ -150,22 +147,22 @@ def _banner(run: lifecycle.Run, watched: bool) -> list[str]:
 
 
 def _summary(store: Store, as_json: bool) -> None:
-    found = status(store)
+    found, reason = status(store), store.settings.stop_reason
     if as_json:
         output.say_json(found | {"solution": str(store.folder.best) if found["best"] else None})
     else:
         output.say(f"\nThe run has stopped: {found['reason']}.")
         fields = [("Progress", output.progress_of(found)), output.result_field(found), *output.spend_fields(found)]
         fields += [("Solution", _shown(store.folder.best))] if found["best"] else []
-        more = " with a higher limit" if any(word in found["reason"] for word in ("budget", "time", "target")) else ""
-        if found["reason"] != FINISHED:
+        more = " with a higher limit" if reason and reason.is_limit else ""
+        if reason != StopReason.STREAM_FINISHED:
             fields.append(("Carry on", f"coral-mcp resume {_shown(store.folder.path)}{more}"))
         output.say_fields(fields)
         _held_out(store, found["final"])
     parked = [agent for agent in found["agents"] if agent["state"] == "parked"]
     for agent in parked:
         output.aside(f"{agent['name']} is parked: {agent['reason']}")
-    if parked and found["reason"] == lifecycle.NO_AGENT_LEFT:
+    if parked and reason == StopReason.NO_AGENTS:
         raise click.exceptions.Exit(1)
 
 

@@ -32,7 +32,7 @@ def invite(
 
     with open_run(run) as store:
         agent = invite(store, name, None if client == "json" else client, workspace)
-        remote, url = url is not None, url or store.settings.get("url")
+        remote, url = url is not None, url or store.settings.url
         path, live = store.agents.workspace(agent).path, store.folder.is_held()
     if as_json:
         output.say_json({"name": agent.name, "url": url, "token": agent.token, "workspace": str(path)})

@@ -230,4 +230,4 @@ class ClusterHarness:
 
 def _report_gaps(store: Store, gaps: Sequence[str]) -> None:
     with store.transaction():
-        store.settings.set(gaps=list(dict.fromkeys([*store.settings.get("gaps", []), *gaps])))
+        store.settings.gaps = list(dict.fromkeys([*store.settings.gaps, *gaps]))

@@ -76,7 +76,7 @@ def bounds(context: Context) -> Bounds:
     )
     most = rules.max_size or min(max(2 * founders, rules.min_size or 1), MAX_AGENTS)
     least = rules.min_size or max(min(TEAM_SIZE, founders, most), 1)
-    if (room := store.settings.get("gpu_agents")) is not None:  # A member with no GPU to start on would stall its team.
+    if (room := store.settings.gpu_agents) is not None:  # A member with no GPU to start on would stall its team.
         outside = sum(not each.spawned for each in filter(is_present, store.agents.all()))
         most = max(min(most, room + outside), 1)
     return Bounds(min(least, most), most)

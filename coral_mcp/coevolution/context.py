@@ -8,6 +8,7 @@ from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.problems import Problem
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
@@ -27,7 +28,7 @@ class Host(Protocol):
 
     def takes_prompts(self, agent: Agent) -> bool: ...
 
-    def finish(self, reason: str) -> None: ...
+    def finish(self, reason: StopReason) -> None: ...
 
 
 @dataclass(frozen=True)

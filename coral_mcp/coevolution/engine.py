@@ -80,5 +80,5 @@ def _deadline(context: Context, step: Step) -> float:
     store = context.store
     if census.cannot_answer(store.agents.get(step.agent)):
         return 0
-    start = max(step.created, float(store.settings.get("running_since", 0)))
+    start = max(step.created, float(store.settings.running_since))
     return pauses.deadline(start, context.rules.step_timeout)

@@ -12,9 +12,9 @@ from coral_mcp.store.pool import Average, Decision
 def review_if_due(context: Context) -> None:
     store, rules = context.store, context.rules
     count = store.pool.outcome_count()
-    if not rules.lifecycle or count // rules.review_every <= store.settings.get("reviewed", 0) // rules.review_every:
+    if not rules.lifecycle or count // rules.review_every <= store.settings.reviewed // rules.review_every:
         return
-    store.settings.set(reviewed=count)
+    store.settings.reviewed = count
     members = {each.name: each for each in census.members(context)}
     for decision in operators.review(list(members.values()), census.bounds(context), rules):
         done = _OPERATORS[decision.operator](context, decision, members)

@@ -82,7 +82,7 @@ class Evolution(Settings):
 
 def evolution_of(store: Store) -> Evolution | None:
     """None for a run without co-evolution."""
-    stored = store.settings.get("coevolution")
+    stored = store.settings.coevolution
     return None if stored is None else Evolution.model_construct(**stored)
 
 

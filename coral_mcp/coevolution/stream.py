@@ -5,16 +5,15 @@ from coral_mcp.coevolution import census, lifecycle, rounds
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.formulas import TEAM_SIZE
 from coral_mcp.coevolution.sitting import Sitting
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
-
-FINISHED = "the stream is finished"
 
 
 def call_a_meeting(context: Context) -> bool:
     """The round for the next problem. Returns whether it began."""
     store = context.store
     if (problem := store.problems.following()) is None:
-        context.host.finish(FINISHED)
+        context.host.finish(StopReason.STREAM_FINISHED)
         return False
     if (there := len(census.available(context))) < (quorum := _quorum(context)):
         _announce_the_wait(context, there, quorum)
@@ -36,14 +35,14 @@ def rest_the_idle(context: Context, sitting: Sitting | None) -> None:
 
 def wait_for_quorum(store: Store) -> str:
     """Why the first round has not begun, or nothing."""
-    return "" if store.meetings.latest("round", 1) else str(store.settings.get("quorum_wait", ""))
+    return "" if store.meetings.latest("round", 1) else store.settings.quorum_wait
 
 
 def _announce_the_wait(context: Context, there: int, quorum: int) -> None:
     store = context.store
     news = f"The first round waits for {quorum} members, and has {there}. To start with fewer: --set quorum={there}"
     if there and news != wait_for_quorum(store):
-        store.settings.set(quorum_wait=news)
+        store.settings.quorum_wait = news
         store.events.add("run", news)
 
 

@@ -9,4 +9,4 @@ PATH = "/dashboard"
 
 def link(store: Store, server: str | None = None) -> str:
     """The token is in the fragment, which a browser sends to no server, proxy or log."""
-    return urljoin(server or store.settings.get("url"), f"{PATH}/#token={store.settings.get('operator_token')}")
+    return urljoin(server or store.settings.url or "", f"{PATH}/#token={store.settings.operator_token}")

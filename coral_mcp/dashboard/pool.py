@@ -76,7 +76,7 @@ def _draft(store: Store, parent: int, tree: str) -> list[markup.DiffLine]:
 
 
 def stream_overview(store: Store) -> Context:
-    done, window = stream.answers(store), store.settings.get("coevolution", {}).get("anchor_window", 32)
+    done, window = stream.answers(store), (store.settings.coevolution or {}).get("anchor_window", 32)
     return {
         "template": "stream",
         "now": store.meetings.current(),

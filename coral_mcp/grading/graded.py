@@ -15,13 +15,10 @@ from coral_mcp.store.snapshots import Files
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
-_EARLIER = "earlier_protected"
-"""The setting that lists `{patterns, attempts}`, for attempts graded before `grader.protected` changed."""
-
 
 def graded_files(store: Store, attempt: Attempt) -> Files:
     task, files = store.tasks.get(attempt.task), store.snapshots.files(attempt.tree)
-    patterns = _patterns(store, task, attempt, store.settings.get(_EARLIER))
+    patterns = _patterns(store, task, attempt, store.settings.earlier_protected)
     return restore(files, _seed(store, task), patterns)[0] if patterns else files
 
 
@@ -37,14 +34,14 @@ def graded_diff(store: Store, attempt: Attempt, base: Attempt | None = None) -> 
 
 def before_regrade(store: Store, task: Task, protected: Sequence[str], regraded: Collection[int]) -> None:
     """Record the patterns of the attempts that keep their grade, where they differ from the new ones."""
-    earlier = store.settings.get(_EARLIER)
+    earlier = store.settings.earlier_protected
     groups: dict[tuple[str, ...], list[int]] = {}
     for line in store.attempts.outline(task.name):
         attempt = store.attempts.get(line.number)
         keeps_grade = attempt.status != "pending" and attempt.number not in regraded
         if keeps_grade and (patterns := tuple(_patterns(store, task, attempt, earlier))) != tuple(protected):
             groups.setdefault(patterns, []).append(attempt.number)
-    store.settings.set(**{_EARLIER: [{"patterns": each, "attempts": numbers} for each, numbers in groups.items()]})
+    store.settings.earlier_protected = [{"patterns": each, "attempts": numbers} for each, numbers in groups.items()]
 
 
 def _patterns(store: Store, task: Task, attempt: Attempt, earlier: list[dict[str, list[object]]] | None) -> list[str]:

@@ -114,10 +114,10 @@ def _announce(store: Store, attempt: Attempt) -> None:
 
 
 def _count_errors(store: Store, attempt: Attempt) -> None:
-    before = store.settings.get("grader_errors", 0)
+    before = store.settings.grader_errors
     errors = before + 1 if attempt.status == "grader_error" else 0
     if errors != before:
-        store.settings.set(grader_errors=errors)
+        store.settings.grader_errors = errors
     if errors >= ERRORS_BEFORE_PAUSE and store.settings.state == "running":
         reason = f"{errors} gradings in a row failed through no fault of the candidate"
         store.settings.set_state("paused", reason)

@@ -59,7 +59,7 @@ def _make_idle_due(store: Store) -> float:
     next_due = math.inf
     if store.settings.state != "running":
         return next_due
-    since = store.settings.get("running_since", 0)
+    since = store.settings.running_since
     being_graded = {attempt.agent for attempt in store.attempts.pending()}
     for agent in store.agents.all():
         if agent.connected is None or agent.name in being_graded or agent.state in ("paused", "removed"):

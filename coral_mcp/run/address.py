@@ -13,19 +13,21 @@ _EVERY_ADDRESS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 def bind(store: Store, host: str | None, port: int | None) -> socket.socket:
     """Listen, by default where this run listened before, and note the address."""
     separate_from_original(store)
-    host = host or store.settings.get("host", LOOPBACK)
-    wanted = store.settings.get("port", 0) if port is None else port
+    host = host or store.settings.host
+    wanted = store.settings.port if port is None else port
     try:
         listener = _listen(host, wanted)
     except OSError as error:
         # Only invited clients have the old port written down.
-        if port is not None or not wanted or store.settings.get("invited"):
+        if port is not None or not wanted or store.settings.invited:
             advice = "Check --host, or choose another --port (0 picks a free one)."
             raise CoralError(f"Cannot listen on {host} port {wanted}: {error.strerror}. {advice}") from None
         return bind(store, host, 0)
     near, port = local_address(listener)
     name = near if host in _EVERY_ADDRESS else host
-    store.settings.set(host=host, port=port, url=f"http://{f'[{name}]' if ':' in name else name}:{port}/mcp")
+    store.settings.host = host
+    store.settings.port = port
+    store.settings.url = f"http://{f'[{name}]' if ':' in name else name}:{port}/mcp"
     return listener
 
 

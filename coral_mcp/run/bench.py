@@ -29,10 +29,14 @@ from coral_mcp.store.tasks import Task
 @asynccontextmanager
 async def backend_for(store: Store, name: str) -> AsyncIterator[GpuPool]:
     await in_thread(separate_from_original, store)
-    hidden, owner = await in_thread(lambda: (_hidden(store), store.settings.get("id")))
+    hidden, owner = await in_thread(lambda: (_hidden(store), store.settings.id))
     backend = GpuPool(await open_backend(name, owner, hidden))
+
+    def remember() -> None:
+        store.settings.sandbox = backend.name
+
     try:
-        await in_thread(store.settings.set, sandbox=backend.name)
+        await in_thread(remember)
         yield backend
     except SandboxError as error:
         task = await in_thread(store.tasks.first)
@@ -45,7 +49,7 @@ async def backend_for(store: Store, name: str) -> AsyncIterator[GpuPool]:
 
 
 def _hidden(store: Store) -> tuple[Path, ...]:
-    stream = store.settings.get("stream")
+    stream = store.settings.stream
     paths = (*store.tasks.hidden(), *([Path(stream["file"])] if stream else []))
     return (store.folder.path, *(path for path in paths if not stream or path.exists()))
 
@@ -55,7 +59,7 @@ async def cluster_for(
     store: Store, backend: Backend, address: str | None = None, slots: int | None = None
 ) -> AsyncIterator[Cluster | None]:
     """By default the run's own, if it has one. A new choice is remembered once the cluster has answered."""
-    known = await in_thread(store.settings.get, "grade_on", HERE)
+    known = await in_thread(lambda: store.settings.grade_on)
     address = address or known
     async with AsyncExitStack() as stack:
         cluster = None
@@ -68,8 +72,17 @@ async def cluster_for(
                 raise CoralError(f"{error} Start it, or give another --grade-on ('here' uses no cluster).") from None
             cluster = await in_thread(lambda: Cluster(store, link, backend.name, _hidden(store)))
         if slots or address != known:  # The slots that suited one place may swamp another.
-            await in_thread(store.settings.set, grade_on=address, grade_slots=slots)
+            await in_thread(_remember_cluster, store, address, slots)
         yield cluster
+
+
+def _remember_cluster(store: Store, address: str, slots: int | None) -> None:
+    with store.transaction():
+        store.settings.grade_on, store.settings.grade_slots = address, slots
+
+
+def _remember_environment(store: Store, summary: str) -> None:
+    store.settings.environment = summary
 
 
 async def harness_for(
@@ -91,12 +104,12 @@ async def harness_for(
     if cluster:
         remote = ClusterHarness(cluster, task, seed, ask)
         await remote.check(progress)
-        await in_thread(store.settings.set, environment=remote.environment)
+        await in_thread(_remember_environment, store, remote.environment)
         return remote
     if task.spec.limits.gpus and isinstance(backend, GpuPool):
         await backend.reserve_for_grading(task.spec.limits.gpus)
     harness = await assemble(backend, task, store.snapshots, seed, progress, ask)
-    await in_thread(store.settings.set, environment=harness.environment.summary)
+    await in_thread(_remember_environment, store, harness.environment.summary)
     return harness
 
 

@@ -71,7 +71,7 @@ def _on_one_task(store: Store, agent: Agent) -> str:
         shared=[name for name, on in asdict(sight.sharing).items() if on],
         data=_data(spec),
         budget=budget.what_is_left(store),
-        environment=text.one_line(store.settings.get("environment", "Python"), MAX_PACKAGE_LIST).rstrip("."),
+        environment=text.one_line(store.settings.environment, MAX_PACKAGE_LIST).rstrip("."),
         timeout=text.duration(spec.grader.timeout),
         memory=text.size(spec.limits.memory),
         spawned=agent.spawned,

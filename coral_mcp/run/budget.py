@@ -8,6 +8,7 @@ from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
 from coral_mcp.grading import jobs
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 
 _WRAP_UP = "Write up what you learned in a note, then stop."
@@ -20,7 +21,7 @@ def check_open(store: Store) -> None:
         raise Refused(f"The attempt budget is spent ({limit}). {_WRAP_UP}", "budget_spent")
     if store.settings.state == "paused":
         raise Refused(
-            f"The run is paused: {store.settings.get('reason')}. Work locally, and submit again later.", "run_paused"
+            f"The run is paused: {store.settings.reason}. Work locally, and submit again later.", "run_paused"
         )
     if store.settings.state != "running" or _reached(store):
         raise Refused(f"The run is ending, and takes no more attempts. {_WRAP_UP}", "run_ending")
@@ -44,19 +45,19 @@ def what_is_left(store: Store) -> str:
     return "; ".join(parts) or "no limit is set"
 
 
-def finish(store: Store, reason: str) -> None:
+def finish(store: Store, reason: StopReason) -> None:
     """Take no more attempts, grade those that are pending, and stop."""
     with store.transaction():
         if store.settings.state in ("starting", "running", "paused"):
             store.settings.set_state("finishing", reason)
-            store.events.add("run", f"Finishing: {reason}.")
+            store.events.add("run", f"Finishing: {store.settings.reason}.")
 
 
 def finish_if_spent(store: Store) -> None:
     reason = _reached(store)
     # A grader error gives its attempt back, so the budget is not spent for good until all are graded.
     if not reason and _attempts_left(store) <= 0 and not store.attempts.pending():
-        reason = "the attempt budget is spent"
+        reason = StopReason.MAX_ATTEMPTS
     if reason:
         finish(store, reason)
 
@@ -76,23 +77,23 @@ def _look(store: Store) -> float | None:
     return _seconds_left(store)
 
 
-def _reached(store: Store) -> str | None:
+def _reached(store: Store) -> StopReason | None:
     target = store.settings.budget.target
     if target is not None:
         task = store.tasks.first()
         best = store.attempts.best(task.name)
         if best and best.score is not None and task.direction.reaches(best.score, target):
-            return "the target is reached"
-    return "the time is up" if _seconds_left(store) <= 0 else _cost_reached(store)
+            return StopReason.TARGET
+    return StopReason.MAX_TIME if _seconds_left(store) <= 0 else _cost_reached(store)
 
 
-def _cost_reached(store: Store) -> str | None:
+def _cost_reached(store: Store) -> StopReason | None:
     limit = store.settings.budget.max_cost
     if limit is None:
         return None
     if store.spend.has_unpriced():
-        return "a model's price is unknown, so --max-cost cannot hold; give it with --price"
-    return "the cost budget is spent" if store.spend.total() >= limit else None
+        return StopReason.UNKNOWN_PRICE
+    return StopReason.MAX_COST if store.spend.total() >= limit else None
 
 
 def _attempts_left(store: Store) -> float:

@@ -31,7 +31,7 @@ def request_stop(store: Store) -> bool:
     """Returns False if no server was running."""
     if not store.folder.is_held():
         return False
-    store.settings.set(stop_requested=time.time())
+    store.settings.stop_requested = time.time()
     ring(store)
     return True
 
@@ -51,8 +51,9 @@ def unpause(store: Store, options: Options | None = None) -> bool:
         where = (options.sandbox, options.host, options.port, options.grade_on, options.grade_slots) if options else ()
         if options and any((options.agents, options.coevolution, *where)):
             raise CoralError("A paused run can change only its limits. For the rest, use 'coral-mcp stop' first.")
-        store.settings.set_budget(replace(store.settings.budget, **(options.budget if options else {})))
-        store.settings.set(grader_errors=0, running_since=time.time())
+        store.settings.budget = replace(store.settings.budget, **(options.budget if options else {}))
+        store.settings.grader_errors = 0
+        store.settings.running_since = time.time()
         store.settings.set_state("running")
         store.events.add("run", "Resumed by the operator.")
     ring(store)

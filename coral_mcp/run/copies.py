@@ -16,9 +16,11 @@ def separate_from_original(store: Store) -> None:
     """
     here = str(store.folder.path)
     with store.transaction():
-        if (before := store.settings.get("path")) == here:
+        if (before := store.settings.path) == here:
             return
-        store.settings.set(id=secrets.token_hex(8), path=here)
+        store.settings.id = secrets.token_hex(8)
+        store.settings.path = here
         original = RunFolder(Path(before or here)).database
         if os.path.isfile(original) and not original.samefile(store.folder.database):
-            store.settings.set(port=0, url=None)
+            store.settings.port = 0
+            store.settings.url = None

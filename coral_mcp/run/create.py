@@ -45,11 +45,12 @@ def create_run(
         if not temporary:
             file_system.check(folder.path)
         with Store(folder) as store, store.transaction():
-            store.settings.set(id=secrets.token_hex(8), operator_token=f"coral-operator-{secrets.token_hex(20)}")
+            store.settings.id = secrets.token_hex(8)
+            store.settings.operator_token = f"coral-operator-{secrets.token_hex(20)}"
             if isinstance(source, Stream):
                 _add_stream(store, source)
             else:
-                store.settings.set(sharing=_sharing(source.spec))
+                store.settings.sharing = _sharing(source.spec)
                 add_task(store, source, overlay)
             if earlier:
                 inherit(store, earlier)
@@ -61,7 +62,9 @@ def create_run(
 
 def add_problem(store: Store, problem: Problem) -> Task:
     """Make the task of a problem whose turn has come."""
-    file = Path(store.settings.get("stream")["file"])
+    stream = store.settings.stream
+    assert stream is not None
+    file = Path(stream["file"])
     with tempfile.TemporaryDirectory(prefix="coral-problem-") as scratch, store.transaction():
         source = task_of(problem.name, problem.kind, problem.definition, file, Path(scratch))
         task = add_task(store, replace(source, users_own=False))
@@ -72,8 +75,9 @@ def add_problem(store: Store, problem: Problem) -> Task:
 def _add_stream(store: Store, stream: Stream) -> None:
     """Members share only through teams and dreams, or routing would mean nothing."""
     alone = Sharing(attempts=False, workspaces=False, notes=False, skills=False, messages=False)
-    store.settings.set(stream={"name": stream.name, "file": str(stream.file)}, sharing=asdict(alone))
-    store.settings.set(coevolution=Evolution().model_dump())  # A stream always co-evolves, even if never served.
+    store.settings.stream = {"name": stream.name, "file": str(stream.file)}
+    store.settings.sharing = alone
+    store.settings.coevolution = Evolution().model_dump()  # A stream always co-evolves, even if never served.
     hidden = _hidden(stream)
     for number, each in enumerate(stream.problems, 1):
         task = add_task(store, each.source, also_hidden=hidden).name if each.source else None
@@ -109,7 +113,7 @@ def add_task(store: Store, source: TaskSource, overlay: Path | None = None, also
         commit = store.snapshots.commit(f"a{number}", tree, None, SEED, title)
         store.attempts.add(number, task=task.name, agent=SEED, title=title, parent=None, tree=tree, commit=commit)
         if origin:
-            store.settings.set(origins=store.settings.get("origins", {}) | {task.name: asdict(origin)})
+            store.settings.origins = store.settings.origins | {task.name: asdict(origin)}
         for note in (*source.notes, *datasets.warnings, *leaked):
             store.events.add("warning", note)
         if left_out := [each for scan in scans for each in scan.left_out]:
@@ -123,6 +127,6 @@ def _without_runs(source: TaskSource) -> TaskSource:
     return replace(source, grader_parts=parts)
 
 
-def _sharing(spec: TaskSpec) -> dict[str, bool]:
+def _sharing(spec: TaskSpec) -> Sharing:
     chosen = spec.sharing
-    return {"messages": chosen.notes and chosen.knowledge} | chosen.model_dump(exclude_none=True)
+    return Sharing(**{"messages": chosen.notes and chosen.knowledge} | chosen.model_dump(exclude_none=True))

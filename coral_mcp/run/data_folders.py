@@ -17,7 +17,7 @@ _NO_DATA = {".git", "__pycache__", ".DS_Store", "coral-runs"}
 
 def check_unchanged(store: Store, task: Task) -> None:
     """The first call records the folders as they are."""
-    known = store.settings.get(_key(task), {})
+    known = store.settings.data_digests[task.name]
     found = {}
     for name, path in task.spec.data.items():
         folder, before = Path(path), known.get(name)
@@ -40,16 +40,12 @@ def check_unchanged(store: Store, task: Task) -> None:
                 f"would not compare with theirs. Put it back, or {otherwise}"
             )
     if found != known:
-        store.settings.set(**{_key(task): found})
+        store.settings.data_digests[task.name] = found
 
 
 def accept_changes(store: Store, task: Task) -> None:
     """For when every attempt is about to be graded again."""
-    store.settings.set(**{_key(task): {}})
-
-
-def _key(task: Task) -> str:
-    return f"data:{task.name}"
+    store.settings.data_digests[task.name] = {}
 
 
 def _files(folder: Path, run: Path) -> dict[str, os.stat_result]:

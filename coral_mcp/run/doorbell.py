@@ -10,7 +10,7 @@ from coral_mcp.store.store import Store
 
 
 def ring(store: Store) -> None:
-    if store.folder.is_held() and (port := store.settings.get("doorbell")):
+    if store.folder.is_held() and (port := store.settings.notify_port):
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as bell, suppress(OSError):
             bell.sendto(b"!", ("127.0.0.1", port))
 
@@ -22,7 +22,11 @@ async def listen(store: Store) -> None:
 
     async with await anyio.create_udp_socket(local_host="127.0.0.1") as bell:
         port = bell.extra(SocketAttribute.local_port)
-        await anyio.to_thread.run_sync(lambda: store.settings.set(doorbell=port))
+
+        def publish() -> None:
+            store.settings.notify_port = port
+
+        await anyio.to_thread.run_sync(publish)
         while True:
             store.changes.announce()
             await bell.receive()

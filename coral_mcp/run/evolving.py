@@ -14,6 +14,7 @@ from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.problems import Problem
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
@@ -21,7 +22,7 @@ from coral_mcp.store.tasks import Task
 def configure(store: Store, changes: Mapping[str, Any] | None) -> None:
     """None leaves the run as it is. Anything else switches co-evolution on, for good."""
     if changes is not None:
-        store.settings.set(coevolution=revised(evolution_of(store), changes).model_dump())
+        store.settings.coevolution = revised(evolution_of(store), changes).model_dump()
 
 
 def check_population(store: Store, wanted: list[Member]) -> None:
@@ -71,5 +72,5 @@ class _Host:
             self._prompted[agent.brand] = load_brand(agent.brand, self._store.folder).takes_prompts
         return not agent.spawned or self._prompted[agent.brand]
 
-    def finish(self, reason: str) -> None:
+    def finish(self, reason: StopReason) -> None:
         budget.finish(self._store, reason)

@@ -44,7 +44,7 @@ async def plan(pool: GpuPool, tasks: Sequence[TaskSpec], agents: int, *, grades_
 
 def check_room(store: Store, agents: int) -> None:
     """For a command that adds agents, which may not see the GPUs that the run's server does."""
-    if (room := store.settings.get("gpu_agents")) is not None and agents > room:
+    if (room := store.settings.gpu_agents) is not None and agents > room:
         raise CoralError(
             f"Nothing was added. This run has GPUs for {text.plural(room, 'agent')} besides grading, "
             f"and that would make {agents}. Pause or remove some first."

@@ -34,14 +34,14 @@ async def current_harness(
 
 def _note_gaps(store: Store, backend: Backend, harness: AnyHarness) -> None:
     """A stream's are those of all its problems so far, and of the sandboxes that its agents work in."""
-    known = store.settings.get("gaps", [])
+    known = store.settings.gaps
     earlier = [*known, *(gap.text for gap in backend.gaps)] if store.problems.count() else []
     if (gaps := list(dict.fromkeys([*earlier, *harness.gaps]))) != known:
-        store.settings.set(gaps=gaps)
+        store.settings.gaps = gaps
     # These do not put a score in doubt. Earlier ones are kept, since attempts that were graded then still name them.
-    limits = store.settings.get("limit_gaps", [])
+    limits = store.settings.limit_gaps
     if new := [gap.text for gap in backend.gaps if gap.promise == "limits" and gap.text not in limits]:
-        store.settings.set(limit_gaps=[*limits, *new])
+        store.settings.limit_gaps = [*limits, *new]
 
 
 async def keep_grading(
@@ -49,7 +49,7 @@ async def keep_grading(
 ) -> None:
     """Never returns. When the grader or its settings change, gradings under way start again."""
     while True:
-        slots = await in_thread(store.settings.get, "grade_slots")
+        slots = await in_thread(lambda: store.settings.grade_slots)
         slots = slots or (harness.slots if isinstance(harness, ClusterHarness) else None)
         spec, gpu_room = harness.task.spec, None
         if spec.limits.gpus and not cluster and isinstance(backend, GpuPool):
@@ -82,7 +82,7 @@ async def grade_what_is_owed(store: Store, sandbox: str | None, progress: Progre
     with store.folder.held():
         try:
             task = await in_thread(store.tasks.first)
-            sandbox = sandbox or await in_thread(store.settings.get, "sandbox", "auto")
+            sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
             async with (
                 bench.backend_for(store, sandbox) as backend,
                 bench.cluster_for(store, backend) as cluster,

@@ -20,7 +20,7 @@ def inherit(store: Store, earlier: RunFolder) -> None:
         _copy_note(store, entries, _mark(f"{source}, where it was n{number}"))
     for skill in knowledge.skills:
         _copy_skill(store, RedactedSnapshots(earlier.snapshots), skill, _mark(source))
-    store.settings.set(knowledge_from=str(earlier.path))
+    store.settings.knowledge_from = str(earlier.path)
     skills = {skill.name for skill in knowledge.skills}
     counts = f"{text.plural(len(knowledge.notes), 'note')} and {text.plural(len(skills), 'skill')}"
     store.events.add("run" if knowledge.notes or knowledge.skills else "warning", f"Inherited {counts} from {name}.")

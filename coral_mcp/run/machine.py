@@ -18,10 +18,14 @@ from coral_mcp.task.spec import TaskSpec
 
 
 async def plan_gpus(store: Store, pool: GpuPool, agents: int, *, grades_here: bool) -> GpuPlan:
-    tasks, begun = await in_thread(lambda: (_specs(store), bool(store.settings.get("running_since"))))
+    tasks, begun = await in_thread(lambda: (_specs(store), bool(store.settings.running_since)))
     plan = await gpu_plan.plan(pool, tasks, agents, grades_here=grades_here, begun=begun)
+
+    def remember() -> None:
+        store.settings.gpu_agents = plan.room
+
     if plan.room is not None:
-        await in_thread(store.settings.set, gpu_agents=plan.room)
+        await in_thread(remember)
     return plan
 
 

@@ -44,13 +44,13 @@ def invite(store: Store, name: str, brand: str | None, workspace: Path | None) -
     """Admit a client that will connect over HTTP, and so depends on the run's address."""
     if not store.folder.is_held():
         separate_from_original(store)
-    if not store.settings.get("url"):
+    if not store.settings.url:
         raise CoralError("The run has no address yet. Wait for its server to start, or use 'coral-mcp resume'.")
     with store.transaction():
         if (known := store.agents.find(name)) and known.state == "removed" and not known.spawned:
             store.agents.update(name, state="outside", token=new_token())  # The revoked one stays revoked.
         agent = admit(store, name, brand, workspace)
-    store.settings.set(invited=True)
+    store.settings.invited = True
     ring(store)
     return agent
 
@@ -63,7 +63,7 @@ def spawned_members(store: Store) -> list[Member]:
 
 def add(store: Store, members: Sequence[Member]) -> list[Agent]:
     """Spawn more agents, in a live or a stopped run. All or nothing."""
-    sandbox, choices = store.settings.get("sandbox"), choices_of(store)
+    sandbox, choices = store.settings.sandbox, choices_of(store)
     try:
         check_consent(members, sandbox, choices, store.folder)
         if not store.folder.is_held():  # A live run's server has its own environment, and parks what cannot start.

@@ -32,7 +32,7 @@ async def checked_source(store: Store, reference: str | None, sandbox: str | Non
     source = replace(source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in TAKEN}))
     if judge := source.spec.grader.judge:  # The trial below knows nothing of this run's cost budget.
         await in_thread(judge_for, store, judge)
-    sandbox = sandbox or await in_thread(store.settings.get, "sandbox", "auto")
+    sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
     with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
         folder = await in_thread(
             create_run,
@@ -41,7 +41,7 @@ async def checked_source(store: Store, reference: str | None, sandbox: str | Non
             temporary=True,
         )
         with Store(folder) as trial:
-            await _try_on_the_seed(trial, sandbox, await in_thread(store.settings.get, "grade_on"), progress)
+            await _try_on_the_seed(trial, sandbox, await in_thread(lambda: store.settings.grade_on), progress)
             await in_thread(store.tasks.stage_grader, task, trial.tasks.first().grader)
             return replace(source, spec=measure.carried_over(trial.tasks.first().spec, source.spec))
 

@@ -7,44 +7,44 @@ from coral_mcp.agents.brands import load_brand
 from coral_mcp.agents.choices import choices_of
 from coral_mcp.agents.population import Member
 from coral_mcp.agents.preparation import check_version, prepare
-from coral_mcp.cluster.address import HERE
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.run.address import LOOPBACK
 from coral_mcp.run.copies import separate_from_original
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.outage import is_outage
 from coral_mcp.store.store import Store
 
-_FLAGS: dict[str, object] = {
-    "budget": {},
-    "choices": {},
-    "sharing": {},
-    "coevolution": None,
-    "spawning": False,
-    "sandbox": "auto",
-    "grade_on": HERE,
-    "grade_slots": None,
-    "host": LOOPBACK,
-    "port": 0,
-    "url": None,
-}
-"""The settings that flags change, with what each means when it is absent."""
+_FLAGS = (
+    "budget",
+    "choices",
+    "sharing",
+    "coevolution",
+    "spawning",
+    "sandbox",
+    "grade_on",
+    "grade_slots",
+    "host",
+    "port",
+    "url",
+)
+"""The settings that flags change."""
 
 
 @contextmanager
 def flags_undone_on_failure(store: Store) -> Iterator[None]:
     """If a resume fails before the run opens, restore the settings that it had. Blocks."""
     settings = store.settings
-    began = settings.get("running_since")
+    began = settings.running_since
     _drop_bad_versions(store)
     separate_from_original(store)  # Or a copy would get the original's address back.
-    before = {key: settings.get(key, default) for key, default in _FLAGS.items()}
+    before = {name: getattr(settings, name) for name in _FLAGS}
     try:
         yield
     except Exception as error:
-        if began and settings.get("running_since") == began and not is_outage(error):
-            settings.set(**before)
+        if began and settings.running_since == began and not is_outage(error):
+            with store.transaction():
+                for name, value in before.items():
+                    setattr(settings, name, value)
         raise
 
 
@@ -56,7 +56,7 @@ def _drop_bad_versions(store: Store) -> None:
             check_version(name, load_brand(name, store.folder), version)
             good[name] = version
     if good != choices.versions:
-        store.settings.set(choices=choices.model_copy(update={"versions": good}).model_dump())
+        store.settings.choices = choices.model_copy(update={"versions": good}).model_dump()
 
 
 async def startable(store: Store, backend: Backend, wanted: Sequence[Member], progress: Progress) -> list[Member]:

@@ -62,7 +62,7 @@ class SharedServer:
             if self.folder.is_held():
                 return
             with Store(self.folder) as store:
-                state, reason = store.settings.state, store.settings.get("reason")
+                state, reason = store.settings.state, store.settings.reason
             if state == "stopped":
                 advice = f"The operator can read {self.folder.server_log}, and carry on with 'coral-mcp resume'."
                 raise CoralError(f"The run has stopped: {reason}. {advice}")
@@ -90,7 +90,7 @@ class SharedServer:
     def _create(self, source: TaskSource | Stream, run_dir: Path | None) -> RunFolder:
         folder = create_run(source, run_dir, knowledge_from=self._knowledge_from)
         with Store(folder) as store:
-            store.settings.set(task_digest=_task_digest(source))
+            store.settings.task_digest = _task_digest(source)
         return folder
 
     def _start(self) -> None:
@@ -126,14 +126,14 @@ class SharedServer:
 
 
 def _is_of(store: Store, source: TaskSource | Stream) -> bool:
-    stream = store.settings.get("stream")
+    stream = store.settings.stream
     return (Path(stream["file"]) if stream else store.tasks.first().source) == source.file
 
 
 def _is_current(store: Store, source: TaskSource | Stream) -> bool:
     """A run in use is joined whatever has become of the grader, since the operator can regrade it."""
     in_use = _in_use(store)
-    same_task = in_use or store.settings.get("task_digest") == _task_digest(source)
+    same_task = in_use or store.settings.task_digest == _task_digest(source)
     return same_task and not seed_has_changed(store, source, in_use)
 
 
@@ -141,7 +141,7 @@ def _in_use(store: Store) -> bool:
     """False also for a server that only lingers after its last client."""
     if not store.folder.is_held():
         return False
-    if store.settings.get("invited") or store.settings.get("spawning") or not store.settings.get("task_digest"):
+    if store.settings.invited or store.settings.spawning or not store.settings.task_digest:
         return True
     with store.folder.clients_lock.open("a") as lock:
         try:

@@ -69,12 +69,12 @@ def bounds_of(spec: TaskSpec) -> Bounds:
 def record_ignored(store: Store, task: Task, ignored: Collection[str]) -> None:
     if ignored:
         names = sorted(set(ignored), key=lambda name: (name.rstrip("/").count("/"), name))
-        store.settings.set(**{f"ignored:{task.name}": names[:_RECORDED]})
+        store.settings.ignored_files[task.name] = names[:_RECORDED]
 
 
 def ignored_files_note(store: Store, task: Task, failure: str | None = None) -> str:
     """For the operator only. `failure` is what a failed build said, by default what the seed's grading did."""
-    names: list[str] = store.settings.get(f"ignored:{task.name}", [])
+    names = store.settings.ignored_files[task.name]
     if not names:
         return ""
     if failure is None:

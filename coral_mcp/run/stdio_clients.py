@@ -8,6 +8,7 @@ import anyio
 
 from coral_mcp.concurrency import in_thread
 from coral_mcp.run import budget
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 
 LINGER_SECONDS = 5
@@ -21,10 +22,10 @@ async def finish_when_all_leave(store: Store) -> None:
             await _until_free(store)
             await anyio.sleep(LINGER_SECONDS)
             await store.changes.until(lambda: not store.attempts.pending(), "attempts")
-            if await in_thread(store.settings.get, "invited"):
+            if await in_thread(lambda: store.settings.invited):
                 return  # Someone may be connected over HTTP, and only the operator knows.
             if _take(lock):
-                await in_thread(budget.finish, store, "the last client left")
+                await in_thread(budget.finish, store, StopReason.NO_CLIENTS)
                 await anyio.sleep_forever()
 
 

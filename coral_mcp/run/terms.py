@@ -42,7 +42,7 @@ def cost_caveats(store: Store, kits: Mapping[str, Kit]) -> list[str]:
     """Blocks. Returns lines for the banner, which `status` repeats."""
     capped = store.settings.budget.max_cost is not None
     lines = [line for name, kit in kits.items() for line in _caveats(name, kit, capped)]
-    store.settings.set(cost_caveats=lines)
+    store.settings.cost_caveats = lines
     return lines
 
 

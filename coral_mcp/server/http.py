@@ -103,7 +103,7 @@ async def _poll_for_changes(store: Store) -> None:
 async def _serving(
     store: Store, listener: socket.socket, routes: Sequence[Route], lifespan: AbstractAsyncContextManager[None]
 ) -> AsyncIterator[None]:
-    dashboard = Dashboard(store, await in_thread(store.settings.get, "operator_token"), listener.getsockname()[0])
+    dashboard = Dashboard(store, await in_thread(lambda: store.settings.operator_token), listener.getsockname()[0])
     config = uvicorn.Config(
         Starlette(routes=[*routes, Route("/", dashboard.welcome), Mount(PATH, dashboard)]),
         lifespan="off",

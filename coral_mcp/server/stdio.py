@@ -124,7 +124,7 @@ class Bridge:
             brand = clients.brand_of(client.client_info.name) if client else None
             self._token = members.admit(self._store, self._name, brand, self._workspace).token
             doorbell.ring(self._store)
-        return self._store.settings.get("url"), self._token
+        return self._store.settings.url or "", self._token
 
 
 def _http_client(kind: str) -> httpx2.AsyncClient:

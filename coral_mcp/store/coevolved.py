@@ -35,7 +35,9 @@ class Teaching(NamedTuple):
 
 def stream_name(store: Store) -> str | None:
     """None for a run of one task."""
-    return str(store.settings.get("stream", {}).get("name", "stream")) if store.problems.count() else None
+    if not store.problems.count():
+        return None
+    return stream["name"] if (stream := store.settings.stream) else "stream"
 
 
 def answered(store: Store) -> list[Answered]:

@@ -1,17 +1,63 @@
-"""What is true of the run as a whole: its state, budget, clock and named settings."""
+"""The run's stored settings, its state, and the clock that measures its running time."""
 
+import copy
 import json
 import time
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, is_dataclass
+from enum import StrEnum
+from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 from coral_mcp import pauses
 from coral_mcp.store.database import Database
 
 ALIVE_INTERVAL = 15.0
-"""Seconds between a server's signs of life. A killed one's running time is known to within this."""
+"""How often, in seconds, a server records that it is alive. This bounds the error in a killed server's running time."""
 State = Literal["starting", "running", "paused", "finishing", "stopped"]
 """`finishing` grades what is pending and then stops."""
+Value = TypeVar("Value")
+
+
+class StopReason(StrEnum):
+    """Why a run is finishing or has stopped."""
+
+    MAX_ATTEMPTS = "max_attempts"
+    MAX_COST = "max_cost"
+    MAX_TIME = "max_time"
+    TARGET = "target"
+    UNKNOWN_PRICE = "unknown_price"
+    NO_AGENTS = "no_agents"
+    NO_CLIENTS = "no_clients"
+    STREAM_FINISHED = "stream_finished"
+    OPERATOR = "operator"
+    INTERRUPTED = "interrupted"
+    FAILED = "failed"
+    KILLED = "killed"
+
+    @property
+    def text(self) -> str:
+        """The `reason` in JSON output. Programs may match it, so the wording is fixed."""
+        return _REASON_TEXT[self]
+
+    @property
+    def is_limit(self) -> bool:
+        """Whether the run needs a higher limit to continue."""
+        return self in (self.MAX_ATTEMPTS, self.MAX_COST, self.MAX_TIME, self.TARGET)
+
+
+_REASON_TEXT = {
+    StopReason.MAX_ATTEMPTS: "the attempt budget is spent",
+    StopReason.MAX_COST: "the cost budget is spent",
+    StopReason.MAX_TIME: "the time is up",
+    StopReason.TARGET: "the target is reached",
+    StopReason.UNKNOWN_PRICE: "a model's price is unknown, so --max-cost cannot hold; give it with --price",
+    StopReason.NO_AGENTS: "no agent can go on",
+    StopReason.NO_CLIENTS: "the last client left",
+    StopReason.STREAM_FINISHED: "the stream is finished",
+    StopReason.OPERATOR: "stopped by the operator",
+    StopReason.INTERRUPTED: "interrupted",
+    StopReason.FAILED: "the server failed",
+    StopReason.KILLED: "the server ended abruptly",
+}
 
 
 @dataclass(frozen=True)
@@ -33,38 +79,158 @@ class Sharing:
     knowledge: bool = True
 
 
+class StreamSource(TypedDict):
+    name: str
+    file: str
+
+
+def _read(db: Database, key: str, default: Value) -> Value:
+    stored = db.value("SELECT value FROM settings WHERE key = ?", key)
+    value = None if stored is None else json.loads(stored)
+    if value is None:
+        return copy.copy(default)
+    typed: Value = type(default)(**value) if is_dataclass(default) else value
+    return typed
+
+
+def _write(db: Database, key: str, value: object) -> None:
+    with db.transaction("run"):
+        db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", key, json.dumps(value, default=asdict))
+
+
+class _Setting(Generic[Value]):
+    """An attribute that is stored as JSON in one row. Its key is the attribute's name, unless `key` is given."""
+
+    def __init__(self, default: Value, key: str = "") -> None:
+        self._default, self._key = default, key
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._key = self._key or name
+
+    def __get__(self, settings: "RunSettings", owner: type) -> Value:
+        return _read(settings._db, self._key, self._default)
+
+    def __set__(self, settings: "RunSettings", value: Value) -> None:
+        _write(settings._db, self._key, value)
+
+
+class _SettingByName(Generic[Value]):
+    """A setting with one row for each task or agent, under the key `PREFIX:NAME`."""
+
+    def __init__(self, db: Database, prefix: str, default: Value) -> None:
+        self._db, self._prefix, self._default = db, prefix, default
+
+    def __getitem__(self, name: str) -> Value:
+        return _read(self._db, f"{self._prefix}:{name}", self._default)
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        _write(self._db, f"{self._prefix}:{name}", value)
+
+
 class RunSettings:
+    """Reading an attribute queries the database, and assigning to one commits. Both block.
+
+    Released run folders use these keys, so a renamed attribute must keep its old `key`.
+    """
+
+    # Identity, and where the run came from.
+    id = _Setting[str]("")
+    """Labels the run's sandboxes."""
+    path = _Setting[str | None](None)
+    """Where the folder was when it was last served. It differs in a copy."""
+    operator_token = _Setting[str]("")
+    stream = _Setting[StreamSource | None](None)
+    origins = _Setting[dict[str, dict[str, Any]]]({})
+    """The git repository that each task's seed came from."""
+    knowledge_from = _Setting[str | None](None)
+    task_digest = _Setting[str | None](None)
+    """Lets a stdio client tell whether the task has changed since the run was made."""
+    seed_as_left = _Setting[str | None](None)
+    """A digest of the seed's folder when the last stdio client that worked in it left."""
+
+    # What the operator chose.
+    budget = _Setting(Budget())
+    sharing = _Setting(Sharing())
+    choices = _Setting[dict[str, Any]]({})
+    """The options for spawned agents, such as `auth` and `prices`."""
+    coevolution = _Setting[dict[str, Any] | None](None)
+    sandbox = _Setting[str | None](None)
+    grade_on = _Setting[str]("here")
+    grade_slots = _Setting[int | None](None)
+    spawning = _Setting(False)
+    """Whether the run was given agents to spawn, as opposed to only serving outside clients."""
+
+    # The server.
+    host = _Setting[str]("127.0.0.1")
+    port = _Setting(0)
+    url = _Setting[str | None](None)
+    invited = _Setting(False)
+    """Whether any outside client was given `url`."""
+    notify_port = _Setting[int | None](None, key="doorbell")
+    """The UDP port on which other processes tell the server that they have written to the database."""
+    state = _Setting[State]("stopped")
+    """A killed server leaves this at `running`, so also check whether the folder is held."""
+    reason = _Setting("")
+    """Why the run is paused, finishing or stopped, in words."""
+    _stop_reason = _Setting[str | None](None, key="stop_reason")
+    running_since = _Setting(0.0)
+    """When the run was last started, resumed or unpaused. 0 if it never began."""
+    stop_requested = _Setting[float | None](None)
+    stopped_at = _Setting(0.0)
+
+    # What the server found out.
+    environment = _Setting("Python")
+    """A summary of what is installed in the sandboxes, for agents' briefs."""
+    gaps = _Setting[list[str]]([])
+    """The isolation guarantees that this set-up cannot keep."""
+    limit_gaps = _Setting[list[str]]([])
+    """The gaps that concern only resource limits, and so put no score in doubt."""
+    gpu_agents = _Setting[int | None](None)
+    """How many agents can have GPUs. None if agents want none."""
+    providers = _Setting[dict[str, Any]]({})
+    """The account that each brand is billed to."""
+    cost_caveats = _Setting[list[str]]([])
+    grader_errors = _Setting(0)
+    """How many gradings in a row ended in a grader error."""
+    earlier_protected = _Setting[list[dict[str, Any]]]([])
+    """`{patterns, attempts}` for attempts that were graded before `grader.protected` changed."""
+
+    # Co-evolution.
+    reviewed = _Setting(0)
+    """How many tasks were done at the last review of the population."""
+    quorum_wait = _Setting("")
+
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.ignored_files = _SettingByName[list[str]](db, "ignored", [])
+        """By task: the seed's files that git ignores."""
+        self.data_digests = _SettingByName[dict[str, dict[str, str | None]]](db, "data", {})
+        """By task: digests of its data folders."""
+        self.git_rules = _SettingByName[dict[str, Any] | None](db, "git_rules", None)
+        """By agent: the ignore rules of a workspace that the operator lent."""
+        self.carried_rules = _SettingByName[dict[str, Any] | None](db, "carried_rules", None)
+        """By agent: the ignore rules that were kept across a checkout."""
+
+    @property
+    def stop_reason(self) -> StopReason | None:
+        """None unless the run is finishing or stopped. Runs from earlier releases stored only `reason`."""
+        return StopReason(code) if (code := self._stop_reason) else None
+
+    def set_state(self, state: State, reason: StopReason | str = "") -> None:
+        """A paused run's reason is free text."""
+        with self._db.transaction():
+            self.state = state
+            self._stop_reason, self.reason = (reason, reason.text) if isinstance(reason, StopReason) else (None, reason)
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self._db.value("SELECT value FROM settings WHERE key = ?", key)
-        return default if value is None else json.loads(value)
+        return _read(self._db, key, default)
 
     def set(self, **values: object) -> None:
-        with self._db.transaction("run"):
-            for key, value in values.items():
-                self._db.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", key, json.dumps(value))
-
-    @property
-    def state(self) -> State:
-        """As last written. A killed server leaves it at `running`, so also ask whether the folder is held."""
-        state: State = self.get("state", "stopped")
-        return state
-
-    def set_state(self, state: State, reason: str = "") -> None:
-        self.set(state=state, reason=reason)
-
-    @property
-    def budget(self) -> Budget:
-        return Budget(**self.get("budget", {}))
+        for key, value in values.items():
+            _write(self._db, key, value)
 
     def set_budget(self, budget: Budget) -> None:
-        self.set(budget=asdict(budget))
-
-    @property
-    def sharing(self) -> Sharing:
-        return Sharing(**self.get("sharing", {}))
+        self.budget = budget
 
     def settle_periods(self) -> None:
         """End the period of a server that was killed, at its last sign of life."""
@@ -84,7 +250,7 @@ class RunSettings:
             for pause in found:
                 self._db.execute("UPDATE periods SET ended = ? WHERE ended IS NULL", pause.start)
                 self._db.insert("periods", {"started": pause.end})
-            # Not through `set`, which would wake all that watch the run.
+            # Written directly, since a setting would wake everything that watches the run.
             self._db.execute("INSERT OR REPLACE INTO settings VALUES ('alive', ?)", json.dumps(time.time()))
         return sum(pause.end - pause.start for pause in found)
 
@@ -104,7 +270,7 @@ class RunSettings:
 
     def _last_sign(self) -> float:
         """Commands add events too, so one from after the server's next sign was due is not the server's."""
-        alive = self.get("alive")
+        alive = _read(self._db, "alive", 0.0) or None
         latest = time.time() if alive is None else alive + ALIVE_INTERVAL
         event = self._db.value("SELECT created FROM events WHERE created <= ? ORDER BY id DESC LIMIT 1", latest)
         return float(max(event or 0, alive or 0))

@@ -185,7 +185,7 @@ class Cell:
 
 
 def containers(store, client):
-    return client.containers.list(filters={"label": f"{OWNER_LABEL}={store.settings.get('id')}"}, ignore_removed=True)
+    return client.containers.list(filters={"label": f"{OWNER_LABEL}={store.settings.id}"}, ignore_removed=True)
 
 
 def kill_container(store):

@@ -58,7 +58,7 @@ def prompts(store, name):
 
 def ending(server, store):
     server.process.wait(60)
-    return store.settings.get("reason")
+    return store.settings.reason
 
 
 def test_a_dream_that_kill_9_cuts_off_is_finished_with_no_step_doubled(tmp_path):
@@ -163,7 +163,7 @@ def test_a_fork_starts_a_container_from_its_parents_best_and_a_prune_stops_one(t
     ):
 
         def container_of(name):
-            found = client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.get('id')}"})
+            found = client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.id}"})
             return [each for each in found if str(store.folder.home(name)) in [it["Source"] for it in each["Mounts"]]]
 
         forks_best = eventually(lambda: store.attempts.best("toy", "stand-in-1"))

@@ -53,7 +53,7 @@ def test_a_dream_teaches_only_the_weak_and_a_fork_goes_to_work(tmp_path):
         warnings = [each.text for each in store.events.after(0) if each.kind == "warning"]
         assert len(warnings) <= 1, warnings  # The price list may lack Claude's newest model.
         assert all("price" in each for each in warnings)
-        assert not client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.get('id')}"})
+        assert not client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.id}"})
 
 
 def check_that_no_request_is_wasted(store, model):

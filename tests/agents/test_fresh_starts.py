@@ -5,6 +5,7 @@ import pytest
 from coral_mcp.errors import Refused
 from coral_mcp.heartbeat import hand_over, warm_up
 from coral_mcp.run.notes import write_note
+from coral_mcp.store.settings import Sharing
 from tests.support.bench import BRIEF, BUSY, UNTIL_RELEASED
 
 pytestmark = pytest.mark.anyio
@@ -29,7 +30,7 @@ async def test_a_full_context_starts_afresh_with_the_agents_own_work_and_persona
     for name in ("one", "two"):
         bench.submit(f"Attempt of {name}", name)
         note(bench, f"Note of {name}", name=name)
-    bench.store.settings.set(sharing={"knowledge": knowledge})
+    bench.store.settings.sharing = Sharing(knowledge=knowledge)
     await bench.supervise()
     assert bench.conversations == ["new", "new"]
     prompt = bench.launches[1]["prompt"]
@@ -41,7 +42,7 @@ async def test_a_full_context_starts_afresh_with_the_agents_own_work_and_persona
 
 async def test_past_the_threshold_an_agent_starts_afresh_from_its_note_even_if_notes_are_unshared(bench):
     bench.set_task(hand_over={"after_tokens": 1000})
-    bench.store.settings.set(sharing={"notes": False})
+    bench.store.settings.sharing = Sharing(notes=False)
     bench.add(BUSY, UNTIL_RELEASED)
     async with bench.supervising():
         await bench.until_busy()
@@ -88,7 +89,7 @@ async def test_an_agent_that_never_writes_its_note_starts_afresh_all_the_same(be
 
 
 async def test_without_notes_the_hand_over_is_a_file_in_the_home(bench):
-    bench.store.settings.set(sharing={"knowledge": False})
+    bench.store.settings.sharing = Sharing(knowledge=False)
     bench.add(UNTIL_RELEASED)
     async with bench.supervising():
         await bench.until_busy()

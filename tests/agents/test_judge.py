@@ -118,7 +118,7 @@ async def test_the_judge_uses_the_provider_that_is_set_up_even_past_the_cap(tmp_
     if name == "vertex":
         (tmp_path / "account.json").write_text(clouds.service_account(endpoint.url))
     with new_store(tmp_path) as store:
-        store.settings.set_budget(Budget(max_cost=1e-6))
+        store.settings.budget = Budget(max_cost=1e-6)
         judge = judge_for(store, spec)
         assert [await judge.ask("Be strict.", "How good?") for _ in range(2)] == ["7", "7"]
         (spent,) = store.spend.subtotals(in_flight=True)

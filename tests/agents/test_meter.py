@@ -174,7 +174,7 @@ async def test_a_stream_that_only_says_overloaded_costs_nothing(store):
 
 
 async def test_parallel_requests_pass_the_cap_by_at_most_one_for_each_agent(store):
-    store.settings.set_budget(Budget(max_cost=0.5))
+    store.settings.budget = Budget(max_cost=0.5)
     store.settings.set_state("running")
     both, statuses = threading.Barrier(2, timeout=20), []
 
@@ -192,7 +192,7 @@ async def test_parallel_requests_pass_the_cap_by_at_most_one_for_each_agent(stor
     assert (sorted(statuses), len(endpoint.seen)) == ([200] * 2 + [400] * 10, 2)
     assert [each.cost for each in store.history.charges()] == [1, 1]
     budget.finish_if_spent(store)
-    assert store.settings.get("reason") == "the cost budget is spent"
+    assert store.settings.reason == "the cost budget is spent"
     assert budget.what_is_left(store).startswith("$0.00 of $0.50 left")
 
 
@@ -203,14 +203,14 @@ async def test_a_model_without_a_price_is_never_free_and_is_refused_under_a_cap(
                 await client.post("/v1/messages", json={"model": "novel"})
             assert ["--price novel=" in each.text for each in store.events.after(0) if each.kind == "warning"] == [True]
             assert output.spend_fields(status(store)) == [("Spend", "unknown, 240k tokens; no price for novel")]
-            store.settings.set_budget(Budget(max_cost=5))
+            store.settings.budget = Budget(max_cost=5)
             refused = await client.post("/v1/messages", json={"model": "novel"})
     assert (refused.status_code, len(endpoint.seen)) == (400, 2)
     assert "--price novel=" in refused.text
 
 
 async def test_a_version_too_new_for_the_list_is_estimated_at_the_one_before_with_a_warning(store):
-    store.settings.set_budget(Budget(max_cost=50))
+    store.settings.budget = Budget(max_cost=50)
     with http_server(lambda request: request.reply(DOLLAR)) as endpoint:
         async with agent_client(store, endpoint.url, prices={"claude-poem-1-2": "10,0"}) as client:
             for _ in range(2):
@@ -303,7 +303,7 @@ def test_a_given_price_finds_its_model_and_charges_the_cache_as_input(named, ask
 
 
 def test_running_totals_from_a_cli_are_counted_once_and_add_up_by_agent_and_brand(store):
-    store.settings.set(choices={"prices": {"blue-default": "1,10"}})
+    store.settings.choices = {"prices": {"blue-default": "1,10"}}
     for conversation, tokens, cost in [("a", 100, 1.0), ("a", 0, None), ("a", 300, 2.5), ("b", 400, 3.0)]:
         store.agents.update("one", conversation=conversation)
         record_usage(store, "one", None, Usage(input=tokens, cost=cost, cumulative=True))

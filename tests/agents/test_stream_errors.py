@@ -91,7 +91,7 @@ async def test_other_shapes_of_error_are_read_and_lose_the_key(tmp_path):
 
 async def test_the_supervisor_hears_of_a_request_that_is_refused_for_want_of_a_price(tmp_path):
     with new_store(tmp_path) as store, http_server() as endpoint:
-        store.settings.set_budget(Budget(max_cost=1))
+        store.settings.budget = Budget(max_cost=1)
         async with agent_client(store, endpoint.url) as client:
             await client.post("/v1/messages", json=MESSAGES)
     assert (kinds(client.replies), endpoint.seen) == (["price"], [])

@@ -81,7 +81,7 @@ def test_a_bad_key_parks_one_agent_and_the_others_survive_a_rate_limit_and_kill_
             assert server.wait(30) == 0
 
     with Store(folder) as store, closing(docker.from_env()) as client:
-        assert not client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.get('id')}"})
+        assert not client.api.containers(all=True, filters={"label": f"{OWNER_LABEL}={store.settings.id}"})
         assert {name: store.agents.get(name).conversation for name in conversations} == conversations
         rows = store.db.rows("SELECT agent, score FROM attempts WHERE number > 0 ORDER BY score")
         assert rows == [{"agent": f"{brand}-1", "score": 10 + n} for n, brand in enumerate(brands)]

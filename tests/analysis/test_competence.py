@@ -92,7 +92,7 @@ def test_only_a_co_evolving_run_has_the_key_and_one_task_keeps_its_best(tmp_path
     with Store(create_run(evolved.source(tmp_path, 1), tmp_path / "run")) as store:
         evolved.graded(store, "p1", "ann", 3)
         plain = status(store)
-        store.settings.set(coevolution=evolved.SETTINGS)
+        store.settings.coevolution = evolved.SETTINGS
         found = status(store)
         assert (found.pop("competence")["stream"], found, found["best"]["score"]) == (None, plain, 3)
         assert "no task is done yet" in printed(reading.status, store)

@@ -263,7 +263,7 @@ async def test_the_held_out_grading_follows_the_run_to_a_local_cluster(cluster, 
     task = write_task(folder / "task", grade=grade, limits=LIMITS, grader=grader)
     with Store(create_run(load_task(str(task)), folder / "run")) as store:
         await graders.grade_what_is_owed(store, "process", print)
-        store.settings.set(grade_on=cluster.local_address)
+        store.settings.grade_on = cluster.local_address
         results.ask_for_finals(store)
         await graders.grade_what_is_owed(store, "process", print)
         assert (store.attempts.get(0).score, store.scores.finals()[0].score) == (1, 2)

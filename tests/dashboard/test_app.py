@@ -41,7 +41,7 @@ async def test_only_the_operator_gets_in_and_only_from_the_dashboard_itself(tmp_
             for method, path in (("GET", "api/pages/overview"), ("GET", "api/changes"), ("POST", "api/actions/stop")):
                 assert (await client.request(method, path, headers=headers)).status_code == refusal
         assert (await client.get("api/actions/stop")).is_client_error
-        assert not live.store.settings.get("stop_requested")
+        assert not live.store.settings.stop_requested
         shell = await client.get("", headers={"Authorization": ""})
         assert "toy" not in shell.text
         assert "frame-ancestors 'none'" in shell.headers["content-security-policy"]

@@ -69,7 +69,7 @@ async def test_every_list_can_be_read_to_its_end_and_lineage_and_trust_agree_wit
         await expect(page.locator("#path td:nth-child(3)")).to_have_text(["+7", "", "", "+1", ""])
 
         store.db.execute("UPDATE agents SET spawned = 1, state = 'finished'")
-        store.settings.set(gaps=store.settings.get("limit_gaps"))
+        store.settings.gaps = store.settings.limit_gaps
         store.db.execute("UPDATE attempts SET gaps = '[]'")
         store.scores.save_final(Final(5, "scored", 8.5))
         await visit("#/overview")

@@ -15,7 +15,7 @@ async def test_the_score_is_labelled_self_reported_and_failures_show_the_output(
         good = await submit_files(ann, {"main.sh": r"printf 'size 4, score \033[32m7.5\033[0m'"})
         failed = await submit_files(ann, {"main.sh": "echo 99; echo broken >&2; exit 2"})
         diverged = await submit_files(ann, {"main.sh": "echo epoch 99 loss nan"})
-        for gaps in (live.store.settings.get("gaps"), live.store.attempts.get(1).gaps):
+        for gaps in (live.store.settings.gaps, live.store.attempts.get(1).gaps):
             assert any("self-reported" in gap for gap in gaps)
     assert (good["score"], good["metrics"]) == (7.5, {"size": 4})
     assert (failed["status"], "broken" in failed["feedback"]) == ("crashed", True)

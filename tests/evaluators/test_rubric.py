@@ -119,12 +119,12 @@ async def test_a_regrade_stops_at_the_cost_budget_and_goes_on_with_more(tmp_path
         for value in (2, 3, 4):
             await ann.score(value)
     with Store(RunFolder(tmp_path / "run")) as store:
-        store.settings.set_budget(Budget(max_cost=store.spend.total() * 5.5 / 4))
+        store.settings.budget = Budget(max_cost=store.spend.total() * 5.5 / 4)
         store.tasks.stage_grader(store.tasks.first(), live.task / "grader")
         corrections.begin_regrade(store, load_task(str(live.task)), (), None, "")
         await graders.grade_what_is_owed(store, "process", lambda line: None)
         assert (len(endpoint.requests), store.attempts.count_to_regrade()) == (6, 2)
-        store.settings.set_budget(Budget(max_cost=1))
+        store.settings.budget = Budget(max_cost=1)
         await graders.grade_what_is_owed(store, "process", lambda line: None)
         assert [each.score for each in store.attempts.each()] == [7] * 4
 

@@ -44,7 +44,7 @@ async def test_a_coral_grader_scores_refuses_and_tunes(tmp_path):
         assert (await submit(agent, solution(None), "program.py"))["status"] == "invalid"
         assert (await submit(agent, solution("1 / 0"), "program.py"))["status"] == "crashed"
         assert (await submit(agent, solution(6), "program.py", trial=True))["score"] == 106
-        assert "shares a sandbox" in run.store.settings.get("gaps")[0]
+        assert "shares a sandbox" in run.store.settings.gaps[0]
         assert all("shares a sandbox" in run.store.attempts.get(number).gaps[0] for number in range(4))
 
 

@@ -56,7 +56,7 @@ async def test_a_pause_counts_against_no_candidate_agent_or_budget(tmp_path):
         (reminder,) = await in_thread(eventually, lambda: store.notices.waiting("idle"))
         assert not stopped < reminder.created < store.agents.get("idle").connected + IDLE + PAUSE - 0.5
         await in_thread(eventually, lambda: len(store.history.periods()) > 1)
-        assert store.settings.elapsed() <= time.time() - store.settings.get("running_since") - PAUSE + 0.5
+        assert store.settings.elapsed() <= time.time() - store.settings.running_since - PAUSE + 0.5
 
         # As if the server had been killed an hour before the operator's next command.
         server.kill()

@@ -97,7 +97,7 @@ async def test_a_new_judge_that_the_cost_budget_cannot_hold_is_refused_before_an
     monkeypatch.setenv("CORAL_JUDGE_API_KEY", "dummy")
     monkeypatch.setenv("CORAL_JUDGE_BASE_URL", "https://judge.invalid/v1")
     with new_store(tmp_path) as store:
-        store.settings.set_budget(replace(store.settings.budget, max_cost=5))
+        store.settings.budget = replace(store.settings.budget, max_cost=5)
         write_task(tmp_path / "task", grader={"judge": {"api": "openai", "model": "unheard-of"}})
         with pytest.raises(CoralError, match="price is unknown"):
             await checked_source(store, None, "process", quiet)

@@ -198,7 +198,7 @@ def test_private_results_leave_only_when_asked_for_and_a_token_never(tmp_path):
     task = write_task(tmp_path / "task")
     commit_all(task)
     with run_of(task) as store:
-        tokens = [members.admit(store, "ann", None, None).token, store.settings.get("operator_token")]
+        tokens = [members.admit(store, "ann", None, None).token, store.settings.operator_token]
         said = " ".join(tokens)
         details = Details(private={"key": "s3cret"}, log=f"a trace {said}", picture=f"<svg>{said}</svg>")
         add(store, {"leak": (FILE, said.encode())}, 2, title=said, feedback=said, details=details)

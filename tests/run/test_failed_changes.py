@@ -12,6 +12,7 @@ from coral_mcp.cli import main
 from coral_mcp.guest.launch import landlock
 from coral_mcp.run import members
 from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store
 from tests.support.runs import coral, coral_json, write_task
 
@@ -53,30 +54,30 @@ def test_an_agent_that_needs_consent_to_run_unsandboxed_is_not_added_without_it(
     monkeypatch.setattr(landlock, "version", lambda: 0)
     brand = tmp_path / "bold.yaml"
     brand.write_text("description: Bold\ncommand: sh\nskips_permissions: true\n")
-    store.settings.set(budget={})
+    store.settings.budget = Budget()
     add = ["agents", str(store.folder.path), "add", str(brand)]
     with store.folder.held() if live else nullcontext():
         refused = CliRunner().invoke(main, add)
         assert (refused.exit_code, "--allow-unsandboxed" in refused.output) == (1, True), refused.output
         assert store.agents.names() == ["tuner-1"]
-        store.settings.set(choices={"allow_unsandboxed": True})
+        store.settings.choices = {"allow_unsandboxed": True}
         assert CliRunner().invoke(main, add).exit_code == 0
 
 
 def test_the_flags_of_a_resume_that_fails_are_not_kept(store, tmp_path):
-    store.settings.set(path=str(store.folder.path))  # Not a copy, which would give up its port.
+    store.settings.path = str(store.folder.path)  # Not a copy, which would give up its port.
     keys = ("budget", "choices", "sharing", "coevolution", "port")
-    before = [store.settings.get(key) for key in keys]
+    before = [getattr(store.settings, key) for key in keys]
     flags = ["--agents=claude-code", "--auth=subscription", "--max-attempts=99", "--coevolve", "--port=0"]
     assert "setup-token" in coral("resume", "run", *flags, cwd=tmp_path, env=ENV, check=False).stderr
-    assert [store.settings.get(key) for key in keys] == before
+    assert [getattr(store.settings, key) for key in keys] == before
 
 
 def test_a_copy_does_not_get_the_originals_address_back_from_a_resume_that_fails(store, tmp_path):
     assert (
         "ANTHROPIC_API_KEY" in coral("resume", "run", "--agents=claude-code", cwd=tmp_path, env=ENV, check=False).stderr
     )
-    assert (store.settings.get("port"), store.settings.get("url")) == (0, None)
+    assert (store.settings.port, store.settings.url) == (0, None)
 
 
 def test_an_invitation_to_a_copy_does_not_lead_to_the_original(store):
@@ -87,7 +88,7 @@ def test_an_invitation_to_a_copy_does_not_lead_to_the_original(store):
 def test_a_run_that_holds_an_agent_with_no_key_and_a_refused_version_resumes(store, tmp_path):
     with store.transaction():
         members.spawn(store, [Member("claude-code", "sonnet")])
-        store.settings.set(choices={"versions": {"no-such-brand": "1"}})
+        store.settings.choices = {"versions": {"no-such-brand": "1"}}
     found = coral_json("resume", "run", "--max-attempts=3", cwd=tmp_path, env=ENV)
     assert store.attempts.used() == 3
     assert ["ANTHROPIC_API_KEY" in each["reason"] for each in found["agents"] if each["state"] == "parked"] == [True]

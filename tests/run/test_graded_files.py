@@ -40,7 +40,7 @@ async def test_an_edit_of_a_protected_file_is_in_no_export_or_diff_even_after_a_
         (ann.workspace / "tests/a.py").unlink()
         await ann.score(3)
         await ann.score(2)
-        headers = {"Authorization": f"Bearer {live.store.settings.get('operator_token')}"}
+        headers = {"Authorization": f"Bearer {live.store.settings.operator_token}"}
         async with httpx2.AsyncClient(headers=headers, trust_env=False) as http:
             page = (await http.get(live.url.replace("/mcp", "/dashboard/api/pages/attempt?id=a1&file=bench.py"))).text
     assert "honest" in page

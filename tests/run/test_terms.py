@@ -138,14 +138,14 @@ def test_an_unknown_price_and_a_missing_limit_are_said_and_a_cap_without_a_price
     price, limit, network = check_terms(store, members)
     assert ("--price novel=" in price, "no limit" in limit, "only this server" in network) == (True, True, True)
     assert check_terms(store, [Member("tuner")]) == []
-    store.settings.set_budget(Budget(max_cost=1))
+    store.settings.budget = Budget(max_cost=1)
     with pytest.raises(CoralError, match="--price novel="):
         check_terms(store, members)
 
 
 def test_a_price_given_later_covers_earlier_requests(store):
     store.spend.add_reported("one", "red", Charge("novel", Tokens(output=10**6), None))
-    store.settings.set(choices={"prices": {"novel": "1,7"}})
+    store.settings.choices = {"prices": {"novel": "1,7"}}
     check_terms(store, [])
     assert store.spend.total() == 7
 

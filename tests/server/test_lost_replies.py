@@ -141,7 +141,7 @@ async def test_the_hook_fetches_a_notice_again_until_it_has_printed_it(tmp_path)
 
 async def test_a_cut_reply_to_the_stdio_bridge_is_made_up_for(tmp_path):
     async with live_run(tmp_path) as run, lossy(run.url) as url:
-        run.store.settings.set(url=url)
+        run.store.settings.url = url
         flags = ["serve", "--stdio", str(run.task), "--run-dir", str(run.store.folder.path), "--name", "ada"]
         bridge = StdioServerParameters(command=COMMAND[0], args=[*COMMAND[1:], *flags], env=environment())
         async with Client(bridge) as client:

@@ -84,9 +84,7 @@ async def test_only_an_agents_token_opens_the_server_and_no_web_page_can_call_it
             return (await http.post(live.url, json=request, headers=headers)).status_code
 
         assert await status(ann.token) == 200
-        assert [await status(token) for token in ("x", ann.token[:-1], live.store.settings.get("operator_token"))] == [
-            401
-        ] * 3
+        assert [await status(token) for token in ("x", ann.token[:-1], live.store.settings.operator_token)] == [401] * 3
         assert (await http.post(live.url, json=request)).status_code == 401
         assert await status(ann.token, Host="evil.example") == 421
         assert await status(ann.token, Origin="https://evil.example") == 403

@@ -34,7 +34,8 @@ def source(folder, number, direction="maximize"):
 
 def empty_stream(folder, niches=("sums", "routes", "sums", "routes", "words"), **settings):
     store = Store(create_run(source(folder, 1), folder / "run"))
-    store.settings.set(coevolution=SETTINGS | settings, stream={"name": "quiz", "file": str(folder / "quiz.jsonl")})
+    store.settings.coevolution = SETTINGS | settings
+    store.settings.stream = {"name": "quiz", "file": str(folder / "quiz.jsonl")}
     with store.transaction():
         for number, niche in enumerate(niches, 1):
             store.problems.add(Problem(number, f"p{number}", niche, "answer", '{"answer": "hidden-42"}', None, 0, 1))

@@ -73,7 +73,7 @@ class Live:
 
     @property
     def url(self):
-        return self.store.settings.get("url")
+        return self.store.settings.url
 
     async def join(self, name, workspace=None, mode="auto"):
         agent = members.admit(self.store, name, None, workspace)

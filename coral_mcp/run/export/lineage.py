@@ -27,7 +27,7 @@ class Written:
 
 
 def origin_of(store: Store, task: str) -> Origin | None:
-    recorded = store.settings.get("origins", {}).get(task)
+    recorded = store.settings.origins.get(task)
     return Origin(**recorded) if recorded else None
 
 

@@ -25,7 +25,7 @@ TOOLS: tuple[Tool[Any], ...] = (
 
 def tools_of(store: Store) -> tuple[Tool[Any], ...]:
     """Blocks. Only a co-evolving run has more."""
-    if store.settings.get("coevolution") is None:
+    if store.settings.coevolution is None:
         return TOOLS
     own = (
         TOOLS if store.problems.count() else (coevolution.SUBMIT if each is attempts.SUBMIT else each for each in TOOLS)
