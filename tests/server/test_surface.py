@@ -55,7 +55,7 @@ async def test_the_brief_starts_with_the_workspace_and_is_short(tmp_path):
 
 
 async def test_the_tools_page_names_every_tool_and_argument(tmp_path):
-    page = (locations.PACKAGE.parent / "docs" / "tools.md").read_text()
+    page = (locations.PACKAGE.parent / "docs/reference/tools.md").read_text()
     async with live_run(tmp_path) as live:
         for tool in (await (await live.join("ann")).client.list_tools()).tools:
             (row,) = [line for line in page.splitlines() if line.startswith(f"| `{tool.name}` |")]
