@@ -102,16 +102,15 @@ def validate(
     from coral_mcp.cli.signals import run_until_signalled
     from coral_mcp.run.validate import validate
     from coral_mcp.task.load import load_task
-    from coral_mcp.task.streams.load import load_stream
+    from coral_mcp.task.task import TaskSource
 
-    if stream := load_stream(task, extras):
-        if solution or runs or include:
-            raise click.UsageError(
-                "--solution, --include and --runs are for one task. A stream is checked, not graded."
-            )
-        output.say_json(_summary(stream)) if as_json else _say_stream(stream)
+    source = load_task(task, extras, include)
+    if not isinstance(source, TaskSource):
+        if solution or runs:
+            raise click.UsageError("--solution and --runs are for one task. A stream is checked, not graded.")
+        output.say_json(_summary(source)) if as_json else _say_stream(source)
         return
-    source, overlay = load_task(task, extras, include), solution.resolve() if solution else None
+    overlay = solution.resolve() if solution else None
     attempt = run_until_signalled(lambda: validate(source, overlay, sandbox, output.aside, runs, grade_on))
     if attempt is None:
         raise click.Abort
@@ -137,7 +136,7 @@ def _say_stream(stream: "Stream") -> None:
 @json_option
 def tasks(as_json: bool) -> None:
     """List the bundled tasks and streams."""
-    from coral_mcp.task.load import bundled_names, load_bundled
+    from coral_mcp.task.readers import bundled_names, load_bundled
     from coral_mcp.task.streams.load import bundled_streams, load_stream
 
     sources = [load_bundled(name) for name in bundled_names()]

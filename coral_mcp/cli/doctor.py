@@ -49,7 +49,7 @@ def doctor(
 
     from coral_mcp.run.doctor import diagnose
     from coral_mcp.task.load import load_task
-    from coral_mcp.task.streams.load import load_stream
+    from coral_mcp.task.task import TaskSource
 
     choices = choices_from(flags)
     if live and agents is None:
@@ -58,7 +58,8 @@ def doctor(
         raise click.UsageError(
             "--agents, --sandbox and the flags for agents go with --live, which sends paid requests."
         )
-    source = load_task(task) if task and not load_stream(task) else None
+    loaded = load_task(task) if task else None
+    source = loaded if isinstance(loaded, TaskSource) else None
     if agents is not None:
         from coral_mcp.cli.live_check import check_agents
 

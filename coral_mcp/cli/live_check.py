@@ -13,7 +13,7 @@ from coral_mcp.cli import output
 from coral_mcp.cli.signals import run_until_signalled
 from coral_mcp.run.live_check import Check, check_live
 from coral_mcp.server.http import serve_http
-from coral_mcp.task.load import TaskSource
+from coral_mcp.task.task import TaskSource
 
 
 def check_agents(

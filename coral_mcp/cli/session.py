@@ -32,8 +32,9 @@ from coral_mcp.store.agents import check_name
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import TaskSource, load_task
+from coral_mcp.task.load import load_task
 from coral_mcp.task.streams.load import Stream, load_stream
+from coral_mcp.task.task import TaskSource
 
 
 class _Log(logging.FileHandler):

@@ -17,7 +17,7 @@ from coral_mcp.store.attempts import SEED, Attempt, Outline
 from coral_mcp.store.store import Store
 
 if TYPE_CHECKING:
-    from coral_mcp.task.load import TaskSource
+    from coral_mcp.task.task import TaskSource
 
 MAX_REASON = 1000
 

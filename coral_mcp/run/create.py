@@ -22,10 +22,10 @@ from coral_mcp.store.settings import Sharing
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 from coral_mcp.task.datasets import obtain
-from coral_mcp.task.load import TaskSource
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.streams.tasks import task_of
+from coral_mcp.task.task import TaskSource
 
 
 def create_run(

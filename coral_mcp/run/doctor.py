@@ -25,8 +25,8 @@ from coral_mcp.sandbox.select import NAMES, open_backend
 from coral_mcp.store import file_system
 from coral_mcp.store.folder import RUNS
 from coral_mcp.task import build_context
-from coral_mcp.task.load import TaskSource
 from coral_mcp.task.spec import TaskSpec
+from coral_mcp.task.task import TaskSource
 
 _NONE_USABLE = "To use them, change CUDA_VISIBLE_DEVICES, or turn MIG off."
 

@@ -13,7 +13,8 @@ from coral_mcp.run.create import create_run
 from coral_mcp.run.validate import grade_pending
 from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import TaskSource, load_task
+from coral_mcp.task.readers import read_task
+from coral_mcp.task.task import TaskSource
 
 TAKEN = ("grader", "objectives", "references")
 """Agents have worked to the rest of the task, so that stays as it was."""
@@ -26,7 +27,7 @@ async def checked_source(store: Store, reference: str | None, sandbox: str | Non
             "A stream cannot be regraded, since its pool has learnt from the grades. Use 'coral-mcp void'."
         )
     task = await in_thread(store.tasks.first)
-    source = await in_thread(load_task, reference or str(task.source))
+    source = await in_thread(read_task, reference or str(task.source))
     if source.spec.direction != task.direction:
         raise CoralError(f"{source.file} would {source.spec.direction} the score, unlike this run. Start a new run.")
     source = replace(source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in TAKEN}))

@@ -17,8 +17,8 @@ from coral_mcp.run.create import create_run
 from coral_mcp.run.seed_changes import note_seed_as_left, seed_has_changed
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import TaskSource
 from coral_mcp.task.streams.load import Stream
+from coral_mcp.task.task import TaskSource
 
 
 class SharedServer:

@@ -17,8 +17,8 @@ from coral_mcp.store.live_folder import Bounds, Scan
 from coral_mcp.store.seed import Identify, read_seed
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
-from coral_mcp.task.load import TaskSource
 from coral_mcp.task.spec import TaskSpec
+from coral_mcp.task.task import TaskSource
 
 _RECORDED = 2000
 _NAMED = 12

@@ -19,7 +19,7 @@ from coral_mcp.run.create import create_run
 from coral_mcp.run.source_files import SourceFiles, ignored_files_note
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import TaskSource
+from coral_mcp.task.task import TaskSource
 
 
 async def validate(

@@ -2,12 +2,10 @@
 
 import json
 import re
-import shutil
 import tempfile
 import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,14 +13,13 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
 from coral_mcp.task import build_context
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.formats.api_keys import remove_api_keys
+from coral_mcp.task.task import copy_for_sandbox, make_readable
 
 if TYPE_CHECKING:
     from coral_mcp.task.datasets import Datasets
-    from coral_mcp.task.load import TaskSource
     from coral_mcp.task.spec import GraderSpec, TaskSpec
+    from coral_mcp.task.task import TaskSource
 
-_NEVER_COPIED = ("__pycache__", ".git", ".venv", "coral-runs")
 _OVERTAKEN = "Another regrade of this run began meanwhile. Wait for it, and try again."
 
 
@@ -85,16 +82,7 @@ class Tasks:
     ) -> Task:
         name = source.spec.name
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
-        for each in source.grader_folders:
-            _copy(each, self._folder / folder / "grader")
-        for path, part in source.grader_parts.items():
-            # The candidate can read these. Private files were named one by one, and are often ignored on purpose.
-            root = source.seed.parent if source.seed.is_file() else part
-            ignored = _nothing if path.startswith("private/") else partial(leaves_out, root)
-            if part in (root, source.seed, source.file) or _is_entry(source, path) or not ignored(part):
-                _copy(part, self._folder / folder / "grader" / path, ignored)
-        if source.spec.grader.foreign:
-            remove_api_keys(self._folder / folder / "grader")
+        source.copy_grader(self._folder / folder / "grader", leaves_out)
         build_context.keep(source, self._folder / folder / "image", leaves_out)
         data = _install(datasets, self._folder / folder) if datasets and datasets.files else {}
         hidden = (*source.hidden, *(datasets.files.values() if datasets else ()))
@@ -131,7 +119,7 @@ class Tasks:
         """Copy in the grader of the next edition. Earlier ones stay, as the record of what gave earlier scores."""
         target = replace(task, edition=task.edition + 1).grader
         with tempfile.TemporaryDirectory(dir=task.folder, ignore_cleanup_errors=True) as scratch:
-            _copy(grader, Path(scratch, "new"))
+            copy_for_sandbox(grader, Path(scratch, "new"))
             with self._db.transaction():
                 if self.get(task.name).edition != task.edition:  # Then the target is the grader in use.
                     raise CoralError(_OVERTAKEN)
@@ -165,35 +153,5 @@ def _install(datasets: "Datasets", folder: Path) -> dict[str, str]:
     """Returns the data folders that this made."""
     datasets.install(folder / "grader", folder / "data")
     for each in (folder / "grader", *folder.glob("data")):
-        _open_up(each)
+        make_readable(each)
     return {each.name: f"data/{each.name}" for each in folder.glob("data/*")}
-
-
-def _is_entry(source: "TaskSource", path: str) -> bool:
-    return source.spec.grader.foreign is not None and source.spec.grader.foreign.entry == path
-
-
-def _nothing(path: Path) -> bool:
-    return False
-
-
-def _copy(source: Path, target: Path, ignored: Callable[[Path], bool] = _nothing) -> None:
-    """Copy through links, and make it readable to a sandbox's user. The run folder itself is private."""
-
-    def left_out(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if name in _NEVER_COPIED or ignored(Path(folder, name))]
-
-    try:
-        if source.is_dir():
-            shutil.copytree(source, target, dirs_exist_ok=True, ignore=left_out)
-        else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, target)
-    except OSError as error:
-        raise CoralError(f"Cannot copy the grader from {source}: {error}. Fix or remove that file.") from None
-    _open_up(target)
-
-
-def _open_up(target: Path) -> None:
-    for path in (target, *target.rglob("*")):
-        path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)

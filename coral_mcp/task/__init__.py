@@ -1,1 +1,6 @@
-"""What a task is, and how its files are read."""
+"""What a task is, and how it is read from disk.
+
+Start at `load.py`, which returns a `Task` (`task.py`). Its settings are a `TaskSpec` (`spec.py`, the model of
+`task.yaml`). `readers.py` is the registry of task formats, and `graders.py` that of the reusable graders.
+`scaffold.py` and `survey.py` write new tasks for `coral-mcp init`.
+"""

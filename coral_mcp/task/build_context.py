@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.task.dockerfile import Dockerfile
-from coral_mcp.task.places import located
+from coral_mcp.task.yaml_file import path_from
 
 if TYPE_CHECKING:
-    from coral_mcp.task.load import TaskSource
+    from coral_mcp.task.task import TaskSource
 
 # History can hold the grader, and so can an earlier run.
 _NEVER = ("**/.git", "**/coral-runs", "**/.venv", "**/__pycache__")
@@ -24,7 +24,7 @@ LeavesOut = Callable[[Path, Path], bool]
 def dockerfile_of(source: "TaskSource") -> Path | None:
     if source.spec.dockerfile is None:
         return None
-    named = located(source.file.parent, source.spec.dockerfile)
+    named = path_from(source.file.parent, source.spec.dockerfile)
     file = named.parent.resolve() / named.name
     if not file.is_file():
         raise CoralError(f"{source.file}: the Dockerfile {file} does not exist. Check the key 'dockerfile'.")

@@ -6,9 +6,8 @@ from typing import Any
 from coral_mcp import text
 from coral_mcp.guest.kit.files import Unreadable
 from coral_mcp.task.grader_options import OPTIONS, Options
-from coral_mcp.task.places import located
 from coral_mcp.task.spec import GraderSpec, TaskSpec
-from coral_mcp.task.yaml_file import Location, YamlFile
+from coral_mcp.task.yaml_file import Location, YamlFile, path_from
 
 
 def with_checked_options(file: YamlFile, spec: TaskSpec) -> TaskSpec:
@@ -37,7 +36,7 @@ def _checked(file: YamlFile, spec: TaskSpec, values: dict[str, Any], where: Loca
     options = file.part_as_model(model, values, where)
     if (needed := options.direction()) and needed[0] != spec.direction:
         raise file.error(("direction",), f"the score is {needed[1]}, so {needed[0].phrase}. Write '{needed[0]}'.")
-    folder = located(file.path.parent, spec.grader.path).resolve()
+    folder = path_from(file.path.parent, spec.grader.path).resolve()
     for option in options.hidden_files:
         try:
             if (name := getattr(options, option)) is not None:

@@ -10,8 +10,8 @@ from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.guest.decoding import likeliest_text
 from coral_mcp.task import printed
-from coral_mcp.task.dependencies import declared
 from coral_mcp.task.direction import Direction
+from coral_mcp.task.requirements import declared_packages
 
 _MEASURES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
 _PLACES = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
@@ -64,7 +64,7 @@ class Survey:
 def survey(root: Path, command: str | None, direction: Direction | None) -> Survey:
     given = "\n".join((command or "").strip().splitlines())
     command = given or _command(root)
-    named, packages = _named_files(root, command), declared(root)
+    named, packages = _named_files(root, command), declared_packages(root)
     measure = _measure(root, command, named, direction)
     guess = measure.direction or (Direction.MINIMIZE if re.search("bench|perf", command) else Direction.MAXIMIZE)
     notes = [] if given else [f"The command is a guess: {command}"]
@@ -73,7 +73,7 @@ def survey(root: Path, command: str | None, direction: Direction | None) -> Surv
         notes.append(f"Agents may edit {', '.join(exposed)}. If that works out the score, add it to 'protected'.")
     notes += _script_notes(root, named)
     # A benchmark's folder may list packages that only it needs.
-    extra = [declared(root / folder).requirements for name in named if (folder := Path(name).parent).name]
+    extra = [declared_packages(root / folder).requirements for name in named if (folder := Path(name).parent).name]
     requirements = tuple(dict.fromkeys(chain(packages.requirements, *extra)))
     if "pytest" in command and not any(re.match(r"pytest(?![\w-])", each) for each in requirements):
         requirements += ("pytest",)

@@ -1,5 +1,6 @@
 """Reads a YAML file that a person typed into a model, with the file and line in every error."""
 
+import os
 import re
 import typing
 from collections.abc import Sequence
@@ -14,11 +15,15 @@ from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
+from coral_mcp.guest.decoding import likeliest_text
 from coral_mcp.guest.kit.files import Unreadable, decode
 from coral_mcp.guest.kit.tables import unfenced
 from coral_mcp.task.quantities import Written
 
 MAX_BYTES = 256 * 1024
+MAX_FOREIGN_BYTES = 16 * 1024 * 1024
+"""Other systems' files can hold long prompts and data."""
+MAX_PATH = 2000
 MAX_DEPTH = 20
 MAX_VALUES = 20_000
 _LAYOUT = re.compile(r"^[- \xa0]*+(?:[\w-]++[ \xa0]*+:[ \xa0]*+)?|(?<![ \xa0])[ \xa0]++(?=#|$)", re.MULTILINE)
@@ -119,6 +124,26 @@ class YamlFile:
                     raise self.error((*location, "<<"), "'<<' takes the alias of a mapping.")
                 merged |= base
         return {key: value for key, value in (merged | own).items() if value is not None}
+
+
+def path_from(folder: Path, written: str) -> Path:
+    """The path that the user wrote, relative to `folder`. It may not exist, but looking it up raises no error."""
+    try:
+        if len(written) > MAX_PATH:
+            raise ValueError("it is too long")
+        path = folder / os.path.expanduser(written)
+        path.resolve().exists()
+    except (OSError, ValueError, RuntimeError) as error:  # RuntimeError is a loop of symbolic links.
+        why = getattr(error, "strerror", error)
+        shown = text.one_line(written, 80)
+        raise CoralError(f"'{shown}' is not a usable path from {folder}: {why}. Fix it.") from None
+    return path
+
+
+def has_top_level_key(file: Path, key: str) -> bool:
+    """Searches without parsing, so that a broken file still goes to the reader that can explain the fault."""
+    content = likeliest_text(read_bytes(file, MAX_FOREIGN_BYTES))
+    return re.search(rf"^[\"']?{key}[\"']? *:", content, re.MULTILINE) is not None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
+from coral_mcp.compat import lenient_yaml
 from coral_mcp.errors import CoralError
 from coral_mcp.store.patterns import Patterns
-from coral_mcp.task.formats import lenient_yaml
 from tests.fuzz.mutations import mutated
 from tests.fuzz.targets import TARGETS
 

@@ -61,7 +61,7 @@ def test_declared_packages_are_taken_but_never_the_one_named_coral(tmp_path):
 
 @pytest.mark.parametrize("extra", ["coral", " Coral ==1", "--index-url=x", "./coral"])
 def test_with_refuses_coral_and_whatever_names_no_package(tmp_path, extra):
-    with pytest.raises(CoralError, match=r"never installed|is no package"):
+    with pytest.raises(CoralError, match=r"never installed|is not a package"):
         load_task(str(write_task(tmp_path)), [extra])
 
 

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_mcp.errors import CoralError
-from coral_mcp.task.load import bundled_names, load_task
+from coral_mcp.task.load import load_task
 from coral_mcp.task.quantities import seconds, size_in_bytes
+from coral_mcp.task.readers import bundled_names
 from tests.support.runs import write_task
 
 CLEAN = "name: café\ndescription: |\n  Make it {fast} in ${HOME}.\ndirection: minimize\ngrader:\n  timeout: 90\n"

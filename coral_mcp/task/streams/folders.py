@@ -6,9 +6,10 @@ from pathlib import Path
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
-from coral_mcp.task.load import TaskSource, bundled_names, load_task
+from coral_mcp.task.readers import bundled_names, read_task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.fields import Keys, number_of
+from coral_mcp.task.task import TaskSource
 
 
 class Folders:
@@ -22,7 +23,7 @@ class Folders:
     def load(self, written: str) -> TaskSource:
         if written not in self._known:
             try:
-                self._known[written] = load_task(str(self._find(written)), self._extras)
+                self._known[written] = read_task(str(self._find(written)), self._extras)
             except CoralError as error:
                 raise ValueError(str(error)) from None
         return self._known[written]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from coral_mcp.task.load import TaskSource
+from coral_mcp.task.task import TaskSource
 
 Kind = Literal["answer", "cases", "task"]
 

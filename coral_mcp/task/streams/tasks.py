@@ -8,9 +8,9 @@ from coral_mcp import locations, text
 from coral_mcp.guest.kit.answers import ACCEPTED_FILE, ANSWER_FILE, ANSWER_GRADER
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.grader_options import CasesOptions
-from coral_mcp.task.load import TaskSource
 from coral_mcp.task.spec import GraderSpec, TaskSpec
 from coral_mcp.task.streams.definitions import AnswerProblem, CasesProblem
+from coral_mcp.task.task import TaskSource
 
 MAX_EXAMPLES = 3
 _CASES_FILE = "cases.json"

@@ -1,6 +1,5 @@
-"""YAML as other systems' tools read it: the last of two equal keys wins, and yes, no, on and off are switches."""
+"""YAML as other systems read it: the last of two equal keys wins, and yes, no, on and off are booleans."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +10,27 @@ from ruamel.yaml.nodes import ScalarNode
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.guest.decoding import likeliest_text
-from coral_mcp.task.yaml_file import read_bytes, read_text
+from coral_mcp.task.yaml_file import MAX_FOREIGN_BYTES, read_text
 
-_MAX_BYTES = 16 * 1024 * 1024
 _MAX_DEPTH = 50
-_MAX_EXPANDED = 2 * _MAX_BYTES
-_VALUE = 8
-"""What any value counts for, besides its characters."""
-_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_MAX_EXPANDED = 2 * MAX_FOREIGN_BYTES
+_VALUE_SIZE = 8
+"""The size counted for each value, in addition to its characters."""
+_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 class _Constructor(SafeConstructor):
     def check_mapping_key(self, *_: Any, **__: Any) -> bool:
         return True
 
-    def text_or_switch(self, node: ScalarNode) -> str | bool:
+    def text_or_boolean(self, node: ScalarNode) -> str | bool:
         value = text.storable(node.value)
-        return value if node.style else _SWITCHES.get(value.lower(), value)
+        return value if node.style else _BOOLEANS.get(value.lower(), value)
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.text_or_switch)
-_Constructor.add_constructor("tag:yaml.org,2002:binary", _Constructor.text_or_switch)
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.text_or_switch)
-
-
-def has_top_level_key(file: Path, key: str) -> bool:
-    """Without parsing, so that a broken file still goes to the reader that can explain it."""
-    plain = likeliest_text(read_bytes(file, _MAX_BYTES))
-    return re.search(rf"^[\"']?{key}[\"']? *:", plain, re.MULTILINE) is not None
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.text_or_boolean)
+_Constructor.add_constructor("tag:yaml.org,2002:binary", _Constructor.text_or_boolean)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.text_or_boolean)
 
 
 def read(file: Path) -> dict[str, Any]:
@@ -47,7 +38,7 @@ def read(file: Path) -> dict[str, Any]:
     parser.Constructor = _Constructor
     parser.allow_duplicate_keys = True
     try:
-        _check_bounds(file, content := read_text(file, _MAX_BYTES))
+        _check_bounds(file, content := read_text(file, MAX_FOREIGN_BYTES))
         values = parser.load(content)
     except MarkedYAMLError as error:
         line = (error.problem_mark or error.context_mark).line + 1
@@ -60,17 +51,17 @@ def read(file: Path) -> dict[str, Any]:
 
 
 def _check_bounds(file: Path, content: str) -> None:
-    """A few lines of aliases can stand for more values than any memory holds."""
+    """Refuse a file whose aliases would expand to more than fits in memory."""
     total, sizes, opened = 0, dict[str | None, int](), list[tuple[str | None, int]]()
     for event in YAML(typ="safe", pure=True).parse(content):
         if isinstance(event, events.CollectionStartEvent):
             opened.append((event.anchor, total))
-            total, sizes[event.anchor] = total + _VALUE, _MAX_EXPANDED  # Until it ends, it would hold itself.
+            total, sizes[event.anchor] = total + _VALUE_SIZE, _MAX_EXPANDED  # Refuses a recursive alias.
         elif isinstance(event, events.CollectionEndEvent):
             anchor, before = opened.pop()
             sizes[anchor] = total - before
         elif isinstance(event, events.ScalarEvent):
-            sizes[event.anchor] = _VALUE + len(event.value)
+            sizes[event.anchor] = _VALUE_SIZE + len(event.value)
             total += sizes[event.anchor]
         elif isinstance(event, events.AliasEvent):
             total += sizes.get(event.anchor, 0)

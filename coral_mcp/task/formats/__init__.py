@@ -1,1 +1,0 @@
-"""A reader for each other system's task format."""
