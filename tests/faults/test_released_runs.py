@@ -1,4 +1,4 @@
-"""Run folders of release 0.1.0 open whole, resume, and grade with their own copy of the evaluator."""
+"""Run folders of earlier versions open whole, resume, and grade with their own copy of the evaluator."""
 
 import json
 import math
@@ -15,8 +15,11 @@ from tests.support.runs import coral_json, started
 pytestmark = pytest.mark.anyio
 
 ERRORS = [5 - area * 7 % 11 for area in range(30, 130, 5)]
+RUNS = [(version, kind) for version, kinds in KINDS.items() for kind in kinds]
+TAYLOR_ERROR = math.pi / 2 - (math.pi / 2) ** 3 / 6 + (math.pi / 2) ** 5 / 120 - 1
 PENDING_SCORES = {
-    "command": math.pi / 2 - (math.pi / 2) ** 3 / 6 + (math.pi / 2) ** 5 / 120 - 1,
+    "python": TAYLOR_ERROR,
+    "command": TAYLOR_ERROR,
     "cases": 1,
     "predictions": math.sqrt(sum(error**2 for error in ERRORS) / len(ERRORS)),
 }
@@ -37,15 +40,15 @@ def ada_of(server):
     return connect(**{key: invitation[key] for key in ("name", "url", "token", "workspace")})
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_attempt_is_as_the_release_exported_it(kind, tmp_path):
-    for then, now in zip(attempts_as_released(kind), attempts(unpack(kind, tmp_path)), strict=True):
+@pytest.mark.parametrize(("version", "kind"), RUNS)
+def test_every_attempt_is_as_the_release_exported_it(version, kind, tmp_path):
+    for then, now in zip(attempts_as_released(kind, version), attempts(unpack(kind, tmp_path, version)), strict=True):
         assert {key: now[key] for key in then} == then
 
 
-@pytest.mark.parametrize("kind", PENDING_SCORES)
-async def test_a_reusable_grader_grades_what_was_pending_and_what_comes_next(kind, tmp_path):
-    run = unpack(kind, tmp_path)
+@pytest.mark.parametrize(("version", "kind"), [run for run in RUNS if run[1] in PENDING_SCORES])
+async def test_the_stored_grader_grades_what_was_pending_and_what_comes_next(version, kind, tmp_path):
+    run = unpack(kind, tmp_path, version)
     evaluator = (grade := next(run.glob("tasks/*/grader/grade.py"))).read_bytes()
     with started("resume", run, "--port", 0, cwd=tmp_path) as server:
         async with ada_of(server) as ada:
@@ -60,15 +63,17 @@ async def test_a_reusable_grader_grades_what_was_pending_and_what_comes_next(kin
     assert grade.read_bytes() == evaluator
 
 
-def test_a_coevolving_run_goes_on_learning(tmp_path):
-    run = unpack("coevolving", tmp_path)
+@pytest.mark.parametrize("version", KINDS)
+def test_a_coevolving_run_goes_on_learning(version, tmp_path):
+    run = unpack("coevolving", tmp_path, version)
     before = json.loads(printed("status", run, "--json"))["competence"]["members"]
     after = coral_json("resume", run, "--port", 0, "--max-attempts", 15, cwd=tmp_path)["competence"]["members"]
     assert [sum(member["tasks"] for member in members) for members in (before, after)] == [12, 15]
 
 
-async def test_a_stream_is_played_to_its_end(tmp_path):
-    run = unpack("stream", tmp_path)
+@pytest.mark.parametrize("version", KINDS)
+async def test_a_stream_is_played_to_its_end(version, tmp_path):
+    run = unpack("stream", tmp_path, version)
     with started("resume", run, "--port", 0, cwd=tmp_path) as server:
         async with ada_of(server) as ada:
             evaluated = 0
