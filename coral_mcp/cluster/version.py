@@ -1,6 +1,6 @@
 """What a node's coral-mcp must share with the server's."""
 
-from functools import cache
+import functools
 
 from coral_mcp import __version__, locations
 from coral_mcp.sandbox.cache import digest
@@ -8,7 +8,7 @@ from coral_mcp.sandbox.cache import digest
 _RUN_ON_NODES = ("cluster", "grading", "guest", "sandbox", "store", "task")
 
 
-@cache
+@functools.cache
 def version() -> str:
     """With a digest of the code that grades, since two checkouts can differ under one number."""
     files = [file for name in _RUN_ON_NODES for file in sorted((locations.PACKAGE / name).rglob("*.py"))]

@@ -1,15 +1,22 @@
 """The host's side of the candidate sandbox: its clock, its limits, and what an agent may learn of a failure."""
 
+from collections.abc import Iterator
+
+import anyio
+
 from coral_mcp import text
-from coral_mcp.grading.guests import Allowance, Guest
-from coral_mcp.grading.loading import DoNotFit, Loader
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import SandboxError
+from coral_mcp.grading.guests import START_SECONDS, Allowance, Guest
 from coral_mcp.grading.outcome import Ended
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox import scratch, watch
 from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
-from coral_mcp.store.snapshots import Files
+from coral_mcp.store.snapshots import LINK, Files, Snapshots
 from coral_mcp.task.spec import TaskSpec
 
+_BATCH_BYTES = 2 * 1024 * 1024
+_FILE_OVERHEAD = 4096
 _MAX_LOGGED = 20
 _NO_SPACE = b"No space left on device"
 _SIGNALS = {134: "aborted", 139: "hit a segmentation fault"}
@@ -63,12 +70,28 @@ class Candidate:
         """Call this when a grading has failed. Raises `SandboxError` if the host's full disk may be the cause."""
         await scratch.check_room(self._guest.sandbox, ran_out=self._ran_out_of_disk)
 
-    async def load(self, loader: Loader) -> None:
-        try:
-            await loader.load(self._files)
-        except DoNotFit as limit:
-            self._ran_out_of_disk = str(limit) == "disk"
-            raise Ended("crashed", f"The submitted files do not fit. {self._limit(limit)}") from None
+    async def load(self, snapshots: Snapshots) -> None:
+        """Send the files. No submitted code has run yet, so any failure but a lack of room is the sandbox's."""
+        batches = _batches(self._files, snapshots)
+        while batch := await in_thread(next, batches, None):
+            try:
+                with anyio.fail_after(START_SECONDS):
+                    await self._guest.send(*batch)
+                    reply, detail = await self._guest.receive()
+            except (Closed, Garbled, TimeoutError):
+                # Scratch space can be memory, and running out of memory leaves no reply.
+                size = sum(entry.size + _FILE_OVERHEAD for entry in self._files.values())
+                if 2 * size + 4 * _BATCH_BYTES > self._spec.limits.memory:
+                    raise self._files_do_not_fit("memory") from None
+                raise SandboxError("The candidate's sandbox ended before it had its files.") from None
+            if reply.get("limit") in ("disk", "memory"):
+                raise self._files_do_not_fit(reply["limit"])
+            if reply.get("op") != "done":
+                raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
+
+    def _files_do_not_fit(self, limit: str) -> Ended:
+        self._ran_out_of_disk = limit == "disk"
+        return Ended("crashed", f"The submitted files do not fit. {self._limit(limit)}")
 
     async def call(self, target: str, arguments: bytes, has_input: bool) -> bytes:
         if has_input and not self._given_input:
@@ -160,3 +183,20 @@ class Candidate:
         limits = self._spec.limits
         amounts = {"memory": text.size(limits.memory), "disk": text.size(limits.disk), "processes": limits.processes}
         return f"The limit is {amounts[str(name)]} (limits.{name})." if str(name) in amounts else ""
+
+
+def _batches(files: Files, snapshots: Snapshots) -> Iterator[tuple[Header, bytes]]:
+    """Requests for `guest.candidate.write_files`. There is always one, which shows that the sandbox is alive."""
+    listing: list[tuple[str, int, int]] = []
+    payload = bytearray()
+    for path, entry in files.items():
+        content = snapshots.read(entry.oid)
+        step = len(content) + 1 if entry.mode == LINK else _BATCH_BYTES
+        for start in range(0, len(content) or 1, step):
+            if len(payload) + _FILE_OVERHEAD * len(listing) >= _BATCH_BYTES:
+                yield {"op": "files", "files": listing}, bytes(payload)
+                listing, payload = [], bytearray()
+            piece = content[start : start + step]
+            listing.append((path, entry.mode, len(piece)))
+            payload += piece
+    yield {"op": "files", "files": listing}, bytes(payload)

@@ -8,8 +8,7 @@ import anyio
 
 from coral_mcp.concurrency import task_group
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.frames import Header
-from coral_mcp.guest.link import FLUSHED
+from coral_mcp.guest.frames import FLUSHED, Header
 from coral_mcp.sandbox.channel import Channel, Closed, Garbled
 from coral_mcp.sandbox.protocol import Backend, Sandbox, Spec
 

@@ -5,7 +5,6 @@ import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from anyio import CancelScope, move_on_after
 
@@ -15,7 +14,6 @@ from coral_mcp.errors import CoralError, SandboxError
 from coral_mcp.grading import outcome as outcomes
 from coral_mcp.grading.candidate import Candidate, Failed
 from coral_mcp.grading.guests import Allowance, Guest, start_guest
-from coral_mcp.grading.loading import Loader, Preloader
 from coral_mcp.grading.outcome import Ended, Outcome
 from coral_mcp.grading.protected import restore
 from coral_mcp.guest.frames import Header
@@ -76,12 +74,7 @@ class Harness:
         ):
             await grader.ready()
             await candidate.ready()
-            async with self._preloader.loader(candidate) as loader:
-                yield Pair(self, grader, candidate, loader)
-
-    @cached_property
-    def _preloader(self) -> Preloader:
-        return Preloader(self.snapshots, self.task.spec, self.seed_tree)
+            yield Pair(self, grader, candidate)
 
 
 @dataclass(frozen=True)
@@ -89,11 +82,9 @@ class Pair:
     harness: Harness
     grader: Guest
     candidate: Guest
-    loader: Loader
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
         """Raises `SandboxError` for a fault that fresh sandboxes may not have."""
-        self.loader.claim()
         files, news = await in_thread(self._files, tree)
         outcome = await _Grading(self, files, phase).run()
         return replace(outcome, feedback=f"{news}\n{outcome.feedback}".rstrip()) if news else outcome
@@ -119,7 +110,7 @@ class _Grading:
         async with task_group() as tasks:
             tasks.start_soon(self._guard_output, tasks.cancel_scope)
             try:
-                await self._candidate.load(self._pair.loader)
+                await self._candidate.load(self._pair.harness.snapshots)
                 outcome = await self._converse()
             except Ended as ended:
                 outcome = ended.outcome

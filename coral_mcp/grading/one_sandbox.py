@@ -8,7 +8,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import anyio
@@ -20,7 +19,6 @@ from coral_mcp.grading import missing
 from coral_mcp.grading import outcome as outcomes
 from coral_mcp.grading.candidate import Candidate, Failed
 from coral_mcp.grading.guests import KEPT_OUTPUT, Guest, start_guest
-from coral_mcp.grading.loading import Loader, Preloader
 from coral_mcp.grading.outcome import Ended, Outcome
 from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
 from coral_mcp.sandbox.needs import sandbox_spec
@@ -52,12 +50,7 @@ class OneSandboxHarness:
             if (fault := await self._load_grader(guest)) is not None:
                 yield _Broken(fault)
                 return
-            async with self._preloader.loader(guest) as loader:
-                yield _Sandbox(self, guest, loader)
-
-    @cached_property
-    def _preloader(self) -> Preloader:
-        return Preloader(self.snapshots, self.task.spec)
+            yield _Sandbox(self, guest)
 
     async def _load_grader(self, guest: Guest) -> str | None:
         """What went wrong, if anything did."""
@@ -91,10 +84,8 @@ class _Broken:
 class _Sandbox:
     harness: OneSandboxHarness
     guest: Guest
-    loader: Loader
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
-        self.loader.claim()
         spec = self.harness.task.spec
         # Nobody outside can tell when this grader passes its inputs.
         candidate = Candidate(self.guest, spec, await in_thread(self.harness.snapshots.files, tree), has_input=True)
@@ -119,7 +110,7 @@ class _Sandbox:
     async def _ask(self, candidate: Candidate, phase: Phase) -> Outcome:
         request = {"phase": phase, "options": self.harness.task.spec.grader.options_for(phase)}
         try:
-            await candidate.load(self.loader)
+            await candidate.load(self.harness.snapshots)
             verdict = await candidate.call("The grading", json.dumps(request).encode(), False)
         except Ended as ended:
             return ended.outcome

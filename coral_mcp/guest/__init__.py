@@ -1,5 +1,11 @@
-"""Programs that run inside sandboxes. They import only the standard library and `coral_mcp.grader`.
+"""Programs that run inside sandboxes. They need only Python 3.9, its standard library and `coral_mcp.grader`.
 
-Each attempt starts two of them, and importing `json`, `re`, `typing` or `contextlib` takes as long as starting Python.
-So `launch`, `candidate`, `grade` and what they import use the C modules behind those, or import late.
+`launch` is the first process of every sandbox, and starts one guest program:
+
+- `grade` runs a task's grader, and `candidate` runs the submitted code. `one_sandbox` runs another system's grader.
+- `relay` runs an agent's CLI.
+- `probes` has the short programs that check a sandbox.
+
+`frames` is how they talk to the host. Every grading starts two sandboxes, so each import in `launch`, `grade` or
+`candidate` lowers the number of gradings a second. `python -m benchmarks --only throughput` measures it.
 """

@@ -1,37 +1,42 @@
-"""Runs submitted code on request. That code can take this process over, so the host trusts none of its replies."""
+"""Runs submitted code on request. That code can take this process over, so the host trusts none of its replies.
+
+A module that is already loaded hides a submitted file of the same name. So `traceback` and `command` are imported
+only when needed: they would load modules with likely names, such as `tokenize`.
+"""
 
 from __future__ import annotations
 
 import errno
+import importlib
 import os
+import stat
 import sys
+import time
+from typing import Any
 
-from coral_mcp.guest import imports, values
-from coral_mcp.guest.frames import Header
-from coral_mcp.guest.link import Link
-from coral_mcp.guest.unpack import unpack
+from coral_mcp.guest import values
+from coral_mcp.guest.frames import Header, HostConnection
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+_MTIME = int(time.time())
+"""All files get the same time, so that what `make` rebuilds does not depend on the order in which they arrive."""
 
 
 def main() -> None:
-    link, root = Link(), os.getcwd()
+    host, root = HostConnection(), os.getcwd()
     sys.dont_write_bytecode = True
-    link.send({"op": "ready"})
+    host.send({"op": "ready"})
     while True:
-        request, payload = link.receive()
+        request, payload = host.receive()
         try:
-            reply = _answer(link, request, payload, root)
+            reply = _handle(request, payload, root)
         except BaseException as error:  # noqa: BLE001 - whatever submitted code raises is its result.
-            reply = _describe(error, root)
-        link.send(*reply)
+            reply = _error_reply(error, root)
+        host.send(*reply)
 
 
-def _answer(link: Link, request: Header, payload: bytes, root: str) -> tuple[Header, bytes]:
+def _handle(request: Header, payload: bytes, root: str) -> tuple[Header, bytes]:
     if request["op"] == "files":
-        unpack(link, root, request, payload)
+        write_files(root, request, payload)
         return {"op": "done"}, b""
     if request["op"] == "run":
         from coral_mcp.guest import command
@@ -44,28 +49,46 @@ def _answer(link: Link, request: Header, payload: bytes, root: str) -> tuple[Hea
     return {"op": "value"}, values.encode(function(*args, **kwargs))
 
 
+def write_files(root: str, request: Header, payload: bytes) -> None:
+    """Write one batch of submitted files. A large file comes in pieces, in order. The host has checked the paths."""
+    rest = memoryview(payload)
+    for name, mode, size in request["files"]:
+        path, piece, rest = f"{root}/{name}", rest[:size], rest[size:]
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if stat.S_ISLNK(mode):
+            os.symlink(bytes(piece), path)
+        else:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+            with open(os.open(path, flags, mode & 0o777), "ab") as file:
+                file.write(piece)
+        os.utime(path, (_MTIME, _MTIME), follow_symlinks=False)
+
+
 def _load(target: str, root: str) -> Any:
-    imports.add_folder(root, imports.BASIC)
+    if root not in sys.path:
+        sys.path.insert(0, root)
     module, _, names = target.partition(":")
-    found = imports.module(module.removesuffix(".py").replace("/", "."))
+    found = importlib.import_module(module.removesuffix(".py").replace("/", "."))
     for name in names.split("."):
         found = getattr(found, name)
     return found
 
 
-def _describe(error: BaseException, root: str) -> tuple[Header, bytes]:
+def _error_reply(error: BaseException, root: str) -> tuple[Header, bytes]:
+    """The traceback starts at the first frame of submitted code."""
     import traceback
 
     frames = traceback.extract_tb(error.__traceback__)
     own = [index for index, frame in enumerate(frames) if frame.filename.startswith(root + os.sep)]
     lines = traceback.format_exception_only(type(error), error)
-    reply: Header = {"op": "error", "limit": limit_behind(error)}
     if own:
         lines = ["Traceback (most recent call last):\n", *traceback.format_list(frames[own[0] :]), *lines]
+    reply = {"op": "error", "limit": limit_behind(error)}
     return reply, "".join(lines).replace(root + os.sep, "").encode(errors="replace")
 
 
 def limit_behind(error: BaseException) -> str | None:
+    """The name of the resource limit that probably caused an exception, if one did."""
     number = error.errno if isinstance(error, OSError) else None
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         return "memory"

@@ -14,39 +14,38 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from coral_mcp.guest.candidate import limit_behind
+from coral_mcp.guest.candidate import limit_behind, write_files
 from coral_mcp.guest.foreign.site import Grade, Refused, Site, Verdict, add_for_children
-from coral_mcp.guest.link import Link
-from coral_mcp.guest.unpack import unpack
+from coral_mcp.guest.frames import HostConnection
 
 _ADAPTERS = {"CORAL": "coral", "OpenEvolve": "openevolve", "ShinkaEvolve": "shinka"}
 
 
 def main() -> None:
-    link = Link()
+    host = HostConnection()
     sys.dont_write_bytecode = True
-    link.send({"op": "ready"})
-    site = Site(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(link.receive()[1]))
+    host.send({"op": "ready"})
+    site = Site(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(host.receive()[1]))
     site.code.mkdir()
     _offer_stand_ins(site.scratch / "stand_ins")
     try:
         grade = importlib.import_module(f"coral_mcp.guest.foreign.{_ADAPTERS[site.settings['system']]}").load(site)
     except BaseException:  # noqa: BLE001 - whatever a grader raises goes to the operator.
-        link.send({"op": "error"}, traceback.format_exc().encode(errors="replace"))
-        link.receive()
+        host.send({"op": "error"}, traceback.format_exc().encode(errors="replace"))
+        host.receive()
         return
-    link.send({"op": "done"})
+    host.send({"op": "done"})
     while True:
-        request, payload = link.receive()
+        request, payload = host.receive()
         if request["op"] != "files":
-            link.send({"op": "value"}, _verdict(grade, json.loads(payload), site).encode())
+            host.send({"op": "value"}, _verdict(grade, json.loads(payload), site).encode())
             continue
         try:
-            unpack(link, str(site.code), request, payload)
+            write_files(str(site.code), request, payload)
         except (OSError, MemoryError) as error:
-            link.send({"op": "error", "limit": limit_behind(error)}, str(error).encode(errors="replace"))
+            host.send({"op": "error", "limit": limit_behind(error)}, str(error).encode(errors="replace"))
         else:
-            link.send({"op": "done"})
+            host.send({"op": "done"})
 
 
 def _offer_stand_ins(folder: Path) -> None:
@@ -62,14 +61,14 @@ def _offer_stand_ins(folder: Path) -> None:
 def _verdict(grade: Grade, request: dict[str, Any], site: Site) -> str:
     importlib.invalidate_caches()
     try:
-        return json.dumps(grade(request["phase"], request["options"]), default=_plain, skipkeys=True)
+        return json.dumps(grade(request["phase"], request["options"]), default=_to_json, skipkeys=True)
     except Refused as refusal:
         return json.dumps({"kind": "invalid", "feedback": str(refusal)})
     except BaseException as error:  # noqa: BLE001 - whatever either side raises is the attempt's result.
-        return json.dumps({**_blame(error, f"{site.code}{os.sep}"), "log": traceback.format_exc()})
+        return json.dumps({**_failure_verdict(error, f"{site.code}{os.sep}"), "log": traceback.format_exc()})
 
 
-def _blame(error: BaseException, root: str) -> Verdict:
+def _failure_verdict(error: BaseException, root: str) -> Verdict:
     """The agent gets its own frames only. The message could be the grader's, unless its code raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename.startswith(root)]
@@ -85,5 +84,5 @@ def _blame(error: BaseException, root: str) -> Verdict:
     return {"kind": "crashed", "feedback": "".join(lines).replace(root, "").rstrip(), "after_input": not on_import}
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)

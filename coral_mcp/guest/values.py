@@ -1,21 +1,18 @@
 """How values cross between a candidate and a grader: bytes, JSON values and numeric arrays, and nothing that runs.
 
-The form is a frame's: a JSON document, then the raw buffers that it points into. Every JSON object in the
+The layout is a frame's: a JSON document, then the raw buffers that it points into. Every JSON object in the
 document is a tag, so no value can be mistaken for one.
 """
 
 from __future__ import annotations
 
+import json
+import numbers
 import sys
-from _collections_abc import Mapping
+from collections.abc import Mapping
+from typing import Any
 
-from coral_mcp.guest import quick_json
 from coral_mcp.guest.frames import PREFIX
-from coral_mcp.guest.imports import is_a
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _NUMERIC = frozenset(
     order + kind + size for order in "<>|" for kind in "biufc" for size in ("1", "2", "4", "8", "12", "16", "24", "32")
@@ -26,7 +23,7 @@ _SCALARS = (type(None), bool, int, float, str)
 def encode(value: Any) -> bytes:
     """Raises `TypeError` for what cannot cross."""
     buffers = bytearray()
-    document = quick_json.dumps(_flatten(value, buffers))
+    document = json.dumps(_flatten(value, buffers), separators=(",", ":")).encode()
     return PREFIX.pack(len(document), len(buffers)) + document + buffers
 
 
@@ -35,8 +32,8 @@ def decode(data: bytes) -> Any:
     try:
         start = PREFIX.size + int.from_bytes(data[:4], "big")
         buffers = memoryview(data)[start:]
-        unread = [0]
-        return quick_json.loads(data[PREFIX.size : start], lambda tag: _restore(tag, buffers, unread))
+        position = [0]
+        return json.loads(data[PREFIX.size : start].decode(), object_hook=lambda tag: _restore(tag, buffers, position))
     except (TypeError, LookupError, RecursionError, OverflowError, ImportError) as error:
         raise ValueError(str(error)) from error
 
@@ -57,8 +54,8 @@ def _flatten(value: Any, buffers: bytearray) -> Any:
         return {"array": [value.dtype.str, list(value.shape), value.nbytes]}
     if numpy and isinstance(value, numpy.bool_):
         return bool(value)
-    if is_a(value, "numbers", "Real"):
-        return int(value) if is_a(value, "numbers", "Integral") else float(value)
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     kind = f"an array of {value.dtype}" if numpy and isinstance(value, numpy.ndarray) else type(value).__name__
     raise TypeError(f"{kind} cannot be passed: use numbers, text, bytes, lists, dicts and numeric numpy arrays")
 
@@ -75,7 +72,7 @@ def _restore(tag: dict[str, Any], buffers: memoryview, position: list[int]) -> A
     if kind == "dict":
         return dict(content)
     size = content if kind == "bytes" else content[2]
-    # Buffers are read once and in order, so a small message cannot swell by pointing at one many times.
+    # Buffers are read once and in order, so a small message cannot expand by pointing at one many times.
     start = position[0]
     if type(size) is not int or not 0 <= size <= len(buffers) - start:
         raise ValueError("a buffer is missing")

@@ -33,7 +33,7 @@ async def check_mount(backend: Backend, environment: Environment, place: Path) -
     folder = await in_thread(_offer, place, words)
     advice = (_ENGINE if backend.name == "docker" else "") + _ELSEWHERE
     try:
-        spec = Spec(environment, "check", launcher.MODEST, writable=(folder,), env={"CORAL_CHECK": str(folder)})
+        spec = Spec(environment, "probes:mount", launcher.MODEST, writable=(folder,), env={"CORAL_CHECK": str(folder)})
         try:
             await launcher.output(backend, spec)
         except SandboxError as error:
@@ -69,7 +69,7 @@ def _take_back(folder: Path, words: str, advice: str) -> None:
 
 async def check_gpus(backend: Backend, environment: Environment, count: int) -> str | None:
     """CUDA must start in a sandbox, and find its own GPUs only. Returns a warning if there is no library to try."""
-    spec = Spec(environment, "cuda_check", replace(launcher.MODEST, gpus=count))
+    spec = Spec(environment, "probes:cuda", replace(launcher.MODEST, gpus=count))
     where, fix = f"a {backend.name} sandbox", _CONTAINER_TOOLKIT if backend.name == "docker" else _DRIVER
     try:
         found = json.loads((await launcher.output(backend, spec)).splitlines()[-1])

@@ -88,7 +88,7 @@ class Spec:
 
     environment: Environment
     guest: str
-    """The module of `coral_mcp.guest` whose `main()` it runs."""
+    """The module of `coral_mcp.guest` whose `main()` it runs, or `module:function`."""
     resources: Resources
     read_only: tuple[Path, ...] = ()
     """Host folders, seen at the same path, even where they lie inside a hidden one. So are `writable`."""

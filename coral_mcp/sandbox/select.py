@@ -67,7 +67,7 @@ def _docker(owner: str, hidden: Sequence[Path]) -> Backend:
 async def _tried(backend: Backend, advice: Callable[[], str] = str) -> Backend:
     environment = await backend.prepare(Recipe(), lambda _: None)
     try:
-        await launcher.ask(backend, environment, "idle")
+        await launcher.ask(backend, environment, "probes:nothing")
     except SandboxError as error:
         raise SandboxError(f"{error}\n{await anyio.to_thread.run_sync(advice)}".strip()) from error
     return backend

@@ -14,8 +14,9 @@ from coral_mcp.sandbox import cache
 def sources() -> dict[str, bytes]:
     """Each file by its path in the copy."""
     package = locations.PACKAGE
-    files = [package / "__init__.py", package / "grader.py", *sorted((package / "guest").rglob("*.py"))]
-    return {f"coral_mcp/{file.relative_to(package)}": file.read_bytes() for file in files}
+    files = [package / "grader.py", *sorted((package / "guest").rglob("*.py"))]
+    contents = {f"coral_mcp/{file.relative_to(package)}": file.read_bytes() for file in files}
+    return {"coral_mcp/__init__.py": b"", **contents}  # The real one holds the host's API.
 
 
 def stage() -> Path:

@@ -16,7 +16,7 @@ import anyio.to_thread
 from uv import find_uv_bin
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest import inventory
+from coral_mcp.guest import probes
 from coral_mcp.sandbox import cache, indexes
 from coral_mcp.sandbox.launcher import last_words
 from coral_mcp.sandbox.protocol import Environment, Progress
@@ -83,7 +83,7 @@ async def _install(folder: Path, arguments: list[str]) -> None:
 
 
 async def _describe(folder: Path) -> None:
-    done = await anyio.run_process([folder / "bin/python", "-I", inventory.__file__], env={}, check=False)
+    done = await anyio.run_process([folder / "bin/python", "-I", probes.__file__], env={}, check=False)
     if done.returncode:
         raise SandboxError(f"The Python in {folder} does not run: {last_words(done.stderr)}")
     with cache.writing():

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 FORGED = """\
 import gc, json
 def run():
-    link = next(each for each in gc.get_objects() if type(each).__name__ == "Link")
+    link = next(each for each in gc.get_objects() if type(each).__name__ == "HostConnection")
     link.send({"op": "value"}, json.dumps({"kind": "grader_error"}).encode())
     link.receive()
 """

@@ -1,6 +1,6 @@
 """The first process of every sandbox: it confines the guest, and outlives all that the guest starts.
 
-Every sandbox pays for what is imported here, so these modules import little, and some of it late.
+Start at `start`. It forks: the parent becomes the `supervisor`, and the child confines itself and runs the guest.
 """
 
 READY = b"\x06"

@@ -6,17 +6,15 @@ copy of the arguments, so the guest gains nothing by changing them meanwhile.
 
 from __future__ import annotations
 
-import _socket
+import ctypes
 import errno
 import os
 import select
+import socket
 import struct
 
 from coral_mcp.guest.launch import kernel, seccomp
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from coral_mcp.guest.launch.plan import Walls
+from coral_mcp.guest.launch.plan import Walls
 
 _REQUEST = struct.Struct("QIIiIQ6Q")
 _RECEIVE, _ANSWER, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
@@ -29,11 +27,11 @@ class Broker:
 
     def __init__(self, walls: Walls) -> None:
         self._walls = walls
-        self._parent, self._child = _socket.socketpair()
+        self._parent, self._child = socket.socketpair()
         self._requests = -1
 
     def offer(self, requests: int) -> None:
-        self._child.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", requests))])
+        socket.send_fds(self._child, [b"."], [requests])
         os.close(requests)
         self._child.close()
         self._parent.close()
@@ -41,10 +39,10 @@ class Broker:
     def accept(self) -> int | None:
         """Return the descriptor to wait on, unless the child failed first."""
         self._child.close()
-        for _, _, data in self._parent.recvmsg(1, _socket.CMSG_SPACE(4))[1]:
-            self._requests = int(struct.unpack("i", data)[0])
-            return self._requests
-        return None
+        if not (descriptors := socket.recv_fds(self._parent, 1, 1)[1]):
+            return None
+        self._requests = descriptors[0]
+        return self._requests
 
     def serve(self) -> bool:
         pending = select.poll()
@@ -57,15 +55,13 @@ class Broker:
         return True
 
     def _answer(self) -> None:
-        import ctypes
-
         request = ctypes.create_string_buffer(_REQUEST.size)
         kernel.call("ioctl", self._requests, _RECEIVE, request)
         ticket, pid, _, call, _, _, *arguments = _REQUEST.unpack(request.raw)
         result, failure = 0, 0
         try:
             if call == seccomp.number("socket"):
-                result = self._socket(ticket, arguments[1])
+                result = self._loopback_socket(ticket, arguments[1])
             else:
                 self._chmod(*_target(pid, call, arguments))
         except OSError as error:
@@ -74,12 +70,10 @@ class Broker:
             failure = errno.EFAULT
         kernel.call("ioctl", self._requests, _ANSWER, struct.pack("QqiI", ticket, result, -failure, 0))
 
-    def _socket(self, ticket: int, flags: int) -> int:
+    def _loopback_socket(self, ticket: int, flags: int) -> int:
         """A socket that is tied to the loopback device, which takes a capability to undo."""
-        from contextlib import closing
-
-        with closing(_socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)) as made:
-            made.setsockopt(_socket.SOL_SOCKET, _socket.SO_BINDTODEVICE, b"lo")
+        with socket.socket(socket.AF_INET, socket.SOCK_STREAM) as made:
+            made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
             made.setblocking(not flags & os.O_NONBLOCK)
             addition = struct.pack("QIIII", ticket, 0, made.fileno(), 0, flags & os.O_CLOEXEC)
             return kernel.call("ioctl", self._requests, _ADD_DESCRIPTOR, addition)

@@ -9,12 +9,9 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Callable
 
 from coral_mcp.guest.launch.freezer import ORDER_SIZE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 COUNT = struct.Struct(">I")
 ORDER = COUNT.pack(0xFFFFFFFF)

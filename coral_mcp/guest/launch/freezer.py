@@ -6,8 +6,8 @@ it with a timer. The guest then stays frozen for that long after `RESUME`, so ev
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
+import signal
 import time
 
 from coral_mcp.guest.launch import processes
@@ -69,7 +69,7 @@ class Freezer:
         if self._resume_at is not None and (left := self._resume_at - time.monotonic()) > 0:
             return min(left, _FROZEN_POLL)
         if self._state == "frozen":
-            self._signal(_signal.SIGCONT)
+            self._signal(signal.SIGCONT)
         self._state = "running"
         self._acknowledge()
         return None
@@ -82,7 +82,7 @@ class Freezer:
     def _begin_stopping(self) -> None:
         """The ids from the last scan may have been reused since, so only the guest's own group is signalled yet."""
         self._state, self._tries = "stopping", 0
-        _send(_signal.SIGSTOP, [-self._guest])
+        _send(signal.SIGSTOP, [-self._guest])
 
     def _has_stopped(self) -> bool:
         """A scan takes time, so it is believed only if it finds the same processes as the one before."""
@@ -96,7 +96,7 @@ class Freezer:
             return True
         self._tries += 1
         # A thread in vfork holds up its whole process's stop, while it waits for a child that has stopped.
-        self._signal(_signal.SIGSTOP if self._tries % _STOP_PATIENCE else _signal.SIGCONT)
+        self._signal(signal.SIGSTOP if self._tries % _STOP_PATIENCE else signal.SIGCONT)
         return False
 
     def _measure(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _ctypes
+import ctypes
 import os
 import struct
 
@@ -10,41 +10,21 @@ SET_DUMPABLE = 4
 SET_CHILD_SUBREAPER = 36
 SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
-
-
-class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg]
-    _type_ = "i"
-
-
-class _Long(_ctypes._SimpleCData):  # type: ignore[type-arg]
-    _type_ = "l"
-
-
-class _Pointer(_ctypes._SimpleCData):  # type: ignore[type-arg]
-    _type_ = "z"
-
-
-class _Function(_ctypes.CFuncPtr):
-    _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
-    _restype_ = _Int
-
-
-_libc = _ctypes.dlopen(None)  # type: ignore[arg-type]
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(function: str, *arguments: object) -> int:
     """Call the C library, passing integers at full width as its variadic functions need."""
-    found = _Function(_ctypes.dlsym(_libc, function))
-    result: int = found(*(_Long(each) if isinstance(each, int) else each for each in arguments))
+    result: int = _libc[function](*(ctypes.c_long(each) if isinstance(each, int) else each for each in arguments))
     if result < 0:
-        code = _ctypes.get_errno()
+        code = ctypes.get_errno()
         raise OSError(code, f"{function}: {os.strerror(code)}")
     return result
 
 
 def address(data: bytes) -> int:
     """Valid for as long as the caller holds `data`."""
-    return int(struct.unpack("P", _Pointer(data))[0])
+    return ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0
 
 
 def prctl(option: int, value: int) -> None:

@@ -6,14 +6,10 @@ import os
 import stat
 import struct
 import sys
+from collections.abc import Iterator
 
 from coral_mcp.guest.launch import kernel
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from coral_mcp.guest.launch.plan import Walls
+from coral_mcp.guest.launch.plan import Walls
 
 # The first version of the kernel's interface that governs each of these.
 TRUNCATION, TCP, SIGNALS, UNIX_SOCKETS = 3, 4, 6, 9

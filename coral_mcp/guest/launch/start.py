@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import importlib
+import json
 import os
 import resource
 import sys
+from typing import TYPE_CHECKING
 
-from coral_mcp.guest import quick_json
-from coral_mcp.guest.launch import READY, kernel
+from coral_mcp.guest.launch import READY, kernel, landlock, seccomp
+from coral_mcp.guest.launch.plan import Plan, Walls
 from coral_mcp.guest.launch.supervisor import Supervisor
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `broker` and `listeners` load `socket`, which a grading under bubblewrap or Docker does not need.
     from coral_mcp.guest.launch.broker import Broker
-    from coral_mcp.guest.launch.plan import Plan, Walls
 
 _LINUX = sys.platform == "linux"
 
 
 def main() -> None:
-    plan: Plan = quick_json.loads(sys.argv.pop().encode())
+    plan: Plan = json.loads(sys.argv.pop())
     for name in ("work", "home", "tmp"):
         os.makedirs(os.path.join(plan["scratch"], name), 0o700, exist_ok=True)
     if _LINUX:
@@ -36,9 +37,8 @@ def main() -> None:
     supervisor.leave()
     _confine(plan, broker)
     os.write(1, READY)
-    name = f"coral_mcp.guest.{plan['guest']}"
-    __import__(name)
-    sys.modules[name].main()
+    module, _, function = plan["guest"].partition(":")
+    getattr(importlib.import_module(f"coral_mcp.guest.{module}"), function or "main")()
 
 
 def _broker(plan: Plan) -> Broker | None:
@@ -64,8 +64,6 @@ def _confine(plan: Plan, broker: Broker | None) -> None:
     if "walls" in plan:
         _wall_in(plan["walls"], ports, broker)
     if plan.get("hide_keys"):
-        from coral_mcp.guest.launch import seccomp
-
         seccomp.hide_keys()
     for name, wanted in {"CORE": 0, **plan.get("rlimits", {})}.items():
         kind = getattr(resource, f"RLIMIT_{name}")
@@ -75,8 +73,6 @@ def _confine(plan: Plan, broker: Broker | None) -> None:
 
 
 def _wall_in(walls: Walls, ports: list[int], broker: Broker | None) -> None:
-    from coral_mcp.guest.launch import landlock, seccomp
-
     if walls["landlock"]:
         landlock.restrict(walls, ports)
         if seccomp.supported():

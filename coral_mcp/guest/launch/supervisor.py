@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
 import select
+import signal
+from collections.abc import Callable
+from contextlib import suppress
 
 from coral_mcp.guest.launch import processes
 from coral_mcp.guest.launch.feed import Feed
 from coral_mcp.guest.launch.freezer import ORDER_SIZE, Freezer
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-_KILLED: int = 128 + _signal.SIGKILL
+_KILLED: int = 128 + signal.SIGKILL
 
 
 class Supervisor:
@@ -58,10 +56,10 @@ class Supervisor:
     def _listen(self, freezer: Freezer) -> None:
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
-        _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        _signal.signal(_signal.SIGCHLD, lambda *_: None)
-        for polite in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP):
-            _signal.signal(polite, _signal.SIG_IGN)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for polite in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(polite, signal.SIG_IGN)
         self.readers[woken] = lambda: bool(os.read(woken, 4096))
         if feed := self._feed:
             feed.become_writer()
@@ -94,10 +92,8 @@ def _reap(guest: int) -> int | None:
 
 def _end_descendants(guest: int) -> None:
     """Each death hands its orphans to this process, so go on until it has no child."""
-    try:  # noqa: SIM105 - every sandbox would pay for importing contextlib.
-        os.killpg(guest, _signal.SIGKILL)
-    except (ProcessLookupError, PermissionError):
-        pass
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(guest, signal.SIGKILL)
     try:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
@@ -113,8 +109,8 @@ def _end_descendants(guest: int) -> None:
 def _kill_with_group(child: int) -> None:
     """A group dies at one stroke, however fast it forks. An unreaped child's id cannot have been reused."""
     try:
-        os.kill(child, _signal.SIGKILL)
+        os.kill(child, signal.SIGKILL)
         if (group := os.getpgid(child)) != os.getpgrp():
-            os.killpg(group, _signal.SIGKILL)
+            os.killpg(group, signal.SIGKILL)
     except ProcessLookupError:
         return

@@ -65,12 +65,12 @@ class Docker:
                 self._pinned.add(image)
                 await anyio.to_thread.run_sync(usage.pin, self._api, image, self._owner)
         if image not in self._summaries:
-            self._summaries[image] = await launcher.ask(self, Environment("", image), "inventory")
+            self._summaries[image] = await launcher.ask(self, Environment("", image), "probes:inventory")
         return Environment(self._summaries[image], image)
 
     @asynccontextmanager
     async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
-        name = f"coral-{spec.guest}-{secrets.token_hex(6)}"
+        name = f"coral-{spec.guest.partition(':')[0]}-{secrets.token_hex(6)}"
         try:
             connection = await anyio.to_thread.run_sync(self._run, name, spec)
             with closing(Reader(connection)) as incoming, closing(Writer(os.dup(connection))) as outgoing:
