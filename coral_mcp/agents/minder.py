@@ -37,7 +37,7 @@ class Minder:
         self._kits = kits
         self._roll = roll
         self._patience = Patience()
-        self._quota = Quota(site.store, roll.name)
+        self._quota = Quota(site.store, site.workspace_of, roll.name)
         self._cause: Cause = "restarted"
         self._at_work_since = time.time()
 

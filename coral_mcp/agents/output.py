@@ -19,5 +19,5 @@ class OutputPace:
         if wait := self._bucket.take(size):
             if news := self._news:
                 self._news = ""
-                await in_thread(self._store.allowances.warn, self._name, news)
+                await in_thread(self._store.rate_limits.warn, self._name, news)
             await anyio.sleep(wait)

@@ -2,14 +2,16 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import anyio
 
 from coral_mcp import text
 from coral_mcp.agents.endings import Ending
 from coral_mcp.concurrency import in_thread
-from coral_mcp.store.disk_use import Unmeasurable, disk_use
+from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
+from coral_mcp.workspace.protocol import Unmeasurable, Workspace
 
 LOOK_SECONDS = 2.0
 IDLE_SHARE = 1000
@@ -25,8 +27,9 @@ STOPS = 5
 class Quota:
     """It outlasts the agent's sandboxes, so that ending one forgets nothing."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, workspace_of: Callable[[Agent], Workspace], name: str) -> None:
         self._store = store
+        self._workspace_of = workspace_of
         self._name = name
         self._least = math.inf
         """The least that it has held since it was last within its limits, or stopped."""
@@ -46,7 +49,7 @@ class Quota:
 
     def look(self) -> Ending | None:
         """Blocks. Asking the disk for its free space is cheap, so that decides when to walk the folders."""
-        self._looked, free = time.monotonic(), self._store.allowances.free()
+        self._looked, free = time.monotonic(), self._store.rate_limits.free_disk()
         self._room, self._free = self._room - max(self._free - free, 0), free
         if self._looked - self._measured < self._cost * (IDLE_SHARE if self._room > 0 else BUSY_SHARE):
             return None
@@ -64,8 +67,8 @@ class Quota:
     def _measure(self, free: int) -> Ending | None:
         store, agent = self._store, self._store.agents.get(self._name)
         spec = store.tasks.get(agent.task).spec
-        used = disk_use([store.agents.workspace(agent).path, store.folder.home(self._name)])
-        quota, reserve = spec.agent_limits.files, store.allowances.reserve(spec.limits)
+        used = self._workspace_of(agent).disk_use()
+        quota, reserve = spec.agent_limits.files, store.rate_limits.disk_reserve(spec.limits)
         if used <= quota and free >= reserve:
             self._least, self._stops, self._room = used, 0, min(quota - used, free - reserve)
             return None

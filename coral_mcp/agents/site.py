@@ -9,6 +9,7 @@ from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.sandbox.protocol import Backend
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
+from coral_mcp.workspace.protocol import Workspace
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Site:
     store: Store
     backend: Backend
     presence: Presence
+    workspace_of: Callable[[Agent], Workspace]
+    """It blocks."""
     mcp_address: tuple[str, int]
     brief: Callable[[Agent], str]
     """What `read_task` returns. It blocks."""

@@ -41,7 +41,7 @@ async def open_station(
     site: Site, name: str, kit: Kit, new_meter: Callable[..., Meter] = Meter
 ) -> AsyncIterator[Station]:
     """Raises `SandboxError` if it does not come up."""
-    home, workspace = await to_thread.run_sync(_folders, site.store, name)
+    home, workspace = await to_thread.run_sync(_folders, site, name)
     task, traffic = await to_thread.run_sync(lambda: site.store.tasks.get(site.store.agents.get(name).task)), Traffic()
     reach, credential = await to_thread.run_sync(reach_of, site.store), kit.credential
     egress = Egress(reach.plus(credential.hosts if credential else ()), partial(site.store.refusals.add, name))
@@ -76,10 +76,7 @@ def _meter(new_meter: Callable[..., Meter], store: Store, name: str, credential:
     )
 
 
-def _folders(store: Store, name: str) -> tuple[Path, Path]:
-    home = store.folder.home(name)
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SandboxError(f"its home {home} cannot be made: {error.strerror}") from None
-    return home, store.agents.workspace(store.agents.get(name)).path
+def _folders(site: Site, name: str) -> tuple[Path, Path]:
+    workspace = site.workspace_of(site.store.agents.get(name))
+    workspace.make_home()
+    return workspace.home, workspace.path

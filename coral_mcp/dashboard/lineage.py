@@ -8,7 +8,6 @@ from typing import Any
 
 from coral_mcp.analysis import influence
 from coral_mcp.analysis.ancestry import PathStep, path_to
-from coral_mcp.store import browse
 from coral_mcp.store.attempts import SEED, Outline
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
@@ -35,7 +34,7 @@ def lineage(store: Store, task: Task) -> Lineage:
     records = [number for number, each in nodes.items() if each.record]
     shown = {*list(nodes)[:1], *list(nodes)[-MAX_NODES:], *records[-MAX_NODES:], *path[-MAX_NODES:]}
     parents = _nearest_shown(nodes, shown)
-    on_path, labels = set(path), browse.labels(store, shown)
+    on_path, labels = set(path), store.history.labels(shown)
     places = _places(parents, on_path)
     points = [
         nodes[number]._asdict()

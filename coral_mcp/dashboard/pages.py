@@ -24,7 +24,7 @@ from coral_mcp.dashboard.scores import ScoreFormat, metric
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.graded import graded_diff, graded_files
 from coral_mcp.run.corrections import ranked_descendants
-from coral_mcp.store import browse, coevolved, diff
+from coral_mcp.store import coevolved, diff
 from coral_mcp.store.attempts import View
 from coral_mcp.store.search import MAX_TERMS
 from coral_mcp.store.snapshots import Files
@@ -51,7 +51,7 @@ def render(store: Store, name: str, query: Query) -> str:
     shared: Context = {"page": name, "template": name, "query": query, "run": run, "task": _task(store, query)}
     shared["stream"] = run.get("competence", {}).get("stream")
     shared["colours"] = {agent["name"]: index % 10 for index, agent in enumerate(run["agents"])}
-    shared["pause_cause"] = browse.latest_grader_error(store) if run["state"] == "paused" else None
+    shared["pause_cause"] = store.history.latest_grader_error() if run["state"] == "paused" else None
     context = shared | (pool.coevolution(store, run) if name == "coevolution" else _PAGES[name](store, query))
     context["scores"] = ScoreFormat.of(store, context["task"].name)
     return text.storable(_TEMPLATES.get_template(f"{context['template']}.html").render(context))
@@ -64,7 +64,7 @@ def _task(store: Store, query: Query) -> Task:
 
 def _overview(store: Store, query: Query) -> Context:
     shared = {
-        "events": fetch_page(query, partial(browse.latest_events, store), "events", EVENTS),
+        "events": fetch_page(query, store.history.latest_events, "events", EVENTS),
         "trust": trust(store),
     }
     if store.problems.count():
@@ -109,11 +109,11 @@ def _attempt(store: Store, query: Query) -> Context:
         "about": attempt_for_operator(store, attempt),
         "picture": store.attempts.details(attempt.number).picture,
         "parent": None if attempt.parent is None else store.attempts.get(attempt.parent),
-        "children": fetch_page(query, partial(browse.children, store, attempt.number), "children"),
-        "descendants": ranked_descendants(store, [attempt]) if browse.children(store, attempt.number, 1, 0) else [],
+        "children": fetch_page(query, partial(store.history.children, attempt.number), "children"),
+        "descendants": ranked_descendants(store, [attempt]) if store.history.children(attempt.number, 1, 0) else [],
         "diff": markup.diff_lines(graded_diff(store, attempt)),
-        "readers": browse.readers(store, "attempt", attempt.id).get(attempt.id, []),
-        "takers": browse.readers(store, "checkout", attempt.id).get(attempt.id, []),
+        "readers": store.history.readers("attempt", attempt.id).get(attempt.id, []),
+        "takers": store.history.readers("checkout", attempt.id).get(attempt.id, []),
     } | _files(store, graded_files(store, attempt), query)
 
 
@@ -171,14 +171,14 @@ def _knowledge(store: Store, query: Query) -> Context:
         "notes": fetch_page(query, partial(store.notes.listed, superseded=True)),
         "skills": store.skills.latest(),
         "credit": store.skills.credit,
-        "readers": browse.readers(store, "note"),
-        "users": browse.readers(store, "skill"),
+        "readers": store.history.readers("note"),
+        "users": store.history.readers("skill"),
     }
 
 
 def _note(store: Store, query: Query) -> Context:
     note = store.notes.named(query.get("id", ""))
-    readers = browse.readers(store, "note", note.id).get(note.id, [])
+    readers = store.history.readers("note", note.id).get(note.id, [])
     return {"note": note, "entries": store.notes.entries(note), "readers": readers}
 
 
@@ -186,7 +186,7 @@ def _skill(store: Store, query: Query) -> Context:
     latest = store.skills.named(query.get("name", ""))
     versions = store.skills.versions(latest.name)
     skill = next((each for each in versions if str(each.version) == query.get("version")), latest)
-    users = browse.users_by_version(store, skill.name)
+    users = store.history.users_by_version(skill.name, shared=store.settings.sharing.skills)
     return {"skill": skill, "versions": versions, "users": users} | _files(
         store, store.snapshots.files(skill.tree), query
     )
@@ -212,7 +212,7 @@ def _agent(store: Store, query: Query) -> Context:
             "transcript",
             TRANSCRIPT_LINES,
         ),
-        "deliveries": fetch_page(query, partial(browse.deliveries, store, agent.name), "notices"),
+        "deliveries": fetch_page(query, partial(store.history.deliveries, agent.name), "notices"),
         "attempts": attempts,
         "persona": agent.persona,
         "lessons": fetch_page(query, with_insights, "lessons", MAX_LESSONS, len(lessons)),
@@ -227,7 +227,7 @@ def _agents(store: Store, query: Query) -> Context:
 
 
 def _analysis(store: Store, query: Query) -> Context:
-    read = sorted(browse.readers(store, "note").items(), key=lambda each: -len(each[1]))[:MOST_READ]
+    read = sorted(store.history.readers("note").items(), key=lambda each: -len(each[1]))[:MOST_READ]
     return {"tables": tables(measures(store)), "most_read": [(store.notes.named(ref), who) for ref, who in read]}
 
 

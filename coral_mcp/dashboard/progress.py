@@ -12,8 +12,7 @@ from typing import Any
 from coral_mcp.analysis.axes import Clock
 from coral_mcp.analysis.influence import Bases
 from coral_mcp.store.attempts import SEED
-from coral_mcp.store.history import Base
-from coral_mcp.store.sample import TICKS, Sample, sample
+from coral_mcp.store.history import TICKS, Base, Sample
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
@@ -50,7 +49,7 @@ class Story:
 
 
 def progress(store: Store, task: Task) -> tuple[dict[str, Any], Story]:
-    found, clock = sample(store, task.name, SPREAD, LATEST), Clock(store.history.periods())
+    found, clock = store.history.sample(task.name, SPREAD, LATEST), Clock(store.history.periods())
     elapsed = store.settings.elapsed(live=store.folder.is_held())
     return _chart(task, found, clock), _story(task, found, clock, elapsed, Bases(store.history.uncounted(task.name)))
 

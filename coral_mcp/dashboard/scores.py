@@ -5,7 +5,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
 from coral_mcp import text
-from coral_mcp.store import browse
 from coral_mcp.store.store import Store
 
 DIGITS = 6
@@ -22,7 +21,7 @@ class ScoreFormat:
     def of(cls, store: Store, task: str) -> "ScoreFormat":
         """The rivals are the task's records, leaders and held-out scores."""
         held_out = [final.score for final in store.scores.finals().values() if final.score is not None]
-        return cls([*browse.record_and_leading_scores(store, task, LEADERS), *held_out])
+        return cls([*store.history.record_and_leading_scores(task, LEADERS), *held_out])
 
     def __call__(self, score: float | None, least: int = DIGITS) -> str:
         """With the fewest significant digits that tell it from its nearest rivals. Whole digits are all kept."""

@@ -85,8 +85,6 @@ async def hold(
     """Be the run's server until it ends. Cancelling this stops it cleanly, and leaves what is pending for later."""
     await _wait_for_last_server(store)
     with store.folder.held(), pauses.detecting(), flags_undone_on_failure(store):
-        if store.settings.state != "stopped":
-            store.snapshots.sync_leftovers()
         store.settings.settle_periods()
         store.spend.settle_abandoned()
         store.settings.set(stop_requested=None, doorbell=None, grader_errors=0)
@@ -272,6 +270,7 @@ def _site(run: Run, backend: Backend, duty: Duty) -> Site:
         store,
         backend,
         run.presence,
+        run.workspaces.get,
         where,
         partial(brief, store),
         partial(recap, store),

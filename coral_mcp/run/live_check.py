@@ -87,7 +87,14 @@ async def check_live(
             await in_thread(_open, store, choices)
             run = Run(store, Workspaces(store), Presence(store.changes), listener, ())
             async with bench.backend_for(store, sandbox) as backend, front(run):
-                site = Site(store, backend, run.presence, address.local_address(listener), lambda agent: _BRIEF)
+                site = Site(
+                    store,
+                    backend,
+                    run.presence,
+                    run.workspaces.get,
+                    address.local_address(listener),
+                    lambda agent: _BRIEF,
+                )
                 checks = await _check_agents(site, wanted, progress)
             judge = await _check_judge(store, spec) if (spec := source.spec.grader.judge) else None
     return LiveReport(all(each.ok for each in (*checks, judge) if each), backend.name, checks, judge)

@@ -18,7 +18,7 @@ def send_message(store: Store, sender: str, to: str, body: str) -> list[str]:
     if OPERATOR not in (sender, to.lower()) and not store.settings.sharing.messages:
         raise Refused("Messages between agents are switched off in this run. You can write only to operator.")
     if sender != OPERATOR:
-        store.allowances.write(sender, store.agents.get(sender).task)
+        store.rate_limits.count_write(sender, store.agents.get(sender).task)
     with store.transaction():
         if to.lower() in (OPERATOR, "all"):
             to = to.lower()

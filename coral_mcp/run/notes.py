@@ -26,7 +26,7 @@ def write_note(store: Store, agent: Agent, title: str, body: str, note: str, sup
         raise Refused(f"The body has {len(body):,} characters, and the limit is {limit:,} (limits.note). Shorten it.")
     if len(supersedes) > MAX_SUPERSEDED:
         raise Refused(f"One note can supersede up to {MAX_SUPERSEDED} others. Merge them in steps.")
-    store.allowances.write(agent.name, agent.task)
+    store.rate_limits.count_write(agent.name, agent.task)
     with store.transaction():
         # Follow a merge that happened meanwhile, so that an addition lands where peers will read it.
         target = store.notes.current(sight.note_to_change(note)) if note else None

@@ -7,7 +7,7 @@ from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store import diff, paths
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.diff import Side
-from coral_mcp.store.snapshots import LINK, blob_id
+from coral_mcp.store.snapshots import LINK
 from coral_mcp.store.store import Store
 
 MAX_SHOWN = 4 * 1024 * 1024
@@ -31,7 +31,7 @@ def read_peer(
     under = "" if path.strip() in ("", ".", "./") else paths.clean_path(path)
     if agent:
         peer = sight.workspace_of(agent)
-        label, theirs = f"{peer.name}'s workspace", _live(workspaces, peer)
+        label, theirs = f"{peer.name}'s workspace", workspaces.live_files(peer)
         if first_page:
             store.events.add_read(reader.name, "workspace", peer.name)
     else:
@@ -40,14 +40,9 @@ def read_peer(
         if first_page:
             store.events.add_read(reader.name, "attempt", found.id)
     if compare:
-        changes = diff.unified(_live(workspaces, reader), theirs, under)
+        changes = diff.unified(workspaces.live_files(reader), theirs, under)
         return f"From your workspace (-) to {label} (+):\n{changes}" if changes else f"Your workspace matches {label}."
     return _file(theirs, under) if under in theirs.files else _folder(theirs, under, label)
-
-
-def _live(workspaces: Workspaces, agent: Agent) -> Side:
-    folder = workspaces.live(agent)
-    return Side(folder.scan(blob_id).files, folder.read)
 
 
 def _file(side: Side, path: str) -> str:

@@ -63,7 +63,8 @@ def _is_submitted(store: Store, agent: Agent) -> bool:
     """Whether its workspace holds just its latest submission or checkout."""
     workspace = store.agents.workspace(agent)
     parent = store.snapshots.files(store.attempts.get(workspace.parent).tree)
-    return workspace.path.is_dir() and Workspaces(store).live(agent).scan(blob_id).files == parent
+    workspaces = Workspaces(store)
+    return workspaces.get(agent).exists() and workspaces.live_files(agent).files == parent
 
 
 def _digest(files: Files) -> str:

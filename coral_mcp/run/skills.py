@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coral_mcp import text
-from coral_mcp.agents.homes import skills_folder
+from coral_mcp.agents.brands import load_brand
 from coral_mcp.errors import Refused
 from coral_mcp.run.clients import CLIENTS
 from coral_mcp.run.sight import Sight
@@ -15,12 +15,10 @@ from coral_mcp.run.submit import Edit
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store import paths
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.ignore import Ignore
-from coral_mcp.store.live_folder import Bounds, LiveFolder
 from coral_mcp.store.skills import MANIFEST, Skill
-from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry, blob_id
+from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry
 from coral_mcp.store.store import Store
-from coral_mcp.store.write_files import write_files
+from coral_mcp.workspace.protocol import InstallPath
 
 NAME = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
 MAX_FILES = 200
@@ -60,13 +58,13 @@ def publish_skill(
         path = paths.clean_path(file.path)
         if path.lower() == MANIFEST.lower():
             raise Refused(f"{MANIFEST} is written for you, from description and instructions. Leave it out of files.")
-        contents[path] = _content(workspaces.live(agent), path, file.content)
+        contents[path] = _content(workspaces, agent, path, file.content)
         total += len(contents[path][1])
     if total > limit:
         raise Refused(f"The skill is larger than the limit of {text.size(limit)} (limits.skill). Leave data out of it.")
     paths.check_no_clash(contents, contents)
-    store.allowances.write(agent.name, agent.task)
-    with store.snapshots.charged(store.allowances.storing(agent.name, agent.task)):
+    store.rate_limits.count_write(agent.name, agent.task)
+    with store.snapshots.limited_by(store.rate_limits.storage_check(agent.name, agent.task)):
         add = store.snapshots.add_blob
         tree = store.snapshots.add_tree(
             {path: Entry(mode, add(data), len(data)) for path, (mode, data) in contents.items()}
@@ -80,15 +78,19 @@ def publish_skill(
     return skill
 
 
-def use_skill(store: Store, agent: Agent, name: str, *, first_page: bool = True) -> Used:
+def use_skill(store: Store, workspaces: Workspaces, agent: Agent, name: str, *, first_page: bool = True) -> Used:
     """A later page is the same use, so it is not counted, and does not overwrite the files again."""
-    skill, workspace = Sight(store, agent).skill(name), store.agents.workspace(agent)
-    client = CLIENTS.get(agent.brand, CLIENTS["json"])
-    root, below = skills_folder(store, agent) or (workspace.path, client.skills)
-    folder, files = root / below / skill.name, store.snapshots.files(skill.tree)
-    copied = not (workspace.borrowed and (_leads_elsewhere(root, folder) or _holds_other_work(store, skill, folder)))
+    skill, workspace = Sight(store, agent).skill(name), workspaces.get(agent)
+    in_home = load_brand(agent.brand, store.folder).skills if agent.spawned else None
+    skills_folder = in_home or CLIENTS.get(agent.brand, CLIENTS["json"]).skills
+    where, files = InstallPath(f"{skills_folder}/{skill.name}", bool(in_home)), store.snapshots.files(skill.tree)
+    folder = (workspace.home if in_home else workspace.path) / where.folder
+    # The user may keep a skill of their own under this name, or have edited this one.
+    copied = not store.agents.workspace(agent).borrowed or workspace.can_install(
+        where, [store.snapshots.files(each.tree) for each in store.skills.versions(skill.name)]
+    )
     if copied and first_page:
-        write_files(store.snapshots, root, files, under=f"{below}/{skill.name}")
+        workspace.install(where, files)
     if first_page:
         store.events.add_read(agent.name, "skill", skill.name)
     return Used(skill, list(files), folder, copied)
@@ -118,28 +120,11 @@ def _check(name: str, description: str, instructions: str, files: int) -> None:
         raise Refused(f"A skill holds up to {MAX_FILES} files. Leave some out.")
 
 
-def _content(workspace: LiveFolder, path: str, given: str | None) -> tuple[int, bytes]:
+def _content(workspaces: Workspaces, agent: Agent, path: str, given: str | None) -> tuple[int, bytes]:
     if given is not None:
         return (PROGRAM if given.startswith("#!") else FILE), given.encode(errors="replace")
-    entry = workspace.scan(blob_id).files.get(path)
+    workspace = workspaces.live_files(agent)
+    entry = workspace.files.get(path)
     if entry is None or entry.mode == LINK:
         raise Refused(f"Your workspace has no regular, unignored file '{path}'. Check the path, or give its content.")
     return entry.mode, workspace.read(path)
-
-
-def _leads_elsewhere(root: Path, folder: Path) -> bool:
-    """Whether the way to `folder` has a link or a file on it, which writing would replace."""
-    steps = (each for each in (folder, *folder.parents) if root in each.parents)
-    return any(each.is_symlink() or each.is_file() for each in steps)
-
-
-def _holds_other_work(store: Store, skill: Skill, folder: Path) -> bool:
-    """Whether the user keeps a skill of their own under this name, or has edited this one."""
-    if not folder.exists():
-        return False
-    try:
-        found = LiveFolder(folder, Ignore({}, ()), Bounds(2**30, MAX_FILES + 1)).scan(blob_id)
-    except Refused:
-        return True
-    versions = [store.snapshots.files(each.tree) for each in store.skills.versions(skill.name)]
-    return bool(found.left_out) or found.files not in versions

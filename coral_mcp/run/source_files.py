@@ -13,8 +13,8 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.git_rules import read_git_rules
 from coral_mcp.store.ignore import Ignore, always_skipped
-from coral_mcp.store.live_folder import Bounds, Scan
-from coral_mcp.store.seed import Identify, read_seed
+from coral_mcp.store.live_folder import Bounds, Identify, Scan
+from coral_mcp.store.seed import read_seed
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 from coral_mcp.task.spec import TaskSpec

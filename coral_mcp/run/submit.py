@@ -77,11 +77,8 @@ def snapshot(
     store: Store, workspaces: Workspaces, agent: Agent, edits: Sequence[Edit], base: Attempt | None
 ) -> tuple[str, Scan]:
     """Stores the workspace, or `edits` laid over `base` or the workspace. Returns the tree, and what was read."""
-    with store.snapshots.charged(store.allowances.storing(agent.name, agent.task)):
-        if edits and base:
-            scan = Scan(store.snapshots.files(base.tree), ())
-        else:
-            scan = workspaces.live(agent).scan(store.snapshots.add_blob)
+    with store.snapshots.limited_by(store.rate_limits.storage_check(agent.name, agent.task)):
+        scan = Scan(store.snapshots.files(base.tree)) if edits and base else workspaces.snapshot(agent)
         files = _edited(store, workspaces, agent, scan.files, edits) if edits else scan.files
         return store.snapshots.add_tree(files), scan
 
@@ -152,14 +149,14 @@ def _check_trial(store: Store, agent: Agent) -> None:
 
 def _edited(store: Store, workspaces: Workspaces, agent: Agent, base: Files, edits: Sequence[Edit]) -> Files:
     task = store.tasks.get(agent.task)
-    files = dict(base)
+    files, ignore = dict(base), workspaces.seed_ignore(task)
     contents: dict[str, bytes] = {}
     for edit in edits:
         path = paths.clean_path(edit.path)
         if edit.content is None:
             files.pop(path, None)
             contents.pop(path, None)
-        elif workspaces.ignore(task).skips_file(path, {}):
+        elif ignore.skips_file(path, {}):
             raise Refused(f"'{path}' is ignored, by the seed's .gitignore or by default. Use another path.")
         else:
             contents[path] = edit.content.encode(errors="replace")

@@ -1,25 +1,27 @@
-"""Agents' workspaces: making them, reading them, and checking attempts out into them."""
+"""Connects each agent's `Workspace` with the run: its row, its ignore rules, its rate limits and its saved work."""
 
 import threading
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError, Refused
-from coral_mcp.run.sight import Sight
 from coral_mcp.run.source_files import bounds_of
-from coral_mcp.store import stamps
-from coral_mcp.store.agents import Agent, Workspace
+from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, Stash
-from coral_mcp.store.ignore import Ignore
-from coral_mcp.store.live_folder import LiveFolder, Scan
+from coral_mcp.store.diff import Side
+from coral_mcp.store.git_rules import GitRules, read_git_rules
+from coral_mcp.store.ignore import Carried, Ignore
+from coral_mcp.store.live_folder import Scan
 from coral_mcp.store.seed import gitignores_in
 from coral_mcp.store.snapshots import Files
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 from coral_mcp.store.workspace_rules import WorkspaceRules
-from coral_mcp.store.write_files import empty, in_the_way, move_aside, write_files
+from coral_mcp.workspace.local import LocalWorkspace
+from coral_mcp.workspace.protocol import Workspace
 
 
 @dataclass(frozen=True)
@@ -27,116 +29,122 @@ class Checkout:
     path: Path
     parent: int
     saved: Stash | None
+    """The unsubmitted work that the checkout replaced."""
     moved: tuple[str, ...]
-    """Files that were in the way, and that no snapshot holds."""
+    """Ignored files that were in the way, and are now in `moved_to`."""
     moved_to: str
 
 
 @dataclass(frozen=True)
-class _Open:
+class _Opened:
     task: str
-    folder: LiveFolder
+    workspace: Workspace
     rules: WorkspaceRules
 
 
 class Workspaces:
+    """Methods block. Keep one for the life of a server, since it remembers which files have not changed."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._folders: dict[str, _Open] = {}
-        self._ignores: dict[str, Ignore] = {}
+        self._opened: dict[str, _Opened] = {}
         self._locks: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
         self._just_reset: set[str] = set()
+
+    def get(self, agent: Agent) -> Workspace:
+        return self._open(agent).workspace
 
     def lock(self, agent: Agent) -> threading.RLock:
         """Held for a snapshot or a checkout, so that neither sees half of the other."""
         return self._locks[agent.name]
 
     def create(self, agent: Agent, task: Task, borrowed: Path | None = None) -> None:
-        """A folder of the user's gets the seed only if it holds no work."""
-        store = self._store
-        path = borrowed.resolve() if borrowed else store.agents.own_folder(agent.name)
+        """`borrowed` is a folder of the user's. It gets the seed only if it holds no work."""
+        path = borrowed.resolve() if borrowed else self._store.agents.own_folder(agent.name)
         if borrowed:
             self._check_borrowed(agent, task, path)
-        self._assign(agent, task, path)
-        seed = self._seed(task)
-        # Opening it reads the user's git settings, before the agent can change them.
-        folder = self.live(replace(agent, task=task.name)) if borrowed else None
-        if not (folder and path.is_dir() and (folder.listing().stats or in_the_way(path, seed, {}))):
-            stamps.save(store.folder.stamps(path), write_files(store.snapshots, path, seed))
+        opened, seed = self._assign(agent, task, path), self._seed(task)
+        workspace = opened.workspace
+        if not borrowed or (workspace.is_empty(opened.rules.current()) and not workspace.in_the_way(seed, {})):
+            workspace.write(seed, {})
 
     def reset(self, agent: Agent, task: Task, start_from: Attempt | None = None) -> None:
-        """Leave in the run's own workspace nothing but an attempt's files, by default the seed's."""
-        store, path = self._store, self._store.agents.own_folder(agent.name)
+        """Give the agent the run's own workspace, with nothing in it but an attempt's files, by default the seed's."""
+        store = self._store
         attempt = start_from or store.attempts.get(task.seed)
-        agent, files = replace(agent, task=task.name), store.snapshots.files(attempt.tree)
-        empty(path)
-        stamps.save(store.folder.stamps(path), write_files(store.snapshots, path, files))
+        path, files = store.agents.own_folder(agent.name), store.snapshots.files(attempt.tree)
+        workspace = self._new_workspace(agent, task, path)
+        workspace.clear()
+        workspace.write(files, {})
         self._assign(agent, task, path)
+        agent = replace(agent, task=task.name)
         store.agents.set_parent(agent, attempt.number)
         if start_from:
-            self._open(agent).rules.check_out(Scan({}, ()), files)
+            self._carry_rules(agent, Scan({}), files)
         self._just_reset.add(agent.name)
 
     def finish_reset(self, name: str) -> None:
-        """For when its last sandbox is gone: until then, a job in it could still write to the emptied workspace."""
+        """Reset again once the agent's old sandbox is gone, since a job in it could still write to the workspace."""
         with self._store.transaction():  # So that it never overlaps the next reset.
             if name in self._just_reset:
                 agent = self._store.agents.get(name)
                 self.reset(agent, self._store.tasks.get(agent.task))
                 self._just_reset.remove(name)
 
-    def live(self, agent: Agent) -> LiveFolder:
+    def snapshot(self, agent: Agent) -> Scan:
+        """Store the contents of the agent's files. Pass the result's `files` to `Snapshots.add_tree`."""
         opened = self._open(agent)
-        opened.folder.ignore = opened.rules.current()
-        return opened.folder
+        return opened.workspace.snapshot(opened.rules.current())
 
-    def ignore(self, task: Task) -> Ignore:
-        if task.name not in self._ignores:
-            seed = self._seed(task)
-            self._ignores[task.name] = Ignore(gitignores_in(self._store.snapshots, seed), seed)
-        return self._ignores[task.name]
+    def live_files(self, agent: Agent) -> Side:
+        """The agent's files as they are now, for reading. Nothing is stored."""
+        opened = self._open(agent)
+        return Side(opened.workspace.scan(opened.rules.current()).files, opened.workspace.read)
 
-    def checkout(self, agent: Agent, reference: str) -> Checkout:
-        """`reference` is an attempt, or work of this agent's that an earlier checkout saved."""
+    def seed_ignore(self, task: Task) -> Ignore:
+        """The rules for files that are sent through a tool, and so are in no workspace."""
+        seed = self._seed(task)
+        return Ignore(gitignores_in(self._store.snapshots, seed), seed)
+
+    def checkout(self, agent: Agent, source: Attempt | Stash, is_visible: Callable[[Attempt], bool]) -> Checkout:
+        """Work that no attempt visible to the agent holds is saved first."""
         store = self._store
-        if reference.strip().lower().startswith("s"):
-            stash = store.attempts.stash(agent.name, agent.task, reference)
-            parent, tree = stash.parent, stash.tree
-        else:
-            attempt = Sight(store, agent).base(reference)
-            parent, tree = attempt.number, attempt.tree
-        store.allowances.write(agent.name, agent.task)
-        with self.lock(agent), store.snapshots.charged(store.allowances.storing(agent.name, agent.task)):
-            workspace, target = store.agents.workspace(agent), store.snapshots.files(tree)
-            scan = self.live(agent).scan(store.snapshots.add_blob) if workspace.path.exists() else Scan({}, ())
-            moved = tuple(in_the_way(workspace.path, target, scan.files))
-            if moved and workspace.borrowed:
+        parent = source.parent if isinstance(source, Stash) else source.number
+        store.rate_limits.count_write(agent.name, agent.task)
+        with self.lock(agent), store.snapshots.limited_by(store.rate_limits.storage_check(agent.name, agent.task)):
+            workspace, target = self.get(agent), store.snapshots.files(source.tree)
+            scan = self.snapshot(agent) if workspace.exists() else Scan({})
+            moved = tuple(workspace.in_the_way(target, scan.files))
+            if moved and store.agents.workspace(agent).borrowed:
                 raise Refused(f"The checkout would overwrite {text.one_line(', '.join(moved))}. Move that away first.")
-            saved = self._save(agent, workspace, scan.files, target)
-            moved_to = move_aside(workspace.path, moved) if moved else ""
-            self._open(agent).rules.check_out(scan, target)
-            written = write_files(store.snapshots, workspace.path, target, scan.files)
-            self.live(agent).remember(store.snapshots.add_blob, written)
+            saved = self._stash(agent, scan.files, target, is_visible)
+            moved_to = workspace.move_aside(moved) if moved else ""
+            self._carry_rules(agent, scan, target)
+            workspace.write(target, scan.files)
             with store.transaction():
                 store.agents.set_parent(agent, parent)
                 store.events.add_read(agent.name, "checkout", f"a{parent}")
         return Checkout(workspace.path, parent, saved, moved, moved_to)
 
-    def _save(self, agent: Agent, workspace: Workspace, current: Files, target: Files) -> Stash | None:
-        store = self._store
+    def _stash(
+        self, agent: Agent, current: Files, target: Files, is_visible: Callable[[Attempt], bool]
+    ) -> Stash | None:
+        store, row = self._store, self._store.agents.workspace(agent)
         tree = store.snapshots.add_tree(current)
-        if (
-            not current
-            or current == target
-            or any(map(Sight(store, agent).sees, store.attempts.with_tree(agent.task, tree)))
-        ):
+        if not current or current == target or any(map(is_visible, store.attempts.with_tree(agent.task, tree))):
             return None
-        if workspace.borrowed:
+        if row.borrowed:
             raise Refused(
-                f"{workspace.path} is the user's own folder, and holds changes that no attempt has. Submit them first, "
+                f"{row.path} is the user's own folder, and holds changes that no attempt has. Submit them first, "
                 "or build on that attempt without a checkout: submit_attempt with parent and files."
             )
-        return store.attempts.add_stash(agent.name, agent.task, workspace.parent, tree)
+        return store.attempts.add_stash(agent.name, agent.task, row.parent, tree)
+
+    def _carry_rules(self, agent: Agent, before: Scan, target: Files) -> None:
+        rules = self._open(agent).rules
+        if (carried := rules.carried_after_checkout(before, target)) != rules.carried:
+            self._store.settings.carried_rules[agent.name] = asdict(carried)
+            rules.carried = carried
 
     def _check_borrowed(self, agent: Agent, task: Task, path: Path) -> None:
         if self._store.problems.count():
@@ -153,25 +161,45 @@ class Workspaces:
             if other.name != agent.name and self._store.agents.workspace(other).path == path:
                 raise CoralError(f"{path} is the workspace of {other.name}. Use that name, or another folder.")
 
-    def _assign(self, agent: Agent, task: Task, path: Path) -> None:
+    def _assign(self, agent: Agent, task: Task, path: Path) -> _Opened:
+        """Record a new workspace, and forget the ignore rules of the old one."""
+        settings = self._store.settings
         self._store.agents.set_workspace(agent.name, task, path)
-        WorkspaceRules.forget(self._store, agent.name)
-        self._folders.pop(agent.name, None)
+        for rules in (settings.carried_rules, settings.git_rules):
+            if rules[agent.name]:
+                rules[agent.name] = None
+        self._opened.pop(agent.name, None)
+        # Opening it reads the user's git settings, before the agent can change them.
+        return self._open(replace(agent, task=task.name))
 
-    def _open(self, agent: Agent) -> _Open:
-        store, workspace = self._store, self._store.agents.workspace(agent)
-        opened = self._folders.get(agent.name)
-        if opened and (opened.task, opened.folder.root) == (agent.task, workspace.path):
-            return opened
-        task, path = store.tasks.get(agent.task), workspace.path
-        rules = WorkspaceRules(store, agent.name, self._seed(task), path if workspace.borrowed else None)
-        folder = LiveFolder(path, rules.current(), bounds_of(task.spec), (*task.hidden, store.folder.path))
-        folder.remember(store.snapshots.add_blob, stamps.load(store.folder.stamps(path)))
-        fresh = _Open(task.name, folder, rules)
-        if opened:
-            self._folders[agent.name] = fresh
+    def _open(self, agent: Agent) -> _Opened:
+        store, row = self._store, self._store.agents.workspace(agent)
+        earlier = self._opened.get(agent.name)
+        if earlier and (earlier.task, earlier.workspace.path) == (agent.task, row.path):
+            return earlier
+        task, borrowed = store.tasks.get(agent.task), row.path if row.borrowed else None
+        carried = Carried(**store.settings.carried_rules[agent.name] or {})
+        user_rules = self._user_rules(agent, borrowed) if borrowed else GitRules()
+        rules = WorkspaceRules(store.snapshots, self._seed(task), carried, user_rules, borrowed)
+        opened = _Opened(task.name, self._new_workspace(agent, task, row.path), rules)
+        if earlier:
+            self._opened[agent.name] = opened
         # A peer's read may open it at the same time as a checkout, and both must get the same rules.
-        return self._folders.setdefault(agent.name, fresh)
+        return self._opened.setdefault(agent.name, opened)
+
+    def _new_workspace(self, agent: Agent, task: Task, path: Path) -> Workspace:
+        """The one place that chooses an implementation."""
+        store = self._store
+        hidden = (*task.hidden, store.folder.path)
+        return LocalWorkspace(path, store.folder.home(agent.name), store.snapshots, bounds_of(task.spec), hidden)
+
+    def _user_rules(self, agent: Agent, folder: Path) -> GitRules:
+        store = self._store
+        if stored := store.settings.git_rules[agent.name]:
+            return GitRules.from_json(stored)
+        rules = read_git_rules(folder, {*store.tasks.hidden(), store.folder.path})
+        store.settings.git_rules[agent.name] = asdict(rules)
+        return rules
 
     def _seed(self, task: Task) -> Files:
         return self._store.snapshots.files(self._store.attempts.get(task.seed).tree)

@@ -83,7 +83,7 @@ class Gate:
     async def _warn(self, name: str, lane: _Lane, news: str) -> None:
         if news not in lane.warned:
             lane.warned.add(news)
-            await in_thread(self._store.allowances.warn, name, news)
+            await in_thread(self._store.rate_limits.warn, name, news)
 
 
 def _length(scope: Scope) -> int:

@@ -12,14 +12,13 @@ from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.rates import Bucket
 from coral_mcp.store.events import Events
+from coral_mcp.store.snapshots import BLOCK
 from coral_mcp.store.tasks import Tasks
 
 if TYPE_CHECKING:
     from coral_mcp.task.spec import Limits
 
 HOUR = 3600
-BLOCK = 4096
-"""What the smallest file takes of a disk."""
 RESERVE = 1 << 30
 SPARING = 16 << 20
 """What an agent may still add to snapshots in an hour, once the disk is down to its reserve."""
@@ -36,17 +35,17 @@ class Allowances:
         self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
-    def write(self, agent: str, task: str) -> None:
+    def count_write(self, agent: str, task: str) -> None:
         """Count a note, skill, message or checkout, or refuse it."""
         limit = self._tasks.get(task).spec.limits.writes_per_hour
         if wait := self._take(agent, "writes", limit, 1):
             what = f"{limit:,} notes, skills, messages and checkouts an hour (limits.writes_per_hour)"
             self._refuse(agent, what, f"Write fewer, and try again in {text.duration(max(wait, 1))}.")
 
-    def storing(self, agent: str, task: str) -> Callable[[int], None]:
+    def storage_check(self, agent: str, task: str) -> Callable[[int], None]:
         """A function that counts the bytes of one new object in the snapshots, or refuses it."""
         limits = self._tasks.get(task).spec.limits
-        limit, short = limits.stored_per_hour, self.free() < self.reserve(limits)
+        limit, short = limits.stored_per_hour, self.free_disk() < self.disk_reserve(limits)
 
         def charge(size: int) -> None:
             size, advice = max(size, BLOCK), "Delete large files that change, or list them in .gitignore"
@@ -59,13 +58,13 @@ class Allowances:
 
         return charge
 
-    def free(self) -> int:
+    def free_disk(self) -> int:
         """Bytes on the run's disk. A disk that is out of inodes is as full as one that is out of blocks."""
         disk = os.statvfs(self._folder)
         free = disk.f_bavail * disk.f_frsize
         return min(free, disk.f_favail * 4 * BLOCK) if disk.f_files else free
 
-    def reserve(self, limits: "Limits") -> int:
+    def disk_reserve(self, limits: "Limits") -> int:
         disk = os.statvfs(self._folder)
         return limits.disk_reserve or min(RESERVE, disk.f_blocks * disk.f_frsize // 20)
 

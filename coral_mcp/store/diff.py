@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import pygit2
 
 from coral_mcp import text
-from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.snapshots import Files, Snapshots
-from coral_mcp.store.store import Store
 
 MAX_FILE = 1024 * 1024
 MAX_DIFF = 2_000_000
@@ -47,11 +45,8 @@ def unified(old: Side, new: Side, under: str = "") -> str:
     return "".join(parts)
 
 
-def against_parent(store: Store, attempt: Attempt) -> str:
-    if attempt.parent is None:
-        return ""
-    parent = store.attempts.get(attempt.parent)
-    return unified(Side.stored(store.snapshots, parent.tree), Side.stored(store.snapshots, attempt.tree))
+def between(snapshots: Snapshots, old_tree: str, new_tree: str) -> str:
+    return unified(Side.stored(snapshots, old_tree), Side.stored(snapshots, new_tree))
 
 
 def _file_diff(path: str, old: Side, new: Side) -> str:

@@ -1,7 +1,6 @@
 """The layout of a run folder, and the lock that its one server holds."""
 
 import fcntl
-import hashlib
 import os
 import shutil
 import time
@@ -52,9 +51,6 @@ class RunFolder:
 
     def home(self, agent: str) -> Path:
         return self.path / "homes" / agent
-
-    def stamps(self, workspace: Path) -> Path:
-        return self.path / "stamps" / f"{hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]}.json"
 
     def transcript(self, agent: str) -> Path:
         return self.path / "logs" / f"{agent}.jsonl"

@@ -57,13 +57,13 @@ class Ignore:
 
     def __init__(
         self,
-        seed_rules: Gitignores,
-        tracked: Collection[str],
+        seed_rules: Gitignores | None = None,
+        tracked: Collection[str] = (),
         user_rules: Sequence[OuterRules] = (),
         ignore_case: bool = False,
         carried: Carried | None = None,
     ) -> None:
-        self._seed_rules, self._user_rules, self._ignore_case = seed_rules, user_rules, ignore_case
+        self._seed_rules, self._user_rules, self._ignore_case = seed_rules or {}, user_rules, ignore_case
         self._carried = carried or Carried()
         files = {self._key(path) for path in (*tracked, *self._carried.tracked)}
         self._tracked = files | {folder for path in files for folder in folders_of(path)}

@@ -1,6 +1,6 @@
 """Takes a task's seed into the store."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 
 import pygit2
@@ -9,10 +9,8 @@ from coral_mcp.errors import CoralError, Refused
 from coral_mcp.store import paths
 from coral_mcp.store.git_rules import read_git_rules
 from coral_mcp.store.ignore import MAX_IGNORE_FILE, Ignore
-from coral_mcp.store.live_folder import Bounds, LiveFolder, Scan
+from coral_mcp.store.live_folder import Bounds, Identify, LiveFolder, Scan
 from coral_mcp.store.snapshots import LINK, Entry, Files, Snapshots
-
-Identify = Callable[[bytes], str]
 
 
 def read_seed(
@@ -27,7 +25,7 @@ def read_seed(
         repository = _repository(folder)
         if repository and repository.is_bare:
             return _head(identify, repository, bounds)
-        return LiveFolder(folder, ignore or read_git_rules(folder, hidden).ignore(), bounds, hidden).scan(identify)
+        return LiveFolder(folder, bounds, hidden).scan(ignore or read_git_rules(folder, hidden).ignore(), identify)
     except (Refused, pygit2.GitError) as error:
         raise CoralError(f"Cannot take {folder}: {error}") from None
 

@@ -1,11 +1,12 @@
-"""The bare git repository of snapshots. Objects are written through libgit2, so no git program or hook runs."""
+"""The run's bare git repository of snapshots. Objects are written through libgit2, so no git program or hook runs."""
 
 import hashlib
 import os
 import threading
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,100 +17,76 @@ from pygit2.enums import ObjectType
 from coral_mcp.store.paths import folders_of
 
 FILE, PROGRAM, LINK, FOLDER = 0o100644, 0o100755, 0o120000, 0o40000
-_MANY_OBJECTS = 300
-_LISTED_FILES = 100_000
-"""How many entries the listings in memory may have in all."""
+"""Git's file modes. A program is an executable file."""
+BLOCK = 4096
+"""The bytes of disk that the smallest file takes."""
+_MAX_REMEMBERED_OBJECTS = 200_000
 
 
 class Entry(NamedTuple):
     mode: int
     oid: str
+    """The git object id of the content."""
     size: int
 
 
 Files = Mapping[str, Entry]
-"""A snapshot, by relative path."""
+"""A snapshot's files, by relative path."""
 
 
 def blob_id(data: bytes) -> str:
-    return _object_id(b"blob", data)
-
-
-def _object_id(kind: bytes, data: bytes) -> str:
-    digest = hashlib.sha1(b"%s %d\0" % (kind, len(data)), usedforsecurity=False)
-    digest.update(data)
-    return digest.hexdigest()
-
-
-def _is_stored(file: Path) -> bool:
-    """A power cut can leave an object's file empty. Git would take it for the object, so it has to go."""
-    try:
-        if file.stat().st_size:
-            return True
-        file.unlink()
-    except FileNotFoundError:
-        pass
-    return False
-
-
-class _Listings:
-    """Those used last."""
-
-    def __init__(self) -> None:
-        self._kept: OrderedDict[str, Files] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, tree: str) -> Files | None:
-        with self._lock:
-            if tree in self._kept:
-                self._kept.move_to_end(tree)
-            return self._kept.get(tree)
-
-    def keep(self, tree: str, files: Files) -> Files:
-        with self._lock:
-            self._kept[tree] = files
-            self._kept.move_to_end(tree)
-            while len(self._kept) > 64 or (len(self._kept) > 4 and sum(map(len, self._kept.values())) > _LISTED_FILES):
-                self._kept.popitem(last=False)
-        return files
+    return _object_id(ObjectType.BLOB, data)
 
 
 class Snapshots:
+    """Any number of threads may use it."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._local = threading.local()
-        self._unsynced: set[Path] = set()
+        self._thread = threading.local()
         self._lock = threading.Lock()
-        self._listings = _Listings()
-        self._size = lru_cache(maxsize=200_000)(self._blob_size)
+        self._unsynced: set[Path] = set()
+        self._synced_or_due: set[str] = set()
+        """Ids of objects that this process has synced, or has put in `_unsynced`."""
+        # Listing a tree of 10,000 files takes most of a second if each size has to be looked up again.
+        self._size = lru_cache(maxsize=_MAX_REMEMBERED_OBJECTS)(self._read_size)
+        self._files = lru_cache(maxsize=8)(self._read_files)
         if not path.exists():
             pygit2.init_repository(path, bare=True)
+            self._unsynced |= {path, path / "HEAD", path / "config", path / "refs" / "tags"}
 
     @contextmanager
-    def charged(self, charge: Callable[[int], None]) -> Iterator[None]:
-        """Pass `charge` the size of each new object that this thread is about to write. It may refuse it."""
-        self._local.charge = charge
+    def limited_by(self, check: Callable[[int], None]) -> Iterator[None]:
+        """Pass `check` the size of each new object that this thread is about to write. It raises to refuse one."""
+        self._thread.check = check
         try:
             yield
         finally:
-            self._local.charge = None
+            self._thread.check = None
 
     def add_blob(self, data: bytes) -> str:
-        return self._add(ObjectType.BLOB, b"blob", data)
+        return self._add(ObjectType.BLOB, data)
 
     def add_tree(self, files: Files) -> str:
-        """Store a snapshot whose blobs are stored. When this returns, all of it is on disk."""
-        ordered = {path: files[path] for path in sorted(files)}
-        tree = self._add_folders(ordered)
+        """Store a snapshot whose blobs have been added. When this returns, all of it is on disk."""
+        folders: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+        for path, entry in files.items():
+            folder, _, name = path.rpartition("/")
+            folders[folder][name] = _tree_line(entry.mode, name, entry.oid)
+        subfolders = {each for folder in folders if folder for each in folders_of(f"{folder}/")}
+        for folder in sorted(subfolders, key=len, reverse=True):
+            parent, _, name = folder.rpartition("/")
+            # Git sorts a folder as if its name ended in a slash.
+            folders[parent][f"{name}/"] = _tree_line(FOLDER, name, self._add_folder(folders[folder]))
+        tree = self._add_folder(folders[""])
         self._sync()
-        self._listings.keep(tree, ordered)
         return tree
 
     def commit(self, tag: str, tree: str, parent: str | None, author: str, message: str) -> str:
-        """A tag that a crash left behind, with no attempt to match, is overwritten."""
+        """Commit and tag a tree. A tag that a crash left behind, with no attempt to match, is overwritten."""
         who = pygit2.Signature(author, f"{author}@coral.invalid")
         commit = self._repo.create_commit(None, who, who, f"{message}\n", tree, [parent] if parent else [])
-        # Callers hold the database's write lock, so git's can only be that of a process that was killed.
+        # Callers hold the database's write lock, so a lock file can only be that of a process that was killed.
         (self._path / "refs" / "tags" / f"{tag}.lock").unlink(missing_ok=True)
         pygit2.Repository(str(self._path)).references.create(f"refs/tags/{tag}", commit, force=True)
         with self._lock:
@@ -117,18 +94,14 @@ class Snapshots:
         self._sync()
         return str(commit)
 
-    def sync_leftovers(self) -> None:
-        """A killed server may have left objects that are not on disk, and that a new snapshot would rely on."""
-        os.sync()
-
     def read(self, oid: str) -> bytes:
         return self._repo[oid].read_raw()
 
     def files(self, tree: str) -> Files:
-        """In the order of their paths."""
-        return self._listings.get(tree) or self._listings.keep(tree, self._files(tree))
+        """Sorted by path."""
+        return self._files(tree)
 
-    def _files(self, tree: str) -> Files:
+    def _read_files(self, tree: str) -> Files:
         files: dict[str, Entry] = {}
         folders = [("", tree)]
         while folders:
@@ -141,50 +114,35 @@ class Snapshots:
                     files[path] = Entry(int(item.filemode), child, self._size(child))
         return dict(sorted(files.items()))
 
-    def _blob_size(self, oid: str) -> int:
+    def _read_size(self, oid: str) -> int:
         return self._repo.odb.read_header(oid)[1]
 
-    def _add_folders(self, files: Files) -> str:
-        # git sorts a folder as if its name ended in a slash.
-        folders: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-        for path, entry in files.items():
-            folder, _, name = path.rpartition("/")
-            folders[folder][name] = b"%o %s\0%s" % (entry.mode, name.encode(), bytes.fromhex(entry.oid))
-        below_the_top = {each for folder in folders if folder for each in folders_of(f"{folder}/")}
-        for folder in sorted(below_the_top, key=len, reverse=True):
-            outer, _, name = folder.rpartition("/")
-            oid = self._add_folder(folders[folder])
-            folders[outer][f"{name}/"] = b"%o %s\0%s" % (FOLDER, name.encode(), bytes.fromhex(oid))
-        return self._add_folder(folders[""])
-
     def _add_folder(self, lines: Mapping[str, bytes]) -> str:
-        return self._add(ObjectType.TREE, b"tree", b"".join([lines[key] for key in sorted(lines)]))
+        return self._add(ObjectType.TREE, b"".join([lines[key] for key in sorted(lines)]))
 
-    def _add(self, kind: ObjectType, name: bytes, data: bytes) -> str:
-        oid = _object_id(name, data)
+    def _add(self, kind: ObjectType, data: bytes) -> str:
+        oid = _object_id(kind, data)
         file = self._object_file(oid)
-        if not _is_stored(file):
-            if charge := getattr(self._local, "charge", None):
-                charge(len(data))
-            # Noted before it exists, so that a thread that finds it there also syncs it.
-            with self._lock:
-                self._unsynced.add(file)
+        is_new = not _is_stored(file)
+        if is_new and (check := getattr(self._thread, "check", None)):
+            check(len(data))
+        with self._lock:
+            if is_new:
                 self._repo.odb.write(kind, data)
+            # An object that is already there may have been written by a server that was killed before it synced.
+            if is_new or oid not in self._synced_or_due:
+                self._unsynced.add(file)
+                self._synced_or_due.add(oid)
         return oid
 
     def _sync(self) -> None:
         with self._lock:
-            if len(self._unsynced) > _MANY_OBJECTS:
-                os.sync()
-            elif self._unsynced:
-                written = [file for file in self._unsynced if file.exists()]
-                for path in {*written, *(file.parent for file in written), self._path / "objects"}:
-                    descriptor = os.open(path, os.O_RDONLY)
-                    try:
-                        os.fsync(descriptor)
-                    finally:
-                        os.close(descriptor)
-            self._unsynced.clear()
+            if self._unsynced:
+                folders = {file.parent for file in self._unsynced}
+                sync_to_disk({*self._unsynced, *folders, self._path / "objects"})
+                self._unsynced.clear()
+            if len(self._synced_or_due) > _MAX_REMEMBERED_OBJECTS:
+                self._synced_or_due.clear()
 
     def _object_file(self, oid: str) -> Path:
         return self._path / f"objects/{oid[:2]}/{oid[2:]}"
@@ -192,9 +150,46 @@ class Snapshots:
     @property
     def _repo(self) -> pygit2.Repository:
         # A libgit2 repository must not be shared between threads.
-        if not hasattr(self._local, "repo"):
+        if not hasattr(self._thread, "repo"):
             # Open only the objects: libgit2 refuses a whole repository that another user owns, as on a shared disk.
-            self._local.repo = pygit2.Repository()
-            self._local.repo.set_odb(pygit2.Odb(str(self._path / "objects")))
-        repo: pygit2.Repository = self._local.repo
+            self._thread.repo = pygit2.Repository()
+            self._thread.repo.set_odb(pygit2.Odb(str(self._path / "objects")))
+        repo: pygit2.Repository = self._thread.repo
         return repo
+
+
+def sync_to_disk(paths: Collection[Path]) -> None:
+    """Flush these files and folders, so that they survive a power cut."""
+    # The file system commits concurrent syncs together, which makes a large seed ten times quicker.
+    with ThreadPoolExecutor(max_workers=16) as pool:
+        list(pool.map(_fsync, paths))
+
+
+def _fsync(path: Path) -> None:
+    with suppress(FileNotFoundError):  # `git gc` moves objects into a pack, and syncs that.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _object_id(kind: ObjectType, data: bytes) -> str:
+    digest = hashlib.sha1(b"%s %d\0" % (kind.name.lower().encode(), len(data)), usedforsecurity=False)
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def _tree_line(mode: int, name: str, oid: str) -> bytes:
+    return b"%o %s\0%s" % (mode, name.encode(), bytes.fromhex(oid))
+
+
+def _is_stored(file: Path) -> bool:
+    """Also deletes an empty object file, which a power cut can leave and git would take for the object."""
+    try:
+        if file.stat().st_size:
+            return True
+        file.unlink()
+    except FileNotFoundError:
+        pass
+    return False

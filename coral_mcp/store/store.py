@@ -53,7 +53,7 @@ class Store:
         self.supervision = Supervision(db)
         self.spend = Spend(db)
         self.refusals = Refusals(db, self.events)
-        self.allowances = Allowances(self.events, self.tasks, folder.path)
+        self.rate_limits = Allowances(self.events, self.tasks, folder.path)
         self.problems = Problems(db)
         self.pool = Pool(db)
         self.meetings = Meetings(db)

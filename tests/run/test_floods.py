@@ -10,6 +10,7 @@ import pytest
 
 from coral_mcp.agents import endings, quota
 from coral_mcp.concurrency import task_group
+from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox import watch
 from coral_mcp.store import allowances, events
 from tests.support.bench import STAND_IN
@@ -163,7 +164,7 @@ async def test_an_agent_that_clears_up_after_each_stop_is_never_parked(tmp_path,
     monkeypatch.setattr(quota, "BUSY_SHARE", 0)
     async with live_run(tmp_path, agent_limits={"files": "1MB"}) as live:
         junk = (await live.join("ann")).workspace / "junk"
-        held, patience = quota.Quota(live.store, "ann"), endings.Patience()
+        held, patience = quota.Quota(live.store, Workspaces(live.store).get, "ann"), endings.Patience()
         for _ in range(len(endings.BACK_OFF) + 1):
             junk.write_bytes(os.urandom(2 << 20))
             assert patience.next_step(held.look()).state != "parked"

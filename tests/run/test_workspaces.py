@@ -69,15 +69,6 @@ async def test_a_checkout_keeps_unsubmitted_work_recoverable_for_its_owner(tmp_p
         assert (await bob.score(2))["score"] == 2
 
 
-async def test_the_first_submission_reads_only_what_the_agent_changed(tmp_path, monkeypatch):
-    seed = {"solution.py": solution(1)} | {f"data/{count}": "" for count in range(200)}
-    async with live_run(tmp_path, seed=seed) as live:
-        ann, read, add_blob = await live.join("ann"), [], live.store.snapshots.add_blob
-        monkeypatch.setattr(live.store.snapshots, "add_blob", lambda data: read.append(data) or add_blob(data))
-        assert (await ann.score(2))["score"] == 2
-        assert read == [solution(2).encode()]
-
-
 async def test_unsaved_work_in_a_folder_of_the_users_is_never_overwritten(tmp_path):
     mine = write_files(tmp_path / "my repo", {"solution.py": solution(7), ".gitignore": "data.txt", "data.txt": "mine"})
     async with live_run(tmp_path) as live:

@@ -16,6 +16,7 @@ from coral_mcp.agents.traffic import ModelReply
 from coral_mcp.concurrency import task_group
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run.recap import recap
+from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.task.load import load_task
 from tests.support.runs import eventually, write_task
 
@@ -44,7 +45,15 @@ class Bench:
     def __init__(self, store, backend, environment):
         self.store = store
         self.presence = Presence(store.changes)
-        self.site = Site(store, backend, self.presence, ("127.0.0.1", 0), lambda agent: BRIEF, partial(recap, store))
+        self.site = Site(
+            store,
+            backend,
+            self.presence,
+            Workspaces(store).get,
+            ("127.0.0.1", 0),
+            lambda agent: BRIEF,
+            partial(recap, store),
+        )
         self.kit = Kit(BRAND, environment, None)
         self.stations = {}
         """The latest of each agent."""

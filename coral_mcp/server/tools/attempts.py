@@ -11,8 +11,8 @@ from coral_mcp.run import bench
 from coral_mcp.run.submit import Edit, submit
 from coral_mcp.server import paging
 from coral_mcp.server.tools.tool import Arguments, Caller, Json, Many, Reply, Tool, in_a_thread
+from coral_mcp.store import diff
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.diff import against_parent
 
 OUTPUT_SHOWN = 1500
 Wait = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -139,7 +139,8 @@ def _with_diff(caller: Caller, attempt: Attempt, cursor: str) -> Reply:
     else:
         store.events.add_read(caller.agent.name, "attempt", attempt.id)
         result |= {"output": text.cut(store.attempts.details(attempt.number).output, OUTPUT_SHOWN)}
-    changes = against_parent(store, attempt)
+    base = attempt if attempt.parent is None else store.attempts.get(attempt.parent)
+    changes = diff.between(store.snapshots, base.tree, attempt.tree)
     result["diff"], following = paging.page(changes, cursor, max(paging.PAGE - len(json.dumps(result)), 500))
     result |= {"next_cursor": following} if following else {}
     return Reply(_attempt_text(result) + paging.more(following), result, attempt.number)

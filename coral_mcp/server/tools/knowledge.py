@@ -98,7 +98,9 @@ def _publish(caller: Caller, given: PublishSkill) -> str:
 
 
 def _use(caller: Caller, given: UseSkill) -> str:
-    used = skills.use_skill(caller.store, caller.agent, given.name, first_page=not paging.offset(given.cursor))
+    used = skills.use_skill(
+        caller.store, caller.run.workspaces, caller.agent, given.name, first_page=not paging.offset(given.cursor)
+    )
     skill = used.skill
     where = f"Copied to {used.folder}" if used.copied else f"Not copied, since {used.folder} holds other work"
     heading = f"Skill {skill.name}, version {skill.version}, by {skill.agent}: {skill.description}"

@@ -3,6 +3,7 @@
 from coral_mcp import text
 from coral_mcp.run.brief import brief
 from coral_mcp.run.peers import read_peer
+from coral_mcp.run.sight import Sight
 from coral_mcp.server import paging
 from coral_mcp.server.tools.tool import Arguments, Caller, Tool, in_a_thread
 
@@ -47,7 +48,12 @@ def _read_task(caller: Caller, given: ReadTask) -> str:
 
 
 def _checkout(caller: Caller, given: Checkout) -> str:
-    done = caller.run.workspaces.checkout(caller.agent, given.attempt)
+    agent, sight = caller.agent, Sight(caller.store, caller.agent)
+    is_stash = given.attempt.strip().lower().startswith("s")
+    source = (
+        caller.store.attempts.stash(agent.name, agent.task, given.attempt) if is_stash else sight.base(given.attempt)
+    )
+    done = caller.run.workspaces.checkout(agent, source, sight.sees)
     reply = f"{done.path} now holds {given.attempt.strip().lower()}, and your next attempt's parent is a{done.parent}."
     if done.saved:
         reply += f" Your unsubmitted work is saved as s{done.saved.number}; checkout_attempt brings it back."

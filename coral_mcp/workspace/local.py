@@ -1,0 +1,139 @@
+"""A `Workspace` in folders on this machine."""
+
+import os
+import stat
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from coral_mcp.errors import Refused, SandboxError
+from coral_mcp.store import write_files as write
+from coral_mcp.store.ignore import Ignore
+from coral_mcp.store.live_folder import FOLDER_FLAGS, Bounds, LiveFolder, Scan, StatCache
+from coral_mcp.store.snapshots import BLOCK, Files, Snapshots, blob_id
+from coral_mcp.workspace.protocol import InstallPath, Unmeasurable
+
+_MAX_DEPTH = 100
+_MAX_ENTRIES = 2_000_000
+
+
+class LocalWorkspace:
+    """`hidden` paths are never read. The user may have lent a folder that holds the grader or the run."""
+
+    def __init__(
+        self, path: Path, home: Path, snapshots: Snapshots, limits: Bounds, hidden: Collection[Path] = ()
+    ) -> None:
+        self.path, self.home = path, home
+        self._snapshots = snapshots
+        self._reader = LiveFolder(path, limits, hidden)
+        # Two caches, since a file that was only hashed for a peer must still be stored by the next snapshot.
+        self._stored: StatCache = {}
+        self._hashed: StatCache = {}
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def make_home(self) -> None:
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SandboxError(f"its home {self.home} cannot be made: {error.strerror}") from None
+
+    def is_empty(self, ignore: Ignore) -> bool:
+        return not self.exists() or not self._reader.paths(ignore)
+
+    def scan(self, ignore: Ignore) -> Scan:
+        scan, self._hashed = self._reader.rescan(ignore, blob_id, self._stored, self._hashed)
+        return scan
+
+    def snapshot(self, ignore: Ignore) -> Scan:
+        scan, self._stored = self._reader.rescan(ignore, self._snapshots.add_blob, self._stored)
+        return scan
+
+    def read(self, path: str) -> bytes:
+        return self._reader.read(path)
+
+    def write(self, target: Files, current: Files) -> None:
+        write.write_files(self._snapshots, self.path, target, current)
+
+    def in_the_way(self, target: Iterable[str], current: Files) -> list[str]:
+        return write.in_the_way(self.path, target, current)
+
+    def move_aside(self, paths: Iterable[str]) -> str:
+        return write.move_aside(self.path, paths)
+
+    def clear(self) -> None:
+        write.clear(self.path)
+
+    def install(self, where: InstallPath, files: Files) -> None:
+        write.write_files(self._snapshots, self.home if where.in_home else self.path, files, under=where.folder)
+
+    def can_install(self, where: InstallPath, replaceable: Collection[Files]) -> bool:
+        folder = self.home if where.in_home else self.path
+        for name in where.folder.split("/"):
+            folder /= name
+            if folder.is_symlink() or folder.is_file():  # Writing would replace it with a folder.
+                return False
+        if not folder.exists():
+            return True
+        largest = Bounds(
+            size=max((sum(entry.size for entry in files.values()) for files in replaceable), default=0),
+            files=max(map(len, replaceable), default=0),
+        )
+        try:
+            found = LiveFolder(folder, largest).scan(Ignore(), blob_id)
+        except Refused:
+            return False
+        return not found.left_out and found.files in replaceable
+
+    def disk_use(self) -> int:
+        counter = _DiskCounter()
+        for folder in (self.path, self.home):
+            counter.add_folder(str(folder), None, 0)
+        return counter.total
+
+
+class _DiskCounter:
+    """Counts allocated blocks, so a sparse file is small and hard links count once. Any name counts as one block."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._entries = 0
+        self._linked_inodes: set[int] = set()
+
+    def add_folder(self, name: str, parent: int | None, depth: int) -> None:
+        if depth > _MAX_DEPTH:
+            raise Unmeasurable(f"folders nested more than {_MAX_DEPTH} deep")
+        try:
+            folder = os.open(name, FOLDER_FLAGS, dir_fd=parent)
+            try:
+                for subfolder in self._add_entries(folder):
+                    self.add_folder(subfolder, folder, depth + 1)
+            finally:
+                os.close(folder)
+        except PermissionError:
+            raise Unmeasurable("a folder that cannot be read") from None
+        except OSError:  # It was removed, or replaced with a file or link.
+            return
+
+    def _add_entries(self, folder: int) -> list[str]:
+        """Returns the names of the subfolders."""
+        subfolders = []
+        with os.scandir(folder) as items:
+            for item in items:
+                try:
+                    status = item.stat(follow_symlinks=False)
+                except FileNotFoundError:
+                    continue
+                self._add_entry(status)
+                if stat.S_ISDIR(status.st_mode):
+                    subfolders.append(item.name)
+        return subfolders
+
+    def _add_entry(self, status: os.stat_result) -> None:
+        self._entries += 1
+        if self._entries > _MAX_ENTRIES:
+            raise Unmeasurable(f"more than {_MAX_ENTRIES:,} files")
+        allocated = status.st_blocks * 512
+        self.total += BLOCK if status.st_ino in self._linked_inodes else max(allocated, BLOCK)
+        if status.st_nlink > 1 and allocated > BLOCK:
+            self._linked_inodes.add(status.st_ino)
