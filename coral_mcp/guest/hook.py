@@ -1,7 +1,7 @@
 """A CLI's post-tool hook: fetches the agent's notices, and prints them in the form that the CLI passes to its model.
 
-It runs by path after every tool call, with the name of the CLI's event. So it imports little, and whatever goes wrong,
-it says nothing and exits 0: the notices then wait for another way to reach the agent.
+A copy of this file runs after every tool call, with the name of the CLI's event as its argument, so it imports nothing
+from the package. On any error it prints `{}` and exits 0, and the notices reach the agent by another route.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import os
 import socket
 import sys
 
-_SECONDS = 5
+_TIMEOUT = 5
 
 
 def deliver(url: str, token: str) -> bool:
@@ -19,7 +19,10 @@ def deliver(url: str, token: str) -> bool:
     host, _, port = address.rpartition(":")
     headers = f"Host: {address}\r\nAuthorization: Bearer {token}\r\nCoral-Connection: confirms\r\nContent-Length: 0"
     request = f" /notices HTTP/1.1\r\n{headers}\r\n\r\n".encode()
-    with socket.create_connection((host, int(port)), _SECONDS) as connection, connection.makefile("rb") as reply:
+    with (
+        socket.create_connection((host, int(port)), _TIMEOUT) as connection,
+        connection.makefile("rb") as reply,
+    ):
         connection.sendall(b"POST" + request)
         status, length = reply.readline().split()[1], -1
         while line := reply.readline().strip():
@@ -45,7 +48,7 @@ def _print(output: str) -> None:
 def main() -> None:
     delivered = False
     with contextlib.suppress(OSError, LookupError, ValueError):
-        sys.stdin.buffer.read()  # A CLI that cannot write its event takes the hook for broken.
+        sys.stdin.buffer.read()  # A CLI that cannot write its event treats the hook as broken.
         delivered = deliver(os.environ["CORAL_URL"], os.environ["CORAL_TOKEN"])
     if not delivered:
         with contextlib.suppress(OSError):

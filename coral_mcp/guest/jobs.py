@@ -21,14 +21,14 @@ from typing import TypedDict
 
 from coral_mcp.guest import shell
 from coral_mcp.guest.launch import kernel, processes
-from coral_mcp.guest.tunnels import in_background
+from coral_mcp.guest.tunnels import start_thread
 
 MAX_JOBS = 64
 MAX_COMMAND = 200
 _BUSY_SHARE = 0.05
-"""Of one core."""
+"""The share of one core above which a job counts as busy."""
 _SETTLE_SECONDS = 1.0
-"""A CLI's own helpers, and the commands that it cancelled, may take this long to follow it."""
+"""How long a CLI's helper processes and cancelled commands may take to exit after the CLI."""
 _SHELLS = ("bash", "sh", "dash", "zsh")
 _SEVERAL_COMMANDS = re.compile(r"\n|(?<![&<>|])&(?![&>])")
 
@@ -40,7 +40,7 @@ if [[ -n ${{BASH_EXECUTION_STRING-}} && -z ${{{log_variable}-}} && $PPID != {rel
 then
     for _index in "${{!_coral[@]}}"; do export "{argument_variable}$_index=${{_coral[_index]}}"; done
     true 2> /dev/null > {folder}/used
-    {log_variable}={folder}/$$.log exec {keeper} "$BASH"
+    {log_variable}={folder}/$$.log exec {monitor} "$BASH"
 fi
 unset _coral
 """
@@ -49,12 +49,12 @@ unset _coral
 class Job(TypedDict):
     id: int
     pid: int
-    """Of the process that `command` describes."""
+    """The process that `command` describes, which may be a descendant of process `id`."""
     command: str
     output: str
     """The file that gets its output, if that is known."""
     busy: bool
-    """It has been computing since the turn before ended."""
+    """It has used the processor since the previous turn ended."""
     code: int | None
 
 
@@ -62,7 +62,7 @@ class Jobs:
     """Reports every job that is left when a turn ends, and each again when it exits."""
 
     def __init__(self, report: Callable[[Job], None]) -> None:
-        """Call it in the main thread."""
+        """Must be created in the main thread, since it installs a signal handler."""
         self._report = report
         self._folder = Path(tempfile.gettempdir(), "coral-jobs")
         self._lock = threading.RLock()
@@ -78,7 +78,7 @@ class Jobs:
             os.set_blocking(wake, False)
             signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
             signal.signal(signal.SIGCHLD, lambda *_: None)
-            in_background(self._watch, woken)
+            start_thread(self._watch, woken)
 
     def variables(self, env: dict[str, str]) -> dict[str, str]:
         """What to add to a CLI's variables, so that its Bash commands run under `coral_mcp.guest.shell`."""
@@ -87,7 +87,7 @@ class Jobs:
         script = _BASH_ENV.format(
             relay=os.getpid(),
             folder=shlex.quote(str(self._folder)),
-            keeper=shlex.join([sys.executable, "-IS", shell.__file__]),
+            monitor=shlex.join([sys.executable, "-IS", shell.__file__]),
             log_variable=shell.LOG_VARIABLE,
             argument_variable=shell.ARGUMENT_VARIABLE,
         )
@@ -100,7 +100,7 @@ class Jobs:
             file.write_text(script, encoding="utf-8")
         except OSError:  # Scratch space is full, and the agent needs its CLI to clear it.
             return {}
-        # A top-level Bash whose input is a socket, as under Claude Code, takes itself for remote and skips BASH_ENV.
+        # A top-level Bash whose input is a socket, as under Claude Code, assumes it is remote and skips BASH_ENV.
         return {"BASH_ENV": str(file), "SHLVL": env.get("SHLVL", "1")}
 
     def start_turn(self, spawn: Callable[[], subprocess.Popen[bytes]]) -> subprocess.Popen[bytes]:
@@ -111,34 +111,34 @@ class Jobs:
             self._clis.add(cli.pid)
             return cli
 
-    def tell_keepers(self, number: int) -> None:
+    def signal_monitors(self, number: int) -> None:
         with self._lock:
-            for pid in filter(_is_keeper, self._children()):
+            for pid in filter(_is_monitor, self._children()):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
 
     def end_turn(self) -> None:
-        """Call it once the CLI has exited."""
-        self.tell_keepers(shell.TURN_ENDED)
+        """Report the jobs that are left after the CLI has exited."""
+        self.signal_monitors(shell.TURN_ENDED)
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while time.monotonic() < deadline and any(not _log_of(pid) for pid in self._unknown()):
+        while time.monotonic() < deadline and any(not _log_of(pid) for pid in self._new_jobs()):
             time.sleep(0.05)
         with self._lock:
             self._cli = None
             self._reap()
-            for pid in [*self._known, *self._unknown()][:MAX_JOBS]:
+            for pid in [*self._known, *self._new_jobs()][:MAX_JOBS]:
                 if job := _describe(pid) or self._known.get(pid):
                     job["busy"] = self._is_busy(pid)
                     self._known[pid] = job
                     self._report(job)
 
     def _watch(self, woken: int) -> None:
-        """A process becomes a job when its command ends, which is when that command's keeper exits."""
+        """A process becomes a job when its command ends, which is when that command's monitor exits."""
         while os.read(woken, 4096):
             with self._lock:
                 self._reap()
-                for pid in self._unknown()[: max(MAX_JOBS - len(self._known), 0)]:
-                    if _log_of(pid) and not _is_keeper(pid) and (job := _describe(pid)):
+                for pid in self._new_jobs()[: max(MAX_JOBS - len(self._known), 0)]:
+                    if _log_of(pid) and not _is_monitor(pid) and (job := _describe(pid)):
                         self._known[pid] = job
 
     def _reap(self) -> None:
@@ -153,12 +153,12 @@ class Jobs:
     def _children(self) -> list[int]:
         return [pid for pid in processes.children(os.getpid()) if pid != self._cli] if self._supported else []
 
-    def _unknown(self) -> list[int]:
+    def _new_jobs(self) -> list[int]:
         with self._lock:
             return [pid for pid in self._children() if pid not in self._known and self._is_job(pid)]
 
     def _is_job(self, pid: int) -> bool:
-        if _is_keeper(pid):
+        if _is_monitor(pid):
             return bool(processes.children(pid))  # With none, it only writes the log of another job.
         if not _arguments(pid):
             return False
@@ -177,14 +177,14 @@ class Jobs:
 def _describe(job: int) -> Job | None:
     """A CLI wraps a command in long shell code of its own, so this names the program that the shell is running."""
     pid, arguments = job, _arguments(job)
-    while (_is_keeper(pid) or _is_wrapper(arguments)) and (children := processes.children(pid)):
+    while (_is_monitor(pid) or _is_wrapper(arguments)) and (children := processes.children(pid)):
         if not (inner := _arguments(children[0])):  # One step of a script has just ended, but the job goes on.
             break
         pid, arguments = children[0], inner
-    if not arguments or _runs_keeper(arguments):  # The command has just ended, and only the writer of its log is left.
+    if not arguments or _runs_monitor(arguments):  # The command has just ended, and only the writer of its log is left.
         return None
     command = arguments[-1] if _is_script(arguments) else shlex.join(arguments)
-    output = _file_behind(pid, 1) or _log_of(job)
+    output = _open_file(pid, 1) or _log_of(job)
     return Job(id=job, pid=pid, command=command[:MAX_COMMAND], output=output, busy=False, code=None)
 
 
@@ -197,11 +197,11 @@ def _is_wrapper(arguments: list[str]) -> bool:
     return _is_script(arguments) and (len(arguments[-1]) > MAX_COMMAND or bool(_SEVERAL_COMMANDS.search(arguments[-1])))
 
 
-def _is_keeper(pid: int) -> bool:
-    return _runs_keeper(_arguments(pid))
+def _is_monitor(pid: int) -> bool:
+    return _runs_monitor(_arguments(pid))
 
 
-def _runs_keeper(arguments: list[str]) -> bool:
+def _runs_monitor(arguments: list[str]) -> bool:
     return arguments[2:3] == [shell.__file__]
 
 
@@ -216,13 +216,13 @@ def _arguments(pid: int) -> list[str]:
 
 
 def _log_of(pid: int) -> str:
-    """Only what descends from a keeper has one."""
+    """The log of the monitor that the process descends from, or an empty string."""
     prefix = f"{shell.LOG_VARIABLE}="
     variables = processes.read(f"/proc/{pid}/environ").decode(errors="replace").split("\0")
     return next((each[len(prefix) :] for each in variables if each.startswith(prefix)), "")
 
 
-def _file_behind(pid: int, descriptor: int) -> str:
+def _open_file(pid: int, descriptor: int) -> str:
     try:
         target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
     except OSError:
@@ -231,6 +231,6 @@ def _file_behind(pid: int, descriptor: int) -> str:
 
 
 def _cpu_seconds(pid: int) -> float:
-    """With that of the children that it has waited for."""
+    """Includes the time of the children that it has waited for."""
     fields = processes.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")

@@ -18,23 +18,23 @@ _INTERNAL_ERROR = -32603
 Message = dict[str, Any]
 
 
-class Bridge:
+class StdioProxy:
     def __init__(self, url: str, token: str) -> None:
         self._url = urlsplit(url)
         # With `confirms`, the server sends a reply's notices again unless a second request follows on its connection.
         self._identity = {"Authorization": f"Bearer {token}", "Coral-Connection": "confirms"}
         self._version = ""
-        self._wanted: set[str] = set()
-        self._printing = threading.Lock()
+        self._pending: set[str] = set()
+        self._print_lock = threading.Lock()
 
     def serve(self) -> None:
         for line in sys.stdin.buffer:
             with contextlib.suppress(ValueError, TypeError, KeyError):
                 message = json.loads(line)
                 if message["method"] == "notifications/cancelled":
-                    self._wanted.discard(repr(message["params"]["requestId"]))
+                    self._pending.discard(repr(message["params"]["requestId"]))
                 elif "id" in message:  # The server keeps no session, so other notifications mean nothing to it.
-                    self._wanted.add(repr(message["id"]))
+                    self._pending.add(repr(message["id"]))
                     threading.Thread(target=self._forward, args=(message, line), daemon=True).start()
 
     def _forward(self, request: Message, body: bytes) -> None:
@@ -47,10 +47,10 @@ class Bridge:
                 reply = {"error": {"code": _INTERNAL_ERROR, "message": f"The run's server failed: {error}"}}
             if request["method"] == "initialize":
                 self._version = reply.get("result", {}).get("protocolVersion", "")
-            if key not in self._wanted:
+            if key not in self._pending:
                 return
-            self._wanted.discard(key)
-            with self._printing:
+            self._pending.discard(key)
+            with self._print_lock:
                 print(json.dumps({**reply, "jsonrpc": "2.0", "id": request["id"]}), flush=True)
             if "result" in reply:
                 with contextlib.suppress(OSError, http.client.HTTPException):
@@ -83,5 +83,5 @@ def _reply(response: http.client.HTTPResponse) -> Message:
 
 
 def main() -> None:
-    Bridge(os.environ["CORAL_URL"], os.environ["CORAL_TOKEN"]).serve()
+    StdioProxy(os.environ["CORAL_URL"], os.environ["CORAL_TOKEN"]).serve()
     os._exit(0)  # A thread may hold the lock of standard output, which a normal exit would wait for.

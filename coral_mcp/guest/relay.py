@@ -1,9 +1,9 @@
-"""The main process of an agent's sandbox. It runs the CLI, and is that CLI's only way out.
+"""The main process of an agent's sandbox. It runs the CLI, and carries all of the CLI's traffic to the host.
 
-It says `ready`. For each `start` it then sends the child's output as `line` frames, and one `exit`; `signal` reaches
-the child's process group. What the child left running in the background lives on until the sandbox ends, and `job`
-frames tell of it.
-A child that was started with `input` reads what `input` frames hold, until an empty one.
+It first sends a `ready` frame. For each `start` from the host, it runs a child, sends the child's output as `line`
+frames, and ends with one `exit`. `signal` frames go to the child's process group. If the child was started with
+`input`, the `input` frames are its standard input, until an empty one. Processes that the child left running live until
+the sandbox ends, and are reported in `job` frames. `tunnels.py` describes the frames for network connections.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import IO, TypedDict
 
 from coral_mcp.guest import frames, listeners, shell
 from coral_mcp.guest.jobs import Job, Jobs
-from coral_mcp.guest.tunnels import CHUNK, Tunnels, in_background
+from coral_mcp.guest.tunnels import CHUNK, Tunnels, start_thread
 
 MAX_LINE = 4 << 20
 NOT_STARTED = 127
@@ -37,19 +37,19 @@ class Launch(TypedDict):
     env: dict[str, str]
     folders: list[str]
     files: dict[str, str]
-    """Written here and not by the host, because a link on the way to them then leads nowhere but the sandbox."""
+    """Written here and not by the host, so that a symbolic link in their path cannot lead out of the sandbox."""
     links: dict[str, str]
 
 
 class Relay:
     def __init__(self) -> None:
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._tunnels = Tunnels(self._send_from_tunnel)
         self._jobs = Jobs(self._report)
         self._model_listener: int | None = None
-        self._to_model: set[int] = set()
+        self._model_connections: set[int] = set()
         """The open connections to the model gateway."""
 
     def serve(self) -> None:
@@ -57,7 +57,7 @@ class Relay:
         ports = [each.getsockname()[1] for each in sockets]
         self._send({"type": "ready", "ports": ports, "scratch": tempfile.gettempdir(), "guest": _GUEST})
         for index, listener in enumerate(sockets):
-            in_background(self._tunnels.accept, index, listener)
+            start_thread(self._tunnels.accept, index, listener)
         while True:
             header, payload = frames.read(sys.stdin.buffer)
             if header["type"] == "start":
@@ -81,9 +81,9 @@ class Relay:
             self._send({"type": "exit", "code": NOT_STARTED})
             return
         if child.stdin:
-            in_background(_write, child.stdin, self._input)
-        readers = [in_background(self._read, child, name, getattr(child, name)) for name in ("stdout", "stderr")]
-        in_background(self._wait, child, readers)
+            start_thread(_write, child.stdin, self._input)
+        readers = [start_thread(self._read, child, name, getattr(child, name)) for name in ("stdout", "stderr")]
+        start_thread(self._wait, child, readers)
 
     def _read(self, child: subprocess.Popen[bytes], name: str, stream: IO[bytes]) -> None:
         with stream:
@@ -103,7 +103,7 @@ class Relay:
 
     def _signal(self, number: int) -> None:
         if child := self._child:
-            self._jobs.tell_keepers(shell.INTERRUPT)
+            self._jobs.signal_monitors(shell.INTERRUPT)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, number)
 
@@ -112,20 +112,20 @@ class Relay:
 
     def _send_from_tunnel(self, header: frames.Header, payload: bytes) -> None:
         if header["type"] == "open" and header["listener"] == self._model_listener:
-            self._to_model.add(header["id"])
+            self._model_connections.add(header["id"])
         elif header["type"] == "close":
-            self._to_model.discard(header["id"])
-        elif header["type"] == "data" and header["id"] in self._to_model:
-            self._jobs.tell_keepers(shell.MODEL_REQUEST)
+            self._model_connections.discard(header["id"])
+        elif header["type"] == "data" and header["id"] in self._model_connections:
+            self._jobs.signal_monitors(shell.MODEL_REQUEST)
         self._send(header, payload)
 
     def _send(self, header: frames.Header, payload: bytes = b"") -> None:
-        with self._sending, contextlib.suppress(BrokenPipeError):
+        with self._send_lock, contextlib.suppress(BrokenPipeError):
             frames.write(sys.stdout.buffer, header, payload)
 
 
 def _write(stream: IO[bytes], pieces: queue.SimpleQueue[bytes]) -> None:
-    """In a thread of its own, since a child that does not read must not block the relay."""
+    """Runs in its own thread, since a child that does not read must not block the relay."""
     with contextlib.suppress(OSError), stream:
         while piece := pieces.get():
             stream.write(piece)

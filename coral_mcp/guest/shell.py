@@ -1,33 +1,37 @@
 """Runs one shell command of a CLI, so that what it starts can outlive the CLI's turn.
 
-CLIs end what a command leaves behind, or wait for its output to close. So the process that the CLI started only waits
-for an exit code. The command runs under a *keeper* in a session of its own, which the relay adopts. The keeper passes
-output on to the CLI for as long as the CLI wants it, and writes the rest to a log.
+CLIs kill the processes that a command leaves behind, or wait for their output to close. So the process that the CLI
+started only waits for an exit code. The command runs under a monitor process in a new session, which the relay adopts.
+The monitor forwards output to the CLI for as long as the CLI reads it, and writes the rest to a log.
 
 A CLI kills a command both to cancel it and because its turn is over. The relay's next signal tells which it was.
 
-This is a script that runs for every command, so it imports little, and nothing from the package.
+Bash starts this file as a script (see `jobs.py`), so it imports nothing from the package.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
+import contextlib
+import fcntl
 import os
 import select
+import signal
 import sys
+import termios
 import time
+import tty
 
-MODEL_REQUEST: int = _signal.SIGUSR1
-"""The CLI is asking its model. So it does not block on this command, and has cancelled it if it killed it."""
-INTERRUPT: int = _signal.SIGHUP
-"""The CLI is about to be interrupted, which ends a command that it blocks on."""
-TURN_ENDED: int = _signal.SIGUSR2
+MODEL_REQUEST = signal.SIGUSR1
+"""The CLI sent a model request, so it is not waiting for this command. If it killed the command, that was to cancel."""
+INTERRUPT = signal.SIGHUP
+"""The CLI is about to be interrupted, which cancels a command that it is waiting for."""
+TURN_ENDED = signal.SIGUSR2
 """The CLI has exited, so a command that still runs is a background job."""
 LOG_VARIABLE = "CORAL_JOB_LOG"
 ARGUMENT_VARIABLE = "CORAL_SHELL_ARGUMENT_"
-"""Followed by an index. On the command line, the arguments would make `pgrep -f` find these processes too."""
+"""The prefix of the variables that hold the arguments. On the command line, they would make `pgrep -f` match us."""
 
-_SIGNALS = (MODEL_REQUEST, INTERRUPT, TURN_ENDED, _signal.SIGCHLD)
+_SIGNALS = (MODEL_REQUEST, INTERRUPT, TURN_ENDED, signal.SIGCHLD)
 _CHUNK = 64 << 10
 _MAX_LOG = 8 << 20
 _DRAIN_SECONDS = 0.1
@@ -36,12 +40,12 @@ _EXIT_SECONDS = 15
 _TERM_SECONDS = 2
 
 
-class Output:
+class OutputCopier:
     """Copies the command's output to the CLI's streams, and after `detach` to the log."""
 
     def __init__(self, streams: dict[int, int], log: str) -> None:
         self.streams = streams
-        """For each descriptor that is still open for reading, the CLI's stream."""
+        """Maps each descriptor that is still open for reading to the CLI's stream that it is copied to."""
         self._log = log
         self._recent = b""
         self._attached = True
@@ -71,9 +75,9 @@ class Output:
     def detach(self) -> None:
         if self._attached:
             self._attached = False
-            nothing = os.open(os.devnull, os.O_RDWR)
+            null = os.open(os.devnull, os.O_RDWR)
             for stream in range(3):
-                os.dup2(nothing, stream)
+                os.dup2(null, stream)
             if self.streams and self._recent:
                 self._append(self._recent)
 
@@ -89,7 +93,7 @@ class Output:
             return
 
 
-class Keeper:
+class Monitor:
     def __init__(self, program: str, argv: list[str], result: int) -> None:
         """`result` is a pipe to the process that the CLI started."""
         self._result: int | None = result
@@ -97,9 +101,9 @@ class Keeper:
         reading, writing = _streams(self._terminal)
         self._shell = os.fork()
         if not self._shell:
-            _become_shell(program, argv, writing, controlling=self._terminal is not None)
+            _exec_shell(program, argv, writing, controlling=self._terminal is not None)
         _close_all_but({0, 1, 2, result, *reading})
-        self._output = Output(reading, os.environ[LOG_VARIABLE])
+        self._output = OutputCopier(reading, os.environ[LOG_VARIABLE])
         self._signals = _signal_pipe()
         self._in_background = self._turn_ended = self._cancelled = False
         self._deadline: float | None = None
@@ -110,7 +114,7 @@ class Keeper:
         code = os.waitstatus_to_exitcode(ended[1])
         code = code if code >= 0 else 128 - code
         if self._cancelled:
-            self._kill(_signal.SIGKILL)
+            self._kill(signal.SIGKILL)
         self._output.drain()
         if self._result is not None:
             _write(self._result, bytes([code]))
@@ -130,7 +134,7 @@ class Keeper:
                 poll.register(0, select.POLLIN)
         timeout = None if self._deadline is None else max(self._deadline - time.monotonic(), 0) * 1000
         ready = {descriptor for descriptor, _ in poll.poll(timeout)}
-        # Signals come first: a request that preceded the kill must not pass for one that followed it.
+        # Signals come first: a model request from before the kill must not look like one from after it.
         for number in _read(self._signals) if self._signals in ready else b"":
             self._on_signal(number)
         for source in ready.intersection(self._output.streams):
@@ -139,11 +143,11 @@ class Keeper:
             self._detach()
             self._deadline = self._deadline or time.monotonic() + _EXIT_SECONDS
         elif 0 in ready and self._terminal and self._result is not None:
-            self._pass_on_typing(self._terminal[0])
+            self._forward_input(self._terminal[0])
         if self._deadline is not None and time.monotonic() >= self._deadline:
             self._cancel()
 
-    def _pass_on_typing(self, terminal: int) -> None:
+    def _forward_input(self, terminal: int) -> None:
         if typed := _read(0):
             _write(terminal, typed)
         else:
@@ -167,22 +171,16 @@ class Keeper:
         self._output.detach()
 
     def _cancel(self) -> None:
-        self._kill(_signal.SIGKILL if self._cancelled else _signal.SIGTERM)
+        self._kill(signal.SIGKILL if self._cancelled else signal.SIGTERM)
         self._cancelled, self._deadline = True, time.monotonic() + _TERM_SECONDS
 
     def _kill(self, number: int) -> None:
-        try:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._shell, number)
-        except (ProcessLookupError, PermissionError):
-            return
 
 
 def _open_terminal() -> tuple[int, int]:
-    """The CLI's terminal closes with its turn, so the command gets another, and the CLI's passes bytes unchanged."""
-    import fcntl
-    import termios
-    import tty
-
+    """Open a terminal for the command, since the CLI's closes when its turn ends. The CLI's is set to raw mode."""
     ours, theirs = os.openpty()
     termios.tcsetattr(theirs, termios.TCSANOW, termios.tcgetattr(0))
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, fcntl.ioctl(0, termios.TIOCGWINSZ, bytes(8)))
@@ -191,7 +189,7 @@ def _open_terminal() -> tuple[int, int]:
 
 
 def _streams(terminal: tuple[int, int] | None) -> tuple[dict[int, int], dict[int, int]]:
-    """Our ends, each with the CLI's stream that it feeds; and the command's standard streams, each with its end."""
+    """Returns {descriptor that we read: the CLI's stream}, and {the command's standard stream: descriptor}."""
     if terminal:
         return {terminal[0]: 1}, dict.fromkeys(range(3), terminal[1])
     out = os.pipe()
@@ -199,15 +197,15 @@ def _streams(terminal: tuple[int, int] | None) -> tuple[dict[int, int], dict[int
     return {errors[0]: 2, out[0]: 1}, {1: out[1], 2: errors[1]}
 
 
-def _become_shell(program: str, argv: list[str], streams: dict[int, int], *, controlling: bool) -> None:
+def _exec_shell(program: str, argv: list[str], streams: dict[int, int], *, controlling: bool) -> None:
     os.setsid()
     for stream, end in streams.items():
         os.dup2(end, stream)
     if controlling:
         os.close(os.open(os.ttyname(0), os.O_RDWR))
-    for ignored_by_python in (_signal.SIGPIPE, _signal.SIGXFSZ):
-        _signal.signal(ignored_by_python, _signal.SIG_DFL)
-    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _SIGNALS)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     os.execv(program, argv)
 
 
@@ -220,17 +218,17 @@ def _close_all_but(kept: set[int]) -> None:
 def _signal_pipe() -> int:
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    _signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
     for number in _SIGNALS:
-        _signal.signal(number, lambda *_: None)
-    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _SIGNALS)
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     return reading
 
 
 def _read(source: int) -> bytes:
     try:
         return os.read(source, _CHUNK)
-    except OSError:  # A terminal ends this way.
+    except OSError:  # This is how a terminal reports the end of its input.
         return b""
 
 
@@ -248,16 +246,16 @@ def main() -> int:
     argv: list[str] = []
     while (argument := os.environ.pop(f"{ARGUMENT_VARIABLE}{len(argv)}", None)) is not None:
         argv.append(argument)
-    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     reading, writing = os.pipe()
     if parent := os.fork():
         os.close(writing)
         os.waitpid(parent, 0)
         return (_read(reading) or b"\x01")[0]
-    _signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     os.setsid()
-    # Some CLIs kill all of a command's descendants. The keeper is none once its parent has exited.
-    return 0 if os.fork() else Keeper(sys.argv[1], argv, writing).run()
+    # Some CLIs kill all of a command's descendants. Forking twice takes the monitor out of that tree.
+    return 0 if os.fork() else Monitor(sys.argv[1], argv, writing).run()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The relay's end of the loopback connections that it carries to the host.
 
 The frames are `open`, `data`, `ack` and `close`, each with the connection's `id`. Each side may have `WINDOW` frames
-of data that the other has not acknowledged, so one slow reader holds up neither memory nor the other connections.
+of data that the other has not acknowledged, so a slow reader neither fills memory nor blocks other connections.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ MAX_CONNECTIONS = 64
 Send = Callable[[Header, bytes], None]
 
 
-def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+def start_thread(work: Callable[..., object], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread
@@ -33,7 +33,7 @@ class Tunnels:
         self._send = send
         self._numbers = itertools.count()
         self._open: dict[int, _Tunnel] = {}
-        self._room = threading.Semaphore(MAX_CONNECTIONS)
+        self._free_slots = threading.Semaphore(MAX_CONNECTIONS)
 
     def accept(self, index: int, listener: socket.socket) -> None:
         while True:
@@ -41,18 +41,18 @@ class Tunnels:
                 connection, _ = listener.accept()
             except ConnectionError:
                 continue
-            self._room.acquire()
+            self._free_slots.acquire()
             number = next(self._numbers)
             tunnel = self._open[number] = _Tunnel(number, connection, self._send)
             self._send({"type": "open", "id": number, "listener": index}, b"")
             try:
-                in_background(tunnel.carry)
+                start_thread(tunnel.run)
             except RuntimeError:  # The sandbox is at its limit of processes and threads.
                 connection.close()
                 self._send({"type": "close", "id": number}, b"")
 
     def handle(self, header: Header, payload: bytes) -> None:
-        """Never blocks. The host ends every connection with a `close`, and says no more of it after that."""
+        """Never blocks. The host's last frame for every connection is a `close`."""
         tunnel = self._open[header["id"]]
         if header["type"] == "data":
             tunnel.incoming.put(payload)
@@ -61,7 +61,7 @@ class Tunnels:
             del self._open[header["id"]]
             tunnel.closed = True
             tunnel.incoming.put(None)
-            self._room.release()
+            self._free_slots.release()
         tunnel.credit.release()
 
 
@@ -74,27 +74,27 @@ class _Tunnel:
         self._connection = connection
         self._send = send
 
-    def carry(self) -> None:
+    def run(self) -> None:
         with self._connection:
             try:
-                writer = in_background(self._to_client)
+                writer = start_thread(self._to_client)
             except RuntimeError:
-                self._tell("close")
+                self._send_frame("close")
                 return
             with contextlib.suppress(OSError):
                 self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 while self.credit.acquire() and not self.closed and (data := self._connection.recv(CHUNK)):
-                    self._tell("data", data)
-            self._tell("close")
+                    self._send_frame("data", data)
+            self._send_frame("close")
             writer.join()
 
     def _to_client(self) -> None:
         while (data := self.incoming.get()) is not None:
             with contextlib.suppress(OSError):
                 self._connection.sendall(data)
-            self._tell("ack")
+            self._send_frame("ack")
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
-    def _tell(self, kind: str, payload: bytes = b"") -> None:
+    def _send_frame(self, kind: str, payload: bytes = b"") -> None:
         self._send({"type": kind, "id": self._number}, payload)

@@ -10,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from coral_mcp.guest.tuner import notes, titles
-from coral_mcp.guest.tuner.client import Client, Result
+from coral_mcp.guest.tuner.client import Client, ToolResult
 from coral_mcp.guest.tuner.memory import Memory
 from coral_mcp.guest.tuner.program import Program
-from coral_mcp.guest.tuner.search import Move, Search, prior
+from coral_mcp.guest.tuner.search import Move, Search, prior_weight
 
 DONE, FAILED, NOTHING_TO_SEARCH = 0, 1, 3
-BUDGET_SPENT = "The attempt budget is spent"
 BROKEN = ("crashed", "invalid", "timeout")
 WAIT_SECONDS = 45
 RECENT = 30
-MAX_SETBACKS = 30
+MAX_UNGRADED = 30
 
 
 class Finished(Exception):
@@ -30,7 +29,7 @@ class Finished(Exception):
 
 
 @dataclass(frozen=True)
-class Attempt:
+class AttemptRow:
     id: str
     title: str
     parent: str | None
@@ -38,12 +37,12 @@ class Attempt:
     score: float | None
 
     @classmethod
-    def of(cls, data: dict[str, Any]) -> Attempt:
+    def of(cls, data: dict[str, Any]) -> AttemptRow:
         return cls(data["id"], data.get("title", ""), data.get("parent"), data["status"], data.get("score"))
 
 
-def say(text: str) -> None:
-    """Text from the server may hold line breaks or terminal codes."""
+def log(text: str) -> None:
+    """Print one line. Text from the server may hold line breaks or terminal codes, which become spaces."""
     print("".join(character if character.isprintable() else " " for character in text)[:400], flush=True)
 
 
@@ -59,13 +58,13 @@ class Tuner:
         self._client, self._workspace, self._memory_file, self._sleep = client, workspace, memory_file, sleep
         self._memory = Memory.load(memory_file)
         self._search = Search(rng, self._memory.knobs)
-        self._base = Attempt("", "", None, "", None)
+        self._base = AttemptRow("", "", None, "", None)
         self._program = Program({}, {})
         self._sign = 0  # 1 to maximise, -1 to minimise, 0 while the server has not said
         self._scores: dict[str, float] = {}
-        self._passed_over: set[str] = set()
+        self._skipped: set[str] = set()
         self._heartbeats: set[str] = set()
-        self._setbacks = 0
+        self._ungraded_in_a_row = 0
 
     def run(self) -> int:
         self._client.connect()
@@ -76,7 +75,7 @@ class Tuner:
         except Finished as finished:
             self._share(in_full=True)
             self._save()
-            say(str(finished))
+            log(str(finished))
             return finished.code
 
     def _step(self) -> None:
@@ -87,20 +86,20 @@ class Tuner:
         self._try(move)
         heartbeats, self._heartbeats = self._heartbeats, set()
         if "pivot" in heartbeats:
-            self._search.leap()
-        # Asking after every attempt answers `reflect`, and also serves a task that has removed it.
-        if notes.due(self._memory, "consolidate" in heartbeats):
+            self._search.request_long_jump()
+        # Checked after every attempt, so this also works in a task that has switched `reflect` off.
+        if notes.note_is_due(self._memory, "consolidate" in heartbeats):
             self._share(in_full="consolidate" in heartbeats)
 
-    def _call(self, tool: str, **arguments: Any) -> Result:
+    def _call(self, tool: str, **arguments: Any) -> ToolResult:
         result = self._client.call(tool, **arguments)
         self._heartbeats.update(n["name"] for n in result.data.get("notices", []) if n["kind"] == "heartbeat")
         return result
 
-    def _leaderboard(self, view: str, limit: int) -> list[Attempt]:
+    def _leaderboard(self, view: str, limit: int) -> list[AttemptRow]:
         data = self._call("read_leaderboard", view=view, limit=limit).data
         self._sign = {"maximize": 1, "minimize": -1}.get(data.get("direction", ""), self._sign)
-        attempts = [Attempt.of(row) for row in data.get("attempts", [])]
+        attempts = [AttemptRow.of(row) for row in data.get("attempts", [])]
         self._scores.update({attempt.id: attempt.score for attempt in attempts if attempt.score is not None})
         return attempts
 
@@ -113,26 +112,26 @@ class Tuner:
         if self._base.id:
             return
         for fallback in dict.fromkeys((self._memory.best, "a0")):
-            if self._check_out(self._graded(Attempt(fallback, "", None, "pending", None))):
+            if self._check_out(self._wait_for_grade(AttemptRow(fallback, "", None, "pending", None))):
                 return
         raise Finished(NOTHING_TO_SEARCH, "Nothing to search: found no numeric constants in the leading attempts.")
 
-    def _check_out(self, attempt: Attempt) -> bool:
-        if attempt.id in self._passed_over:
+    def _check_out(self, attempt: AttemptRow) -> bool:
+        if attempt.id in self._skipped:
             return False
         result = self._call("checkout_attempt", attempt=attempt.id)
         # Refused or not, a workspace that was never changed holds the seed.
         usable = not result.refused or (attempt.id == self._memory.best == "a0" and not self._base.id)
         program = Program.read(self._workspace) if usable else Program({}, {})
-        if not any(map(prior, program.constants.values())):
-            self._passed_over.add(attempt.id)
-            say(f"Passing over {attempt.id}: {'it has no constants to tune' if usable else result.text}")
+        if not any(map(prior_weight, program.constants.values())):
+            self._skipped.add(attempt.id)
+            log(f"Skipping {attempt.id}: {'it has no constants to tune' if usable else result.text}")
             return False
-        say(f"Building on {attempt.id}, score {attempt.score}, with {len(program.constants)} constants.")
+        log(f"Building on {attempt.id}, score {attempt.score}, with {len(program.constants)} constants.")
         self._adopt(attempt, program)
         return True
 
-    def _adopt(self, attempt: Attempt, program: Program) -> None:
+    def _adopt(self, attempt: AttemptRow, program: Program) -> None:
         self._base, self._program, self._memory.best = attempt, program, attempt.id
         self._search.rebase(program.constants)
 
@@ -140,7 +139,11 @@ class Tuner:
         """Take in other tuners' results. Returns the constants that they are trying now."""
         busy: set[str] = set()
         for attempt in reversed(self._leaderboard("recent", RECENT)):
-            move = None if attempt.id in self._memory.seen else titles.read(attempt.title, self._program.constants)
+            move = (
+                None
+                if attempt.id in self._memory.seen
+                else titles.move_in_title(attempt.title, self._program.constants)
+            )
             if move and attempt.status == "pending":
                 busy.update(change.key for change in move)
             elif move and attempt.parent in self._scores:
@@ -148,38 +151,38 @@ class Tuner:
         return busy
 
     def _try(self, move: Move) -> None:
-        title = titles.write(move, self._program.constants)
+        title = titles.title_for(move, self._program.constants)
         edits = self._program.edits({change.key: change.new for change in move})
         files = [{"path": path, "content": content} for path, content in edits.items()]
         result = self._call("submit_attempt", title=title, files=files, parent=self._base.id, wait_seconds=WAIT_SECONDS)
         if result.refused:
-            if BUDGET_SPENT in result.text:
-                raise Finished(DONE, f"{BUDGET_SPENT}.")
+            if result.meta.get("code") == "budget_spent":
+                raise Finished(DONE, "The attempt budget is spent.")
             self._search.retract(move)
             self._back_off(f"The attempt was refused: {result.text}")
             return
-        attempt = self._graded(Attempt.of(result.data))
+        attempt = self._wait_for_grade(AttemptRow.of(result.data))
         duplicate = bool(result.data.get("duplicate"))
         outcome = attempt.status if attempt.score is None else f"{attempt.status} {attempt.score:.10g}"
-        say(f"{attempt.id} {outcome}{' (duplicate)' if duplicate else ''}: {title}")
+        log(f"{attempt.id} {outcome}{' (duplicate)' if duplicate else ''}: {title}")
         if attempt.score is None and attempt.status not in BROKEN:
             self._search.retract(move)
-            self._back_off(f"{attempt.id} says nothing about the change.")
+            self._back_off(f"{attempt.id} was not graded, so the change is still untested.")
             return
-        self._setbacks = 0
+        self._ungraded_in_a_row = 0
         self._memory.attempts += not duplicate
         if self._learn(move, attempt, self._base.score):
             self._adopt(attempt, Program.of({**self._program.files, **edits}))
 
-    def _graded(self, attempt: Attempt) -> Attempt:
+    def _wait_for_grade(self, attempt: AttemptRow) -> AttemptRow:
         while attempt.status == "pending":
             result = self._call("read_attempt", attempt=attempt.id, wait_seconds=WAIT_SECONDS)
             if result.refused:
                 break
-            attempt = Attempt.of(result.data)
+            attempt = AttemptRow.of(result.data)
         return attempt
 
-    def _learn(self, move: Move, attempt: Attempt, parent_score: float | None) -> bool:
+    def _learn(self, move: Move, attempt: AttemptRow, parent_score: float | None) -> bool:
         """Returns whether the attempt beat its parent."""
         self._memory.seen = [*self._memory.seen[-4 * RECENT :], attempt.id]
         if attempt.score is None:
@@ -197,19 +200,19 @@ class Tuner:
         return sign * difference > 0
 
     def _back_off(self, reason: str) -> None:
-        self._setbacks += 1
-        if self._setbacks >= MAX_SETBACKS:
-            raise Finished(FAILED, f"Giving up after {MAX_SETBACKS} attempts in a row without a grade. {reason}")
-        say(reason)
-        self._sleep(min(30.0, 0.25 * 2**self._setbacks))
+        self._ungraded_in_a_row += 1
+        if self._ungraded_in_a_row >= MAX_UNGRADED:
+            raise Finished(FAILED, f"Giving up after {MAX_UNGRADED} attempts in a row without a grade. {reason}")
+        log(reason)
+        self._sleep(min(30.0, 0.25 * 2**self._ungraded_in_a_row))
 
     def _share(self, in_full: bool) -> None:
         heading = (
             f"Values are those of {self._base.id} (score {self._base.score}). Each line comes from changing that "
             "one constant in the leading attempts, so it may not hold after a rewrite."
         )
-        if line := notes.share(self._client, self._memory, self._search, heading, in_full):
-            say(line)
+        if line := notes.write_note(self._client, self._memory, self._search, heading, in_full):
+            log(line)
 
     def _save(self) -> None:
         self._memory.knobs = self._search.knobs

@@ -1,4 +1,4 @@
-"""A small MCP client for streamable HTTP. `http.client` ignores proxy variables, which is what is wanted."""
+"""A small MCP client for streamable HTTP. It uses `http.client`, which ignores the proxy variables."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,10 +21,12 @@ class Disconnected(Exception):
 
 
 @dataclass(frozen=True)
-class Result:
+class ToolResult:
     text: str
     data: dict[str, Any]
     refused: bool = False
+    meta: dict[str, Any] = field(default_factory=dict)
+    """`code` says why a call was refused, and `note` is the id of a note that was written."""
 
 
 class Client:
@@ -45,14 +47,15 @@ class Client:
         self._headers["MCP-Protocol-Version"] = reply.get("result", {}).get("protocolVersion", PROTOCOL)
         self._send({"jsonrpc": "2.0", "method": "notifications/initialized"})
 
-    def call(self, tool: str, **arguments: Any) -> Result:
+    def call(self, tool: str, **arguments: Any) -> ToolResult:
         """A tool that refuses, or that this run does not offer, gives a `refused` result."""
         reply = self._request("tools/call", {"name": tool, "arguments": arguments})
         if "error" in reply:
-            return Result(str(reply["error"].get("message")), {}, refused=True)
+            return ToolResult(str(reply["error"].get("message")), {}, refused=True)
         result = reply["result"]
         text = "\n".join(block["text"] for block in result.get("content", []) if block.get("type") == "text")
-        return Result(text, result.get("structuredContent") or {}, refused=bool(result.get("isError")))
+        data, meta = result.get("structuredContent") or {}, result.get("_meta") or {}
+        return ToolResult(text, data, bool(result.get("isError")), meta)
 
     def _request(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         self._last_id += 1

@@ -38,7 +38,7 @@ class Constant:
         return self.literal.value
 
 
-def parse(token: str) -> tuple[float, bool] | None:
+def parse_number(token: str) -> tuple[float, bool] | None:
     """The value of a decimal number, and whether it is an integer. None for what cannot be tuned."""
     digits = token.replace("_", "").removeprefix("-")
     if digits.isdecimal():
@@ -52,7 +52,7 @@ def parse(token: str) -> tuple[float, bool] | None:
     return (value, False) if math.isfinite(value) and abs(value) < 1e100 else None
 
 
-def spell(value: float, integer: bool) -> str:
+def format_number(value: float, integer: bool) -> str:
     """A float always gets a point, since YAML 1.1 reads `1e-05` as a string."""
     if integer:
         return str(int(value))
@@ -80,7 +80,7 @@ def identify(path: str, text: str, literals: Sequence[Literal]) -> list[Constant
 
 def rewrite(text: str, values: Mapping[Constant, float]) -> str:
     """The text with new values for some of its constants, and every other character as it was."""
-    return _splice(text, [(c.literal, spell(value, c.literal.integer)) for c, value in values.items()])
+    return _splice(text, [(c.literal, format_number(value, c.literal.integer)) for c, value in values.items()])
 
 
 def _splice(text: str, edits: list[tuple[Literal, str]]) -> str:

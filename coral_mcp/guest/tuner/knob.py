@@ -12,7 +12,10 @@ GROWTH = 1.8
 
 @dataclass
 class Knob:
-    """Gains are changes of score, positive when better. `promise` is the gain hoped for from the next step."""
+    """The state of the line search along one constant. It is saved in the agent's home, by these field names.
+
+    Gains are changes of score, positive when better. `promise` is the gain expected from the next step.
+    """
 
     first: float
     step: float

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from coral_mcp.guest.tuner.constants import Literal, parse
+from coral_mcp.guest.tuner.constants import Literal, parse_number
 
 DOUBLE = r'"(?:\\[\s\S]|[^"\\])*"'
 SINGLE = r"'(?:\\[\s\S]|[^'\\\n])*'"
@@ -27,7 +27,7 @@ YAML_BLOCK = r"^(?P<indent>[ ]*+(?:- )?+)(?:[^\n#]*:[ ]+)?[|>][-+\d]*[ \r]*(?:#.
 YAML_DEEPER = r"(?:(?P=indent)[ ]|[ ]{2,}(?![ ]|- |[\w-]+:))"
 YAML_QUOTED = r"""(?<![^\s\[{,:])(?:'[^']*'|"(?:\\[\s\S]|[^"\\])*")"""
 
-# A whole word that starts like a number, so that no part of a version, a date or `0x1F` passes for one.
+# A whole word that starts like a number, so that no part of a version, a date or `0x1F` is taken for one.
 WORD = r"(?P<word>(?:(?<![\w.)\]])\.)?\d(?:[eE][-+]\d|\w|\.(?![.A-Za-z_])|\.(?=[eEfF]\b|[eE][-+\d])|'(?=\d))*)"
 IDENTIFIER = r"[$@]\w+|[^\W\d]\w*"
 NUMBER = re.compile(r"([\d.](?:[\d_.]*[\d.])?(?:[eE][-+]?\d+)?)(?:_?[iuf](?:8|16|32|64|128|size)|[fFdDlLuU]{1,3})?")
@@ -74,7 +74,7 @@ _DIALECTS = {
 DIALECTS = {f".{suffix}": dialect for suffixes, dialect in _DIALECTS.items() for suffix in suffixes.split()}
 
 
-def find(text: str, dialect: Dialect) -> Iterator[Literal]:
+def literals_in_text(text: str, dialect: Dialect) -> Iterator[Literal]:
     tokens = re.compile("|".join([*dialect.skipped, IDENTIFIER, WORD]), re.MULTILINE)
     depth, position = 0, 0
     for token in tokens.finditer(text):
@@ -97,7 +97,7 @@ def _literal(text: str, token: re.Match[str], dialect: Dialect, bracketed: bool)
         start, before = start - 1, before[:-1]
     if not _stands_alone(before, text[end : end + CONTEXT], dialect, bracketed):
         return None
-    number = parse(text[start:end])
+    number = parse_number(text[start:end])
     signed = bool(SIGN_MAY_FOLLOW.search(before)) and not before.endswith("<")
     return Literal(start, end, *number, signed=signed, name=_name(before)) if number else None
 

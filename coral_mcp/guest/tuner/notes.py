@@ -1,17 +1,16 @@
-"""Turns what the search has learnt into one note, added to ever more rarely."""
+"""The note of findings. A tuner keeps one, and adds to it less often as the run goes on."""
 
-import re
 from dataclasses import dataclass
 
 from coral_mcp.guest.tuner.client import Client
-from coral_mcp.guest.tuner.constants import Constant, spell
+from coral_mcp.guest.tuner.constants import Constant, format_number
 from coral_mcp.guest.tuner.knob import Knob
 from coral_mcp.guest.tuner.memory import Memory
 from coral_mcp.guest.tuner.search import Search
 
-TITLE = "Tuner: which constants matter, and dead ends"
-FIRST_AFTER = 5
-LEAST_GAP = 10
+NOTE_TITLE = "Tuner: which constants matter, and dead ends"
+FIRST_NOTE_AFTER = 5
+MIN_NOTE_GAP = 10
 MAX_FINDINGS = 20
 
 
@@ -22,9 +21,9 @@ class Finding:
     line: str
 
 
-def due(memory: Memory, consolidating: bool) -> bool:
+def note_is_due(memory: Memory, consolidating: bool) -> bool:
     """The gap grows with the run, so 1,000 attempts make fewer than 30 entries."""
-    gap = max(LEAST_GAP, memory.noted_at // (4 if consolidating else 2)) if memory.noted_at else FIRST_AFTER
+    gap = max(MIN_NOTE_GAP, memory.noted_at // (4 if consolidating else 2)) if memory.noted_at else FIRST_NOTE_AFTER
     return memory.attempts - memory.noted_at >= gap
 
 
@@ -35,7 +34,7 @@ def findings(search: Search) -> list[Finding]:
     return [_finding(constant, knob) for constant, knob in tried]
 
 
-def share(client: Client, memory: Memory, search: Search, heading: str, in_full: bool) -> str:
+def write_note(client: Client, memory: Memory, search: Search, heading: str, in_full: bool) -> str:
     """Write the findings that the note lacks, or all of them. Returns a line for the log, or "" with no news."""
     known = findings(search)
     news = [finding for finding in known if memory.noted.get(finding.label) != finding.verdict]
@@ -46,11 +45,10 @@ def share(client: Client, memory: Memory, search: Search, heading: str, in_full:
     if memory.note:
         result = client.call("write_note", note=memory.note, body=_body(heading, known if in_full else news))
     if result is None or result.refused:  # the note may be full, or merged into someone else's
-        result = client.call("write_note", title=TITLE, body=_body(heading, known))
+        result = client.call("write_note", title=NOTE_TITLE, body=_body(heading, known))
     if result.refused:
         return f"The note was refused: {result.text}"
-    if saved := re.match(r"Saved note (\w+)", result.text):
-        memory.note = saved[1]
+    memory.note = result.meta["note"]
     memory.noted = {finding.label: finding.verdict for finding in known}
     return f"Wrote to note {memory.note}."
 
@@ -61,7 +59,7 @@ def _body(heading: str, shown: list[Finding]) -> str:
 
 
 def _finding(constant: Constant, knob: Knob) -> Finding:
-    value = spell(constant.value, constant.literal.integer)
+    value = format_number(constant.value, constant.literal.integer)
     outlook = "dead end" if knob.settled else "unpromising"
     if knob.wins:
         way = "raising" if knob.drift > 0 else "lowering"

@@ -23,7 +23,7 @@ SKIPPED_FILE = re.compile(
     r"\..*|tests?[_.].*|.*[_.](tests?|spec|min)\.\w+|.*Tests?\.\w+|conftest\.py|setup\.(py|cfg)|.*[-.]lock\..*"
     r"|(package|tsconfig)\.json|(pyproject|Cargo|ruff)\.toml|(tox|pytest|mypy)\.ini|data\.\w+"
 )
-# A lucky seed is no finding, and the others are not quantities.
+# A better random seed is only luck, and versions and ports are not quantities.
 SKIPPED_NAME = re.compile(r"(?:^|[_-])(?:seeds?|random_state|version|port)(?:$|[_\[-])", re.IGNORECASE)
 
 
@@ -64,10 +64,10 @@ def _label(constant: Constant, unique: bool) -> str:
 def _literals(path: str, text: str) -> list[Literal]:
     suffix = PurePosixPath(path).suffix.lower()
     if suffix == ".py":
-        literals, limit = python_source.find(text), MAX_SOURCE_NUMBERS
+        literals, limit = python_source.literals_in_python(text), MAX_SOURCE_NUMBERS
     else:
         dialect = lexer.DIALECTS[suffix]
-        literals = list(lexer.find(text, dialect))
+        literals = list(lexer.literals_in_text(text, dialect))
         limit = MAX_CONFIG_NUMBERS if dialect.kind == "config" else MAX_SOURCE_NUMBERS
     return [literal for literal in literals if not SKIPPED_NAME.search(literal.name)] if len(literals) <= limit else []
 

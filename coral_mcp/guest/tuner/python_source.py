@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Iterator
 from itertools import accumulate
 
-from coral_mcp.guest.tuner.constants import Literal, parse
+from coral_mcp.guest.tuner.constants import Literal, parse_number
 
 BOM = "\ufeff"
 # Numbers in these describe or check a program, and do not steer it.
 INERT = (ast.JoinedStr, ast.Assert, ast.Raise, getattr(ast, "pattern", ast.Raise))  # Python 3.9 has no patterns.
 
 
-def find(text: str) -> list[Literal]:
+def literals_in_python(text: str) -> list[Literal]:
     """Source that does not parse has no numbers."""
     source = text.removeprefix(BOM)
     try:
@@ -34,7 +34,7 @@ def find(text: str) -> list[Literal]:
     for node, name, signed in numbers:
         start = offset(node.lineno, node.col_offset)
         end = offset(node.end_lineno or node.lineno, node.end_col_offset or 0)
-        if number := parse(text[start:end]):
+        if number := parse_number(text[start:end]):
             literals.append(Literal(start, end, *number, signed=signed, name=name))
     return sorted(literals, key=lambda literal: literal.start)
 
@@ -62,10 +62,10 @@ def _children(node: ast.AST, name: str) -> list[tuple[ast.AST, str]]:
     if isinstance(node, ast.Assign):
         target, value = node.targets[0], node.value
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
-            return [(item, _name(target.elts[index])) for index, item in enumerate(value.elts)]
-        return [(value, _name(target))]
+            return [(item, _node_name(target.elts[index])) for index, item in enumerate(value.elts)]
+        return [(value, _node_name(target))]
     if isinstance(node, ast.AnnAssign) and node.value:
-        return [(node.value, _name(node.target))]
+        return [(node.value, _node_name(node.target))]
     if isinstance(node, ast.keyword):
         return [(node.value, node.arg or "")]
     if isinstance(node, ast.arguments):
@@ -73,7 +73,7 @@ def _children(node: ast.AST, name: str) -> list[tuple[ast.AST, str]]:
         pairs = [*zip(reversed(node.defaults), positional), *zip(node.kw_defaults, node.kwonlyargs)]  # noqa: B905
         return [(default, parameter.arg) for default, parameter in pairs if default]
     if isinstance(node, ast.Dict):
-        return [(value, _name(key)) for key, value in zip(node.keys, node.values)]  # noqa: B905
+        return [(value, _node_name(key)) for key, value in zip(node.keys, node.values)]  # noqa: B905
     if isinstance(node, (ast.List, ast.Tuple)):
         return [(item, name and f"{name}[{index}]") for index, item in enumerate(node.elts)]
     if isinstance(node, ast.Subscript) and _is_number(node.slice):
@@ -84,14 +84,14 @@ def _children(node: ast.AST, name: str) -> list[tuple[ast.AST, str]]:
 
 
 def _arguments(call: ast.Call, name: str) -> list[tuple[ast.AST, str]]:
-    function = _name(call.func)
+    function = _node_name(call.func)
     if function in ("seed", "manual_seed", "default_rng", "Random", "RandomState", "PRNGKey", "print", "exit"):
         return []
     inherited = name if function in ("array", "asarray", "tensor") else ""
     return [(child, inherited) for child in ast.iter_child_nodes(call)]
 
 
-def _name(node: ast.expr | None) -> str:
+def _node_name(node: ast.expr | None) -> str:
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Attribute):

@@ -13,7 +13,7 @@ from coral_mcp.guest.tuner.knob import Knob
 
 MAX_JOINT = 4  # constants in one move, so that a title can name them all
 MAX_UNTRIED_WEIGHT = 2.0  # so that hundreds of untried constants do not starve the proven ones
-LEAST_WEIGHT = 0.02
+MIN_WEIGHT = 0.02
 JOINT_PATIENCE = 12
 HUGE = 1e90  # bounds steps and gains, so that slopes and curvatures stay finite
 
@@ -28,7 +28,7 @@ class Change:
 Move = frozenset[Change]
 
 
-def prior(constant: Constant) -> float:
+def prior_weight(constant: Constant) -> float:
     """How likely an untried constant is to be worth tuning."""
     literal = constant.literal
     if literal.integer and not literal.name and abs(literal.value) <= 1:
@@ -51,7 +51,7 @@ class Search:
         self._unmerged: dict[str, Change] = {}
         self._momentum = False
         self._joint_misses = 0
-        self._leap = False
+        self._long_jump = False
 
     def rebase(self, constants: Mapping[str, Constant]) -> None:
         restructured = bool(self.constants) and constants.keys() != self.constants.keys()
@@ -68,14 +68,14 @@ class Search:
             if (restructured and knob.failures < knob.tries) or (moved and knob.settled and knob.matters):
                 knob.reopen()
 
-    def leap(self) -> None:
+    def request_long_jump(self) -> None:
         """Make the next move a long one."""
-        self._leap = True
+        self._long_jump = True
 
     def propose(self, busy: Set[str] = frozenset()) -> Move | None:
         """An untried move, off the `busy` constants if possible. None once nothing is left to try."""
         for _ in range(50 + 4 * len(self.constants)):
-            move = self._merge(busy) or self._extrapolate(busy) or self._draw(busy)
+            move = self._merge(busy) or self._extrapolate(busy) or self._random_move(busy)
             if move and move not in self._tried:
                 self._tried.add(move)
                 return move
@@ -105,7 +105,7 @@ class Search:
         self._tried.discard(move)
 
     def abandon(self, move: Move) -> None:
-        """The move ran out of time. That is too dear to risk again on a constant that has shown nothing."""
+        """The move ran out of time. Stop searching those of its constants that have never given a gain."""
         for change in move:
             if (knob := self.knobs.get(change.key)) and not knob.wins:
                 knob.settled = True
@@ -127,7 +127,7 @@ class Search:
         return self.knobs[key]
 
     def _merge(self, busy: Set[str]) -> Move:
-        """Gains that the leader lacks, because a better attempt was graded beside them."""
+        """Reapply gains that the leader lacks because a better attempt was graded at the same time."""
         unmerged, self._unmerged = self._unmerged, {}
         usable = [c for key, c in unmerged.items() if key in self.constants and key not in busy]
         return frozenset([c for c in usable if self.constants[c.key].value == c.old][:MAX_JOINT])
@@ -143,15 +143,15 @@ class Search:
                 steps[change.key] = steps.pop(change.key, 0) + (change.new - change.old) * 0.6
         return self._move(dict(list(steps.items())[-MAX_JOINT:])) if len(steps) > 1 else frozenset()
 
-    def _draw(self, busy: Set[str]) -> Move:
+    def _random_move(self, busy: Set[str]) -> Move:
         weights = self._weights()
         weights = {key: weight for key, weight in weights.items() if key not in busy} or weights
         proven = [key for key, knob in self.knobs.items() if knob.matters]
-        leap, self._leap = self._leap, False
+        long_jump, self._long_jump = self._long_jump, False
         patient = len(proven) > 1 and self._joint_misses < JOINT_PATIENCE * len(proven)
         joint = 0.15 / (1 + self._joint_misses) if weights else 1.0
-        if patient and (leap or self._rng.random() < joint):
-            return self._scatter(proven, far=leap or (not weights and self._rng.random() < 0.5))
+        if patient and (long_jump or self._rng.random() < joint):
+            return self._random_joint_move(proven, far=long_jump or (not weights and self._rng.random() < 0.5))
         if not weights:
             return frozenset()
         key = self._rng.choices(list(weights), list(weights.values()))[0]
@@ -161,17 +161,17 @@ class Search:
         live = {key: knob for key, knob in self.knobs.items() if knob.tries and not knob.settled}
         top = max((knob.promise for knob in live.values() if knob.wins), default=0.0)
         untried = {
-            key: prior(constant)
+            key: prior_weight(constant)
             for key, constant in self.constants.items()
-            if prior(constant) and not (key in self.knobs and (self.knobs[key].tries or self.knobs[key].settled))
+            if prior_weight(constant) and not (key in self.knobs and (self.knobs[key].tries or self.knobs[key].settled))
         }
         share = min(1.0, MAX_UNTRIED_WEIGHT / (sum(untried.values()) or 1.0))
         weights = {key: weight * share for key, weight in untried.items()}
         for key, knob in live.items():
-            hope = math.sqrt(knob.promise / top) if knob.promise < top else 1.0
-            if not knob.wins:  # A steep loss is as often the side of a peak as of a slope.
-                hope = (hope if knob.matters else 0.2) * math.sqrt(prior(self.constants[key])) / knob.tries
-            weights[key] = max(hope, LEAST_WEIGHT)
+            weight = math.sqrt(knob.promise / top) if knob.promise < top else 1.0
+            if not knob.wins:  # A steep loss may only mean that the value is already near a peak.
+                weight = (weight if knob.matters else 0.2) * math.sqrt(prior_weight(self.constants[key])) / knob.tries
+            weights[key] = max(weight, MIN_WEIGHT)
         return weights
 
     def _step(self, key: str) -> Move:
@@ -187,7 +187,7 @@ class Search:
         knob.settled = abs(size) < 1.5 or not self.constants[key].literal.integer
         return frozenset()
 
-    def _scatter(self, proven: list[str], far: bool) -> Move:
+    def _random_joint_move(self, proven: list[str], far: bool) -> Move:
         """A random joint move, for corners where each constant alone makes things worse."""
         keys = self._rng.sample(proven, self._rng.randint(2, min(MAX_JOINT, len(proven))))
         knobs = {key: self.knobs[key] for key in keys}

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from coral_mcp.guest.tuner.agent import Tuner
-from coral_mcp.guest.tuner.client import Result
+from coral_mcp.guest.tuner.client import ToolResult
 
 SOURCE = "A = 1.0\nB = 2.0\nIDLE = 0.5\nscore = eval('(A - 3) ** 2 + (B - 1) ** 2')\n"
 
@@ -37,30 +37,30 @@ class Tools:
         pass
 
     def call(self, tool, **arguments):
-        return Result("Sharing is off.", {}, refused=True) if tool in self.off else getattr(self, tool)(**arguments)
+        return ToolResult("Sharing is off.", {}, refused=True) if tool in self.off else getattr(self, tool)(**arguments)
 
     def read_leaderboard(self, view, limit):
         attempts = self.ranked() if view == "best" else self.attempts[::-1]
-        return Result("", {"direction": "minimize", "attempts": attempts[:limit]})
+        return ToolResult("", {"direction": "minimize", "attempts": attempts[:limit]})
 
     def checkout_attempt(self, attempt):
         self.file.write_text(self.sources[attempt])
-        return Result("", {})
+        return ToolResult("", {})
 
     def submit_attempt(self, title, files, parent, wait_seconds):
         if interruption := self.before_submit():
             return interruption
         if len(self.attempts) > self.budget:
-            return Result("The attempt budget is spent.", {}, refused=True)
-        return Result("", {**self.add(title, files[0]["content"], parent), "status": "pending", "score": None})
+            return ToolResult("No more.", {}, refused=True, meta={"code": "budget_spent"})
+        return ToolResult("", {**self.add(title, files[0]["content"], parent), "status": "pending", "score": None})
 
     def read_attempt(self, attempt, wait_seconds):
         notices = [{"kind": "heartbeat", "name": name, "text": ""} for name in ("reflect", "consolidate")]
-        return Result("", {**self.attempts[int(attempt[1:])], "notices": notices})
+        return ToolResult("", {**self.attempts[int(attempt[1:])], "notices": notices})
 
     def write_note(self, **note):
         self.notes.append(note)
-        return Result("Saved note n7.", {})
+        return ToolResult("Saved.", {}, meta={"note": "n7"})
 
     def tune(self):
         return Tuner(self, self.file.parent, self.file.with_name(".memory"), random.Random(0), lambda _: None).run()
@@ -87,7 +87,7 @@ def test_tools_that_are_switched_off_do_not_stop_it(tmp_path, off):
 
 def test_refusals_and_grader_errors_are_waited_out(tmp_path):
     tools = Tools(tmp_path)
-    script = [Result("Paused.", {}, refused=True), Result("", {"id": "a99", "status": "grader_error"})] * 5
+    script = [ToolResult("Paused.", {}, refused=True), ToolResult("", {"id": "a99", "status": "grader_error"})] * 5
     tools.before_submit = lambda: script and script.pop()
     assert tools.tune() == 0
     assert len(tools.attempts) == 41
