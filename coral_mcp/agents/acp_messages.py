@@ -15,7 +15,8 @@ from acp import CLIENT_METHODS, RequestError, schema
 from acp.utils import serialize_params, validate_model
 
 from coral_mcp import text
-from coral_mcp.agents.transcript import MAX_TEXT, Entry, Kind, Usage
+from coral_mcp.agents.reported import Usage
+from coral_mcp.agents.transcript import MAX_TEXT, Entry, Kind
 from coral_mcp.agents.turn import Turn
 from coral_mcp.guest.relay import MAX_LINE
 

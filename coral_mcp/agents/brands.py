@@ -11,13 +11,20 @@ from pydantic import AfterValidator, Field, model_validator
 
 from coral_mcp import locations, text
 from coral_mcp.agents import templates
-from coral_mcp.agents.host_settings import SettingsFile
-from coral_mcp.agents.providers import NAME, HomePath, Inside, ProviderEntry, Variable, WrittenProvider, provider_files
+from coral_mcp.agents.faults import Phrases
+from coral_mcp.agents.providers import (
+    NAME,
+    Access,
+    HomePath,
+    Inside,
+    Variable,
+    provider_files,
+)
 from coral_mcp.errors import CoralError
 from coral_mcp.sandbox.protocol import Program
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.task.quantities import AnyCase, Capitals, Text, Texts
-from coral_mcp.task.yaml_file import Settings, YamlFile
+from coral_mcp.task.quantities import AnyCase, Capitals, Text
+from coral_mcp.task.yaml_file import YamlFile
 
 VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9.+-]{0,63}")
 _COMMAND_LINE_KEYS = ("guest", "start", "resume", "lost_conversation", "finished_codes", "events")
@@ -29,39 +36,6 @@ LAUNCH_VALUES = (
 
 Template = Annotated[Text, AfterValidator(partial(templates.check, known=LAUNCH_VALUES))]
 InstallLine = Annotated[Text, AfterValidator(partial(templates.check, known=("package", "version")))]
-
-
-class Access(Settings):
-    """How a program finds its model on the host."""
-
-    providers: tuple[ProviderEntry, ...] = ()
-    """In the CLI's own order of precedence. Each is a name, or the keys to change in the one named by `use`."""
-    credential: WrittenProvider | None = None
-    """A provider that is written out in place. It comes last."""
-    every_provider: WrittenProvider = WrittenProvider()
-    """Keys to change in whichever provider is chosen."""
-    settings: tuple[SettingsFile, ...] = ()
-    """The CLI's files in the user's home that can choose a provider."""
-    reader: Literal["codex", "opencode", "kimi", "qwen"] | None = None
-    """A built-in reader, for settings that templates cannot describe."""
-
-    @model_validator(mode="after")
-    def _reader_has_a_provider(self) -> Self:
-        if self.reader and not (self.providers or self.credential):
-            raise ValueError("'reader' needs 'providers' or 'credential', for when the settings name none")
-        return self
-
-    @property
-    def uses_a_model(self) -> bool:
-        return bool(self.providers or self.credential)
-
-
-class Phrases(Settings):
-    """What a CLI's errors hold, in any case, when they mean each of these."""
-
-    context_full: Texts = ()
-    usage_limit: Texts = ()
-    bad_key: Texts = ()
 
 
 class Brand(Access):
@@ -89,7 +63,6 @@ class Brand(Access):
     phrases: Phrases = Phrases()
     hook: bool = False
     """Its `files` set up a post-tool hook, which fetches notices."""
-    default_model: Text | None = None
     values: dict[Variable, Text] = Field(default_factory=dict)
     """For its templates. A population file can change them for each agent."""
     interrupt: Annotated[Literal["SIGTERM", "SIGINT"], Capitals] = "SIGTERM"

@@ -11,9 +11,8 @@ from anyio.abc import ByteStream
 from coral_mcp import text
 from coral_mcp.agents import dialler
 from coral_mcp.agents.choices import choices_of
-from coral_mcp.agents.exchange import Exchange, Headers, Rejection
+from coral_mcp.agents.exchange import HUNG_UP, Exchange, Headers, Rejection, copy, splice
 from coral_mcp.agents.hosts import Address, Reach, Target, parse_target
-from coral_mcp.agents.tunnel import HUNG_UP, copy, splice
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.store.store import Store

@@ -6,7 +6,6 @@ from typing import Literal
 from coral_mcp import text
 from coral_mcp.agents.faults import Fault
 from coral_mcp.agents.preparation import Kit
-from coral_mcp.agents.prompting import Cause
 
 BACK_OFF = (1.0, 5.0, 20.0, 60.0, 240.0)
 """Seconds to wait after each exit in a row without progress. One more such exit parks the agent."""
@@ -20,6 +19,9 @@ LONGEST_WAIT = 3600.0
 Kind = Literal["interrupted", "exited", "delayed", "stalled", "limited", "failed", "unplaced", "refused", "finished"]
 """`delayed` by its model's endpoint, `limited` for using too much, `unplaced` for want of a sandbox, `refused` until
 the operator acts."""
+
+Cause = Literal["interrupted", "exited", "delayed", "stalled", "limited", "restarted", "next_errand", "waited"]
+"""Why a conversation has to be resumed."""
 
 _SAME_SANDBOX: dict[Kind, Cause] = {"interrupted": "interrupted", "exited": "exited", "delayed": "delayed"}
 _NEW_SANDBOX: dict[Kind, Cause] = {"stalled": "stalled", "limited": "limited"}
@@ -57,7 +59,7 @@ class Step:
 def after_fault(fault: Fault, name: str, kit: Kit) -> Ending:
     if fault.kind == "context":
         return Ending("failed", str(fault), afresh=True)
-    if not fault.lasting:
+    if not fault.needs_operator:
         return Ending("delayed", str(fault), wait=fault.wait)
     restart = "'coral-mcp stop' and 'coral-mcp resume'"
     add = "'coral-mcp agents add BRAND/MODEL' adds an agent to this run"

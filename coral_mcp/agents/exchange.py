@@ -8,9 +8,11 @@ import h11
 from anyio.abc import ByteStream
 
 from coral_mcp import text
-from coral_mcp.agents.tunnel import HUNG_UP
 
 Headers = list[tuple[bytes, bytes]]
+HUNG_UP = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+GATEWAY_ERROR = "gateway_error"
+"""The type of every error that the gateway or the egress proxy writes itself."""
 
 
 class Rejection(Exception):
@@ -62,7 +64,7 @@ class Exchange:
         """In the middle of a reply, it is the missing end that tells the client."""
         if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return
-        error = {"type": "gateway_error", "code": rejection.status, "message": f"coral-mcp: {rejection}"}
+        error = {"type": GATEWAY_ERROR, "code": rejection.status, "message": f"coral-mcp: {rejection}"}
         body = json.dumps({"type": "error", "error": error}).encode()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await self.begin(rejection.status, headers + [(b"x-should-retry", b"false")] * (rejection.status < 500))
@@ -85,3 +87,23 @@ class Exchange:
         except h11.RemoteProtocolError:
             raise Rejection(400, "This is no valid HTTP request.") from None
         return event
+
+
+async def pipe_to(address: tuple[str, int], client: ByteStream) -> None:
+    with suppress(OSError):
+        async with await anyio.connect_tcp(*address) as server:
+            await splice(client, server)
+
+
+async def splice(client: ByteStream, server: ByteStream) -> None:
+    """Pass bytes both ways until either side hangs up."""
+    async with anyio.create_task_group() as group:
+        group.start_soon(copy, client, server, group.cancel_scope)
+        group.start_soon(copy, server, client, group.cancel_scope)
+
+
+async def copy(source: ByteStream, target: ByteStream, both: anyio.CancelScope) -> None:
+    with suppress(*HUNG_UP):
+        async for data in source:
+            await target.send(data)
+    both.cancel()

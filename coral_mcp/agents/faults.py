@@ -2,16 +2,17 @@
 
 import re
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from coral_mcp import text
-from coral_mcp.agents.brands import Phrases
+from coral_mcp.agents.exchange import GATEWAY_ERROR
 from coral_mcp.agents.provider_errors import codes_in, message_in, status_in
-from coral_mcp.agents.traffic import ModelReply
+from coral_mcp.task.quantities import Texts
+from coral_mcp.task.yaml_file import Settings, YamlFile
 
 Kind = Literal["key", "account", "credit", "quota", "model", "price", "limit", "outage", "context"]
 
@@ -21,12 +22,12 @@ MEANINGS: dict[Kind, str] = {
     "credit": "its account has no credit",
     "quota": "its key's plan allows no requests to this model",
     "model": "its model is unknown or not allowed",
-    "price": "its requests are refused for want of a price",
+    "price": "its requests are refused because its model has no price",
     "limit": "it reached a rate or usage limit",
     "outage": "its model's endpoint is overloaded or out of reach",
     "context": "its context is full",
 }
-# A provider's code that says more than the status that it comes with.
+# Providers' error codes that are more specific than the HTTP status that they come with.
 _CODES: dict[Kind, set[str]] = {
     "credit": {
         *("insufficient_quota", "billing_error", "credit_balance_exhausted", "usage_not_included", "budget_exceeded"),
@@ -41,39 +42,8 @@ _CODES: dict[Kind, set[str]] = {
     "context": {"context_length_exceeded"},
     "limit": {"usage_limit_reached"},
 }
-# The phrases below are for causes to which a provider gives no code of their own, and for what CLIs print.
-# Gemini says "exceeded your current quota" of a limit by the minute, so those words alone do not mean no credit.
-_NO_CREDIT = (
-    *("insufficient_quota", "credit balance", "insufficient credit", "insufficient balance", "billing_error"),
-    *("credits are depleted", "monthly spending cap"),
-)
-_NO_QUOTA = re.compile(r"\blimit: 0(?!\.?[0-9])")
-_NO_ACCOUNT = ("ineligibletiererror", "projectidrequirederror", "no longer supported for gemini code assist")
-_BAD_KEY = ("api_key_invalid", "api key not valid", "api key expired", "invalid_api_key", "invalid api key")
-_NO_MODEL = (
-    *("model_not_found", "invalid model", "unknown model", "not a valid model", "model not found", "modelnotfound"),
-    *("model identifier is invalid", "model is not supported", "with on-demand throughput"),
-)
-_FULL = (
-    *("context_length_exceeded", "prompt is too long", "input is too long", "context window", "context length"),
-    "input token count",
-)
-_USAGE_LIMIT = ("usage limit",)
+_ZERO_QUOTA = re.compile(r"\blimit: 0(?!\.?[0-9])")
 _USUAL_STATUS: dict[Kind, int] = {"key": 401, "credit": 402, "quota": 429, "model": 404, "limit": 429, "context": 400}
-# These two are for a CLI that shows no status, and whose requests do not pass the gateway.
-_RATE_LIMIT = ("rate limit", "rate_limit", "too many requests", "resource_exhausted")
-_OUTAGE = (
-    *(
-        "at capacity",
-        "overloaded",
-        "bad gateway",
-        "service unavailable",
-        "internal server error",
-        "stream disconnected",
-    ),
-    *("connection error", "unable to connect", "error sending request", "fetch failed", "request timed out"),
-    *("econnrefused", "econnreset", "enotfound", "etimedout", "eai_again"),
-)
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d{1,6}(?:\.\d+)?) ?(?!ms)([dhms])[a-z]*"
@@ -85,76 +55,125 @@ _AT = re.compile(
 )
 
 
+class Phrases(Settings):
+    """Text in a provider's or a CLI's error that shows its cause, in any letter case.
+
+    `error_phrases.yaml` has those that apply to every brand. A brand's `phrases` add to them.
+    """
+
+    context_full: Texts = ()
+    usage_limit: Texts = ()
+    bad_key: Texts = ()
+    no_credit: Texts = ()
+    unknown_model: Texts = ()
+    unsupported_account: Texts = ()
+    rate_limit: Texts = ()
+    """Counts only in an error that has no HTTP status."""
+    outage: Texts = ()
+    """Counts only in an error that has no HTTP status."""
+
+
+_NO_PHRASES = Phrases()
+_COMMON_PHRASES = YamlFile(Path(__file__).with_name("error_phrases.yaml")).as_model(Phrases)
+
+
+@dataclass(frozen=True)
+class ModelReply:
+    """The result of one model request, without its content."""
+
+    status: int
+    """The endpoint's, or 502 if it could not be reached or its reply was cut off. An error inside a reply with status
+    200 gets the status that it stands for."""
+    model: str = ""
+    error: str = ""
+    """The start of a failed reply's body, with secrets redacted."""
+    retry_after: float | None = None
+    context_tokens: int | None = None
+    """All the input of the request, cached or not."""
+    kind: Kind | Literal["rejected"] | None = None
+    """Set if `error` is the gateway's own message, whose wording must not decide anything."""
+
+
 @dataclass(frozen=True)
 class Fault:
     kind: Kind
     detail: str
     wait: float | None = None
-    """Seconds until it is said to pass."""
+    """Seconds until the provider says that it will be over."""
 
     @property
-    def lasting(self) -> bool:
+    def needs_operator(self) -> bool:
         return self.kind not in ("limit", "outage", "context")
 
     def __str__(self) -> str:
         return f"{MEANINGS[self.kind]} ({self.detail})"
 
 
-def fault_of(reply: ModelReply, phrases: Phrases = Phrases()) -> Fault | None:  # noqa: B008 - It is frozen.
-    if reply.unpriced:
-        return Fault("price", reply.error)
-    return diagnose(reply.status, reply.error, phrases, reply.retry_after)
+def own_failure(status: int, message: str) -> ModelReply:
+    """A failure that the gateway describes in its own words. Only the status decides its kind."""
+    return ModelReply(status, error=message, kind=_kind(status, "", _NO_PHRASES) or "rejected")
 
 
-def diagnose(status: int | None, said: str, phrases: Phrases, retry_after: float | None = None) -> Fault | None:
-    """From a reply's status and body, or from a CLI's error."""
-    said = said[:4000]
-    # OpenRouter answers so while other requests hold the rest of the credit.
-    kind = "limit" if status == 402 and retry_after else _kind(status, said, phrases)
-    return kind and Fault(kind, quote(status, said), retry_after or reset_in(said))
+def fault_of(reply: ModelReply, phrases: Phrases = _NO_PHRASES) -> Fault | None:
+    if reply.kind is None:
+        return diagnose(reply.status, reply.error, phrases, reply.retry_after)
+    if reply.kind == "rejected":
+        return None
+    return Fault(reply.kind, reply.error if reply.kind == "price" else quote(reply.status, reply.error))
 
 
-def quote(status: int | None, said: str) -> str:
-    """The provider's own words, on one line."""
-    message = message_in(said)
+def diagnose(status: int | None, error: str, phrases: Phrases, retry_after: float | None = None) -> Fault | None:
+    """Classify a provider's reply, or an error that a CLI printed."""
+    error = error[:4000]
+    # OpenRouter answers 402 with Retry-After while other requests hold the rest of the credit.
+    kind = "limit" if status == 402 and retry_after else _kind(status, error, phrases)
+    return kind and Fault(kind, quote(status, error), retry_after or reset_in(error))
+
+
+def quote(status: int | None, error: str) -> str:
+    """The status and the provider's message, on one line."""
+    message = message_in(error)
     return text.one_line(f"{status}: {message}".removesuffix(": ") if status else message, 500)
 
 
 def status_for(error: str) -> int:
-    """The status to treat an error as, when it came in a reply with status 200. An unknown one is an outage."""
-    kind = _kind(None, error, Phrases())
+    """The status to assume for an error inside a reply with status 200. An unknown error counts as an outage."""
+    kind = _kind(None, error, _NO_PHRASES)
     return status_in(error) or (kind and _USUAL_STATUS.get(kind)) or 502
 
 
-def _kind(status: int | None, said: str, phrases: Phrases) -> Kind | None:
-    def holds(words: Iterable[str]) -> bool:
-        return any(each.lower() in said for each in words)
+def _kind(status: int | None, error: str, phrases: Phrases) -> Kind | None:
+    code, codes = status or 0, set(codes_in(error))
+    # A CLI may print one of the gateway's own errors, which can quote any path, host or model name.
+    message = "" if GATEWAY_ERROR in codes else error.lower()
 
-    code, codes, said = status or 0, set(codes_in(said)), said.lower()
-    signs: tuple[tuple[Kind, bool], ...] = (
+    def says(cause: str) -> bool:
+        return any(each.lower() in message for source in (_COMMON_PHRASES, phrases) for each in getattr(source, cause))
+
+    rules: tuple[tuple[Kind, bool], ...] = (
         *((kind, bool(codes & known)) for kind, known in _CODES.items()),
         ("outage", code >= 500 or code in (408, 499)),
-        ("account", holds(_NO_ACCOUNT)),
-        ("credit", code == 402 or holds(_NO_CREDIT)),
-        ("quota", code in (0, 429) and "quota" in said and bool(_NO_QUOTA.search(said))),
-        ("limit", code == 429 or holds((*_USAGE_LIMIT, *phrases.usage_limit))),
-        ("context", code == 413 or holds((*_FULL, *phrases.context_full))),
-        ("model", code in (404, 410) or holds(_NO_MODEL) or (code == 403 and "model" in said)),
-        ("key", code in (401, 403) or holds((*_BAD_KEY, *phrases.bad_key))),
+        ("account", says("unsupported_account")),
+        ("credit", code == 402 or says("no_credit")),
+        ("quota", code in (0, 429) and "quota" in message and bool(_ZERO_QUOTA.search(message))),
+        ("limit", code == 429 or says("usage_limit")),
+        ("context", code == 413 or says("context_full")),
+        ("model", code in (404, 410) or says("unknown_model") or (code == 403 and "model" in message)),
+        ("key", code in (401, 403) or says("bad_key")),
         ("outage", code == 409),
-        ("limit", not code and holds(_RATE_LIMIT)),
-        ("outage", not code and holds(_OUTAGE)),
+        ("limit", not code and says("rate_limit")),
+        ("outage", not code and says("outage")),
     )
-    return next((kind for kind, shows in signs if shows), None)
+    return next((kind for kind, applies in rules if applies), None)
 
 
-def reset_in(said: str) -> float | None:
+def reset_in(message: str) -> float | None:
     """The seconds until the time that a message names, as in `try again in 2h 5m` or `resets 3pm (UTC)`."""
-    if match := _EPOCH.search(said):
+    if match := _EPOCH.search(message):
         return max(int(match[1]) - time.time(), 0)
-    if match := _IN.search(said):
+    if match := _IN.search(message):
         return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_AMOUNT, match[1].lower()))
-    if not (match := _AT.search(said)):
+    if not (match := _AT.search(message)):
         return None
     try:
         now = datetime.now(ZoneInfo(match[4] or "UTC"))  # A sandbox's clock is on UTC.

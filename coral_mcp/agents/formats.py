@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from coral_mcp.agents.transcript import Entry, Usage
+from coral_mcp.agents.reported import Usage
+from coral_mcp.agents.transcript import Entry
 
 _MAX_BLOCKS = 100
 _MAX_FIGURE = 1e12

@@ -9,11 +9,10 @@ import httpx2
 from anyio.abc import ByteStream
 
 from coral_mcp.agents.credentials import Credential
-from coral_mcp.agents.exchange import Exchange, Rejection
+from coral_mcp.agents.exchange import HUNG_UP, Exchange, Rejection
 from coral_mcp.agents.meter import Meter
 from coral_mcp.agents.model_client import ModelClient, Request
 from coral_mcp.agents.traffic import Traffic
-from coral_mcp.agents.tunnel import HUNG_UP
 from coral_mcp.concurrency import task_group
 
 MAX_REQUEST = 32 << 20

@@ -16,25 +16,8 @@ import json5
 
 from coral_mcp import text
 from coral_mcp.agents import templates
-from coral_mcp.agents.providers import HostFile, Provider, Variable
+from coral_mcp.agents.providers import HostFile, Provider, SettingsFile
 from coral_mcp.errors import CoralError
-from coral_mcp.task.quantities import Text, Texts
-from coral_mcp.task.yaml_file import Settings
-
-
-class SettingsFile(Settings):
-    file: HostFile
-    format: Literal["json", "toml", "dotenv"] = "json"
-    """`json` may have comments."""
-    name: Variable | None = None
-    """Templates see the content as `config.NAME`. A later file of that name counts only if it overrides."""
-    variables: Text = ""
-    """The key under which it holds variables. All of a `dotenv` file is variables."""
-    overrides: bool = False
-    """Its variables come before the shell's, and its keys before those of earlier files."""
-    untrusted: Texts = ()
-    """Patterns of the variables that choose a provider, for a project's file in the working folder. Such a file could
-    send a key anywhere, so it is never applied, and the run is refused if it would choose differently."""
 
 
 @dataclass(frozen=True)

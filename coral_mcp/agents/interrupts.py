@@ -104,15 +104,15 @@ class Lookouts:
                 if threshold and replies.context_tokens >= threshold:
                     replies.context_tokens = 0
                     await in_thread(hand_over.ask, self._store, self._name)
-                if replies.fault and not replies.fault.lasting:  # A CLI may sit out a limit without exiting.
+                if replies.fault and not replies.fault.needs_operator:  # A CLI may sit out a limit without exiting.
                     await in_thread(self._duty.delayed, self._name, 0)
                     if replies.fault and replies.failures >= MAX_FAILURES:
                         return after_fault(replies.fault, self._name, self._kit)
-                if not (replies.fault and replies.fault.lasting):
+                if not (replies.fault and replies.fault.needs_operator):
                     await watch.changed()
                     continue
                 await anyio.sleep(CONFIRM_SECONDS)
-                if replies.fault and replies.fault.lasting and not self._traffic.in_flight:
+                if replies.fault and replies.fault.needs_operator and not self._traffic.in_flight:
                     return after_fault(replies.fault, self._name, self._kit)
 
     async def _unconnected(self) -> Ending | None:

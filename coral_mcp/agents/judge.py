@@ -8,24 +8,24 @@ import httpx2
 
 from coral_mcp import locations, text
 from coral_mcp.agents import judge_requests
-from coral_mcp.agents.brands import Access, read_brand
 from coral_mcp.agents.choices import choices_of
-from coral_mcp.agents.credentials import Credential, NoCredential, find_credential
-from coral_mcp.agents.endings import OUTAGE_PAUSES
+from coral_mcp.agents.credentials import Credential
+from coral_mcp.agents.discovery import NoCredential, find_credential
 from coral_mcp.agents.exchange import Headers, Rejection
-from coral_mcp.agents.faults import Fault, fault_of, quote
+from coral_mcp.agents.faults import Fault, ModelReply, fault_of, own_failure, quote
 from coral_mcp.agents.host_settings import HostSettings
 from coral_mcp.agents.meter import Meter
 from coral_mcp.agents.model_client import ModelClient, Request
 from coral_mcp.agents.prices import how_to_price
-from coral_mcp.agents.providers import WrittenProvider
-from coral_mcp.agents.traffic import ModelReply, Traffic
+from coral_mcp.agents.providers import Access, WrittenProvider
+from coral_mcp.agents.traffic import Traffic
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import JudgeSpec
+from coral_mcp.task.yaml_file import YamlFile
 
-RETRY_PAUSES = OUTAGE_PAUSES[:3]
+RETRY_PAUSES = (2.0, 10.0, 30.0)
 """Unlike an agent, a grading does not wait without end: it holds up the attempts behind it."""
 _LONGEST_PAUSE = 120
 # A task names neither the address nor the variable, or one from a stranger could send any secret anywhere.
@@ -89,14 +89,14 @@ class Judge:
             with traffic.listening(replies.append), anyio.fail_after(self.spec.timeout):
                 await ModelClient(self.credential, http, traffic, self.meter).send(request, body)
         except TimeoutError:
-            return ModelReply(408, error=f"no answer within {text.duration(self.spec.timeout)} (grader.judge.timeout)")
+            return own_failure(408, f"no answer within {text.duration(self.spec.timeout)} (grader.judge.timeout)")
         except Rejection as rejection:
-            return ModelReply(rejection.status, error=str(rejection))
+            return own_failure(rejection.status, str(rejection))
         if replies[-1].status >= 300:
             return replies[-1]
         reply = self.credential.redact(bytes(body.data))
         if (answer := judge_requests.answer_in(reply)) is None:
-            return ModelReply(502, error=f"its reply holds no answer: {reply[:300].decode(errors='replace')}")
+            return own_failure(502, f"its reply holds no answer: {reply[:300].decode(errors='replace')}")
         return answer
 
     def _give_up(self, reply: ModelReply, fault: Fault | None) -> str:
@@ -128,7 +128,8 @@ def judge_for(store: Store, spec: JudgeSpec) -> Judge:
 
 def _find_credential(spec: JudgeSpec) -> Credential:
     """From the shell's variables, or else from the settings of the CLI that speaks the same API. Never a login."""
-    brand = read_brand(locations.bundled("agent_configs") / f"{_BRANDS[spec.api]}.yaml")
+    file = YamlFile(locations.bundled("agent_configs") / f"{_BRANDS[spec.api]}.yaml")
+    brand = file.part_as_model(Access, {key: it for key, it in file.data.items() if key in Access.model_fields}, ())
     if spec.api == "openai":
         shell = Access(providers=_OPENAI)
     else:

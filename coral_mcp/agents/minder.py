@@ -11,10 +11,9 @@ from functools import partial
 import anyio
 
 from coral_mcp import text
-from coral_mcp.agents.endings import Ending, Kind, Patience, Step
+from coral_mcp.agents.endings import Cause, Ending, Kind, Patience, Step
 from coral_mcp.agents.kits import Kits
 from coral_mcp.agents.preparation import Kit
-from coral_mcp.agents.prompting import Cause
 from coral_mcp.agents.quota import Quota
 from coral_mcp.agents.roll import Roll
 from coral_mcp.agents.shift import Shift

@@ -14,12 +14,12 @@ import httpx2
 from coral_mcp import text
 from coral_mcp.agents.credentials import Credential
 from coral_mcp.agents.exchange import Headers, Rejection
-from coral_mcp.agents.faults import status_for
+from coral_mcp.agents.faults import ModelReply, own_failure, status_for
 from coral_mcp.agents.meter import Meter, Tab, Unpriced
 from coral_mcp.agents.model_replies import Reading
 from coral_mcp.agents.request_keys import reroutes
 from coral_mcp.agents.signers import SigningError
-from coral_mcp.agents.traffic import ModelReply, Traffic
+from coral_mcp.agents.traffic import Traffic
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 
@@ -79,13 +79,13 @@ class ModelClient:
             failure = text.one_line(self._quoted(str(error).encode()) or type(error).__name__)
             variable = self.credential.spec.url_variable or "the provider's address"
             problem = f"Cannot reach {self.credential.origin} ({failure})."
-            outcome.reply = ModelReply(502, error=f"{problem} Check the network, and {variable} on the host.")
+            outcome.reply = own_failure(502, f"{problem} Check the network, and {variable} on the host.")
             raise Rejection(502, outcome.reply.error) from None
         except Unpriced as refusal:
-            self._traffic.report(ModelReply(refusal.status, outcome.model, str(refusal), unpriced=True))
+            self._traffic.report(ModelReply(refusal.status, outcome.model, str(refusal), kind="price"))
             raise
         except CoralError as error:
-            outcome.reply = ModelReply(503 if isinstance(error, SigningError) else 401, error=str(error))
+            outcome.reply = own_failure(503 if isinstance(error, SigningError) else 401, str(error))
             raise Rejection(outcome.reply.status, str(error)) from None
         finally:
             self._report(outcome)
@@ -141,7 +141,7 @@ class ModelClient:
             if outcome.reading:
                 outcome.reading.end()
                 if not (outcome.reading.finished or outcome.reading.complete):
-                    outcome.reply = ModelReply(502, error="The reply broke off, or is not in the form of this API.")
+                    outcome.reply = own_failure(502, "The reply broke off, or is not in the form of this API.")
                 self._report(outcome)
 
     @asynccontextmanager
@@ -165,7 +165,7 @@ class ModelClient:
             return
         outcome.reported = True
         if error := self._quoted(reading.error.encode()):
-            reply = replace(reply, status=status_for(error), error=error)
+            reply = replace(reply, status=status_for(error), error=error, kind=None)
         context = bill.tokens.context if (bill := reading.bill) else None
         self._traffic.report(replace(reply, model=outcome.model, context_tokens=context))
 

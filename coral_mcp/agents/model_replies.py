@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from coral_mcp.agents.event_stream import EventStream, is_event_stream
+from coral_mcp.agents.exchange import GATEWAY_ERROR
 from coral_mcp.agents.model_requests import Api, Json, terms_in
 from coral_mcp.agents.prices import Bill
 from coral_mcp.store.spend import Tokens
@@ -145,7 +146,7 @@ def _error_in(kind: str, whole: Json) -> object:
     if "error" in (kind, whole.get("object")):
         return whole
     failed = whole.get("status") == "failed" or any(each.get("finish_reason") == "error" for each in choices)
-    return {"message": "The reply failed, and gave no reason."} if failed else None
+    return {"type": GATEWAY_ERROR, "message": "The reply failed, and gave no reason."} if failed else None
 
 
 def _is_last(kind: str, whole: Json) -> bool:

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from coral_mcp import text
 from coral_mcp.agents.brands import brand_file, keep_brand, read_brand
-from coral_mcp.agents.credentials import default_model
+from coral_mcp.agents.discovery import default_model
 from coral_mcp.agents.options import AgentOptions
 from coral_mcp.agents.providers import NAME
 from coral_mcp.agents.readers import Wanted

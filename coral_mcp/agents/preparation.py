@@ -10,7 +10,8 @@ from anyio import to_thread
 from coral_mcp import text
 from coral_mcp.agents.brands import VERSION, Brand, ChosenBrand, load_brand, read_brand
 from coral_mcp.agents.choices import Choices
-from coral_mcp.agents.credentials import Credential, find_credential
+from coral_mcp.agents.credentials import Credential
+from coral_mcp.agents.discovery import find_credential
 from coral_mcp.agents.population import Member, file_of, keep_brands
 from coral_mcp.agents.readers import Wanted
 from coral_mcp.concurrency import in_thread

@@ -3,18 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from coral_mcp import text
 from coral_mcp.agents import templates
 from coral_mcp.agents.brands import Brand
+from coral_mcp.agents.endings import Cause
 from coral_mcp.agents.site import Site
 from coral_mcp.heartbeat import warm_up
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.notices import as_text
 
-Cause = Literal["interrupted", "exited", "delayed", "stalled", "limited", "restarted", "next_errand", "waited"]
-"""Why a conversation has to be resumed."""
 MAX_ERRAND = 50_000
 """Bytes. A prompt is one argument of a command, and systems limit those."""
 

@@ -193,6 +193,47 @@ class WrittenProvider(Provider):
 ProviderEntry = Annotated[WrittenProvider, BeforeValidator(lambda it: {"use": it} if isinstance(it, str) else it)]
 
 
+class SettingsFile(Settings):
+    file: HostFile
+    format: Literal["json", "toml", "dotenv"] = "json"
+    """`json` may have comments."""
+    name: Variable | None = None
+    """Templates see the content as `config.NAME`. A later file of that name counts only if it overrides."""
+    variables: Text = ""
+    """The key under which it holds variables. All of a `dotenv` file is variables."""
+    overrides: bool = False
+    """Its variables come before the shell's, and its keys before those of earlier files."""
+    untrusted: Texts = ()
+    """Patterns of the variables that choose a provider, for a project's file in the working folder. Such a file could
+    send a key anywhere, so it is never applied, and the run is refused if it would choose differently."""
+
+
+class Access(Settings):
+    """How a program finds its model on the host."""
+
+    providers: tuple[ProviderEntry, ...] = ()
+    """In the CLI's own order of precedence. Each is a name, or the keys to change in the one named by `use`."""
+    credential: WrittenProvider | None = None
+    """A provider that is written out in place. It comes last."""
+    every_provider: WrittenProvider = WrittenProvider()
+    """Keys to change in whichever provider is chosen."""
+    settings: tuple[SettingsFile, ...] = ()
+    """The CLI's files in the user's home that can choose a provider."""
+    reader: Literal["codex", "opencode", "kimi", "qwen"] | None = None
+    """A built-in reader, for settings that templates cannot describe."""
+    default_model: Text | None = None
+
+    @model_validator(mode="after")
+    def _reader_has_a_provider(self) -> Self:
+        if self.reader and not (self.providers or self.credential):
+            raise ValueError("'reader' needs 'providers' or 'credential', for when the settings name none")
+        return self
+
+    @property
+    def uses_a_model(self) -> bool:
+        return bool(self.providers or self.credential)
+
+
 def provider_files(run: RunFolder | None = None) -> dict[str, Path]:
     """A run's own copies come before the user's files, and those before the bundled ones."""
     folders = (locations.bundled("agent_configs"), locations.settings(), *([run.brands] if run else []))

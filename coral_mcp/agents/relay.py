@@ -10,7 +10,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from coral_mcp import text
-from coral_mcp.agents.tunnel import HUNG_UP, Service, Tunnel
+from coral_mcp.agents.exchange import HUNG_UP
+from coral_mcp.agents.tunnel import Service, Tunnel
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.frames import Header
 from coral_mcp.guest.relay import MAX_LINE, Launch

@@ -1,8 +1,6 @@
 """Follows the model replies of one turn, and sets aside the side requests that CLIs send to other models."""
 
-from coral_mcp.agents.brands import Phrases
-from coral_mcp.agents.faults import Fault, fault_of
-from coral_mcp.agents.traffic import ModelReply
+from coral_mcp.agents.faults import Fault, ModelReply, Phrases, fault_of
 
 
 class Replies:

@@ -1,18 +1,31 @@
 """Counts a CLI's own figures where the gateway cannot see its requests."""
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from coral_mcp.agents.choices import choices_of
 from coral_mcp.agents.credentials import Credential
 from coral_mcp.agents.meter import warn_if_unpriced
 from coral_mcp.agents.model_replies import count
 from coral_mcp.agents.prices import Bill, Prices
-from coral_mcp.agents.transcript import Usage
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.spend import Charge, Tokens
 from coral_mcp.store.store import Store
 
 _KINDS = ("input", "cache_read", "cache_write", "output")
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A CLI's own account of what it used. The four counts of tokens do not overlap."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cost: float | None = None
+    """In US dollars."""
+    cumulative: bool = False
+    """The figures cover the whole conversation, resumes included, and not just what followed the last ones."""
 
 
 def record_usage(store: Store, name: str, credential: Credential | None, usage: Usage) -> None:

@@ -5,11 +5,11 @@ from functools import partial
 
 from coral_mcp import text
 from coral_mcp.agents.drivers import Driver, open_driver
-from coral_mcp.agents.endings import Ending, after_fault
+from coral_mcp.agents.endings import Cause, Ending, after_fault
 from coral_mcp.agents.interrupts import NOT_CONNECTED, Lookout, Lookouts
 from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.preparation import Kit
-from coral_mcp.agents.prompting import Cause, open_turn
+from coral_mcp.agents.prompting import open_turn
 from coral_mcp.agents.reported import record_usage
 from coral_mcp.agents.roll import Roll
 from coral_mcp.agents.site import Site

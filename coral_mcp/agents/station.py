@@ -11,6 +11,7 @@ from anyio import to_thread
 from coral_mcp.agents.choices import choices_of
 from coral_mcp.agents.credentials import Credential
 from coral_mcp.agents.egress import Egress, reach_of
+from coral_mcp.agents.exchange import pipe_to
 from coral_mcp.agents.gateway import Gateway
 from coral_mcp.agents.jobs import BackgroundJobs
 from coral_mcp.agents.launch import Surroundings
@@ -20,7 +21,7 @@ from coral_mcp.agents.preparation import Kit
 from coral_mcp.agents.relay import JobSupport, Relay
 from coral_mcp.agents.site import Site
 from coral_mcp.agents.traffic import Traffic
-from coral_mcp.agents.tunnel import Service, pipe_to
+from coral_mcp.agents.tunnel import Service
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox.needs import sandbox_spec
 from coral_mcp.sandbox.protocol import Resources

@@ -2,22 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
-
-@dataclass(frozen=True)
-class ModelReply:
-    status: int
-    """From the model's endpoint, or 502 if that could not be reached or broke off. An error inside a reply with
-    status 200 has the status that it stands for."""
-    model: str = ""
-    error: str = ""
-    """The start of a failed reply's body, without the key."""
-    retry_after: float | None = None
-    context_tokens: int | None = None
-    """All the input of the request, cached or not."""
-    unpriced: bool = False
-    """The gateway did not send the request, since the run has a cost cap and the model has no price."""
+from coral_mcp.agents.faults import ModelReply
 
 
 class Traffic:

@@ -8,25 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from coral_mcp import text
+from coral_mcp.agents.reported import Usage
 
 MAX_TEXT = 20_000
 MAX_FILE = 256 << 20
 
 Kind = Literal["prompt", "conversation", "text", "thinking", "tool_call", "tool_result", "error", "stderr", "status"]
-
-
-@dataclass(frozen=True)
-class Usage:
-    """A CLI's own account of what it used. The four counts of tokens do not overlap."""
-
-    input: int = 0
-    output: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
-    cost: float | None = None
-    """In US dollars."""
-    cumulative: bool = False
-    """The figures cover the whole conversation, resumes included, and not just what followed the last ones."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from coral_mcp.sandbox.channel import Garbled
 Service = Callable[[ByteStream], Awaitable[None]]
 """Serves one connection to one of a sandbox's listeners."""
 Send = Callable[[Header, bytes], Awaitable[None]]
-HUNG_UP = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 
 
 class Tunnel(ByteStream):
@@ -69,23 +68,3 @@ class Tunnel(ByteStream):
     def close(self) -> None:
         for stream in (self._arrived, self._incoming, self._acknowledged, self._credit):
             stream.close()
-
-
-async def pipe_to(address: tuple[str, int], client: ByteStream) -> None:
-    with suppress(OSError):
-        async with await anyio.connect_tcp(*address) as server:
-            await splice(client, server)
-
-
-async def splice(client: ByteStream, server: ByteStream) -> None:
-    """Pass bytes both ways until either side hangs up."""
-    async with anyio.create_task_group() as group:
-        group.start_soon(copy, client, server, group.cancel_scope)
-        group.start_soon(copy, server, client, group.cancel_scope)
-
-
-async def copy(source: ByteStream, target: ByteStream, both: anyio.CancelScope) -> None:
-    with suppress(*HUNG_UP):
-        async for data in source:
-            await target.send(data)
-    both.cancel()

@@ -8,12 +8,12 @@ from anyio import to_thread
 
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand
-from coral_mcp.agents.faults import Fault, diagnose
+from coral_mcp.agents.faults import Fault, ModelReply, diagnose
 from coral_mcp.agents.formats import PARSERS
 from coral_mcp.agents.replies import Replies
+from coral_mcp.agents.reported import Usage
 from coral_mcp.agents.roll import Roll
-from coral_mcp.agents.traffic import ModelReply
-from coral_mcp.agents.transcript import Entry, Usage
+from coral_mcp.agents.transcript import Entry
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 

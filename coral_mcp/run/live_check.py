@@ -14,7 +14,7 @@ import anyio
 from coral_mcp import text
 from coral_mcp.agents.choices import choices_of, revised
 from coral_mcp.agents.endings import fix_for
-from coral_mcp.agents.faults import MEANINGS, fault_of, quote
+from coral_mcp.agents.faults import MEANINGS, ModelReply, fault_of, quote
 from coral_mcp.agents.interrupts import NOT_CONNECTED
 from coral_mcp.agents.judge import judge_for
 from coral_mcp.agents.population import Member
@@ -24,7 +24,6 @@ from coral_mcp.agents.roll import Roll
 from coral_mcp.agents.shift import Shift
 from coral_mcp.agents.site import Site
 from coral_mcp.agents.station import Station, open_station
-from coral_mcp.agents.traffic import ModelReply
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.heartbeat.presence import Presence

@@ -3,7 +3,7 @@
 import pytest
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.credentials import find_credential
+from coral_mcp.agents.discovery import find_credential
 from coral_mcp.errors import CoralError
 from tests.support import runs
 

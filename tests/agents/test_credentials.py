@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import anyio
 import pytest
 
-from coral_mcp.agents.brands import Access, brand_file, load_brand
-from coral_mcp.agents.credentials import at_hand, find_credential, how_to_get
-from coral_mcp.agents.providers import provider_files
+from coral_mcp.agents.brands import brand_file, load_brand
+from coral_mcp.agents.discovery import at_hand, find_credential, how_to_get
+from coral_mcp.agents.providers import Access, provider_files
 from coral_mcp.errors import CoralError
 from tests.support import runs
 from tests.support.clis import coral, ran_offline, require_cli

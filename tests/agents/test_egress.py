@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 from coral_mcp.agents.egress import Egress
+from coral_mcp.agents.exchange import HUNG_UP
 from coral_mcp.agents.hosts import Reach
-from coral_mcp.agents.tunnel import HUNG_UP
 from coral_mcp.analysis.status import status
 from coral_mcp.cli import output
 from coral_mcp.store.refusals import MAX_KINDS

@@ -7,9 +7,8 @@ import anyio
 import pytest
 
 from coral_mcp.agents import endings, interrupts
-from coral_mcp.agents.brands import Phrases
 from coral_mcp.agents.endings import Ending, Patience
-from coral_mcp.agents.faults import diagnose, reset_in
+from coral_mcp.agents.faults import Phrases, diagnose, fault_of, own_failure, reset_in
 from tests.support.bench import BRAND, BUSY, UNTIL_RELEASED
 
 pytestmark = pytest.mark.anyio
@@ -41,12 +40,19 @@ pytestmark = pytest.mark.anyio
         (429, "Quota exceeded for metric: generate_content_free_tier_requests, limit: 20", "limit"),
         (None, "Error authenticating: IneligibleTierError: This client is no longer supported", "account"),
         (400, "The price of m is unknown, so --max-cost cannot hold.", None),
+        (400, '{"error": {"type": "gateway_error", "message": "coral-mcp: /usage limit cannot be metered."}}', None),
         (400, "Something else", None),
         (None, "Segmentation fault", None),
     ],
 )
 def test_failures_are_told_apart(status, said, kind):
     assert getattr(diagnose(status, said, Phrases()), "kind", None) == kind
+
+
+@pytest.mark.parametrize(("status", "kind"), [(401, "key"), (502, "outage"), (400, None)])
+def test_the_wording_of_the_gateways_own_failure_decides_nothing(status, kind):
+    fault = fault_of(own_failure(status, "The login in /home/usage limit/context window is gone. Try again in 5h."))
+    assert (fault and (fault.kind, fault.wait)) == (kind and (kind, None))
 
 
 def test_a_reset_time_is_read_in_its_usual_forms():
@@ -151,6 +157,6 @@ async def test_a_refusal_for_want_of_a_price_parks_the_agent_whatever_its_wordin
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        bench.reply(400, error="No.", unpriced=True)
+        bench.reply(400, error="No.", kind="price")
         await bench.until(state="parked")
     assert "--price MODEL" in bench.agent.reason

@@ -7,7 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from coral_mcp.agents.formats import PARSERS
-from coral_mcp.agents.transcript import Entry, Usage
+from coral_mcp.agents.reported import Usage
+from coral_mcp.agents.transcript import Entry
 
 claude = PARSERS["claude"]
 

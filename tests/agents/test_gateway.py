@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from coral_mcp.agents import gateway
-from coral_mcp.agents.traffic import ModelReply
+from coral_mcp.agents.faults import ModelReply
 from tests.support.gateways import KEY, agent_client, http_server, new_store, without_proxies
 
 pytestmark = pytest.mark.anyio

@@ -15,8 +15,7 @@ from coral_mcp.agents.meter import Meter
 from coral_mcp.agents.model_replies import Reading
 from coral_mcp.agents.model_requests import read_request
 from coral_mcp.agents.prices import Bill, Prices
-from coral_mcp.agents.reported import record_usage
-from coral_mcp.agents.transcript import Usage
+from coral_mcp.agents.reported import Usage, record_usage
 from coral_mcp.analysis.status import status
 from coral_mcp.cli import output
 from coral_mcp.errors import CoralError

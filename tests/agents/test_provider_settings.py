@@ -18,7 +18,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.credentials import find_credential
+from coral_mcp.agents.discovery import find_credential
 from coral_mcp.agents.model_replies import Reading
 from coral_mcp.agents.prices import Bill
 from coral_mcp.agents.signers import SigningError

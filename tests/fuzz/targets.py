@@ -16,8 +16,9 @@ import anyio
 from coral_mcp import locations
 from coral_mcp.agents import faults, formats, model_replies, model_requests
 from coral_mcp.agents.acp_messages import Messages
-from coral_mcp.agents.brands import Brand, Phrases
+from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.exchange import Rejection
+from coral_mcp.agents.faults import Phrases
 from coral_mcp.agents.population import parse_agents
 from coral_mcp.agents.relay import Relay
 from coral_mcp.agents.transcript import Transcript

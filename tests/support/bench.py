@@ -9,10 +9,10 @@ from pathlib import Path
 import anyio
 
 from coral_mcp.agents.brands import Brand
+from coral_mcp.agents.faults import ModelReply
 from coral_mcp.agents.preparation import Kit
 from coral_mcp.agents.site import Site
 from coral_mcp.agents.supervisor import supervise
-from coral_mcp.agents.traffic import ModelReply
 from coral_mcp.concurrency import task_group
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run.recap import recap
