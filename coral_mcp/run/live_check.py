@@ -34,8 +34,9 @@ from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import TaskSource, load_task
+from coral_mcp.task.readers import read_task
 from coral_mcp.task.spec import JudgeSpec
+from coral_mcp.task.task import TaskSource
 
 TIME_LIMIT = 180.0
 """For one CLI to start, and its model to answer."""
@@ -105,7 +106,7 @@ def _empty_task(folder: Path) -> TaskSource:
     for name, content in {"task.yaml": json.dumps(spec), "seed/README.md": _BRIEF, "grader/grade.py": grader}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content, encoding="utf-8")
-    return replace(load_task(str(folder)), users_own=False)
+    return replace(read_task(str(folder)), users_own=False)
 
 
 def _open(store: Store, choices: Mapping[str, Any]) -> None:

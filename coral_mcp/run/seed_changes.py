@@ -11,8 +11,8 @@ from coral_mcp.store import diff
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.snapshots import Files, blob_id
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import TaskSource
 from coral_mcp.task.streams.load import Stream
+from coral_mcp.task.task import TaskSource
 
 
 def seed_has_changed(store: Store, source: TaskSource | Stream, in_use: bool) -> bool:

@@ -139,11 +139,9 @@ class Tuner:
         """Take in other tuners' results. Returns the constants that they are trying now."""
         busy: set[str] = set()
         for attempt in reversed(self._leaderboard("recent", RECENT)):
-            move = (
-                None
-                if attempt.id in self._memory.seen
-                else titles.move_in_title(attempt.title, self._program.constants)
-            )
+            if attempt.id in self._memory.seen:
+                continue
+            move = titles.move_in_title(attempt.title, self._program.constants)
             if move and attempt.status == "pending":
                 busy.update(change.key for change in move)
             elif move and attempt.parent in self._scores:

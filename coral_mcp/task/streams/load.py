@@ -50,8 +50,12 @@ def _entries(file: Path) -> Iterable[Entry] | None:
         return entries.in_json_lines(file)
     if suffix == ".txt":
         return entries.in_text(file)
-    if suffix in (".yaml", ".yml") and entries.lists_tasks(parsed := YamlFile(file)):
-        return entries.in_yaml(parsed)
+    if suffix in (".yaml", ".yml"):
+        try:
+            parsed = YamlFile(file)
+        except CoralError:  # Another system's reader may accept it. If none does, ours reports the same error.
+            return None
+        return entries.in_yaml(parsed) if entries.lists_tasks(parsed) else None
     return None
 
 
