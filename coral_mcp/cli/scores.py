@@ -23,6 +23,7 @@ _top = click.option("--top", type=click.IntRange(1, 10**9), help="Only this many
 @json_option
 def void(words: tuple[str, ...], reason: str, descendants: bool, as_json: bool) -> None:
     """Strike out attempts that gamed the grader. 'regrade ATTEMPT' brings one back."""
+    from coral_mcp.analysis.ancestry import ranked_descendants
     from coral_mcp.run import corrections
 
     run, references = run_and_items(words)
@@ -30,7 +31,7 @@ def void(words: tuple[str, ...], reason: str, descendants: bool, as_json: bool) 
         raise click.UsageError("Name an attempt, such as a17.")
     with open_run(run) as store:
         struck = corrections.void(store, references, reason, descendants=descendants)
-        heirs = corrections.ranked_descendants(store, struck)
+        heirs = ranked_descendants(store, struck)
         ids = [each.id for each in struck]
         _conclude(
             store, f"Struck out: {', '.join(ids) or 'nothing new'}.", {"void": ids, "descendants": heirs}, as_json

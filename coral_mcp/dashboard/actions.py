@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from coral_mcp import text
 from coral_mcp.agents.population import parse_agents
+from coral_mcp.analysis.ancestry import ranked_descendants
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.run import control, corrections, members, roster
@@ -42,7 +43,7 @@ def _void(store: Store, form: Form) -> str:
         store, [form.get("attempt", "")], form.get("reason", ""), descendants="descendants" in form
     )
     done = f"Struck out: {text.one_line(', '.join(each.id for each in struck), MAX_LIST) or 'nothing new'}."
-    ranked = text.one_line(", ".join(corrections.ranked_descendants(store, struck)), MAX_LIST)
+    ranked = text.one_line(", ".join(ranked_descendants(store, struck)), MAX_LIST)
     return f"{done} Built on it, and still ranked: {ranked}." if ranked else done
 
 

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from coral_mcp import text
 from coral_mcp.analysis import competence_tables, stream
+from coral_mcp.analysis.ancestry import ranked_descendants
 from coral_mcp.analysis.leaderboard import answer_rows
 from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.status import attempt_for_operator, status
@@ -23,7 +24,6 @@ from coral_mcp.dashboard.progress import progress
 from coral_mcp.dashboard.scores import ScoreFormat, metric
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.graded import graded_diff, graded_files
-from coral_mcp.run.corrections import ranked_descendants
 from coral_mcp.store import coevolved, diff
 from coral_mcp.store.attempts import View
 from coral_mcp.store.search import MAX_TERMS

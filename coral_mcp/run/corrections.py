@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from coral_mcp import text
+from coral_mcp.analysis.ancestry import descendants_of
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.grading import standing
@@ -13,7 +14,7 @@ from coral_mcp.grading.graded import before_regrade
 from coral_mcp.run import data_folders, voids
 from coral_mcp.run.doorbell import ring
 from coral_mcp.run.results import write_best
-from coral_mcp.store.attempts import SEED, Attempt, Outline
+from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.store import Store
 
 if TYPE_CHECKING:
@@ -37,22 +38,6 @@ def void(store: Store, references: Sequence[str], reason: str, *, descendants: b
     if run_state(store)[0] == "stopped":
         write_best(store)
     return struck
-
-
-def descendants_of(store: Store, attempts: Sequence[Attempt]) -> list[Outline]:
-    """They may carry the same trick."""
-    family = {each.number for each in attempts}
-    found = []
-    for each in sorted(line for task in {each.task for each in attempts} for line in store.attempts.outline(task)):
-        if each.parent in family and each.number not in family:
-            family.add(each.number)
-            found.append(each)
-    return found
-
-
-def ranked_descendants(store: Store, attempts: Sequence[Attempt]) -> list[str]:
-    """The ids of those that still have a score."""
-    return [f"a{each.number}" for each in descendants_of(store, attempts) if each.merit is not None]
 
 
 def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str], top: int | None, reason: str) -> int:

@@ -1,0 +1,311 @@
+"""`Views`, which is `run.views`: everything that the commands, the dashboard and the report read from a run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, TypeVar
+
+from coral_mcp.analysis import stream
+from coral_mcp.analysis.ancestry import PathStep, path_to, ranked_descendants
+from coral_mcp.analysis.comparison import Conditions, conditions
+from coral_mcp.analysis.held_out import held_out
+from coral_mcp.analysis.leaderboard import answer_rows, leaderboard
+from coral_mcp.analysis.measures import measures
+from coral_mcp.analysis.status import attempt_for_operator, run_state, status
+from coral_mcp.analysis.timeline import timeline
+from coral_mcp.analysis.trust import Trust, inherited_from, trust
+from coral_mcp.dashboard import pool
+from coral_mcp.dashboard.lineage import Lineage, lineage
+from coral_mcp.dashboard.progress import Story, progress
+from coral_mcp.grading.graded import graded_diff, graded_files
+from coral_mcp.store import coevolved
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import Attempt, View
+from coral_mcp.store.changes import Watch
+from coral_mcp.store.events import Event, ReadKind
+from coral_mcp.store.history import Delivery, Reader
+from coral_mcp.store.meetings import Meeting
+from coral_mcp.store.notes import Entry, Note
+from coral_mcp.store.notices import Message
+from coral_mcp.store.search import Hit
+from coral_mcp.store.settings import Sharing, State
+from coral_mcp.store.skills import Skill
+from coral_mcp.store.snapshots import Files
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+from coral_mcp.store.transcripts import Tail
+
+Item = TypeVar("Item")
+
+_LEADING_SCORES = 50
+
+
+@dataclass(frozen=True)
+class PagedSearch(Generic[Item]):
+    total: int
+    truncated: bool
+    """Whether the query was too long, so that only its first words were searched for."""
+    fetch: Callable[[int, int], Sequence[Item]]
+    """Takes a limit and an offset. The best match is first."""
+
+
+class Views:
+    """Read-only, for a live or a stopped run. Every method blocks, and may be called from any thread.
+
+    This is the operator's view, which includes private metrics and held-out scores. Agents read through `Scope`.
+    A method that takes a name or an id raises `Refused` or `CoralError` if there is no such thing.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    # The run as a whole.
+
+    def state(self) -> State:
+        return run_state(self._store)[0]
+
+    def status(self, *, whole: bool = True) -> dict[str, Any]:
+        """The JSON of `coral-mcp status`, without `trust` and `analysis`."""
+        return status(self._store, whole=whole)
+
+    def trust(self) -> Trust:
+        return trust(self._store)
+
+    def measures(self) -> dict[str, Any]:
+        """The `analysis` of `coral-mcp status`. It reads every attempt."""
+        return measures(self._store)
+
+    def held_out(self) -> list[dict[str, Any]]:
+        return held_out(self._store)
+
+    def conditions(self) -> Conditions:
+        return conditions(self._store)
+
+    def inherited_from(self) -> str | None:
+        return inherited_from(self._store)
+
+    def sharing(self) -> Sharing:
+        return self._store.settings.sharing
+
+    def events(self, limit: int, offset: int = 0) -> list[Event]:
+        """Newest first."""
+        return self._store.history.latest_events(limit, offset)
+
+    def watch(self, *topics: str) -> AbstractContextManager[Watch]:
+        """Wait on the event loop for changes to these topics, which `store.changes` lists."""
+        return self._store.changes.watch(*topics)
+
+    # One task.
+
+    def task(self, name: str | None = None) -> Task:
+        """By default, the task that is being worked on."""
+        return coevolved.task_named(self._store, name) if name else coevolved.current_task(self._store)
+
+    def leaderboard(self, view: View = "best", limit: int = 10, task: str | None = None) -> dict[str, Any]:
+        """The JSON of `coral-mcp leaderboard`."""
+        chosen = self.task(task)
+        found = leaderboard(chosen, self.attempts(chosen, view, limit))
+        if self.is_stream():
+            found["attempts"] = [row | {"task": chosen.name} for row in found["attempts"]]
+        return found
+
+    def attempts(self, task: Task, view: View, limit: int, offset: int = 0) -> list[Attempt]:
+        return self._store.attempts.view(task.name, view, limit, offset)
+
+    def pareto_front(self, task: Task) -> list[int]:
+        """Attempt numbers, best score first."""
+        return self._store.attempts.front(task.name)
+
+    def notable_scores(self, task: Task) -> list[float]:
+        """The scores that a reader must be able to tell apart: the records, the leaders and the held-out scores."""
+        finals = [final.score for final in self._store.scores.finals().values() if final.score is not None]
+        return [*self._store.history.record_and_leading_scores(task.name, _LEADING_SCORES), *finals]
+
+    def progress(self, task: Task) -> tuple[dict[str, Any], Story]:
+        return progress(self._store, task)
+
+    def timeline(self) -> dict[str, list[Any]]:
+        return timeline(self._store)
+
+    def lineage(self, task: Task) -> Lineage:
+        return lineage(self._store, task)
+
+    # Attempts.
+
+    def attempt(self, reference: str | int) -> Attempt:
+        """By id, such as `a17`, or by number."""
+        attempts = self._store.attempts
+        return attempts.get(reference) if isinstance(reference, int) else attempts.named(reference)
+
+    def attempts_numbered(self, numbers: Sequence[int]) -> list[Attempt]:
+        return self._store.attempts.listed(numbers)
+
+    def best_or_seed(self) -> Attempt:
+        stream.refuse_best(self._store, "show")
+        task = self.task()
+        return self._store.attempts.best(task.name) or self.attempt(task.seed)
+
+    def attempt_json(self, attempt: Attempt) -> dict[str, Any]:
+        """The JSON of `coral-mcp show`, without `diff`."""
+        return attempt_for_operator(self._store, attempt)
+
+    def diff(self, attempt: Attempt, base: Attempt | None = None) -> str:
+        """Of the files as they were graded. `base` defaults to the attempt's parent."""
+        return graded_diff(self._store, attempt, base)
+
+    def attempt_files(self, attempt: Attempt) -> Files:
+        return graded_files(self._store, attempt)
+
+    def read_file(self, files: Files, path: str) -> bytes:
+        return self._store.snapshots.read(files[path].oid)
+
+    def picture(self, attempt: Attempt) -> str:
+        """The grader's SVG, or an empty string."""
+        return self._store.attempts.details(attempt.number).picture
+
+    def children(self, attempt: Attempt, limit: int, offset: int = 0) -> list[int]:
+        return self._store.history.children(attempt.number, limit, offset)
+
+    def ranked_descendants(self, attempts: Sequence[Attempt]) -> list[str]:
+        return ranked_descendants(self._store, attempts)
+
+    def path_to(self, attempt: Attempt) -> list[PathStep]:
+        return path_to(self._store, attempt)
+
+    def latest_grader_error(self) -> int | None:
+        """An attempt's number."""
+        return self._store.history.latest_grader_error()
+
+    def search_attempts(self, words: str, task: str | None = None) -> PagedSearch[Attempt]:
+        query = self._store.search.parse(words)
+        matches = self._store.search.attempts(query, task=task)
+        return PagedSearch(
+            matches.count(), query.shortened, lambda limit, offset: self.attempts_numbered(matches.rows(limit, offset))
+        )
+
+    # Notes and skills.
+
+    def notes(self, limit: int = -1, offset: int = 0, *, superseded: bool = False) -> list[Note]:
+        """The most recently changed first. By default, all the current ones."""
+        return self._store.notes.listed(limit, offset, superseded=superseded)
+
+    def note(self, reference: str) -> Note:
+        return self._store.notes.named(reference)
+
+    def note_entries(self, note: Note) -> list[Entry]:
+        return self._store.notes.entries(note)
+
+    def note_json(self, note: Note) -> dict[str, object]:
+        return self._store.notes.public(note)
+
+    def note_markdown(self, note: Note) -> str:
+        return self._store.notes.markdown(note)
+
+    def skills(self) -> list[Skill]:
+        """The latest version of each."""
+        return self._store.skills.latest()
+
+    def skill(self, name: str) -> Skill:
+        return self._store.skills.named(name)
+
+    def skill_versions(self, name: str) -> list[Skill]:
+        return self._store.skills.versions(name)
+
+    def skill_authors(self, name: str) -> str:
+        """Such as `ann (v1-2), bob (v3)`."""
+        return self._store.skills.credit(name)
+
+    def skill_users(self, name: str) -> dict[int, list[Reader]]:
+        """By version."""
+        return self._store.history.users_by_version(name, shared=self.sharing().skills)
+
+    def skill_files(self, skill: Skill) -> Files:
+        return self._store.snapshots.files(skill.tree)
+
+    def skill_json(self, skill: Skill) -> dict[str, Any]:
+        versions = [
+            {"version": each.version, "agent": each.agent, "created": each.created}
+            for each in self.skill_versions(skill.name)
+        ]
+        return asdict(skill) | {"files": list(self.skill_files(skill)), "versions": versions}
+
+    def search_knowledge(self, words: str) -> PagedSearch[Hit]:
+        query = self._store.search.parse(words)
+        matches = self._store.search.knowledge(query)
+        return PagedSearch(matches.count(), query.shortened, matches.hits)
+
+    def readers(self, kind: ReadKind) -> dict[str, list[Reader]]:
+        """Who read each thing of this kind, by its id or name."""
+        return self._store.history.readers(kind)
+
+    def readers_of(self, kind: ReadKind, reference: str) -> list[Reader]:
+        return self._store.history.readers(kind, reference).get(reference, [])
+
+    # Agents.
+
+    def agents(self) -> list[Agent]:
+        return self._store.agents.all()
+
+    def agent(self, name: str) -> Agent:
+        return self._store.agents.get(name)
+
+    def attempts_by(self, agent: Agent, limit: int) -> list[Attempt]:
+        """Its best. On a stream, whose problems cannot be ranked together, its latest."""
+        if self.is_stream():
+            return coevolved.latest_attempts(self._store, limit, agent=agent.name)
+        return self._store.attempts.ranked(agent.task, limit, agent=agent.name)
+
+    def transcript(self, agent: Agent) -> Tail:
+        return Tail(self._store.folder, agent.name)
+
+    def notices(self, agent: Agent, limit: int, offset: int = 0) -> list[Delivery]:
+        """Its heartbeats and messages, newest first."""
+        return self._store.history.deliveries(agent.name, limit, offset)
+
+    def messages_to_operator(self) -> list[Message]:
+        """Newest first."""
+        return self._store.notices.messages_to("operator", -1)[::-1]
+
+    # Co-evolving and stream runs.
+
+    def is_stream(self) -> bool:
+        return bool(self._store.problems.count())
+
+    def team_answers(self) -> list[stream.Answer]:
+        return stream.answers(self._store)
+
+    def answer_rows(self, answers: Sequence[stream.Answer]) -> list[dict[str, Any]]:
+        return answer_rows(self._store, answers)
+
+    def stream_headline(self, answers: Sequence[stream.Answer]) -> dict[str, Any] | None:
+        return stream.headline(self._store, answers)
+
+    def stream_overview(self) -> dict[str, Any]:
+        return pool.stream_overview(self._store)
+
+    def latest_attempts(self, limit: int, offset: int = 0) -> list[Attempt]:
+        """At any of a stream's problems."""
+        return coevolved.latest_attempts(self._store, limit, offset)
+
+    def coevolution(self, status: Mapping[str, Any]) -> dict[str, Any]:
+        return pool.coevolution(self._store, status)
+
+    def meetings(self, kind: str | None, limit: int, offset: int = 0) -> list[Meeting]:
+        return coevolved.meetings(self._store, kind, limit, offset)
+
+    def meeting_results(self, meetings: Sequence[Meeting]) -> dict[int, dict[str, Any]]:
+        return pool.results(self._store, meetings)
+
+    def meeting(self, reference: str) -> dict[str, Any]:
+        return pool.meeting(self._store, reference)
+
+    def round_behind(self, attempt: Attempt) -> Meeting | None:
+        return coevolved.round_behind(self._store, attempt.number)
+
+    def lessons(self, agent: Agent) -> list[tuple[Any, Any]]:
+        """Each with its insight, newest first."""
+        lessons = sorted(self._store.memory.lessons(agent.name), key=lambda lesson: -lesson.updated)
+        return [(lesson, self._store.memory.insight(lesson.insight)) for lesson in lessons]
+
+    def is_founder(self, name: str) -> bool:
+        return self._store.pool.membership(name).origin == "founder"
