@@ -13,11 +13,11 @@ from coral_mcp.store.snapshots import Files, Snapshots
 def git_patch(snapshots: Snapshots, old: Files, new: Files) -> Iterator[bytes]:
     # The changed files are copied, so that the patch holds what `snapshots.read` gives, which may be redacted.
     with TemporaryDirectory() as scratch:
-        repository, changed = pygit2.init_repository(scratch, bare=True), diff.changed(old, new)
+        repository, paths = pygit2.init_repository(scratch, bare=True), diff.changed(old, new)
 
         def tree(files: Files) -> pygit2.Tree:
             index = pygit2.Index()
-            for path in (path for path in changed if path in files):
+            for path in (path for path in paths if path in files):
                 blob = repository.create_blob(snapshots.read(files[path].oid))
                 index.add(pygit2.IndexEntry(path, blob, FileMode(files[path].mode)))
             return repository[index.write_tree(repository)].peel(pygit2.Tree)
