@@ -27,6 +27,7 @@ from coral_mcp.store.history import Delivery, Reader
 from coral_mcp.store.meetings import Meeting
 from coral_mcp.store.notes import Entry, Note
 from coral_mcp.store.notices import Message
+from coral_mcp.store.refusals import Refusal
 from coral_mcp.store.search import Hit
 from coral_mcp.store.settings import Sharing, State
 from coral_mcp.store.skills import Skill
@@ -265,6 +266,10 @@ class Views:
     def messages_to_operator(self) -> list[Message]:
         """Newest first."""
         return self._store.notices.messages_to("operator", -1)[::-1]
+
+    def refusals(self) -> list[Refusal]:
+        """The connections and model requests that agents were denied, newest first."""
+        return self._store.refusals.all()
 
     # Co-evolving and stream runs.
 

@@ -14,6 +14,7 @@ from starlette.routing import Mount, Route, request_response
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
+from coral_mcp.analysis.views import Views
 from coral_mcp.dashboard.guard import Guard
 from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.dashboard.updates import Updates
@@ -86,7 +87,7 @@ class Dashboard:
 def _render(store: Store, name: str, query: Mapping[str, str]) -> str:
     from coral_mcp.dashboard import pages  # A run that nobody watches does not load this, and cannot fail on it.
 
-    return pages.render(store, name, query)
+    return pages.render(Views(store), name, query)
 
 
 def _act(store: Store, name: str, form: Mapping[str, str]) -> str:

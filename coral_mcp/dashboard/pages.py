@@ -1,4 +1,4 @@
-"""Each page gathers what its template shows. Templates escape everything, and charts get their data as JSON."""
+"""Renders the dashboard's pages. Each page is a template, and a function that gathers its values from `Views`."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,125 +10,116 @@ import jinja2
 from markupsafe import Markup
 
 from coral_mcp import text
-from coral_mcp.analysis import competence_tables, stream
-from coral_mcp.analysis.ancestry import ranked_descendants
-from coral_mcp.analysis.leaderboard import answer_rows
-from coral_mcp.analysis.measures import measures
-from coral_mcp.analysis.status import attempt_for_operator, status
+from coral_mcp.analysis import competence_tables
 from coral_mcp.analysis.tables import fraction, tables
-from coral_mcp.analysis.trust import trust
-from coral_mcp.dashboard import markup, pool
-from coral_mcp.dashboard.lineage import lineage
+from coral_mcp.analysis.views import Views
+from coral_mcp.dashboard import markup
 from coral_mcp.dashboard.paging import fetch_page, slice_page
-from coral_mcp.dashboard.progress import progress
 from coral_mcp.dashboard.scores import ScoreFormat, metric
 from coral_mcp.errors import CoralError
-from coral_mcp.grading.graded import graded_diff, graded_files
-from coral_mcp.store import coevolved, diff
 from coral_mcp.store.attempts import View
-from coral_mcp.store.search import MAX_TERMS
 from coral_mcp.store.snapshots import Files
-from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
-from coral_mcp.store.transcripts import Tail
 
 EVENTS = 12
-MOST_READ = 5
+LEADERS = 10
+AGENT_ATTEMPTS = 5
+MOST_READ_NOTES = 5
+AGENT_COLOURS = 10
 MAX_FILES = 500
-MAX_FRONT = 500
+MAX_FILE_BYTES = 1024 * 1024
+MAX_PARETO_POINTS = 500
 PATH_STEPS = 400
 MAX_LESSONS = 200
 TRANSCRIPT_LINES = 200
 
 Query = Mapping[str, str]
-Context = dict[str, Any]
+Values = dict[str, Any]
 
 
-def render(store: Store, name: str, query: Query) -> str:
+def render(views: Views, name: str, query: Query) -> str:
+    """The HTML of a page's header and contents, which the browser puts into `static/index.html`."""
     if name not in (*_PAGES, "coevolution"):
         raise CoralError(f"There is no such page. {text.did_you_mean(name, _PAGES)}")
-    run = status(store, whole=name == "coevolution")
-    shared: Context = {"page": name, "template": name, "query": query, "run": run, "task": _task(store, query)}
-    shared["stream"] = run.get("competence", {}).get("stream")
-    shared["colours"] = {agent["name"]: index % 10 for index, agent in enumerate(run["agents"])}
-    shared["pause_cause"] = store.history.latest_grader_error() if run["state"] == "paused" else None
-    context = shared | (pool.coevolution(store, run) if name == "coevolution" else _PAGES[name](store, query))
-    context["scores"] = ScoreFormat.of(store, context["task"].name)
-    return text.storable(_TEMPLATES.get_template(f"{context['template']}.html").render(context))
-
-
-def _task(store: Store, query: Query) -> Task:
-    """A stream has many. A page about one of them says which."""
-    return coevolved.task_named(store, query["task"]) if query.get("task") else coevolved.current_task(store)
-
-
-def _overview(store: Store, query: Query) -> Context:
-    shared = {
-        "events": fetch_page(query, store.history.latest_events, "events", EVENTS),
-        "trust": trust(store),
+    status = views.status(whole=name == "coevolution")
+    values: Values = {
+        "page": name,
+        "template": name,
+        "query": query,
+        "run": status,
+        "task": views.task(query.get("task")),
+        "stream": status.get("competence", {}).get("stream"),
+        "colours": {agent["name"]: index % AGENT_COLOURS for index, agent in enumerate(status["agents"])},
+        "pause_cause": views.latest_grader_error() if status["state"] == "paused" else None,
     }
-    if store.problems.count():
-        return pool.stream_overview(store) | shared
-    task = store.tasks.first()
-    chart, story = progress(store, task)
-    return shared | {
+    values |= views.coevolution(status) if name == "coevolution" else _PAGES[name](views, query)
+    values["scores"] = ScoreFormat(views.notable_scores(values["task"]))
+    return text.storable(_TEMPLATES.get_template(f"{values['template']}.html").render(values))
+
+
+def _overview(views: Views, query: Query) -> Values:
+    values = {"events": fetch_page(query, views.events, "events", EVENTS), "trust": views.trust()}
+    if views.is_stream():
+        return values | views.stream_overview()
+    task = views.task()
+    chart, summary = views.progress(task)
+    return values | {
         "chart": chart,
-        "story": story,
-        "leaders": store.attempts.ranked(task.name, 10),
-        "latest": store.attempts.view(task.name, "recent", 10),
+        "summary": summary,
+        "leaders": views.attempts(task, "best", LEADERS),
+        "latest": views.attempts(task, "recent", LEADERS),
     }
 
 
-def _attempts(store: Store, query: Query) -> Context:
-    task, listed = _task(store, query).name, store.attempts.listed
+def _attempts(views: Views, query: Query) -> Values:
+    task = views.task(query.get("task"))
     if words := query.get("q", "").strip():
-        search = store.search.parse(words)
-        matches = store.search.attempts(search, task=task if query.get("task") else None)
-        found = fetch_page(query, lambda limit, start: listed(matches.rows(limit, start)), total=matches.count())
-        return {"attempts": found, "search": search}
-    if query.get("task") or not store.problems.count():
+        search = views.search_attempts(words, task.name if query.get("task") else None)
+        return {"attempts": fetch_page(query, search.fetch, total=search.total), "search": search}
+    if query.get("task") or not views.is_stream():
         view: View = "best" if query.get("view") == "best" else "recent"
-        return {"attempts": fetch_page(query, partial(store.attempts.view, task, view))}
+        return {"attempts": fetch_page(query, partial(views.attempts, task, view))}
     if query.get("view") == "answers":
-        done = stream.answers(store)
-        return {"answers": fetch_page(query, lambda limit, start: answer_rows(store, done[start : start + limit]))}
-    return {"attempts": fetch_page(query, partial(coevolved.latest_attempts, store))}
+        done = views.team_answers()
+        return {"answers": fetch_page(query, lambda limit, start: views.answer_rows(done[start : start + limit]))}
+    return {"attempts": fetch_page(query, views.latest_attempts)}
 
 
-def _meetings(store: Store, query: Query) -> Context:
-    meetings = fetch_page(query, partial(coevolved.meetings, store, query.get("view") or None))
-    return {"meetings": meetings, "results": pool.results(store, meetings.items)}
+def _meetings(views: Views, query: Query) -> Values:
+    meetings = fetch_page(query, partial(views.meetings, query.get("view") or None))
+    return {"meetings": meetings, "results": views.meeting_results(meetings.items)}
 
 
-def _attempt(store: Store, query: Query) -> Context:
-    attempt = store.attempts.named(query.get("id", ""))
-    return {
+def _attempt(views: Views, query: Query) -> Values:
+    attempt = views.attempt(query.get("id", ""))
+    return _file_browser(views, views.attempt_files(attempt), query) | {
         "attempt": attempt,
-        "task": store.tasks.get(attempt.task),
-        "round": coevolved.round_behind(store, attempt.number),
-        "about": attempt_for_operator(store, attempt),
-        "picture": store.attempts.details(attempt.number).picture,
-        "parent": None if attempt.parent is None else store.attempts.get(attempt.parent),
-        "children": fetch_page(query, partial(store.history.children, attempt.number), "children"),
-        "descendants": ranked_descendants(store, [attempt]) if store.history.children(attempt.number, 1, 0) else [],
-        "diff": markup.diff_lines(graded_diff(store, attempt)),
-        "readers": store.history.readers("attempt", attempt.id).get(attempt.id, []),
-        "takers": store.history.readers("checkout", attempt.id).get(attempt.id, []),
-    } | _files(store, graded_files(store, attempt), query)
+        "task": views.task(attempt.task),
+        "round": views.round_behind(attempt),
+        "details": views.attempt_json(attempt),
+        "picture": views.picture(attempt),
+        "parent": None if attempt.parent is None else views.attempt(attempt.parent),
+        "children": fetch_page(query, partial(views.children, attempt), "children"),
+        # Finding descendants reads every attempt, so it is skipped for an attempt with no children.
+        "descendants": views.ranked_descendants([attempt]) if views.children(attempt, 1) else [],
+        "diff": views.diff(attempt),
+        "readers": views.readers_of("attempt", attempt.id),
+        "checkouts": views.readers_of("checkout", attempt.id),
+    }
 
 
-def _files(store: Store, files: Files, query: Query) -> Context:
-    content = None
-    if entry := files.get(query.get("file", "")):
-        if entry.size > diff.MAX_FILE or b"\0" in (data := store.snapshots.read(entry.oid)):
+def _file_browser(views: Views, files: Files, query: Query) -> Values:
+    """The list of files, and the contents of the one that the query names."""
+    path, content = query.get("file", ""), None
+    if entry := files.get(path):
+        if entry.size > MAX_FILE_BYTES or b"\0" in (data := views.read_file(files, path)):
             content = f"A binary or very large file, of {text.size(entry.size)}."
         else:
             content = text.cut(data.decode(errors="replace"), markup.MAX_TEXT)
     return {"files": slice_page(query, sorted(files.items()), "files", MAX_FILES), "content": content}
 
 
-def _lineage(store: Store, query: Query) -> Context:
-    tree = lineage(store, _task(store, query))
+def _lineage(views: Views, query: Query) -> Values:
+    tree = views.lineage(views.task(query.get("task")))
     return {
         "tree": tree,
         "path": slice_page(query, tree.path, "path", PATH_STEPS),
@@ -136,106 +127,95 @@ def _lineage(store: Store, query: Query) -> Context:
     }
 
 
-def _pareto(store: Store, query: Query) -> Context:
-    task = _task(store, query)
-    whole = store.attempts.front(task.name)
-    numbers, stride = set(whole), len(whole) // MAX_FRONT + 1
-    drawn = store.attempts.listed(list(dict.fromkeys([*whole[::stride], *whole[-1:]])))
+def _pareto(views: Views, query: Query) -> Values:
+    task = views.task(query.get("task"))
+    front = views.pareto_front(task)
+    on_front, stride = set(front), len(front) // MAX_PARETO_POINTS + 1
+    drawn = [each for each in views.attempts(task, "best", MAX_PARETO_POINTS) if each.number not in on_front]
+    drawn += views.attempts_numbered(list(dict.fromkeys([*front[::stride], *front[-1:]])))
+    charts = {
+        objective: [
+            {"number": each.number, "agent": each.agent, "title": each.title, "score": each.score}
+            | {"value": value, "front": each.number in on_front}
+            for each in drawn
+            if isinstance(value := each.metrics.get(objective), int | float)
+        ]
+        for objective in task.objectives
+    }
     listed = fetch_page(
         query,
-        lambda limit, start: store.attempts.listed(whole[start : start + limit]),
-        rows=MAX_FRONT,
-        total=len(whole),
+        lambda limit, start: views.attempts_numbered(front[start : start + limit]),
+        rows=MAX_PARETO_POINTS,
+        total=len(front),
     )
-    others = [each for each in store.attempts.ranked(task.name, MAX_FRONT) if each.number not in numbers]
-    charts = {
-        name: [
-            {"number": each.number, "agent": each.agent, "title": each.title, "score": each.score}
-            | {"value": value, "front": each.number in numbers}
-            for each in (*others, *drawn)
-            if isinstance(value := each.metrics.get(name), int | float)
-        ]
-        for name in task.objectives
-    }
-    return {"front": listed, "charts": charts, "limit": MAX_FRONT, "stride": stride}
+    return {"front": listed, "charts": charts, "limit": MAX_PARETO_POINTS, "stride": stride}
 
 
-def _knowledge(store: Store, query: Query) -> Context:
-    search = store.search.parse(query.get("q", ""))
-    matches = store.search.knowledge(search)
-    hits = fetch_page(query, matches.hits, "hits", total=matches.count())
+def _knowledge(views: Views, query: Query) -> Values:
+    search = views.search_knowledge(query.get("q", ""))
+    hits = fetch_page(query, search.fetch, "hits", total=search.total)
     return {
         "search": search,
         "hits": hits,
-        "found_notes": {hit.ref: store.notes.named(hit.ref) for hit in hits.items if not hit.ref.startswith("skill:")},
-        "notes": fetch_page(query, partial(store.notes.listed, superseded=True)),
-        "skills": store.skills.latest(),
-        "credit": store.skills.credit,
-        "readers": store.history.readers("note"),
-        "users": store.history.readers("skill"),
+        "found_notes": {hit.ref: views.note(hit.ref) for hit in hits.items if not hit.ref.startswith("skill:")},
+        "notes": fetch_page(query, partial(views.notes, superseded=True)),
+        "skills": views.skills(),
+        "authors_of": views.skill_authors,
+        "readers": views.readers("note"),
+        "users": views.readers("skill"),
     }
 
 
-def _note(store: Store, query: Query) -> Context:
-    note = store.notes.named(query.get("id", ""))
-    readers = store.history.readers("note", note.id).get(note.id, [])
-    return {"note": note, "entries": store.notes.entries(note), "readers": readers}
+def _note(views: Views, query: Query) -> Values:
+    note = views.note(query.get("id", ""))
+    return {"note": note, "entries": views.note_entries(note), "readers": views.readers_of("note", note.id)}
 
 
-def _skill(store: Store, query: Query) -> Context:
-    latest = store.skills.named(query.get("name", ""))
-    versions = store.skills.versions(latest.name)
+def _skill(views: Views, query: Query) -> Values:
+    latest = views.skill(query.get("name", ""))
+    versions = views.skill_versions(latest.name)
     skill = next((each for each in versions if str(each.version) == query.get("version")), latest)
-    users = store.history.users_by_version(skill.name, shared=store.settings.sharing.skills)
-    return {"skill": skill, "versions": versions, "users": users} | _files(
-        store, store.snapshots.files(skill.tree), query
-    )
+    values = {"skill": skill, "versions": versions, "users": views.skill_users(skill.name)}
+    return values | _file_browser(views, views.skill_files(skill), query)
 
 
-def _agent(store: Store, query: Query) -> Context:
-    agent = store.agents.get(query.get("name", ""))
-    lessons = sorted(store.memory.lessons(agent.name), key=lambda lesson: -lesson.updated)
-    if store.problems.count():
-        attempts = coevolved.latest_attempts(store, 5, agent=agent.name)
-    else:
-        attempts = store.attempts.ranked(agent.task, 5, agent=agent.name)
+def _agent(views: Views, query: Query) -> Values:
+    agent = views.agent(query.get("name", ""))
 
-    def with_insights(limit: int, start: int) -> list[object]:
-        return [(lesson, store.memory.insight(lesson.insight)) for lesson in lessons[start : start + limit]]
+    def newest_lines(limit: int, start: int) -> list[Any]:
+        return views.transcript(agent).read(start + limit)[::-1][start:]
 
     return {
         "name": agent.name,
         "spawned": agent.spawned,
-        "transcript": fetch_page(
-            query,
-            lambda limit, start: Tail(store.folder, agent.name).read(start + limit)[::-1][start:],
-            "transcript",
-            TRANSCRIPT_LINES,
-        ),
-        "deliveries": fetch_page(query, partial(store.history.deliveries, agent.name), "notices"),
-        "attempts": attempts,
         "persona": agent.persona,
-        "lessons": fetch_page(query, with_insights, "lessons", MAX_LESSONS, len(lessons)),
+        "attempts": views.attempts_by(agent, AGENT_ATTEMPTS),
+        "transcript": fetch_page(query, newest_lines, "transcript", TRANSCRIPT_LINES),
+        "notices": fetch_page(query, partial(views.notices, agent), "notices"),
+        "lessons": slice_page(query, views.lessons(agent), "lessons", MAX_LESSONS),
     }
 
 
-def _agents(store: Store, query: Query) -> Context:
+def _agents(views: Views, query: Query) -> Values:
     return {
-        "inbox": slice_page(query, store.notices.messages_to("operator", -1)[::-1], "messages"),
-        "refusals": slice_page(query, store.refusals.all(), "refusals"),
+        "inbox": slice_page(query, views.messages_to_operator(), "messages"),
+        "refusals": slice_page(query, views.refusals(), "refusals"),
     }
 
 
-def _analysis(store: Store, query: Query) -> Context:
-    read = sorted(store.history.readers("note").items(), key=lambda each: -len(each[1]))[:MOST_READ]
-    return {"tables": tables(measures(store)), "most_read": [(store.notes.named(ref), who) for ref, who in read]}
+def _analysis(views: Views, query: Query) -> Values:
+    most_read = sorted(views.readers("note").items(), key=lambda each: -len(each[1]))[:MOST_READ_NOTES]
+    return {
+        "tables": tables(views.measures()),
+        "most_read": [(views.note(reference), readers) for reference, readers in most_read],
+    }
 
 
-def _address(page: str, /, **query: object) -> str:
+def _url(page: str, /, **query: object) -> str:
     return f"#/{page}?{urlencode(query, errors='replace')}".removesuffix("?")
 
 
-_PAGES: dict[str, Callable[[Store, Query], Context]] = {
+_PAGES: dict[str, Callable[[Views, Query], Values]] = {
     "overview": _overview,
     "attempts": _attempts,
     "attempt": _attempt,
@@ -248,7 +228,7 @@ _PAGES: dict[str, Callable[[Store, Query], Context]] = {
     "agent": _agent,
     "analysis": _analysis,
     "meetings": _meetings,
-    "meeting": lambda store, query: pool.meeting(store, query.get("id", "")),
+    "meeting": lambda views, query: views.meeting(query.get("id", "")),
 }
 
 _TEMPLATES = jinja2.Environment(
@@ -257,9 +237,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"to": _address, "words": competence_tables, "max_terms": MAX_TERMS}
+_TEMPLATES.globals |= {"url": _url, "words": competence_tables}
 _TEMPLATES.filters |= {
-    "score": jinja2.pass_context(lambda context, *asked: context["scores"](*asked)),
+    "score": jinja2.pass_context(lambda context, *arguments: context["scores"](*arguments)),
     "exact": text.score,
     "metric": metric,
     "fraction": fraction,
@@ -270,7 +250,9 @@ _TEMPLATES.filters |= {
     "printable": text.printable,
     "one_line": text.one_line,
     "markdown": markup.markdown,
+    "diff_lines": markup.diff_lines,
     "picture": markup.picture,
     "gain": lambda value: "" if value is None else f"{value:+.4g}",
-    "clock": lambda when: Markup('<time data-at="{}"></time>').format(when),
+    # The browser fills this in, in its own time zone.
+    "local_time": lambda timestamp: Markup('<time data-at="{}"></time>').format(timestamp),
 }

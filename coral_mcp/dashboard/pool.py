@@ -8,7 +8,6 @@ from coral_mcp.analysis import competence_tables, stream
 from coral_mcp.analysis.dreams import dream_costs
 from coral_mcp.analysis.leaderboard import answer_rows
 from coral_mcp.analysis.rewards import reward_for
-from coral_mcp.dashboard import markup
 from coral_mcp.dashboard.steps import ballot, stage_titles, strategies
 from coral_mcp.errors import CoralError
 from coral_mcp.store import coevolved, diff
@@ -70,9 +69,9 @@ def meeting(store: Store, reference: str) -> Context:
     }
 
 
-def _draft(store: Store, parent: int, tree: str) -> list[markup.DiffLine]:
+def _draft(store: Store, parent: int, tree: str) -> str:
     old, new = (diff.Side.stored(store.snapshots, each) for each in (store.attempts.get(parent).tree, tree))
-    return markup.diff_lines(text.cut(diff.unified(old, new), MAX_DRAFT))
+    return text.cut(diff.unified(old, new), MAX_DRAFT)
 
 
 def stream_overview(store: Store) -> Context:

@@ -5,23 +5,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 
 from coral_mcp import text
-from coral_mcp.store.store import Store
 
 DIGITS = 6
 ALL_DIGITS = 17
-LEADERS = 50
 _LONG_NUMBER = re.compile(r"(?<![\w.])-?\d{1,16}\.\d{7,}(?:e[-+]\d\d?)?(?!\w|\.\d)")
 
 
 class ScoreFormat:
     def __init__(self, rivals: Iterable[float]) -> None:
         self._rivals = sorted(rivals)
-
-    @classmethod
-    def of(cls, store: Store, task: str) -> "ScoreFormat":
-        """The rivals are the task's records, leaders and held-out scores."""
-        held_out = [final.score for final in store.scores.finals().values() if final.score is not None]
-        return cls([*store.history.record_and_leading_scores(task, LEADERS), *held_out])
 
     def __call__(self, score: float | None, least: int = DIGITS) -> str:
         """With the fewest significant digits that tell it from its nearest rivals. Whole digits are all kept."""

@@ -6,8 +6,8 @@ import anyio
 import httpx2
 import pytest
 
+from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
-from coral_mcp.dashboard import pages
 from coral_mcp.dashboard.link import link
 from coral_mcp.server import http
 from coral_mcp.store.scores import Final
@@ -58,7 +58,7 @@ async def test_a_fault_or_bad_input_in_the_dashboard_leaves_the_run_going(tmp_pa
             assert (await client.get(f"api/pages/{path}")).status_code == 400, path
         for action in ("nothing", "say", "pause", "resume", "add", "void"):
             assert (await client.post(f"api/actions/{action}")).status_code == 400, action
-        monkeypatch.setattr(pages, "progress", lambda store, task: 1 / 0)
+        monkeypatch.setattr(Views, "progress", lambda store, task: 1 / 0)
         assert (await client.get("api/pages/overview")).status_code == 500
         assert "ZeroDivisionError" in caplog.text
         assert (await ann.score(2))["score"] == 2

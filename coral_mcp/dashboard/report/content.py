@@ -6,17 +6,11 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from coral_mcp import text
-from coral_mcp.analysis import stream
-from coral_mcp.analysis.ancestry import PathStep, path_to
+from coral_mcp.analysis.ancestry import PathStep
 from coral_mcp.analysis.competence_tables import switches
-from coral_mcp.analysis.leaderboard import answer_rows
-from coral_mcp.analysis.measures import measures
-from coral_mcp.analysis.status import status
-from coral_mcp.analysis.timeline import timeline
-from coral_mcp.analysis.trust import Trust, inherited_from, trust
-from coral_mcp.grading.graded import graded_diff
+from coral_mcp.analysis.trust import Trust
+from coral_mcp.analysis.views import Views
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.store import Store
 
 MAX_POINTS = 5000
 MAX_NOTES = 50
@@ -54,21 +48,21 @@ class Content:
         return found
 
 
-def content_of(store: Store, label: str) -> Content:
-    found = status(store)
+def content_of(views: Views, label: str) -> Content:
+    found = views.status()
     content = Content(
         label=label,
         status=found,
-        measures=measures(store),
-        setup=_setup(store, found),
-        trust=trust(store),
-        inherited_from=inherited_from(store),
-        notes=[store.notes.public(note) for note in store.notes.listed(MAX_NOTES)],
+        measures=views.measures(),
+        setup=_setup(views, found),
+        trust=views.trust(),
+        inherited_from=views.inherited_from(),
+        notes=[views.note_json(note) for note in views.notes(MAX_NOTES)],
         course=_course(found["competence"], label) if "competence" in found else None,
     )
     if content.stream:
-        return replace(content, answers=answer_rows(store, stream.answers(store)[-MAX_ANSWERS:]))
-    return _with_best(store, content)
+        return replace(content, answers=views.answer_rows(views.team_answers()[-MAX_ANSWERS:]))
+    return _with_best(views, content)
 
 
 def _course(pool: dict[str, Any], label: str) -> dict[str, Any]:
@@ -77,24 +71,24 @@ def _course(pool: dict[str, Any], label: str) -> dict[str, Any]:
     return points | {"label": html.escape(label, quote=False)}
 
 
-def _with_best(store: Store, content: Content) -> Content:
-    task = store.tasks.first()
-    leaders = store.attempts.ranked(task.name, LEADERS)
-    best = leaders[0] if leaders else store.attempts.get(task.seed)
-    picture = store.attempts.details(best.number).picture
+def _with_best(views: Views, content: Content) -> Content:
+    task = views.task()
+    leaders = views.attempts(task, "best", LEADERS)
+    best = leaders[0] if leaders else views.attempt(task.seed)
+    picture = views.picture(best)
     return replace(
         content,
-        chart=_chart(store, content.label),
+        chart=_chart(views, content.label),
         leaders=leaders,
-        path=path_to(store, best),
-        diff=text.cut(graded_diff(store, best, store.attempts.get(task.seed)), MAX_DIFF),
+        path=views.path_to(best),
+        diff=text.cut(views.diff(best, views.attempt(task.seed)), MAX_DIFF),
         picture=f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}" if picture else "",
     )
 
 
-def _chart(store: Store, label: str) -> dict[str, Any]:
+def _chart(views: Views, label: str) -> dict[str, Any]:
     """Plotly reads tags in labels, so each is escaped."""
-    columns, task = timeline(store), store.tasks.first()
+    columns, task = views.timeline(), views.task()
     total = len(columns["number"])
     stride = total // MAX_POINTS + 1
     kept = [index for index in range(total) if index % stride == 0 or columns["record"][index] or index == total - 1]
@@ -104,7 +98,7 @@ def _chart(store: Store, label: str) -> dict[str, Any]:
     }
     titles = [(columns["number"][index], columns["record"][index]) for index in kept]
     return chart | {
-        "hover": [_hover(store, number, is_record or stride == 1) for number, is_record in titles],
+        "hover": [_hover(views, number, is_record or stride == 1) for number, is_record in titles],
         "label": html.escape(label, quote=False),
         "stride": stride,
         "sign": task.direction.merit(1),
@@ -112,16 +106,16 @@ def _chart(store: Store, label: str) -> dict[str, Any]:
     }
 
 
-def _hover(store: Store, number: int, with_title: bool) -> str:
-    title = text.one_line(store.attempts.get(number).title, 70) if with_title else ""
+def _hover(views: Views, number: int, with_title: bool) -> str:
+    title = text.one_line(views.attempt(number).title, 70) if with_title else ""
     return html.escape(f"a{number} {title}", quote=False)
 
 
-def _setup(store: Store, found: dict[str, Any]) -> str:
-    founders = [agent for agent in found["agents"] if store.pool.membership(agent["name"]).origin == "founder"]
+def _setup(views: Views, found: dict[str, Any]) -> str:
+    founders = [agent for agent in found["agents"] if views.is_founder(agent["name"])]
     kinds = ["/".join(filter(None, (agent["brand"], agent["model"]))) for agent in founders]
     population = ", ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds)) or "No agents"
-    off = [name for name, on in asdict(store.settings.sharing).items() if not on]
+    off = [name for name, on in asdict(views.sharing()).items() if not on]
     sharing = f"not shared: {', '.join(off)}" if off else "everything shared"
     pool = f"; co-evolving ({switches(found['competence']['settings'])})" if "competence" in found else ""
     return f"{population}; {sharing}; {found['sandbox'] or 'no'} sandbox{pool}"

@@ -11,7 +11,8 @@ import jinja2
 
 from coral_mcp import __version__, text
 from coral_mcp.analysis import competence_tables, tables
-from coral_mcp.analysis.comparison import Conditions, conditions, differences
+from coral_mcp.analysis.comparison import Conditions, differences
+from coral_mcp.analysis.views import Views
 from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.dashboard.report.content import Content, content_of
 from coral_mcp.dashboard.scores import ScoreFormat
@@ -50,9 +51,9 @@ def _contents(folders: Sequence[RunFolder]) -> list[Content]:
     runs, first = [], None
     for folder, label in zip(folders, _labels(folders), strict=True):
         with Store(folder) as store:
-            own: Conditions = conditions(store) if len(folders) > 1 else {}
+            own: Conditions = Views(store).conditions() if len(folders) > 1 else {}
             first = first or own
-            runs.append(replace(content_of(store, label), differences=differences(first, own)))
+            runs.append(replace(content_of(Views(store), label), differences=differences(first, own)))
     return runs
 
 
