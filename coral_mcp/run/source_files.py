@@ -20,12 +20,12 @@ from coral_mcp.store.tasks import Task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.task import TaskSource
 
-_RECORDED = 2000
-_NAMED = 12
+_MAX_RECORDED = 2000
+_MAX_NAMED = 12
 
 
 class SourceFiles:
-    """`hidden` is never taken. `overlay` is a folder to lay over the seed."""
+    """`hidden` paths are never read. `overlay` is a folder whose files replace the seed's."""
 
     def __init__(self, source: TaskSource, hidden: Collection[Path], overlay: Path | None = None) -> None:
         self._source, self._hidden = source, hidden
@@ -36,7 +36,7 @@ class SourceFiles:
         """What has been left out so far, as `include` would name it."""
 
     def read(self, identify: Identify, folder: Path, tracked: Collection[str] = ()) -> Scan:
-        """The seed or the overlay."""
+        """Read the seed or the overlay."""
         ignore = self._ignore(folder, tracked) if folder.is_dir() else None
         scan = read_seed(identify, folder, bounds_of(self._source.spec), self._hidden, ignore)
         self.ignored += scan.ignored
@@ -45,11 +45,11 @@ class SourceFiles:
     def leaves_out(self, root: Path, path: Path) -> bool:
         """For the other folders that submitted code can read, such as a Dockerfile's context."""
         if root not in self._ignores:
-            # A regrade tries its grader with the run's own copy of the context, which needs no second look.
+            # A regrade tries its grader with the run's own copy of the context, which has already been filtered.
             copied = any(os.path.isfile(RunFolder(each).database) for each in root.parents[2:3])
-            self._ignores[root] = Ignore({}, ()) if copied else self._ignore(root)
+            self._ignores[root] = Ignore() if copied else self._ignore(root)
         name, is_folder = path.relative_to(root).as_posix(), path.is_dir() and not path.is_symlink()
-        if not self._ignores[root].ruled_out(name, is_folder, {}):
+        if not self._ignores[root].ignores(name, is_folder, {}):
             return False
         if not always_skipped(name):  # Caches and clients' settings are not worth a warning.
             self.ignored.append(os.path.relpath(path, self._base) + "/" * is_folder)
@@ -57,7 +57,7 @@ class SourceFiles:
 
     def _ignore(self, root: Path, tracked: Collection[str] = ()) -> Ignore:
         if not self._source.users_own or root.is_relative_to(locations.bundled("tasks")):
-            return Ignore({}, ())
+            return Ignore()
         included = [each.relative_to(root).as_posix() for each in self._included if each.is_relative_to(root)]
         return read_git_rules(root, self._hidden).ignore([*tracked, *included])
 
@@ -69,7 +69,7 @@ def bounds_of(spec: TaskSpec) -> Bounds:
 def record_ignored(store: Store, task: Task, ignored: Collection[str]) -> None:
     if ignored:
         names = sorted(set(ignored), key=lambda name: (name.rstrip("/").count("/"), name))
-        store.settings.ignored_files[task.name] = names[:_RECORDED]
+        store.settings.ignored_files[task.name] = names[:_MAX_RECORDED]
 
 
 def ignored_files_note(store: Store, task: Task, failure: str | None = None) -> str:
@@ -85,9 +85,9 @@ def ignored_files_note(store: Store, task: Task, failure: str | None = None) -> 
     # A name with a leading dot is most often private, as `.env` is, so it is proposed only if the failure names it.
     proposed = suspects or [name for name in names if not Path(name).name.startswith(".")]
     shown = list(dict.fromkeys([*suspects, *names]))
-    listed = ", ".join(text.one_line(name, 200) for name in shown[:_NAMED])
-    more = f" and {len(shown) - _NAMED:,} more" if len(shown) > _NAMED else ""
-    how = _how_to_include(store, task, [*task.spec.include, *proposed[:_NAMED]] if proposed else ["PATH"])
+    listed = ", ".join(text.one_line(name, 200) for name in shown[:_MAX_NAMED])
+    more = f" and {len(shown) - _MAX_NAMED:,} more" if len(shown) > _MAX_NAMED else ""
+    how = _how_to_include(store, task, [*task.spec.include, *proposed[:_MAX_NAMED]] if proposed else ["PATH"])
     return (
         f"Left out, since git ignores them: {listed}{more}. "
         f"Bring in only what the task needs, as agents can then read it. {text.one_line(how, 5000)}"

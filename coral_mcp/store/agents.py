@@ -1,4 +1,4 @@
-"""Agents' identities, states and workspaces."""
+"""Agents' rows: identity, state, workspace, and what the supervisor remembers of them."""
 
 import re
 import secrets
@@ -42,6 +42,7 @@ class Workspace:
     borrowed: bool
     """A folder of the user's, not one that the run made."""
     parent: int
+    """The attempt that the agent's next one builds on."""
 
 
 def new_token() -> str:
@@ -51,7 +52,7 @@ def new_token() -> str:
 def check_name(name: str) -> None:
     if not NAME.fullmatch(name) or name.lower() in RESERVED:
         raise Refused(
-            f"'{text.one_line(name, 60)}' cannot name an agent. Use up to 48 letters, digits, '-', '_' and '.', "
+            f"'{text.one_line(name, 60)}' is not a valid agent name. Use up to 48 letters, digits, '-', '_' and '.', "
             f"and none of: {', '.join(RESERVED)}."
         )
 
@@ -95,7 +96,7 @@ class Agents:
         return [_agent(row) for row in self._db.rows("SELECT * FROM agents ORDER BY rowid")]
 
     def names(self) -> list[str]:
-        """Of those that were not removed."""
+        """Of the agents that have not been removed."""
         return [name for (name,) in self._db.tuples("SELECT name FROM agents WHERE state != 'removed' ORDER BY rowid")]
 
     def unused_name(self, stem: str) -> str:

@@ -1,4 +1,4 @@
-"""How fast each agent may make the run grow. Allowances come back over an hour, so no length of run uses one up."""
+"""How fast each agent may make the run grow. Each limit refills over an hour, so a long run never exhausts one."""
 
 import os
 import sqlite3
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from coral_mcp.task.spec import Limits
 
 HOUR = 3600
-RESERVE = 1 << 30
+DEFAULT_RESERVE = 1 << 30
 SPARING = 16 << 20
 """What an agent may still add to snapshots in an hour, once the disk is down to its reserve."""
 
 
 class Allowances:
-    """They live in the server's memory. Call these outside a transaction, or a refusal would undo its warning."""
+    """The counts are in the server's memory. Call these outside a transaction, or a refusal would undo its warning."""
 
     def __init__(self, events: Events, tasks: Tasks, folder: Path) -> None:
         self._events = events
@@ -38,25 +38,25 @@ class Allowances:
     def count_write(self, agent: str, task: str) -> None:
         """Count a note, skill, message or checkout, or refuse it."""
         limit = self._tasks.get(task).spec.limits.writes_per_hour
-        if wait := self._take(agent, "writes", limit, 1):
+        if wait := self._consume(agent, "writes", limit, 1):
             what = f"{limit:,} notes, skills, messages and checkouts an hour (limits.writes_per_hour)"
             self._refuse(agent, what, f"Write fewer, and try again in {text.duration(max(wait, 1))}.")
 
     def storage_check(self, agent: str, task: str) -> Callable[[int], None]:
-        """A function that counts the bytes of one new object in the snapshots, or refuses it."""
+        """For `Snapshots.limited_by`: a function that counts the bytes of one new object, or refuses it."""
         limits = self._tasks.get(task).spec.limits
-        limit, short = limits.stored_per_hour, self.free_disk() < self.disk_reserve(limits)
+        limit, disk_is_low = limits.stored_per_hour, self.free_disk() < self.disk_reserve(limits)
 
-        def charge(size: int) -> None:
+        def check(size: int) -> None:
             size, advice = max(size, BLOCK), "Delete large files that change, or list them in .gitignore"
-            if short and (size > SPARING or self._take(agent, "sparing", SPARING, size)):
+            if disk_is_low and (size > SPARING or self._consume(agent, "low disk", SPARING, size)):
                 what = f"{text.size(SPARING)} of new files an hour while the disk is nearly full (limits.disk_reserve)"
                 self._refuse(agent, what, f"{advice}.")
-            if wait := self._take(agent, "stored", limit, size):
+            if wait := self._consume(agent, "stored", limit, size):
                 what = f"{text.size(limit)} of new files in snapshots an hour (limits.stored_per_hour)"
                 self._refuse(agent, what, f"{advice}, or try again in {text.duration(max(wait, 1))}.")
 
-        return charge
+        return check
 
     def free_disk(self) -> int:
         """Bytes on the run's disk. A disk that is out of inodes is as full as one that is out of blocks."""
@@ -66,17 +66,17 @@ class Allowances:
 
     def disk_reserve(self, limits: "Limits") -> int:
         disk = os.statvfs(self._folder)
-        return limits.disk_reserve or min(RESERVE, disk.f_blocks * disk.f_frsize // 20)
+        return limits.disk_reserve or min(DEFAULT_RESERVE, disk.f_blocks * disk.f_frsize // 20)
 
-    def warn(self, agent: str, news: str) -> None:
-        """Once, so that the warnings are no flood themselves."""
-        if (agent, news) not in self._warned:
-            self._warned.add((agent, news))
-            with suppress(sqlite3.OperationalError):  # A full disk may be the very news.
-                self._events.add_once("warning", news, agent)
+    def warn(self, agent: str, message: str) -> None:
+        """Record a warning, once per agent and message."""
+        if (agent, message) not in self._warned:
+            self._warned.add((agent, message))
+            with suppress(sqlite3.OperationalError):  # The warning may be about a full disk.
+                self._events.add_once("warning", message, agent)
 
-    def _take(self, agent: str, kind: str, limit: int, amount: int) -> float:
-        """Takes it and returns 0, or else returns the seconds until it could."""
+    def _consume(self, agent: str, kind: str, limit: int, amount: int) -> float:
+        """Consume `amount` from the rate limit. Return 0, or the seconds to wait if it is exhausted."""
         with self._lock:
             bucket = self._buckets.setdefault((agent, kind, limit), Bucket(limit, HOUR))
             if not (wait := bucket.wait_for(amount)):

@@ -30,15 +30,20 @@ class Attempt:
     title: str
     parent: int | None
     tree: str
+    """The git id of its snapshot."""
     commit: str
     status: Status
     score: float | None
     merit: float | None
+    """The score, negated if the task minimises, so that higher is better. None unless it is ranked."""
     record: bool
+    """Whether it beat every earlier attempt."""
     counted: bool
+    """Whether it uses the attempt budget."""
     feedback: str
     metrics: Mapping[str, Any]
     gaps: tuple[str, ...]
+    """The isolation promises that its sandbox could not keep."""
     seconds: float | None
     submitted: float
     graded: float | None
@@ -46,6 +51,7 @@ class Attempt:
     repeats: int = 1
     spread: float | None = None
     regrade_turn: int | None = None
+    """Its position in the queue of regrades, while it waits for one."""
 
     @property
     def id(self) -> str:
@@ -69,7 +75,7 @@ class Attempt:
 
 
 class Outline(NamedTuple):
-    """Little enough of an attempt to hold a whole run's."""
+    """A few fields of an attempt, so that a whole run's fit in memory."""
 
     number: int
     agent: str
@@ -91,18 +97,22 @@ class Details:
 
 @dataclass(frozen=True)
 class Stash:
+    """Unsubmitted work that a checkout saved."""
+
     number: int
     parent: int
     tree: str
 
 
 def parse_number(reference: str, letter: str) -> int | None:
-    """The 17 of `a17`, `A17` or `17`."""
+    """The number in `a17`, `A17` or `17`."""
     match = re.fullmatch(rf"{letter}?([0-9]{{1,15}})", reference.strip().lower())
     return int(match[1]) if match else None
 
 
 class Attempts:
+    """In the SQL, `+column` stops SQLite from choosing that column's index where another is much quicker."""
+
     def __init__(self, db: Database, search: Search, tasks: Tasks) -> None:
         self._db = db
         self._tasks = tasks
@@ -177,13 +187,13 @@ class Attempts:
         return Details(row["output"], json.loads(row["private"]), row["log"], row["picture"]) if row else Details()
 
     def each(self) -> Iterator[Attempt]:
-        """All that there are now, in order, holding few in memory and no read open between them."""
+        """Every attempt, in order. They are read a page at a time, so no read stays open."""
         end = self.next_number()
         for start in range(0, end, _PAGE):
             yield from self._select("number >= ? AND number < ? ORDER BY number", start, min(start + _PAGE, end))
 
     def metric_names(self, limit: int) -> list[str]:
-        """The most used."""
+        """The most common first."""
         sql = "SELECT key FROM attempts, json_each(metrics) GROUP BY key ORDER BY count(*) DESC, key LIMIT ?"
         return [row["key"] for row in self._db.rows(sql, limit)]
 
@@ -219,9 +229,9 @@ class Attempts:
 
     def ranked(self, task: str, limit: int, *, agent: str | None = None, offset: int = 0) -> list[Attempt]:
         """Scored attempts, best first. Of equal scores the earlier one leads."""
-        whose, values = ("", [task]) if agent is None else ("AND agent = ?", [task, agent])
+        condition, values = ("", [task]) if agent is None else ("AND agent = ?", [task, agent])
         order = "ORDER BY merit DESC, number LIMIT ? OFFSET ?"
-        return self._select(f"task = ? {whose} AND merit IS NOT NULL {order}", *values, limit, offset)
+        return self._select(f"task = ? {condition} AND merit IS NOT NULL {order}", *values, limit, offset)
 
     def best(self, task: str, agent: str | None = None) -> Attempt | None:
         return next(iter(self.ranked(task, 1, agent=agent)), None)
@@ -237,8 +247,8 @@ class Attempts:
     def view(self, task: str, view: View, limit: int, offset: int = 0, *, of: str | None = None) -> list[Attempt]:
         """With `of`, only that agent's attempts and the seed."""
         if view == "recent":
-            whose = "+task = ? AND NOT trial AND (? IS NULL OR agent IN (?, ?))"
-            return self._select(f"{whose} ORDER BY number DESC LIMIT ? OFFSET ?", task, of, of, SEED, limit, offset)
+            condition = "+task = ? AND NOT trial AND (? IS NULL OR agent IN (?, ?))"
+            return self._select(f"{condition} ORDER BY number DESC LIMIT ? OFFSET ?", task, of, of, SEED, limit, offset)
         if view == "pareto":
             return self.listed(self.front(task, of)[offset : offset + limit])
         if of is not None:
@@ -259,7 +269,7 @@ class Attempts:
         return self._fronts.of(task, (SEED, of) if of else ())
 
     def count_by_agent(self) -> dict[str, int]:
-        """Of those that use the budget."""
+        """Counts the attempts that use the budget."""
         return dict(self._db.tuples("SELECT agent, count FROM attempt_counts"))
 
     def add_stash(self, agent: str, task: str, parent: int, tree: str) -> Stash:

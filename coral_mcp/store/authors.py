@@ -1,8 +1,9 @@
 """The authors of notes and skills that came from an earlier run. No agent's name has a colon."""
 
 INHERITED = "inherited:"
+"""Prefix for the author of a note or skill from an earlier run. No agent's name has a colon."""
 OWN_OR_INHERITED = f"(agent = coalesce(?, agent) OR agent GLOB '{INHERITED}*')"
-"""SQL that keeps to what one agent has when sharing is off. Given null, it keeps everything."""
+"""SQL condition for one agent's rows and the inherited ones. With a null parameter, it is true for all."""
 
 
 def is_inherited(author: str) -> bool:

@@ -25,7 +25,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 @dataclass(frozen=True)
 class Step:
     files: Callable[[], Files]
-    """Read when its turn comes, since a long lineage would not fit in memory."""
+    """Read only when needed, since a long lineage would not fit in memory."""
     author: str
     time: float
     message: str
@@ -35,7 +35,7 @@ class Step:
 class Branch:
     commit: str
     left_out: list[str]
-    """Files of the last step that the repository ignores, or that would have replaced what no agent saw."""
+    """Files of the last commit that the repository ignores, or that would have replaced what no agent saw."""
 
 
 def has_commit(repository: str, commit: str) -> bool:
@@ -46,32 +46,32 @@ def branch_exists(repository: str, name: str) -> bool:
     """A branch that is checked out counts, even before its first commit."""
     found, reference = _open(repository), f"refs/heads/{name}"
     if name == "HEAD" or name.startswith("-") or not pygit2.reference_is_valid_name(reference):
-        raise CoralError(f"'{text.one_line(name, 80)}' cannot name a branch. Use a name such as coral/best.")
+        raise CoralError(f"'{text.one_line(name, 80)}' is not a valid branch name. Use a name such as coral/best.")
     return reference in found.references or found.references["HEAD"].target == reference
 
 
-def write_branch(snapshots: Snapshots, origin: Origin, name: str, steps: Sequence[Step]) -> Branch:
-    """The first step is the seed, which gets a commit only where it differs from the origin's."""
+def write_branch(snapshots: Snapshots, origin: Origin, name: str, commits: Sequence[Step]) -> Branch:
+    """The first of `commits` is the seed. It is skipped if it equals the origin's commit."""
     if branch_exists(origin.repository, name):
         raise CoralError(f"{origin.repository} already has a branch '{name}'. Give --branch a new name.")
     repository, tip = _open(origin.repository), origin.commit
     try:
-        graft = _Graft(repository, snapshots, origin, steps[0].files())
-        for step in steps:
-            tree = graft.tree_with(step.files())
-            if step is steps[0] and tip and tree == repository[tip].peel(pygit2.Tree).id:
+        trees = _TreeBuilder(repository, snapshots, origin, commits[0].files())
+        for each in commits:
+            tree = trees.tree_with(each.files())
+            if each is commits[0] and tip and tree == repository[tip].peel(pygit2.Tree).id:
                 continue
-            who = pygit2.Signature(step.author, f"{step.author}@coral.invalid", int(step.time), 0)
-            tip = str(repository.create_commit(None, who, who, step.message, tree, [tip] if tip else []))
+            who = pygit2.Signature(each.author, f"{each.author}@coral.invalid", int(each.time), 0)
+            tip = str(repository.create_commit(None, who, who, each.message, tree, [tip] if tip else []))
         assert tip is not None
         repository.references.create(f"refs/heads/{name}", tip)
     except (pygit2.GitError, ValueError, OSError) as error:
         advice = "Try another name with --branch, or export a patch."
         raise CoralError(f"Cannot make the branch '{name}' in {origin.repository}: {error}. {advice}") from None
-    return Branch(tip, graft.left_out())
+    return Branch(tip, trees.left_out())
 
 
-class _Graft:
+class _TreeBuilder:
     """The origin's tree, with one snapshot after another in the seed's place."""
 
     def __init__(self, repository: pygit2.Repository, snapshots: Snapshots, origin: Origin, seed: Files) -> None:
@@ -90,7 +90,7 @@ class _Graft:
         self._current: Files = {}
 
     def tree_with(self, files: Files) -> pygit2.Oid:
-        changed = [path for path in diff.changed(self._current, files) if self._takes(path)]
+        changed = [path for path in diff.changed(self._current, files) if self._may_write(path)]
         for path in changed:
             if path not in files:
                 self._index.remove(self._prefix + path)
@@ -102,11 +102,11 @@ class _Graft:
 
     def left_out(self) -> list[str]:
         notable = {*diff.changed(self._seed, self._current), *self._ignored} & self._current.keys()
-        return sorted(path for path in notable if not self._takes(path))
+        return sorted(path for path in notable if not self._may_write(path))
 
-    def _takes(self, path: str) -> bool:
-        whole = self._prefix + path
-        clashes = whole in self._kept_folders or not self._kept.isdisjoint([whole, *folders_of(whole)])
+    def _may_write(self, path: str) -> bool:
+        full_path = self._prefix + path
+        clashes = full_path in self._kept_folders or not self._kept.isdisjoint([full_path, *folders_of(full_path)])
         return not clashes and path not in self._ignored
 
     def _entry(self, path: str, files: Files) -> pygit2.IndexEntry:

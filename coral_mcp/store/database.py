@@ -24,7 +24,7 @@ _MAX_IDLE = 16
 """Connections that are kept for later. Each holds a few megabytes of cache."""
 
 
-class _Session(threading.local):
+class _ThreadState(threading.local):
     depth = 0
     db: sqlite3.Connection
     topics: set[str]
@@ -43,7 +43,7 @@ class Database:
         self._copy: tempfile.TemporaryDirectory[str] | None = None
         self._read_only = False
         self._idle: list[sqlite3.Connection] = []
-        self._session = _Session()
+        self._thread = _ThreadState()
         self._writing = threading.RLock()
         try:
             if read_only or (path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))):
@@ -55,7 +55,7 @@ class Database:
             self.close()
             raise CoralError(f"Cannot open {path}: {error}. Check the file, its permissions and its disk.") from None
         except CoralError:
-            self._close_untouched()
+            self._close_without_checkpoint()
             raise
 
     def close(self) -> None:
@@ -64,8 +64,8 @@ class Database:
         if self._copy:
             self._copy.cleanup()
 
-    def _close_untouched(self) -> None:
-        """The last connection to close folds a killed server's log into the file, unless it can only read."""
+    def _close_without_checkpoint(self) -> None:
+        """Leave the file unchanged: the last connection to close writes the log into it, unless it is read-only."""
         log = self._path.with_name(f"{self._path.name}-wal")
         with closing(sqlite3.connect(f"{self._path.absolute().as_uri()}?mode=ro", uri=True)) as last:
             if log.exists() and log.stat().st_size:
@@ -79,10 +79,10 @@ class Database:
             raise CoralError(f"{self._original.parent} is read-only. To change the run, copy it to a writable folder.")
         with self._writing, self._connection() as db:
             if db.in_transaction:
-                self._session.topics.update(topics)
+                self._thread.topics.update(topics)
                 yield
                 return
-            self._session.topics = set(topics)
+            self._thread.topics = set(topics)
             db.execute("BEGIN IMMEDIATE")
             try:
                 yield
@@ -90,7 +90,7 @@ class Database:
             finally:
                 if db.in_transaction:
                     db.execute("ROLLBACK")
-            self.changes.announce(self._session.topics)
+            self.changes.announce(self._thread.topics)
 
     def rows(self, sql: str, *values: object) -> list[Row]:
         with self._connection() as db:
@@ -99,7 +99,7 @@ class Database:
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
     def tuples(self, sql: str, *values: object) -> list[tuple[Any, ...]]:
-        """Quicker than `rows`, for a whole table."""
+        """Like `rows`, without the column names."""
         with self._connection() as db:
             return db.execute(sql, _storable(values)).fetchall()
 
@@ -121,19 +121,19 @@ class Database:
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        session = self._session
-        if not session.depth:
+        thread = self._thread
+        if not thread.depth:
             try:
-                session.db = self._idle.pop()
+                thread.db = self._idle.pop()
             except IndexError:
-                session.db = self._connect()
-        session.depth += 1
+                thread.db = self._connect()
+        thread.depth += 1
         try:
-            yield session.db
+            yield thread.db
         finally:
-            session.depth -= 1
-            if not session.depth:
-                self._release(session.db)
+            thread.depth -= 1
+            if not thread.depth:
+                self._release(thread.db)
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path, timeout=30, isolation_level=None, check_same_thread=False)
@@ -167,7 +167,7 @@ class Database:
 
         migrations = sqlite_utils.Migrations("coral")
         for name, file in files.items():
-            migrations(name=name)(_script(file))
+            migrations(name=name)(_migration(file))
         with self._connection() as connection:
             connection.create_function("segmented", 1, segmented)
             db = sqlite_utils.Database(connection, execute_plugins=False, recursive_triggers=False)
@@ -193,7 +193,7 @@ def _copy_database(path: Path, folder: Path) -> Path:
     return folder / path.name
 
 
-def _script(file: Path) -> Callable[["sqlite_utils.Database"], None]:
+def _migration(file: Path) -> Callable[["sqlite_utils.Database"], None]:
     def apply(db: "sqlite_utils.Database") -> None:
         # executescript() would commit, and a migration must apply whole or not at all.
         statement = ""

@@ -1,4 +1,4 @@
-"""Compares two sets of files."""
+"""Compares two sets of files: a diff for people and agents to read, or an exact patch for `git apply`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ MAX_DIFF = 2_000_000
 
 @dataclass(frozen=True)
 class Side:
+    """Files, and a way to read each by its path. They may be a snapshot's or a live workspace's."""
+
     files: Files
     read: Callable[[str], bytes]
 
@@ -35,13 +37,13 @@ def unified(old: Side, new: Side, under: str = "") -> str:
     """A diff for reading. Binary and very large files are only named."""
     parts: list[str] = []
     paths = changed(old.files, new.files, under)
-    room = MAX_DIFF
+    remaining = MAX_DIFF
     for index, path in enumerate(paths):
-        if room < 0:
+        if remaining < 0:
             parts.append(f"[... {text.plural(len(paths) - index, 'more changed file')} cut ...]\n")
             break
         parts.append(_file_diff(path, old, new))
-        room -= len(parts[-1])
+        remaining -= len(parts[-1])
     return "".join(parts)
 
 

@@ -24,6 +24,7 @@ class Knowledge:
 
 
 def read_knowledge(folder: RunFolder) -> Knowledge:
+    """Read another run's notes and skills without changing it. Opening it as a `Store` could migrate it."""
     notes: dict[int, list[Entry]] = {}
     with closing(Database(folder.database, read_only=True)) as db:
         task = db.value("SELECT name FROM tasks ORDER BY seed LIMIT 1") or ""

@@ -1,4 +1,4 @@
-"""The operator's log of what happened, and the record of who read what."""
+"""The operator's log of what happened, who read what, and what agents were refused."""
 
 import time
 from collections import defaultdict
@@ -10,7 +10,7 @@ from coral_mcp.store.database import Database
 
 ReadKind = Literal["note", "skill", "attempt", "checkout", "workspace"]
 READS_PER_HOUR = 10_000
-"""That are recorded for one agent. Further ones are served all the same."""
+"""The most reads that are recorded for one agent. Further ones are still served."""
 
 
 @dataclass(frozen=True)

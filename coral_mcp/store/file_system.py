@@ -1,7 +1,4 @@
-"""Whether a folder's file system can hold a run.
-
-SQLite's write-ahead log needs memory and locks that every process shares, which a network file system does not give.
-"""
+"""The run's disk: whether its file system can hold a run, and waiting while it is full or failing."""
 
 import fcntl
 import re
@@ -15,41 +12,45 @@ from pathlib import Path
 
 from coral_mcp.errors import CoralError
 
-_SHARED = re.compile(
+_NETWORK_TYPES = re.compile(
     r"nfs4?|cifs|smb3|smbfs|afpfs|webdav|afs|lustre|gpfs|beegfs|ceph|panfs|wekafs|pvfs2|gfs2|ocfs2|vboxsf"
     r"|fuse\.(sshfs|glusterfs|ceph-fuse|mfs|juicefs|s3fs|gcsfuse|rclone|goofys|seaweedfs|drive)"
 )
 # Some FUSE clients give no type, and show what they are only in their source.
-_SHARED_SOURCE = re.compile(r"mfs#|sshfs#|mountpoint-s3|blobfuse|s3fs|gcsfuse")
+_NETWORK_SOURCES = re.compile(r"mfs#|sshfs#|mountpoint-s3|blobfuse|s3fs|gcsfuse")
 _FIX = "Choose a --run-dir on a local disk. A stopped run's folder can be copied anywhere."
 
 
 def check(folder: Path) -> None:
-    """Raise `CoralError` unless a run in this existing folder would be safe."""
+    """Raise `CoralError` unless a run in this existing folder would be safe.
+
+    SQLite's write-ahead log needs memory and locks that all processes share, which network file systems do not give.
+    """
     if kind := shared_type(folder):
         raise CoralError(
             f"{folder} is on a network file system ({kind}), where the run's database can be corrupted. {_FIX}"
         )
     try:
         with tempfile.TemporaryDirectory(prefix=".check-", dir=folder) as scratch:
-            lack = _lack(Path(scratch))
+            missing = _missing_feature(Path(scratch))
     except OSError as error:
         raise CoralError(f"Cannot write in {folder}: {error.strerror}. Choose another --run-dir.") from None
-    if lack:
-        raise CoralError(f"The file system of {folder} does not support {lack}, which a run needs. {_FIX}")
+    if missing:
+        raise CoralError(f"The file system of {folder} does not support {missing}, which a run needs. {_FIX}")
 
 
 def shared_type(folder: Path) -> str | None:
-    """The type of the folder's file system, if it is one that machines share."""
+    """The type of the folder's file system, if it is a network file system."""
     path = folder.resolve()
     around = [mount for mount in _mounts() if path.is_relative_to(mount[1])]
     # Of several mounts at one place, the last covers the others.
     source, _, kind = max(reversed(around), key=lambda mount: len(mount[1]), default=("", "", ""))
-    return kind if _SHARED.fullmatch(kind) or (kind.startswith("fuse") and _SHARED_SOURCE.match(source)) else None
+    is_network = _NETWORK_TYPES.fullmatch(kind) or (kind.startswith("fuse") and _NETWORK_SOURCES.match(source))
+    return kind if is_network else None
 
 
 def _mounts() -> Iterator[tuple[str, str, str]]:
-    """Each one's source, place and type."""
+    """The source, mount point and type of each."""
     if sys.platform == "linux":
         for line in Path("/proc/self/mounts").read_text(errors="surrogateescape").split("\n")[:-1]:
             source, place, kind = line.split(" ")[:3]
@@ -59,7 +60,7 @@ def _mounts() -> Iterator[tuple[str, str, str]]:
         yield from re.findall(r"^(.*?) on (.*) \((\w+)[^(]*$", listing, re.MULTILINE)
 
 
-def _lack(scratch: Path) -> str | None:
+def _missing_feature(scratch: Path) -> str | None:
     with (scratch / "lock").open("a") as first, (scratch / "lock").open() as second:
         try:
             fcntl.flock(first, fcntl.LOCK_EX | fcntl.LOCK_NB)

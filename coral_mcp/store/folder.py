@@ -46,7 +46,7 @@ class RunFolder:
 
     @property
     def clients_lock(self) -> Path:
-        """Each client that came in over standard streams holds this, shared, for as long as it is there."""
+        """Each client on standard streams holds a shared lock on this while it is connected."""
         return self.path / "clients.lock"
 
     def home(self, agent: str) -> Path:
@@ -79,7 +79,7 @@ class RunFolder:
         for path in (chosen, Path(RUNS) / chosen):
             if (folder := cls(path.resolve())).database.is_file():
                 return folder
-        raise CoralError(f"{chosen} is no run folder: it has no run.db. Runs are under ./{RUNS} by default.")
+        raise CoralError(f"{chosen} is not a run folder: it has no run.db. Runs are under ./{RUNS} by default.")
 
     @classmethod
     def all(cls) -> list["RunFolder"]:
@@ -93,9 +93,9 @@ class RunFolder:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Be this run's only server. The kernel lets go of the lock however the process ends."""
+        """Be this run's only server. The kernel releases the lock however the process ends."""
         with self._lock.open("a") as stream:
-            # Someone who only asks whether the lock is held holds it for an instant.
+            # `is_held` takes the lock for an instant, so retry briefly.
             for pause in (0.01, 0.05, 0.3, None):
                 try:
                     fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -133,7 +133,7 @@ class RunFolder:
 def _chosen_folder(path: Path) -> Path:
     if RunFolder(path).database.exists():
         raise CoralError(
-            f"{path} already holds a run. Carry on with 'coral-mcp resume {path}', or pick another folder."
+            f"{path} already holds a run. Continue it with 'coral-mcp resume {path}', or pick another folder."
         )
     path.mkdir(parents=True, exist_ok=True)
     if any(path.iterdir()):

@@ -26,8 +26,8 @@ from coral_mcp.store.ignore import (
     OuterRules,
     RuleFile,
     always_skipped,
-    compiled,
     deciding_rule,
+    parse_gitignore,
 )
 from coral_mcp.store.live_folder import read_file
 from coral_mcp.store.paths import folders_of
@@ -42,6 +42,8 @@ _ANY_NAME = "\x01"
 
 @dataclass
 class GitRules:
+    """It is stored in the run as JSON."""
+
     rules: dict[str, list[RuleFile]] = field(default_factory=dict)
     tracked: list[str] = field(default_factory=list)
     ignore_case: bool = False
@@ -55,14 +57,14 @@ class GitRules:
         return Ignore({}, [*self.tracked, *also_tracked], [self.rules], self.ignore_case)
 
     def reread(self, root: Path) -> OuterRules:
-        """The rules as the same files have them now, for the user may have added some."""
+        """The rules as the same files have them now, since the user may have added some."""
 
-        def again(file: RuleFile) -> RuleFile:
+        def reread_file(file: RuleFile) -> RuleFile:
             limit = len(file.text.encode()) + MAX_IGNORE_FILE  # An agent may be writing it.
-            return file._replace(text=_text(Path(file.path), limit)) if file.path else file
+            return file._replace(text=_read_text(Path(file.path), limit)) if file.path else file
 
-        now = {folder: [*map(again, files)] for folder, files in self.rules.items()}
-        return now | {"": _without_blanket_rules(root, now[""], self)}
+        latest = {folder: [*map(reread_file, files)] for folder, files in self.rules.items()}
+        return latest | {"": _without_blanket_rules(root, latest[""], self)}
 
 
 def read_git_rules(root: Path, hidden: Collection[Path] = ()) -> GitRules:
@@ -71,45 +73,51 @@ def read_git_rules(root: Path, hidden: Collection[Path] = ()) -> GitRules:
     top = next((each for each in (root, *root.parents) if _git_folder(each)), root)
     outer = _add_repository(found, top, root, "", hidden)
     between = (each for each in root.parents if each.is_relative_to(top))
-    above = [RuleFile(_text(file := each / ".gitignore"), _lead(each, root), str(file)) for each in between]
-    found.rules[""] = _without_blanket_rules(root, [RuleFile(_text(root / ".gitignore")), *above, *outer], found)
+    above = [
+        RuleFile(_read_text(file := each / ".gitignore"), _relative_prefix(each, root), str(file)) for each in between
+    ]
+    found.rules[""] = _without_blanket_rules(root, [RuleFile(_read_text(root / ".gitignore")), *above, *outer], found)
     ignore = found.ignore()
     for parent, folders, files in islice(os.walk(root), _MAX_FOLDERS):
-        here, prefix = Path(parent), _lead(root, Path(parent))
+        here, prefix = Path(parent), _relative_prefix(root, Path(parent))
         if prefix and ".gitignore" in files:
-            found.rules[prefix] = [RuleFile(_text(here / ".gitignore"))]
+            found.rules[prefix] = [RuleFile(_read_text(here / ".gitignore"))]
         if prefix and ".git" in (*folders, *files) and _git_folder(here):
             found.rules.setdefault(prefix, []).extend(_add_repository(found, here, here, prefix, hidden))
             ignore = found.ignore()
         # No snapshot holds a client's folder, but a Dockerfile's context can, so its rules are read too.
         wanted = (name for name in folders if prefix + name in CLIENT_FILES or not always_skipped(prefix + name))
         folders[:] = [
-            name for name in wanted if here / name not in hidden and not ignore.ruled_out(prefix + name, True, {})
+            name for name in wanted if here / name not in hidden and not ignore.ignores(prefix + name, True, {})
         ]
     return found
 
 
 def _add_repository(found: GitRules, top: Path, root: Path, prefix: str, hidden: Collection[Path]) -> list[RuleFile]:
     """Note what the repository at `top` tracks in `root`. Returns its `info/exclude` and the global rules."""
-    git, lead = _git_folder(top), _lead(top, root)
-    shared = git / _text(git / "commondir").strip() if git else None  # A linked worktree shares the main one's.
+    git, root_in_repository = _git_folder(top), _relative_prefix(top, root)
+    # A linked worktree uses the main worktree's settings.
+    shared = git / _read_text(git / "commondir").strip() if git else None
     repository = _open(git) if git else None
-    excludes, ignore_case = _settings(repository, shared)
+    excludes, ignore_case = _ignore_settings(repository, shared)
     found.ignore_case |= ignore_case and not prefix
     if git:
-        found.tracked += [
-            prefix + path.removeprefix(lead) for path in _tracked(git, repository) if path.startswith(lead)
-        ]
+        inside = (path for path in _tracked_files(git, repository) if path.startswith(root_in_repository))
+        found.tracked += [prefix + path.removeprefix(root_in_repository) for path in inside]
     named = [*([shared / "info" / "exclude"] if shared else []), top / excludes]
-    # Which files a rule drops shows what it says, so a hidden file must not be read as rules.
+    # An agent could learn what a rule file says from which files it drops, so a hidden file is never read as one.
     files = (Path(os.path.realpath(each)) for each in named)
-    return [RuleFile(_text(each), lead, str(each)) for each in files if not any(map(each.is_relative_to, hidden))]
+    return [
+        RuleFile(_read_text(each), root_in_repository, str(each))
+        for each in files
+        if not any(map(each.is_relative_to, hidden))
+    ]
 
 
 def _git_folder(top: Path) -> Path | None:
     """Found without libgit2, which opens no repository of another owner or of a newer format."""
     git = top / ".git"
-    if (pointer := _text(git)).startswith("gitdir:"):
+    if (pointer := _read_text(git)).startswith("gitdir:"):
         git = top / pointer.removeprefix("gitdir:").strip()
     return Path(os.path.realpath(git)) if os.path.isfile(git / "HEAD") else None
 
@@ -121,7 +129,7 @@ def _open(git: Path) -> pygit2.Repository | None:
         return None
 
 
-def _settings(repository: pygit2.Repository | None, shared: Path | None) -> tuple[str, bool]:
+def _ignore_settings(repository: pygit2.Repository | None, shared: Path | None) -> tuple[str, bool]:
     """`core.excludesFile` and `core.ignoreCase`."""
     default = os.path.join(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
     try:
@@ -142,7 +150,7 @@ def _settings(repository: pygit2.Repository | None, shared: Path | None) -> tupl
 
 
 def _included_by_remote(config: pygit2.Config) -> Iterator[pygit2.Config]:
-    """The files of `includeIf "hasconfig:remote.*.url:GLOB"`, which libgit2 passes over."""
+    """The files of `includeIf "hasconfig:remote.*.url:GLOB"`, which libgit2 does not support."""
     entries = [(entry.name, entry.value or "") for entry in config if entry.name.endswith((".url", ".path"))]
     urls = [value for name, value in entries if fnmatch(name, "remote.*.url")]
     beside = Path(os.environ.get("GIT_CONFIG_GLOBAL") or os.path.expanduser("~/.gitconfig")).parent
@@ -154,13 +162,13 @@ def _included_by_remote(config: pygit2.Config) -> Iterator[pygit2.Config]:
 
 
 def _configs_without_repository(shared: Path | None, scratch: str) -> list[pygit2.Config]:
-    """libgit2 finds all of the user's files of settings only for a repository, so this makes an empty one."""
+    """libgit2 finds all of the user's config files only for a repository, so this makes an empty one."""
     pygit2.init_repository(scratch, bare=True)
     local = [pygit2.Config(str(shared / "config"))] if shared and (shared / "config").is_file() else []
     return [*local, pygit2.Repository(scratch, RepositoryOpenFlag.FROM_ENV).config]
 
 
-def _tracked(git: Path, repository: pygit2.Repository | None) -> Iterator[str]:
+def _tracked_files(git: Path, repository: pygit2.Repository | None) -> Iterator[str]:
     index = pygit2.Index()
     try:
         index = pygit2.Index(str(git / "index"))
@@ -183,18 +191,18 @@ def _without_blanket_rules(root: Path, files: list[RuleFile], found: GitRules) -
 
 def _blanket_rule(root: Path, files: list[RuleFile], found: GitRules) -> tuple[int, str] | None:
     """A rule that ignores `root`, a folder above it, or all that is in it. With the position of its file."""
-    patterns = [compiled(file.text, found.ignore_case) for file in files]
+    patterns = [parse_gitignore(file.text, found.ignore_case) for file in files]
 
-    def ignoring(paths: list[str]) -> tuple[int, str] | None:
+    def first_ignoring_rule(paths: list[str]) -> tuple[int, str] | None:
         """`paths` spells one path as each file sees it, or is empty where the file does not apply."""
         rules = ((at, rule) for at, path in enumerate(paths) if path and (rule := patterns[at].rule_for(path)))
         return next(((at, rule.line) if rule.ignores else None for at, rule in rules), None)
 
-    leads = [[f"{each}/" for each in reversed(folders_of(file.lead))] for file in files]
-    for up in reversed(range(max(map(len, leads)))):
-        if blanket := ignoring([each[up] if up < len(each) else "" for each in leads]):
+    folders_above = [[f"{each}/" for each in reversed(folders_of(file.prefix))] for file in files]
+    for up in reversed(range(max(map(len, folders_above)))):
+        if blanket := first_ignoring_rule([each[up] if up < len(each) else "" for each in folders_above]):
             return blanket
-    blanket = ignoring([file.lead + _ANY_NAME if file.lead else "" for file in files])
+    blanket = first_ignoring_rule([file.prefix + _ANY_NAME if file.prefix else "" for file in files])
     if not blanket or found.tracked:
         return None
     with suppress(FileNotFoundError), os.scandir(root) as items:
@@ -205,11 +213,11 @@ def _blanket_rule(root: Path, files: list[RuleFile], found: GitRules) -> tuple[i
     return blanket
 
 
-def _lead(outer: Path, inner: Path) -> str:
+def _relative_prefix(outer: Path, inner: Path) -> str:
     return "".join(f"{part}/" for part in inner.relative_to(outer).parts)
 
 
-def _text(file: Path, limit: int = _MAX_RULE_FILE) -> str:
+def _read_text(file: Path, limit: int = _MAX_RULE_FILE) -> str:
     """Empty unless it is a regular file, with no link on the way to it."""
     try:
         found = read_file(None, str(file), limit) if os.path.realpath(file) == str(file) else None

@@ -165,9 +165,9 @@ class LiveFolder:
         is_folder = item.is_dir(follow_symlinks=False)
         if path in self._hidden or always_skipped(path):
             return
-        if listing.ignore.ruled_out(path, is_folder, listing.gitignores):
+        if listing.ignore.ignores(path, is_folder, listing.gitignores):
             listing.ignored.append(f"{path}/" if is_folder else path)
-            if listing.ignore.carries(path, is_folder, listing.gitignores):
+            if listing.ignore.ignored_by_carried(path, is_folder, listing.gitignores):
                 listing.left_out.append(f"{text.one_line(path, 80)} ({_CARRIED})")
             return
         if not paths.plain_name(item.name) or path.count("/") >= paths.MAX_DEPTH or len(path.encode()) > paths.MAX_PATH:

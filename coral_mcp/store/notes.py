@@ -1,4 +1,4 @@
-"""Notes. They only grow or get superseded, so no update is ever lost."""
+"""Notes and skills. A note only grows or is superseded, and every version of a skill is kept, so nothing is lost."""
 
 import json
 import time
@@ -38,6 +38,8 @@ class Note:
 
 @dataclass(frozen=True)
 class Entry:
+    """A note's first text, or an addition to it."""
+
     agent: str
     title: str
     body: str
@@ -45,7 +47,7 @@ class Entry:
 
 
 class Notes:
-    """`of` keeps to one agent's notes and the inherited ones."""
+    """`of` limits a query to one agent's notes and the inherited ones."""
 
     def __init__(self, db: Database, search: Search) -> None:
         self._db = db
@@ -141,8 +143,8 @@ class Notes:
         return {**about, "contributors": list(note.contributors), **times, "body": self.body(note)}
 
     def markdown(self, note: Note) -> str:
-        retired = f" Superseded by n{note.superseded_by}." if note.superseded_by else ""
-        return f"# {note.title}\n\nNote {note.id}, by {note.agent}.{retired}\n\n{self.body(note)}\n"
+        superseded = f" Superseded by n{note.superseded_by}." if note.superseded_by else ""
+        return f"# {note.title}\n\nNote {note.id}, by {note.agent}.{superseded}\n\n{self.body(note)}\n"
 
     def _select(self, where: str, *values: object) -> list[Note]:
         rows = self._db.rows(f"SELECT *, ({_CONTRIBUTORS}) AS added_by FROM notes WHERE {where}", *values)

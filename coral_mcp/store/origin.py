@@ -1,4 +1,8 @@
-"""Where in the user's git repository a seed came from."""
+"""Records where in the user's git repository a seed came from, and writes snapshots back there as a new branch.
+
+Only objects (those of Git LFS too) and one new reference are written, through libgit2, so no hook runs and no
+checkout changes.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +37,8 @@ def find_origin(seed: Path, files: Files) -> Origin | None:
         if commit is None or repository.is_bare:
             return Origin(str(root), commit, prefix, [], [])
         committed = _committed(repository, prefix)
-        whole = seed.is_dir() and not _is_sparse(repository)
-        deleted = [path for path in committed.keys() - files.keys() if whole and not _is_there(folder / path)]
+        is_complete = seed.is_dir() and not _is_sparse(repository)
+        deleted = [path for path in committed.keys() - files.keys() if is_complete and not _is_there(folder / path)]
         differing = (path for path, entry in files.items() if committed.get(path, entry[:2]) != entry[:2])
         filtered = [path for path in differing if repository.status_file(prefix + path) == FileStatus.CURRENT]
     except (pygit2.GitError, KeyError, ValueError, OSError):

@@ -11,27 +11,28 @@ from typing import TypeVar
 import anyio
 
 PAUSE = 2.0
-_NEXT_TO_NOTHING = 1 << 20
-_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
-_SQLITE_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
+_FULL_BELOW_BYTES = 1 << 20
+_OUTAGE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_OUTAGE_SQLITE_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
 _log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
 def is_outage(error: BaseException) -> bool:
+    """Whether the error comes from a full or failing disk."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(is_outage, error.exceptions))
     if isinstance(error, sqlite3.OperationalError):
-        return getattr(error, "sqlite_errorcode", 0) & 0xFF in _SQLITE_CODES
-    return isinstance(error, OSError) and error.errno in _ERRNOS
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUTAGE_SQLITE_CODES
+    return isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS
 
 
 def is_full(folder: Path) -> bool:
-    return shutil.disk_usage(folder).free < _NEXT_TO_NOTHING
+    return shutil.disk_usage(folder).free < _FULL_BELOW_BYTES
 
 
 async def outlast(work: Callable[..., Awaitable[Result]], *arguments: object) -> Result:
-    """Begin `work` again after each outage. It must take all that it knows from the database."""
+    """Start `work` again after each outage. Every write is a transaction, so this is safe if its state is all rows."""
     while True:
         try:
             return await work(*arguments)

@@ -11,6 +11,7 @@ from coral_mcp.store.snapshots import Files, Snapshots
 
 
 def git_patch(snapshots: Snapshots, old: Files, new: Files) -> Iterator[bytes]:
+    """Complete and exact, with binary files and modes."""
     # The changed files are copied, so that the patch holds what `snapshots.read` gives, which may be redacted.
     with TemporaryDirectory() as scratch:
         repository, paths = pygit2.init_repository(scratch, bare=True), diff.changed(old, new)

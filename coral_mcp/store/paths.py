@@ -14,7 +14,7 @@ def plain_name(name: str) -> bool:
 
 
 def clean_path(path: str) -> str:
-    """The same relative path in its one spelling, or a refusal."""
+    """Normalise a relative path from an agent, or refuse it."""
     parts = [part for part in path.split("/") if part not in ("", ".")]
     shown = text.one_line(path, 100)
     if path.startswith("/") or ".." in parts:
@@ -22,7 +22,7 @@ def clean_path(path: str) -> str:
     if len(parts) > MAX_DEPTH or len(path.encode(errors="replace")) > MAX_PATH:
         raise Refused(f"The path '{shown}' is past the limit of {MAX_DEPTH} levels and {MAX_PATH:,} bytes.")
     if not parts or not all(map(plain_name, parts)):
-        raise Refused(f"'{shown}' cannot name a file. Use printable names of up to 255 bytes, other than .git.")
+        raise Refused(f"'{shown}' is not a valid file name. Use printable names of up to 255 bytes, other than .git.")
     return "/".join(parts)
 
 

@@ -7,9 +7,9 @@ from coral_mcp import text
 from coral_mcp.store.database import Database
 from coral_mcp.store.events import Events
 
-MAX_KINDS = 20
+MAX_REFUSAL_KINDS = 20
 """For each agent. Further ones are counted together."""
-_THE_REST = ("other targets", "There are too many to list.")
+_OTHER_REFUSALS = ("other targets", "There are too many to list.")
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Refusal:
 
 
 class Refusals:
+    """Repeats are only counted, so that an agent in a loop cannot flood the operator's log."""
+
     def __init__(self, db: Database, events: Events) -> None:
         self._db = db
         self._events = events
@@ -32,8 +34,8 @@ class Refusals:
         with self._db.transaction():
             rows = self._db.rows("SELECT target, reason FROM refusals WHERE agent = ?", agent)
             known = {(row["target"], row["reason"]) for row in rows}
-            if kind not in known and len(known) >= MAX_KINDS:
-                kind = _THE_REST
+            if kind not in known and len(known) >= MAX_REFUSAL_KINDS:
+                kind = _OTHER_REFUSALS
             self._db.execute(
                 "INSERT INTO refusals VALUES (?, ?, ?, 1, ?) "
                 "ON CONFLICT DO UPDATE SET count = count + 1, latest = excluded.latest",

@@ -1,4 +1,4 @@
-"""What stands behind and beside a score: its repeats, its held-out grading, and its earlier versions."""
+"""An attempt's other scores: repeated gradings, the held-out grading, and grades from before a regrade or void."""
 
 import json
 import time
@@ -12,12 +12,16 @@ from coral_mcp.store.database import Database
 
 @dataclass(frozen=True)
 class Sample:
+    """The result of one of several repeated gradings."""
+
     score: float
     metrics: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Final:
+    """The result of an attempt's held-out grading."""
+
     attempt: int
     status: str
     """`pending`, `scored`, or how it failed."""
@@ -51,7 +55,7 @@ class Scores:
                 self._db.execute("INSERT OR IGNORE INTO finals (attempt, status) VALUES (?, 'pending')", number)
 
     def restart_finals(self, *, wanted: bool) -> None:
-        """For a new grader: the unfinished ones start from nothing, or are dropped if it has no held-out grading."""
+        """For a new grader: the unfinished ones start again, or are dropped if it has no held-out grading."""
         unfinished = "SELECT attempt FROM finals WHERE status IN ('pending', 'grader_error')"
         with self._db.transaction("attempts"):
             self._db.execute(f"UPDATE samples SET current = 0 WHERE phase = 'final' AND attempt IN ({unfinished})")
@@ -84,7 +88,7 @@ class Scores:
             self.retire_samples(attempt.number)
 
     def void(self) -> list[int]:
-        """The attempts that are void now. Going by their history saves reading every attempt."""
+        """The attempts that are void now. Starting from the revisions avoids reading every attempt."""
         voided = "SELECT attempt FROM revisions WHERE action = 'void'"
         sql = f"SELECT number FROM attempts WHERE number IN ({voided}) AND +status = 'void' ORDER BY number"
         return [number for (number,) in self._db.tuples(sql)]

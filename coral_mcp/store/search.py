@@ -11,8 +11,8 @@ from coral_mcp.store.search_terms import SEPARATOR, query_terms, segmented
 
 MAX_TERMS = 100
 """Each term adds to the cost of every match."""
-_FILLER = "a an and are as at be by can did do does for from how i in is it of on or that the this to was what with"
-STOP_WORDS = frozenset(_FILLER.split())
+_COMMON = "a an and are as at be by can did do does for from how i in is it of on or that the this to was what with"
+STOP_WORDS = frozenset(_COMMON.split())
 _COLUMNS = "rowid, ref, agent, title, body, names, segmented_title, segmented_body"
 _WEIGHTS = "0, 0, 4, 1, 2, 4, 1"
 _SUPERSEDED = "SELECT number FROM notes WHERE superseded_by IS NOT NULL"
@@ -44,13 +44,13 @@ class Hit:
 
 
 class Matches:
-    """The rows of one index that match a query, best first. One whose id the query names leads."""
+    """The rows of one index that match a query, best first. A row whose id is in the query comes first."""
 
-    def __init__(self, db: Database, table: str, query: Query, cost: str, where: str, *values: object) -> None:
+    def __init__(self, db: Database, table: str, query: Query, order: str, where: str, *values: object) -> None:
         self._db = db
         self._table = table
         self._query = query
-        self._cost = cost
+        self._order = order
         self._source = f"FROM {table} WHERE {table} MATCH ? {where}"
         self._values = (query.expression, *values)
 
@@ -59,7 +59,7 @@ class Matches:
 
     def rows(self, limit: int, offset: int = 0) -> list[int]:
         """Row ids. An attempt's is its number."""
-        sql = f"SELECT rowid {self._source} ORDER BY {self._cost}, rowid LIMIT ? OFFSET ?"
+        sql = f"SELECT rowid {self._source} ORDER BY {self._order}, rowid LIMIT ? OFFSET ?"
         return [row for (row,) in self._db.tuples(sql, *self._values, limit, offset)] if limit else []
 
     def hits(self, limit: int, offset: int = 0) -> list[Hit]:
@@ -95,21 +95,21 @@ class Search:
 
     def knowledge(self, query: Query, notes_of: str | None = None, skills_of: str | None = None) -> Matches:
         """A superseded note has half its score, so that the note which replaced it tends to come first."""
-        cost = f"{_named_first(query, 'n')} bm25(knowledge_search, {_WEIGHTS}) / (1 + (rowid IN ({_SUPERSEDED})))"
-        whose = f"AND CASE WHEN rowid > 0 THEN {OWN_OR_INHERITED} ELSE {OWN_OR_INHERITED} END"
-        only = (whose, notes_of, skills_of) if notes_of or skills_of else ("",)
-        return Matches(self._db, "knowledge_search", query, cost, *only)
+        order = f"{_named_first(query, 'n')} bm25(knowledge_search, {_WEIGHTS}) / (1 + (rowid IN ({_SUPERSEDED})))"
+        condition = f"AND CASE WHEN rowid > 0 THEN {OWN_OR_INHERITED} ELSE {OWN_OR_INHERITED} END"
+        only = (condition, notes_of, skills_of) if notes_of or skills_of else ("",)
+        return Matches(self._db, "knowledge_search", query, order, *only)
 
     def attempts(self, query: Query, of: str | None = None, task: str | None = None) -> Matches:
         """With `of`, only that agent's attempts and the seed."""
-        cost = f"{_named_first(query, 'a')} bm25(attempt_search, {_WEIGHTS})"
+        order = f"{_named_first(query, 'a')} bm25(attempt_search, {_WEIGHTS})"
         if not (of or task):
-            return Matches(self._db, "attempt_search", query, cost, "")
+            return Matches(self._db, "attempt_search", query, order, "")
         # Naming the tasks lets SQLite use the index on task and agent.
-        whose = "SELECT number FROM attempts WHERE task IN (SELECT name FROM tasks WHERE name = coalesce(?, name))"
-        whose += " AND agent IN (?, 'seed')" if of else ""
+        condition = "SELECT number FROM attempts WHERE task IN (SELECT name FROM tasks WHERE name = coalesce(?, name))"
+        condition += " AND agent IN (?, 'seed')" if of else ""
         values = (task, of) if of else (task,)
-        return Matches(self._db, "attempt_search", query, cost, f"AND +rowid IN ({whose})", *values)
+        return Matches(self._db, "attempt_search", query, order, f"AND +rowid IN ({condition})", *values)
 
     def _index(self, table: str, rowid: int, ref: str, agent: str, title: str, body: str, names: str) -> None:
         self._db.execute(

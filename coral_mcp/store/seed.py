@@ -1,4 +1,4 @@
-"""Takes a task's seed into the store."""
+"""Reads a task's seed, and works out the ignore rules of the workspaces that start from it."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -10,24 +10,24 @@ from coral_mcp.store import paths
 from coral_mcp.store.git_rules import read_git_rules
 from coral_mcp.store.ignore import MAX_IGNORE_FILE, Ignore
 from coral_mcp.store.live_folder import Bounds, Identify, LiveFolder, Scan
-from coral_mcp.store.snapshots import LINK, Entry, Files, Snapshots
+from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry, Files, Snapshots
 
 
 def read_seed(
-    identify: Identify, folder: Path, bounds: Bounds, hidden: Collection[Path], ignore: Ignore | None = None
+    identify: Identify, folder: Path, limits: Bounds, hidden: Collection[Path], ignore: Ignore | None = None
 ) -> Scan:
     """A folder or a repository's working tree as it is now, or the head of a bare repository. Never its history.
 
     By default it leaves out what git ignores for the user."""
     if folder.is_file():
-        return _one_file(identify, folder, bounds)
+        return _read_one_file(identify, folder, limits)
     try:
-        repository = _repository(folder)
+        repository = _open_repository(folder)
         if repository and repository.is_bare:
-            return _head(identify, repository, bounds)
-        return LiveFolder(folder, bounds, hidden).scan(ignore or read_git_rules(folder, hidden).ignore(), identify)
+            return _read_head(identify, repository, limits)
+        return LiveFolder(folder, limits, hidden).scan(ignore or read_git_rules(folder, hidden).ignore(), identify)
     except (Refused, pygit2.GitError) as error:
-        raise CoralError(f"Cannot take {folder}: {error}") from None
+        raise CoralError(f"Cannot read {folder}: {error}") from None
 
 
 def gitignores_in(snapshots: Snapshots, files: Files) -> dict[str, str]:
@@ -38,28 +38,28 @@ def gitignores_in(snapshots: Snapshots, files: Files) -> dict[str, str]:
     }
 
 
-def _one_file(identify: Identify, file: Path, bounds: Bounds) -> Scan:
+def _read_one_file(identify: Identify, file: Path, limits: Bounds) -> Scan:
     try:
         status = file.stat()
-        bounds.check({file.name: status.st_size}, status.st_size)
+        limits.check({file.name: status.st_size}, status.st_size)
         data = file.read_bytes()
     except (Refused, OSError) as error:
-        raise CoralError(f"Cannot take {file}: {error}") from None
-    mode = pygit2.enums.FileMode.BLOB_EXECUTABLE if status.st_mode & 0o100 else pygit2.enums.FileMode.BLOB
-    return Scan({file.name: Entry(int(mode), identify(data), len(data))}, ())
+        raise CoralError(f"Cannot read {file}: {error}") from None
+    mode = PROGRAM if status.st_mode & 0o100 else FILE
+    return Scan({file.name: Entry(mode, identify(data), len(data))})
 
 
-def _repository(folder: Path) -> pygit2.Repository | None:
+def _open_repository(folder: Path) -> pygit2.Repository | None:
     try:
         return pygit2.Repository(str(folder), pygit2.enums.RepositoryOpenFlag.NO_SEARCH)
     except pygit2.GitError:
         return None
 
 
-def _head(identify: Identify, repository: pygit2.Repository, bounds: Bounds) -> Scan:
+def _read_head(identify: Identify, repository: pygit2.Repository, limits: Bounds) -> Scan:
     index = pygit2.Index()
     index.read_tree(repository.head.peel(pygit2.Tree))
-    ignore = Ignore({}, ())
+    ignore = Ignore()
     files: dict[str, Entry] = {}
     sizes: dict[str, int] = {}
     left_out, total = [], 0
@@ -73,6 +73,6 @@ def _head(identify: Identify, repository: pygit2.Repository, bounds: Bounds) -> 
                 left_out.append(f"{path} (a link that may lead out of the folder)")
                 continue
             sizes[path], total = len(data), total + len(data)
-            bounds.check(sizes, total)
+            limits.check(sizes, total)
             files[path] = Entry(int(item.mode), identify(data), len(data))
     return Scan(files, tuple(left_out))

@@ -26,12 +26,13 @@ class Skill:
 
 
 class Skills:
+    """`of` limits a query to one agent's skills and the inherited ones."""
+
     def __init__(self, db: Database, search: Search) -> None:
         self._db = db
         self._search = search
 
     def publish(self, agent: str, name: str, description: str, instructions: str, tree: str, of: str | None) -> Skill:
-        """Here and below, `of` keeps to one agent's skills and the inherited ones."""
         with self._db.transaction("knowledge"):
             row = {"name": name, "version": len(self.versions(name)) + 1, "agent": agent, "description": description}
             self._db.insert("skills", row | {"instructions": instructions, "tree": tree, "created": time.time()})

@@ -57,7 +57,7 @@ class Spend:
             self._insert(agent, brand, charge, "cli", in_flight=False)
 
     def swap_reported_totals(self, agent: str, conversation: str, totals: dict[str, float]) -> dict[str, float]:
-        """Returns those from before."""
+        """Store the running totals that a CLI reported, and return the previous ones."""
         key = (agent, conversation)
         before = self._db.value("SELECT totals FROM reported_totals WHERE agent = ? AND conversation = ?", *key)
         self._db.execute("INSERT OR REPLACE INTO reported_totals VALUES (?, ?, ?)", *key, json.dumps(totals))
@@ -70,11 +70,11 @@ class Spend:
             self._db.execute(f"UPDATE spend SET {changes}, in_flight = 0 WHERE id = ?", *columns.values(), number)
 
     def cancel(self, number: int) -> None:
-        """The request was turned down or never arrived, so nobody bills it."""
+        """The request was rejected or never arrived, so nobody bills it."""
         self._db.execute("DELETE FROM spend WHERE id = ?", number)
 
     def settle_abandoned(self) -> None:
-        """Let the estimates stand for the requests that a killed server left."""
+        """Keep the estimate as the cost of each request that a killed server left in flight."""
         self._db.execute("UPDATE spend SET in_flight = 0 WHERE in_flight = 1")
 
     def total(self) -> float:
@@ -88,7 +88,7 @@ class Spend:
         return bool(self._db.row(f"SELECT 1 {_UNPRICED} AND model = coalesce(?, model) LIMIT 1", model))
 
     def subtotals(self, *, in_flight: bool) -> list[Subtotal]:
-        """By agent and model. What has no price is kept apart."""
+        """By agent and model. Requests with no price get a subtotal of their own."""
         sums = ", ".join(f"sum({kind}) AS {kind}" for kind in _KINDS)
         columns = f"agent, brand, model, {', '.join(_KINDS)}, cost, estimated"
         rows = self._db.rows(

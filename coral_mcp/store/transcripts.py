@@ -44,7 +44,7 @@ class Tail:
         return lines if latest is None else lines[max(len(lines) - latest, 0) :]
 
     def _start_of(self, stream: BinaryIO, end: int, count: int) -> int:
-        """Far enough back for `count` whole lines. The part of a line before them does not parse."""
+        """An offset before the last `count` lines. It may be in mid-line, and that fragment fails to parse."""
         while end > self._position and count >= 0:
             start = max(end - _BLOCK, self._position)
             stream.seek(start)

@@ -13,7 +13,6 @@ from coral_mcp.store.snapshots import BLOCK, Files, Snapshots, blob_id
 from coral_mcp.workspace.protocol import InstallPath, Unmeasurable
 
 _MAX_DEPTH = 100
-_MAX_ENTRIES = 2_000_000
 
 
 class LocalWorkspace:
@@ -86,17 +85,21 @@ class LocalWorkspace:
         return not found.left_out and found.files in replaceable
 
     def disk_use(self) -> int:
-        counter = _DiskCounter()
-        for folder in (self.path, self.home):
-            counter.add_folder(str(folder), None, 0)
-        return counter.total
+        return disk_use([self.path, self.home])
+
+
+def disk_use(folders: Iterable[Path], max_entries: int = 2_000_000) -> int:
+    """Counts allocated blocks, so a sparse file is small and hard links count once. Any name counts as one block."""
+    counter = _DiskCounter(max_entries)
+    for folder in folders:
+        counter.add_folder(str(folder), None, 0)
+    return counter.total
 
 
 class _DiskCounter:
-    """Counts allocated blocks, so a sparse file is small and hard links count once. Any name counts as one block."""
-
-    def __init__(self) -> None:
+    def __init__(self, max_entries: int) -> None:
         self.total = 0
+        self._max_entries = max_entries
         self._entries = 0
         self._linked_inodes: set[int] = set()
 
@@ -131,8 +134,8 @@ class _DiskCounter:
 
     def _add_entry(self, status: os.stat_result) -> None:
         self._entries += 1
-        if self._entries > _MAX_ENTRIES:
-            raise Unmeasurable(f"more than {_MAX_ENTRIES:,} files")
+        if self._entries > self._max_entries:
+            raise Unmeasurable(f"more than {self._max_entries:,} files")
         allocated = status.st_blocks * 512
         self.total += BLOCK if status.st_ino in self._linked_inodes else max(allocated, BLOCK)
         if status.st_nlink > 1 and allocated > BLOCK:

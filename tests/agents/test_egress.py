@@ -12,7 +12,7 @@ from coral_mcp.agents.exchange import HUNG_UP
 from coral_mcp.agents.hosts import Reach
 from coral_mcp.analysis.status import status
 from coral_mcp.cli import output
-from coral_mcp.store.refusals import MAX_KINDS
+from coral_mcp.store.refusals import MAX_REFUSAL_KINDS
 from tests.support.gateways import http_server, listening, new_store, without_proxies
 
 pytestmark = pytest.mark.anyio
@@ -91,9 +91,9 @@ async def test_neither_the_web_nor_a_wildcard_opens_loopback(store, site):
 
 async def test_refusals_show_in_status_and_cannot_flood_the_log(store, site):
     async with proxy(store) as ask:
-        for number in [*range(MAX_KINDS + 5), 0, 0]:
+        for number in [*range(MAX_REFUSAL_KINDS + 5), 0, 0]:
             await ask(connect(f"h{number}.test:{site.server_port}"))
-    assert len([each for each in store.events.after(0) if each.kind == "refusal"]) == MAX_KINDS + 1
+    assert len([each for each in store.events.after(0) if each.kind == "refusal"]) == MAX_REFUSAL_KINDS + 1
     lines = [line for _, line in output.refusal_fields(status(store))]
     assert lines[0].startswith(f"one: h0.test:{site.server_port}, 3 times. It is not allowed; --allow-host h0.test")
     assert lines[1].startswith("one: other targets, 5 times")

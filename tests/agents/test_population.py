@@ -76,7 +76,7 @@ def test_a_population_file_gives_each_agent_its_model_persona_and_options(tmp_pa
         ("{brand: codx}", ":3: .*Did you mean 'codex'"),
         ("{brand: codex, persnoa: x}", ":3: .*Did you mean 'persona'"),
         ("{brand: codex, name: a, count: 2}", ":3: A name is for one agent"),
-        ("{brand: codex, name: ../up}", ":3: .*cannot name an agent"),
+        ("{brand: codex, name: ../up}", ":3: .*is not a valid agent name"),
         ("{brand: codex, name: FIRST}", "Two agents are named 'first'"),
         ("{brand: tuner, persona: Bold}", ":3: tuner takes no persona"),
         ("{brand: opencode, model: m, options: {values: {context: 1}}}", ":3: opencode has no value 'context'"),

@@ -139,7 +139,7 @@ def test_invite_prints_lines_for_every_client_and_a_known_name_keeps_its_identit
         assert [first["token"] in block and first["url"] in block for block in blocks] == [True] * 6
         assert json.loads(printed.splitlines()[-1])["mcpServers"]["coral"]["url"] == server.url
         for name in ("../x", "operator"):
-            assert "cannot name" in coral("invite", "my run", "--name", name, cwd=tmp_path, check=False).stderr
+            assert "not a valid" in coral("invite", "my run", "--name", name, cwd=tmp_path, check=False).stderr
 
 
 def test_a_terminal_gets_a_live_view_and_ctrl_c_ends_cleanly(tmp_path):

@@ -162,7 +162,7 @@ def test_a_branch_has_the_lineage_on_the_seeds_commit_and_touches_nothing_else(t
     assert contents(tmp_path / "clone/task/seed") == expected
     assert (tmp_path / "clone/task/grader/grade.py").is_file()
     assert "already has a branch" in refused("--branch", "main")
-    assert "cannot name a branch" in refused("--branch", "a..b")
+    assert "not a valid branch name" in refused("--branch", "a..b")
     assert "Cannot make the branch" in refused("--branch", "main/inner")
     assert git(repo, "merge-base", "best", export("a2", "--as", "branch")["branch"]) == git(repo, "rev-parse", "best~2")
 

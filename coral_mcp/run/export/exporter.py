@@ -30,7 +30,7 @@ class Request:
     """By default the best."""
     output: Path | None = None
     stream: Stream | None = None
-    """Takes a file's content instead of `output`."""
+    """Receives the content, instead of a file at `output`."""
     private: bool = False
     branch: str | None = None
     repo: Path | None = None
@@ -59,15 +59,17 @@ def export(store: Store, request: Request) -> Exported:
 
 
 class _Exporter:
+    """One public method for each kind of export."""
+
     def __init__(self, store: Store, request: Request) -> None:
         self._store, self._request = store, request
         self.snapshots = RedactedSnapshots(store.folder.snapshots)
 
     def folder(self) -> Exported:
         attempt = self._attempt()
-        with new_folder(self._place(attempt.id)) as folder:
+        with new_folder(self._output_path(attempt.id)) as folder:
             write_files(self.snapshots, folder, graded_files(self._store, attempt))
-        return Exported(_described(attempt), folder, attempt)
+        return Exported(_describe(attempt), folder, attempt)
 
     def patch(self) -> Exported:
         attempt = self._attempt()
@@ -75,12 +77,12 @@ class _Exporter:
         if (files := graded_files(self._store, attempt)) == seed:
             raise CoralError(f"{attempt.id} has the seed's files, so there is no patch. Name another attempt.")
         chunks = git_patch(self.snapshots, seed, files)
-        path = self._file(attempt.id, ".patch", chunks)
+        path = self._write_file(attempt.id, ".patch", chunks)
         # Below the top of a repository, git apply silently skips every file unless it is told the folder.
         origin = lineage.origin_of(self._store, attempt.task)
         under = [f"--directory={origin.prefix}"] if origin and origin.prefix else []
         command = shlex.join(["git", *(["-C", origin.repository] if origin else []), "apply", *under, str(path)])
-        return Exported(_described(attempt), path, attempt, command=command if path else None)
+        return Exported(_describe(attempt), path, attempt, command=command if path else None)
 
     def branch(self) -> Exported:
         attempt = self._attempt()
@@ -88,36 +90,36 @@ class _Exporter:
         listed = text.one_line(", ".join(written.left_out), 1000)
         warning = f"Not on the branch, since the repository ignores them or has files there that no agent saw: {listed}"
         command = shlex.join(["git", "-C", written.repository, "switch", written.branch])
-        what = f"{_described(attempt)} as the branch {written.branch}"
+        what = f"{_describe(attempt)} as the branch {written.branch}"
         return Exported(what, Path(written.repository), attempt, asdict(written), command, (warning,) if listed else ())
 
     def picture(self) -> Exported:
         attempt = self._attempt()
         if not (picture := self._store.attempts.details(attempt.number).picture):
             raise CoralError(f"{attempt.id} has no picture. A grader draws one with Score(picture=).")
-        path = self._file(attempt.id, ".svg", [redact(picture).encode()])
+        path = self._write_file(attempt.id, ".svg", [redact(picture).encode()])
         return Exported(f"the picture of {attempt.id}", path, attempt)
 
     def csv(self) -> Exported:
         lines = table.csv_lines(self._store, self._request.private)
-        return Exported("every attempt", self._file("attempts", ".csv", lines))
+        return Exported("every attempt", self._write_file("attempts", ".csv", lines))
 
     def jsonl(self) -> Exported:
         lines = table.json_lines(self._store, self._request.private)
-        return Exported("every attempt", self._file("attempts", ".jsonl", lines))
+        return Exported("every attempt", self._write_file("attempts", ".jsonl", lines))
 
     def notes(self) -> Exported:
         if not (notes := sorted(self._store.notes.listed(), key=lambda note: note.number)):
             raise CoralError("The run has no notes, so there is nothing to export.")
         pages = (redact(text.printable(f"{self._store.notes.markdown(note)}\n")).encode() for note in notes)
-        path = self._file("notes", ".md", pages)
+        path = self._write_file("notes", ".md", pages)
         return Exported(text.plural(len(notes), "note"), path, facts={"notes": [note.id for note in notes]})
 
     def skills(self) -> Exported:
         """The folder may hold other skills, as the one that a CLI reads does."""
         if not (skills := self._store.skills.latest()):
             raise CoralError("The run has no skills, so there is nothing to export.")
-        root = self._place("skills")
+        root = self._output_path("skills")
         for skill in skills:
             check_free(root / skill.name)
         for skill in skills:
@@ -134,19 +136,19 @@ class _Exporter:
             return best
         raise CoralError("No attempt has a score, so there is no best. Name one, as in 'coral-mcp export a0'.")
 
-    def _place(self, label: str, suffix: str = "") -> Path:
+    def _output_path(self, label: str, suffix: str = "") -> Path:
         name = stream_name(self._store) or self._store.tasks.first().name
         return self._request.output or Path(free_name(f"{slug(name)}-{label}", suffix))
 
-    def _file(self, label: str, suffix: str, chunks: Iterable[bytes]) -> Path | None:
+    def _write_file(self, label: str, suffix: str, chunks: Iterable[bytes]) -> Path | None:
         if stream := self._request.stream:
             for chunk in chunks:
                 stream(chunk)
             return None
-        write_new_file(path := self._place(label, suffix), chunks)
+        write_new_file(path := self._output_path(label, suffix), chunks)
         return path.resolve()
 
 
-def _described(attempt: Attempt) -> str:
+def _describe(attempt: Attempt) -> str:
     result = attempt.status if attempt.score is None else f"score {text.score(attempt.score)}"
     return f"{attempt.id} ({result}, by {attempt.agent})"

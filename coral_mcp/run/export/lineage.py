@@ -49,7 +49,7 @@ def _destination(store: Store, task: str, repo: Path | None) -> Origin:
     origin = origin_of(store, task)
     if repo is not None:
         if not repo.is_dir() or (chosen := find_origin(repo, {})) is None:
-            raise CoralError(f"{repo} is no folder of a git repository. Check the path, or run 'git init' there.")
+            raise CoralError(f"{repo} is not a folder in a git repository. Check the path, or run 'git init' there.")
         if origin and origin.commit and has_commit(chosen.repository, origin.commit):
             return replace(origin, repository=chosen.repository)
         return replace(chosen, deleted=[])

@@ -1,4 +1,4 @@
-"""Where an export goes: always to something new, which is removed again if the export fails."""
+"""Exports an attempt or a run's knowledge, always to a new file, folder or branch. A failed export is removed."""
 
 import os
 import shutil
@@ -27,13 +27,13 @@ def write_new_file(path: Path, chunks: Iterable[bytes]) -> None:
     except BaseException as error:
         path.unlink()
         if isinstance(error, OSError):
-            raise CoralError(f"Cannot write {path}: {error.strerror}. Put that right and try again.") from None
+            raise CoralError(f"Cannot write {path}: {error.strerror}. Fix that and try again.") from None
         raise
 
 
 def check_free(folder: Path) -> None:
     if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
-        raise CoralError(f"{folder} already exists and is no empty folder. Give --output a new name.")
+        raise CoralError(f"{folder} already exists and is not an empty folder. Give --output a new name.")
 
 
 @contextmanager
