@@ -1,4 +1,4 @@
-"""Names the encoding of text. This is the only caller of the detector; to read bytes, use `guest.decoding`."""
+"""Detects the encoding of text. This is the only caller of the detector; to read bytes, use `guest.decoding`."""
 
 import re
 from functools import lru_cache
@@ -9,7 +9,7 @@ _ENCODINGS = (
     *("cp874", "cp1250", "cp1251", _WESTERN, "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "iso8859-2", "koi8-r"),
     *("cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949"),
 )
-"""What editors and spreadsheets write. Short files would match DOS, Mac and mainframe code pages by chance."""
+"""Those that editors and spreadsheets write. Short files would match DOS, Mac and mainframe code pages by chance."""
 
 # A few rows fit several code pages, so the top of the ranking alone is often wrong. These limits come from trials on
 # tables of 1 to 30 rows. The first two are shares of the top confidence.
@@ -30,12 +30,12 @@ def detect(sample: bytes) -> tuple[str, ...]:
     )
     top = ranking[0]["confidence"]
 
-    def readings(share: float) -> dict[str, str]:
+    def decoded(share: float) -> dict[str, str]:
         names = [each["encoding"] for each in ranking if each["encoding"] and each["confidence"] >= share * top]
         return {name: sample.decode(name, "replace") for name in names}
 
-    names = tuple(readings(0))
-    if len(names) > 1 and sample.decode(_WESTERN, "replace") in readings(_WESTERN_SHARE).values():
+    names = tuple(decoded(0))
+    if len(names) > 1 and sample.decode(_WESTERN, "replace") in decoded(_WESTERN_SHARE).values():
         return names[:3] if _NOT_WESTERN.search(sample) else (_WESTERN,)
-    is_clear = top >= _MIN_CONFIDENCE and len(set(readings(_RIVAL_SHARE).values())) == 1
+    is_clear = top >= _MIN_CONFIDENCE and len(set(decoded(_RIVAL_SHARE).values())) == 1
     return names[:1] if is_clear else names[:3]

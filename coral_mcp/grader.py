@@ -12,7 +12,7 @@ from typing import Any, Literal, Protocol
 __all__ = ["CandidateError", "Completed", "GraderError", "Invalid", "Score", "Submission"]
 
 MAX_PICTURE = 200_000
-"""In characters."""
+"""The longest `Score.picture`, in characters."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Completed:
 
 
 class Invalid(Exception):
-    """Raise this to refuse a submission. The agent reads the message."""
+    """Raise this to reject a submission. The agent reads the message."""
 
 
 class GraderError(Exception):
@@ -79,7 +79,10 @@ class Submission(Protocol):
         """Run a command among the submitted files. A non-zero exit is a result, not an exception."""
 
     def public(self) -> AbstractContextManager[None]:
-        """Within this, calls and commands pass nothing secret, so agents may read errors until others do."""
+        """Declare that the calls and commands in this block pass no hidden input, so agents may read their errors.
+
+        Use it first: once the candidate has been given input outside such a block, its errors are withheld anyway.
+        """
 
     def judge(self, prompt: str, *, system: str = "") -> str:
         """The reply of the model in `grader.judge`. Raises `GraderError` if there is none, after retries."""
@@ -88,4 +91,4 @@ class Submission(Protocol):
         """The text of a file as it was submitted. A missing file raises `Invalid`."""
 
     def read_bytes(self, path: str) -> bytes:
-        """The same, undecoded."""
+        """Like `read`, but returns bytes."""

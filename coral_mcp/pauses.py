@@ -1,6 +1,6 @@
-"""Notices when this process did not run, as when a laptop sleeps or after SIGSTOP, so that nobody is blamed for it.
+"""Detects when this process was suspended (system sleep, SIGSTOP), so that time limits can leave that time out.
 
-No one clock leaves both out: the monotonic clock stops during a system's sleep, but not under SIGSTOP. So a thread
+No single clock excludes both: the monotonic clock stops during a system's sleep, but not under SIGSTOP. So a thread
 wakes several times a second, and a late wake-up is a pause.
 """
 
@@ -66,7 +66,7 @@ _detector = _Detector()
 
 @contextmanager
 def detecting() -> Iterator[None]:
-    """Pauses are noticed only while some thread is inside this."""
+    """Pauses are detected only while at least one thread is inside this block."""
     _detector.acquire()
     try:
         yield
@@ -79,15 +79,15 @@ def since(moment: float) -> list[Pause]:
 
 
 def seconds_since(moment: float) -> float:
-    """How long the process has been paused since then."""
+    """How long the process has been paused since `moment`."""
     return sum(pause.end - pause.start for pause in since(moment))
 
 
 def running_time(moment: float) -> float:
-    """Seconds since then, less the pauses."""
+    """Seconds since `moment`, not counting pauses."""
     return time.time() - moment - seconds_since(moment)
 
 
 def deadline(start: float, seconds: float) -> float:
-    """When that much running time will have passed since `start`, unless there is a further pause."""
+    """When `seconds` of running time will have passed since `start`, unless there is a further pause."""
     return start + seconds + seconds_since(start)

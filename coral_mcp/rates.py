@@ -1,10 +1,10 @@
-"""An allowance that comes back steadily."""
+"""Rate limiting."""
 
 import time
 
 
 class Bucket:
-    """Starts full. It has no lock: keep it to the event loop, or bring one."""
+    """A token bucket, which starts full. It is not thread-safe."""
 
     def __init__(self, size: float, seconds: float) -> None:
         """It takes `seconds` to fill from empty."""
@@ -14,12 +14,12 @@ class Bucket:
         self._at = time.monotonic()
 
     def wait_for(self, amount: float) -> float:
-        """Seconds until there is that much. More than it can hold needs a full one."""
+        """Seconds until `amount` is available. An amount larger than the bucket needs a full bucket."""
         self._refill()
         return max(min(amount, self._size) - self._level, 0) / self._rate
 
     def take(self, amount: float) -> float:
-        """Takes it, on credit if need be. Returns the seconds until that is paid off."""
+        """Consume `amount`, even if the level goes below zero. Return the seconds until it is back at zero."""
         self._refill()
         self._level -= amount
         return max(-self._level, 0) / self._rate

@@ -14,7 +14,7 @@ def storable(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that the text cannot drive a terminal."""
+    """Escape control characters, so that the text cannot send commands to a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -57,7 +57,7 @@ def duration(seconds: float) -> str:
 
 
 def score(value: float | None) -> str:
-    """Every digit, since records can differ in the last one."""
+    """Format a score with every digit, since records can differ in the last one."""
     return "none" if value is None else repr(value).removesuffix(".0")
 
 

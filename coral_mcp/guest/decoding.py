@@ -18,11 +18,11 @@ _FIX = "Save it as UTF-8; from a spreadsheet, as CSV UTF-8."
 
 
 class Unreadable(ValueError):
-    """The text names the file, the fault and the fix."""
+    """A file cannot be read. The message names the file, the fault and the fix."""
 
 
 def to_text(raw: bytes, name: str) -> str:
-    """Without a byte-order mark. Raises `Unreadable` unless the encoding is clear."""
+    """Decode, and drop any byte-order mark. Raises `Unreadable` unless the encoding is clear."""
     encodings = _detect(raw)
     if not encodings:
         raise Unreadable(f"{name} is not text. Save it as UTF-8; from a spreadsheet, as CSV.")
@@ -37,7 +37,7 @@ def to_text(raw: bytes, name: str) -> str:
 
 
 def likeliest_text(raw: bytes) -> str:
-    """Never refuses. For text that is only searched for keywords, or that was checked when its task loaded."""
+    """Decode with the best guess. For text that is only searched, or that was checked when its task loaded."""
     return raw.decode((*_detect(raw), "utf-8")[0], "replace").removeprefix("\ufeff")
 
 
@@ -55,7 +55,7 @@ def _sample(raw: bytes) -> bytes:
         return raw[:_MAX_SAMPLE]
     lines = () if raw.isascii() else islice((line for line in io.BytesIO(raw) if not line.isascii()), _MAX_LINES)
     words = dict.fromkeys(word for line in lines for word in _BETWEEN_WORDS.split(line) if not word.isascii())
-    # With no Latin letters in sight, the detector takes a lone accented letter for a Cyrillic or Greek word.
+    # Without any Latin letters, the detector mistakes a lone accented letter for a Cyrillic or Greek word.
     return b",".join([b"id,label", *words, b""])[:_MAX_SAMPLE]
 
 

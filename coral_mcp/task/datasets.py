@@ -1,4 +1,4 @@
-"""Gets the files of `grader.datasets`, and puts them into a run's copy of the task."""
+"""Downloads the files of `grader.datasets`, and puts them into a run's copy of the task."""
 
 import hashlib
 import os
@@ -22,7 +22,7 @@ Prepare = Callable[[dict[str, Path], Path, Path], None]
 @dataclass(frozen=True)
 class Datasets:
     files: dict[str, Path] = field(default_factory=dict)
-    """Where each lies on this machine. They hold the answers, so sandboxes must not see these paths."""
+    """The path of each on this machine. They hold the answers, so sandboxes must not see these paths."""
     warnings: tuple[str, ...] = ()
     prepare: Prepare | None = None
 
@@ -39,29 +39,31 @@ class Datasets:
 
 
 def obtain(grader: GraderSpec) -> Datasets:
-    """From the folder that the user names, else from the cache, else from their sources."""
+    """Find each file in the folder that the user names, else in the cache, else download it."""
     if not grader.datasets:
         return Datasets()
     try:
         if not (folder := os.environ.get(VARIABLE)):
             files = {name: _cached(name, dataset) for name, dataset in grader.datasets.items()}
-            return Datasets(files, (), _preparation(grader))
-        files = {name: _given(Path(folder).expanduser(), name, dataset) for name, dataset in grader.datasets.items()}
+            return Datasets(files, (), _prepare_function(grader))
+        files = {
+            name: _in_user_folder(Path(folder).expanduser(), name, dataset) for name, dataset in grader.datasets.items()
+        }
         changed = [file for name, file in files.items() if _sha256(file) != grader.datasets[name].sha256]
     except OSError as error:
         advice = f"Check the permissions and free space, or set CORAL_MCP_CACHE or {VARIABLE} to a folder of yours."
         raise CoralError(f"Cannot read or store the task's datasets: {error}. {advice}") from None
     warnings = (f"{file} has another sha256 than the task expects, so scores are not comparable." for file in changed)
-    return Datasets(files, tuple(warnings), _preparation(grader))
+    return Datasets(files, tuple(warnings), _prepare_function(grader))
 
 
-def _preparation(grader: GraderSpec) -> Prepare | None:
-    """It runs outside any sandbox, so only a bundled grader may have one."""
+def _prepare_function(grader: GraderSpec) -> Prepare | None:
+    """The function in the grader's `prepare.py`. It runs outside any sandbox, so only a bundled grader may have one."""
     script = locations.bundled("evaluators") / (grader.use or "") / "prepare.py"
     return runpy.run_path(str(script))["prepare"] if grader.use and script.is_file() else None
 
 
-def _given(folder: Path, name: str, dataset: DatasetSpec) -> Path:
+def _in_user_folder(folder: Path, name: str, dataset: DatasetSpec) -> Path:
     if not (folder / name).is_file():
         raise CoralError(
             f"{VARIABLE} must name a folder that holds {name}, and {folder} does not. "
@@ -82,7 +84,7 @@ def _cached(name: str, dataset: DatasetSpec) -> Path:
         if (found := _sha256(partial)) != dataset.sha256:
             raise CoralError(
                 f"What {dataset.url} sent has the sha256 {found}, but the task expects {dataset.sha256}. "
-                f"A proxy may have answered in its place, or the source has changed. {_by_hand(name)}"
+                f"A proxy may have answered in its place, or the source has changed. {_manual_advice(name)}"
             )
         partial.replace(file)
     return file
@@ -92,24 +94,26 @@ def _download(name: str, url: str) -> Generator[bytes, None, None]:
     import httpx2  # Slow to load, and most tasks download nothing.
 
     try:
-        with httpx2.stream("GET", url, follow_redirects=True, timeout=30, verify=_trusted()) as response:
+        with httpx2.stream("GET", url, follow_redirects=True, timeout=30, verify=_tls_context()) as response:
             if not response.is_success:
-                raise CoralError(f"Cannot download {url}: the answer was {response.status_code}. {_by_hand(name)}")
+                raise CoralError(
+                    f"Cannot download {url}: the answer was {response.status_code}. {_manual_advice(name)}"
+                )
             yield from response.iter_bytes()
     # The last three come from proxy and certificate settings that cannot be used.
     except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, ImportError) as error:
         raise CoralError(
             f"Cannot download {url}: {str(error) or type(error).__name__}. "
-            f"Check the connection, HTTPS_PROXY and SSL_CERT_FILE. {_by_hand(name)}"
+            f"Check the connection, HTTPS_PROXY and SSL_CERT_FILE. {_manual_advice(name)}"
         ) from None
 
 
-def _trusted() -> ssl.SSLContext | bool:
+def _tls_context() -> ssl.SSLContext | bool:
     bundles = filter(None, map(os.environ.get, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")))
     return ssl.create_default_context(cafile=bundle) if (bundle := next(bundles, None)) else True
 
 
-def _by_hand(name: str) -> str:
+def _manual_advice(name: str) -> str:
     return f"You can also get the file another way, save it as {name}, and set {VARIABLE} to its folder."
 
 

@@ -1,4 +1,4 @@
-"""The one place that knows what "better" means."""
+"""Whether higher or lower scores are better. All comparisons of scores go through this."""
 
 import unicodedata
 from enum import StrEnum

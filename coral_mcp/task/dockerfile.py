@@ -1,4 +1,4 @@
-"""Reads a Dockerfile's instructions, and the files that they take from the build's context."""
+"""Parses a task's Dockerfile, and assembles its build context, which must contain nothing hidden."""
 
 import json
 import posixpath
@@ -97,7 +97,7 @@ def _instructions(lines: list[str], escape: str) -> Iterator[Instruction]:
 
 
 def _instruction(line: str, following: list[str]) -> Instruction:
-    """Takes its here-documents off `following`."""
+    """Parse one instruction, and remove its here-documents from `following`."""
     word, *rest = line.split(None, 1)
     name, arguments, flags, heredocs = word.upper(), "".join(rest).strip(), [], []
     while name in ("FROM", "RUN", "COPY", "ADD") and (flag := _FLAG.match(arguments)):

@@ -1,4 +1,4 @@
-"""The `grader.options` of each reusable grader."""
+"""The options of each reusable grader, and their checks when a task loads. To add one, see `evaluators/README.md`."""
 
 import re
 from pathlib import Path
@@ -34,7 +34,7 @@ def _pattern(source: str) -> str:
     try:
         re.compile(source)
     except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"this is no regular expression: {error}") from None
+        raise ValueError(f"this is not a valid regular expression: {error}") from None
     return source
 
 
@@ -42,7 +42,7 @@ def _metric(value: object) -> str:
     name = heading(str(value)).replace("\u00b2", "2")
     name = {"roc_auc": "auc", "logloss": "log_loss", "f1_macro": "macro_f1"}.get(name, name)
     if name not in METRICS:
-        raise ValueError(f"'{value}' is no metric here. {text.did_you_mean(name, METRICS)}".rstrip("."))
+        raise ValueError(f"'{value}' is not a known metric. {text.did_you_mean(name, METRICS)}".rstrip("."))
     return name
 
 
@@ -56,6 +56,8 @@ Pattern = Annotated[Text, AfterValidator(_pattern)]
 
 
 class Options(Settings):
+    """The `grader.options` of one reusable grader. Its fields' docstrings go into the JSON Schema."""
+
     hidden_files: ClassVar[tuple[str, ...]] = ()
     """The options that name something in `grader.path`."""
     needs_judge: ClassVar[bool] = False
@@ -68,6 +70,7 @@ class Options(Settings):
         return None
 
     def timed(self) -> bool:
+        """Whether the score is a time, so that gradings must not run in parallel."""
         return False
 
     def _one_of(self, *names: str) -> None:
@@ -92,7 +95,7 @@ class CommandOptions(Options):
     """More numbers to report, each by a pattern."""
 
     @model_validator(mode="after")
-    def _one_way(self) -> Self:
+    def _one_selector(self) -> Self:
         if self.pattern and self.key:
             self._one_of("pattern", "key")
         return self
@@ -121,7 +124,7 @@ class CasesOptions(Options):
     """The decimal mark in a table, where its numbers do not show it. With `none`, cells are taken as typed."""
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _consistent(self) -> Self:
         self._one_of("command", "function")
         if self.function and self.case_timeout:
             raise ValueError("case_timeout can stop only a command; for a function, use grader.timeout")
@@ -163,7 +166,7 @@ class PredictionsOptions(Options):
     """Runs first. The agent reads its errors."""
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _consistent(self) -> Self:
         self._one_of("file", "command", "function")
         if self.file and self.build:
             raise ValueError("'file' is read as submitted, so 'build' cannot make it; use 'command'")

@@ -10,7 +10,7 @@ from coral_mcp.guest.kit import selection
 from coral_mcp.guest.kit.readings import Reading, Stream
 
 _VALUE = "7.25"
-"""Stands for whatever a statement fills in."""
+"""A placeholder for the values that a print statement fills in."""
 _PLACEHOLDER = re.compile(r"\$?\{[^{}]*\}|\$\(\(.*?\)\)|\$\(.*?\)|\$\w+|%(?:\(\w+\))?[-+ #0-9.,]*l*[dfgeisuv]")
 _STATEMENT = re.compile(r"\b(?:print\w*|f?printf|echo|log|cout)\b((?:\"(?:\\.|[^\"\\\n])*\"|[^;\"\n])*)", re.IGNORECASE)
 _LITERAL = re.compile(r"\"((?:\\.|[^\"\\])*)\"|'([^']*)'|`([^`]*)`")
@@ -22,11 +22,11 @@ _RESOURCES = re.compile(r"\b(steps|size|bytes|memory|length)\b")
 class Printed:
     reading: Reading
     pattern: str | None
-    """Selects it in the script's output, where the source shows enough of the line."""
+    """Selects it in the script's output. None if the source does not show enough of the line."""
 
 
 def quantities(name: str, source: str) -> list[Printed]:
-    """In the order of the source."""
+    """The quantities that a script prints, in the order of its source."""
     found = {}
     for line in _python_lines(source) if name.endswith(".py") else _other_lines(source):
         stream = Stream("stdout", line)

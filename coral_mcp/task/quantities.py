@@ -67,7 +67,7 @@ def as_section(value: object) -> object:
     return value
 
 
-def _not_a_switch(value: object) -> object:
+def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("write a number here, not true or false")
     return value
@@ -75,8 +75,8 @@ def _not_a_switch(value: object) -> object:
 
 Duration = Annotated[float, BeforeValidator(seconds), Field(gt=0, le=1e9)]
 Size = Annotated[int, BeforeValidator(size_in_bytes), Field(gt=0, lt=2**62)]
-Count = Annotated[int, BeforeValidator(_not_a_switch), Field(gt=0, lt=2**31)]
-Number = Annotated[float, BeforeValidator(_not_a_switch), Field(allow_inf_nan=False)]
+Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(gt=0, lt=2**31)]
+Number = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=False)]
 Text = Annotated[str, BeforeValidator(as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 """A list of texts. A lone text is a list of one."""

@@ -11,7 +11,7 @@ from coral_mcp.task.yaml_file import Location, YamlFile, path_from
 
 
 def with_checked_options(file: YamlFile, spec: TaskSpec) -> TaskSpec:
-    """The options come back in their plain form with every default, so a grader need not interpret them."""
+    """Check a reusable grader's options and hidden files, and normalise the options, with every default filled in."""
     grader = spec.grader
     if grader.use not in OPTIONS:
         return spec
@@ -22,8 +22,8 @@ def with_checked_options(file: YamlFile, spec: TaskSpec) -> TaskSpec:
     changes: dict[str, Any] = {"options": options.model_dump(mode="json"), "timed": options.timed() or grader.timed}
     for phase, section in (("trial", grader.trial), ("final", grader.final)):
         if section:
-            laid = _checked(file, spec, grader.options | section.options, ("grader", phase, "options"))
-            plain = laid.model_dump(mode="json", include=set(section.options))
+            merged = _checked(file, spec, grader.options | section.options, ("grader", phase, "options"))
+            plain = merged.model_dump(mode="json", include=set(section.options))
             changes[phase] = section.model_copy(update={"options": plain})
     return spec.model_copy(update={"grader": grader.model_copy(update=changes)})
 
@@ -32,7 +32,7 @@ def _checked(file: YamlFile, spec: TaskSpec, values: dict[str, Any], where: Loca
     model = OPTIONS[str(spec.grader.use)]
     for key in values:
         if key in GraderSpec.model_fields and key not in model.model_fields:
-            raise file.error((*where, key), f"'{key}' is no option. Put it directly under 'grader:'.")
+            raise file.error((*where, key), f"'{key}' is not an option. Put it directly under 'grader:'.")
     options = file.part_as_model(model, values, where)
     if (needed := options.direction()) and needed[0] != spec.direction:
         raise file.error(("direction",), f"the score is {needed[1]}, so {needed[0].phrase}. Write '{needed[0]}'.")

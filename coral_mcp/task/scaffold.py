@@ -30,7 +30,7 @@ def from_template(folder: Path, template: str) -> NewTask:
 
 
 def around(repository: Path, folder: Path | None, command: str | None, direction: Direction | None) -> NewTask:
-    """The task refers to the repository, which is only read."""
+    """Write a task whose seed is the repository. The repository itself is not changed."""
     repository = repository.resolve()
     if folder is None:
         beside = Path.cwd().is_relative_to(repository)
@@ -60,7 +60,7 @@ def _render(template: str, **values: object) -> dict[str, str]:
 
 
 def _yaml(value: object) -> str:
-    """JSON is YAML, and leaves no text open to another reading."""
+    """JSON is valid YAML, and its quotes keep any text from being read as something else."""
     return json.dumps(value, ensure_ascii=False)
 
 

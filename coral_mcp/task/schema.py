@@ -13,7 +13,7 @@ from coral_mcp.task.grader_options import OPTIONS
 from coral_mcp.task.spec import HeartbeatSpec, TaskSpec
 
 _NUMBER = r"([0-9][0-9_,]*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?"
-_SWITCHES = ("true", "false", "yes", "no", "on", "off", "y", "n", "t", "f", "0", "1")
+_BOOLEAN_WORDS = ("true", "false", "yes", "no", "on", "off", "y", "n", "t", "f", "0", "1")
 
 
 def schema_text() -> str:
@@ -22,7 +22,7 @@ def schema_text() -> str:
 
 def schema() -> dict[str, Any]:
     models: list[type[BaseModel]] = [TaskSpec, *OPTIONS.values()]
-    _, whole = models_json_schema([(model, "validation") for model in models], schema_generator=_Lenient)
+    _, whole = models_json_schema([(model, "validation") for model in models], schema_generator=_LenientGenerator)
     definitions: dict[str, dict[str, Any]] = whole["$defs"]
     definitions["GraderSpec"]["allOf"] = [_options_of(use, model.__name__) for use, model in OPTIONS.items()]
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A coral-mcp task"}
@@ -30,7 +30,7 @@ def schema() -> dict[str, Any]:
 
 
 def _options_of(use: str, model: str) -> JsonSchemaValue:
-    chosen = {"properties": {"use": _like(_any_case([use]))}, "required": ["use"]}
+    chosen = {"properties": {"use": _string_matching(_any_case([use]))}, "required": ["use"]}
     return {"if": chosen, "then": {"properties": {"options": _either({"$ref": f"#/$defs/{model}"}, {"type": "null"})}}}
 
 
@@ -39,7 +39,7 @@ def _any_case(words: Iterable[str]) -> str:
     return "|".join(re.sub("[a-z]", lambda each: f"[{each[0]}{each[0].upper()}]", word) for word in words)
 
 
-def _like(pattern: str) -> JsonSchemaValue:
+def _string_matching(pattern: str) -> JsonSchemaValue:
     return {"type": "string", "pattern": rf"^\s*({pattern})\s*$"}
 
 
@@ -48,20 +48,20 @@ def _either(*forms: JsonSchemaValue) -> JsonSchemaValue:
     return {"anyOf": [each for index, each in enumerate(flat) if each not in flat[:index]]}
 
 
-_SWITCH = _either({"type": "boolean"}, {"enum": [0, 1]}, _like(_any_case(_SWITCHES)))
-_QUOTED = _like(f"[-+]?{_NUMBER}")
+_BOOLEAN = _either({"type": "boolean"}, {"enum": [0, 1]}, _string_matching(_any_case(_BOOLEAN_WORDS)))
+_QUOTED = _string_matching(f"[-+]?{_NUMBER}")
 _POSITIVE = {"type": "number", "exclusiveMinimum": 0}
-_DURATION = _either(_POSITIVE, _like(rf"{_NUMBER}|({_NUMBER}\s*({_any_case(quantities.SECONDS)})\s*)+"))
-_SIZE = _either(_POSITIVE, _like(rf"{_NUMBER}\s*([kKmMgGtT][iI]?)?({_any_case(('b', 'bytes'))})?"))
+_DURATION = _either(_POSITIVE, _string_matching(rf"{_NUMBER}|({_NUMBER}\s*({_any_case(quantities.SECONDS)})\s*)+"))
+_SIZE = _either(_POSITIVE, _string_matching(rf"{_NUMBER}\s*([kKmMgGtT][iI]?)?({_any_case(('b', 'bytes'))})?"))
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 
 
-class _Lenient(GenerateJsonSchema):
+class _LenientGenerator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
     def bool_schema(self, schema: Any) -> JsonSchemaValue:
-        return _either(_SWITCH)
+        return _either(_BOOLEAN)
 
     def int_schema(self, schema: Any) -> JsonSchemaValue:
         return _either(super().int_schema(schema), _QUOTED)
@@ -70,12 +70,12 @@ class _Lenient(GenerateJsonSchema):
         return _either(super().float_schema(schema), _QUOTED)
 
     def literal_schema(self, schema: Any) -> JsonSchemaValue:
-        return _either(super().literal_schema(schema), _like(_any_case(map(str, schema["expected"]))))
+        return _either(super().literal_schema(schema), _string_matching(_any_case(map(str, schema["expected"]))))
 
     def enum_schema(self, schema: Any) -> JsonSchemaValue:
-        """`Direction` is the only one."""
+        """`Direction` is the only enum."""
         words = _any_case(("max", "min", "maximize", "maximise", "minimize", "minimise"))
-        return _either({"enum": [member.value for member in schema["members"]]}, _like(words))
+        return _either({"enum": [member.value for member in schema["members"]]}, _string_matching(words))
 
     def function_before_schema(self, schema: Any) -> JsonSchemaValue:
         reader, inner = schema["function"]["function"], super().function_before_schema(schema)
@@ -85,12 +85,12 @@ class _Lenient(GenerateJsonSchema):
             return _either(inner, {"type": "number"})
         if reader is quantities.as_list:
             return _either(inner, {"type": ["string", "number"]})
-        return _either(inner, _SWITCH) if reader is quantities.as_section else inner
+        return _either(inner, _BOOLEAN) if reader is quantities.as_section else inner
 
     def dict_schema(self, schema: Any) -> JsonSchemaValue:
         found = super().dict_schema(schema)
         if isinstance(values := found.get("additionalProperties"), dict):
-            switch = [_SWITCH] if HeartbeatSpec.__name__ in values.get("$ref", "") else []
+            switch = [_BOOLEAN] if HeartbeatSpec.__name__ in values.get("$ref", "") else []
             found["additionalProperties"] = _either(values, *switch, {"type": "null"})
         return found
 
@@ -101,7 +101,7 @@ class _Lenient(GenerateJsonSchema):
             about = {key: field.pop(key) for key in ("description", "default") if key in field}
             if isinstance(about.get("default"), dict):
                 del about["default"]
-            empty = [] if name in found.get("required", ()) else [{"type": "null"}]  # It takes the default.
+            empty = [] if name in found.get("required", ()) else [{"type": "null"}]  # An empty value means the default.
             found["properties"][name] = about | _either(_bounded(field), *empty)
         return found
 

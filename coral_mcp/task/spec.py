@@ -33,7 +33,7 @@ Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 def task_name(name: str) -> str:
     name = "".join(" " if unicodedata.category(each) == "Zs" else each for each in unicodedata.normalize("NFC", name))
-    if not (0 < len(name.strip()) <= 100 and name.replace("\u200d", "").isprintable()):  # That one joins emoji.
+    if not (0 < len(name.strip()) <= 100 and name.replace("\u200d", "").isprintable()):  # U+200D joins emoji.
         raise ValueError("write one line of 1 to 100 characters")
     return name.strip()
 
@@ -76,9 +76,9 @@ class Limits(Settings):
     own_heartbeats: Annotated[int, Field(ge=0, le=100)] = 5
     """Heartbeats that an agent may add for itself."""
     calls_per_second: Count = 1000
-    """Of one agent, over ten seconds. Further calls wait."""
+    """Tool calls of one agent, averaged over ten seconds. Further calls wait."""
     calls_at_once: Count = 32
-    """Of one agent. Eight times as many may wait."""
+    """Concurrent tool calls of one agent. Eight times as many may wait."""
     writes_per_hour: Count = 10_000
     """One agent's writes to notes, skills, messages and checkouts."""
     stored_per_hour: Size = 10 * GB
@@ -88,7 +88,7 @@ class Limits(Settings):
 
 
 class AgentLimits(Settings):
-    """For spawned agents, where they should differ from candidates."""
+    """Limits for spawned agents. One that is not set is the same as in `limits`."""
 
     memory: Size | None = None
     disk: Size | None = None
@@ -102,7 +102,7 @@ class AgentLimits(Settings):
 
 
 class SharingSpec(Settings):
-    """Where one is false, an agent sees only its own."""
+    """What agents see of each other. Where a setting is false, an agent sees only its own."""
 
     attempts: bool = True
     workspaces: bool = True
@@ -135,7 +135,7 @@ class TrialSpec(Settings):
     """Cheap submissions that stay off the leaderboard."""
 
     options: dict[str, Any] = Field(default_factory=dict)
-    """Laid over `grader.options` for a trial."""
+    """These override `grader.options` for a trial."""
     limit: Count = 1000
     """Trials that each agent may submit."""
 
@@ -146,7 +146,7 @@ class FinalSpec(Settings):
     top: Annotated[Count, Field(le=100)] = 3
     """How many of the leading attempts get it."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Laid over `grader.options` for it."""
+    """These override `grader.options` for it."""
 
 
 class DatasetSpec(Settings):
@@ -159,7 +159,8 @@ class DatasetSpec(Settings):
 class ForeignSpec(Settings):
     """A grader that was written for another system."""
 
-    system: Literal["CORAL", "OpenEvolve", "ShinkaEvolve"]
+    system: str
+    """The system's name, as in `ADAPTERS` in `guest/foreign/__init__.py`."""
     entry: str
     """The evaluator's file, or CORAL's entry point."""
     program: str = ""
@@ -241,7 +242,7 @@ class HeartbeatSpec(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _switch(cls, value: object) -> object:
+    def _from_boolean(cls, value: object) -> object:
         return {"enabled": value} if isinstance(value, bool | str) else value
 
 
@@ -296,7 +297,7 @@ class TaskSpec(Settings):
     def _complete(cls, heartbeats: dict[str, HeartbeatSpec]) -> dict[str, HeartbeatSpec]:
         for name, spec in heartbeats.items():
             if not HEARTBEAT_NAME.fullmatch(name):
-                raise ValueError(f"'{name}' is no heartbeat name; use lower-case letters, digits, '-' and '_'")
+                raise ValueError(f"'{name}' is not a valid heartbeat name; use lower-case letters, digits, '-' and '_'")
             if name not in BUILT_IN_HEARTBEATS and not (spec.every and spec.prompt):
                 built_in = ", ".join(BUILT_IN_HEARTBEATS)
                 raise ValueError(f"'{name}' is not built in ({built_in}), so it needs 'every' and 'prompt'")

@@ -13,19 +13,30 @@ from coral_mcp.task import printed
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.requirements import declared_packages
 
-_MEASURES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
-_PLACES = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
+_BENCHMARK_NAMES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
+_SCRIPT_FOLDERS = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
 _RUNNERS = {".py": "python", ".sh": "bash", ".js": "node"}
-_FOLDERS = ("tests", "test", "testdata", "spec", "__tests__", "benchmarks", "benchmark", "benches", "bench", "eval")
+_PROTECTED_FOLDERS = (
+    "tests",
+    "test",
+    "testdata",
+    "spec",
+    "__tests__",
+    "benchmarks",
+    "benchmark",
+    "benches",
+    "bench",
+    "eval",
+)
 _TEST_FILES = ("conftest.py", "pytest.ini", "test_*.py", "*_test.py", "*_test.go", "*.test.js", "*.test.ts")
-_JUDGING = re.compile(r"bench|eval|scor|measur|perf|test|grade|check|verif|metric", re.IGNORECASE)
+_SCORING_NAME = re.compile(r"bench|eval|scor|measur|perf|test|grade|check|verif|metric", re.IGNORECASE)
 _TIMING_TOOLS = re.compile(r"\b(hyperfine|timeit|cargo bench)\b|\s-bench\b|--benchmark-|^(/usr/bin/)?time\s")
 _PYTEST = "python -m pytest -q; test $? -le 1"  # Exit code 1 means only that some tests failed.
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    marks: tuple[str, ...]
+    markers: tuple[str, ...]
     program: str
     packages: str = ""
     image: str = ""
@@ -63,13 +74,13 @@ class Survey:
 
 def survey(root: Path, command: str | None, direction: Direction | None) -> Survey:
     given = "\n".join((command or "").strip().splitlines())
-    command = given or _command(root)
+    command = given or _guess_command(root)
     named, packages = _named_files(root, command), declared_packages(root)
-    measure = _measure(root, command, named, direction)
+    measure = _guess_score(root, command, named, direction)
     guess = measure.direction or (Direction.MINIMIZE if re.search("bench|perf", command) else Direction.MAXIMIZE)
     notes = [] if given else [f"The command is a guess: {command}"]
     notes += _notes(measure, direction or guess, given=direction is not None)
-    if exposed := [name for name in named if not _JUDGING.search(name)]:
+    if exposed := [name for name in named if not _SCORING_NAME.search(name)]:
         notes.append(f"Agents may edit {', '.join(exposed)}. If that works out the score, add it to 'protected'.")
     notes += _script_notes(root, named)
     # A benchmark's folder may list packages that only it needs.
@@ -78,7 +89,7 @@ def survey(root: Path, command: str | None, direction: Direction | None) -> Surv
     if "pytest" in command and not any(re.match(r"pytest(?![\w-])", each) for each in requirements):
         requirements += ("pytest",)
     in_python = bool(re.search(r"\b(python3?|pytest)\b", command))
-    toolchain = next((each for each in _TOOLCHAINS if any(_has(root, mark) for mark in each.marks)), None)
+    toolchain = next((each for each in _TOOLCHAINS if any(_has(root, marker) for marker in each.markers)), None)
     # The repository is not installed, so a package under src/ would not be found.
     prefix = "export PYTHONPATH=src; " if _has(root, "src/*/__init__.py") and "PYTHONPATH" not in command else ""
     return Survey(
@@ -92,9 +103,9 @@ def survey(root: Path, command: str | None, direction: Direction | None) -> Surv
     )
 
 
-def _command(root: Path) -> str:
-    for name in _MEASURES:
-        scripts = [f"{place}{name}{suffix}" for place in _PLACES for suffix in _RUNNERS]
+def _guess_command(root: Path) -> str:
+    for name in _BENCHMARK_NAMES:
+        scripts = [f"{place}{name}{suffix}" for place in _SCRIPT_FOLDERS for suffix in _RUNNERS]
         for script in (*scripts, f"{name}/run.py", f"{name}s/run.py"):
             if (root / script).is_file():
                 runner = _RUNNERS[Path(script).suffix]
@@ -132,7 +143,7 @@ def _named_files(root: Path, command: str) -> list[str]:
     return list(dict.fromkeys(path.as_posix() for path in inside if (root / path).is_file()))
 
 
-def _measure(root: Path, command: str, named: list[str], given: Direction | None) -> Measure:
+def _guess_score(root: Path, command: str, named: list[str], given: Direction | None) -> Measure:
     """Which of the quantities that the command prints is the score, as far as its scripts' source tells."""
     if command == _PYTEST:
         return Measure("the number of tests that pass", r"(\d+) passed", Direction.MAXIMIZE)
@@ -170,7 +181,7 @@ def _script_notes(root: Path, named: list[str]) -> list[str]:
     notes = [
         f"{module}.py has {function}. Unless agents should edit that file, add it to 'protected'."
         for module, function in re.findall(r"^from (\w+) import .*?\b(eval\w*|score\w*)", source, re.MULTILINE)
-        if (root / f"{module}.py").is_file() and module.lower() not in _MEASURES
+        if (root / f"{module}.py").is_file() and module.lower() not in _BENCHMARK_NAMES
     ]
     if re.search(r"\bcuda\b", source):
         notes.append("It uses CUDA. Sandboxes have no GPU until task.yaml says 'limits: {gpus: 1}'.")
@@ -180,13 +191,13 @@ def _script_notes(root: Path, named: list[str]) -> list[str]:
 
 
 def _protected(root: Path, command: str, named: list[str]) -> tuple[str, ...]:
-    folders = [f"/{name}/" for name in _FOLDERS if (root / name).is_dir()]
-    files = [name for name in named if _JUDGING.search(name)]
+    folders = [f"/{name}/" for name in _PROTECTED_FOLDERS if (root / name).is_dir()]
+    files = [name for name in named if _SCORING_NAME.search(name)]
     files += [file for tool, file in (("make", "Makefile"), ("npm", "package.json")) if tool in command.split()]
-    files += sorted(path.name for path in root.iterdir() if path.is_file() and path.stem.lower() in _MEASURES)
+    files += sorted(path.name for path in root.iterdir() if path.is_file() and path.stem.lower() in _BENCHMARK_NAMES)
     literal = [re.sub(r"[][*?\\]", r"\\\g<0>", f"/{name}") for name in files]
     found = [*folders, *(name for name in literal if not name.startswith(tuple(folders)))]
-    found += [mark for mark in _TEST_FILES if _has(root, mark) or _has(root, f"*/{mark}")]
+    found += [marker for marker in _TEST_FILES if _has(root, marker) or _has(root, f"*/{marker}")]
     # A new conftest.py could change what the tests do.
     return tuple(dict.fromkeys([*found, *(["conftest.py"] if "pytest" in command else [])]))
 

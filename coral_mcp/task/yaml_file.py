@@ -1,4 +1,4 @@
-"""Reads a YAML file that a person typed into a model, with the file and line in every error."""
+"""Parses a hand-written YAML file into a pydantic model, with the file and line in every error."""
 
 import os
 import re
@@ -46,7 +46,7 @@ class YamlFile:
         self.path = path
         self._lines: dict[Location, int] = {}
         self._values = 0
-        self.data: Any = self._parse(_unpasted(read_text(path)))
+        self.data: Any = self._parse(_without_paste_damage(read_text(path)))
 
     def as_model(self, model: type[Model]) -> Model:
         if not isinstance(self.data, dict):
@@ -79,7 +79,7 @@ class YamlFile:
             line = (error.problem_mark or error.context_mark).line
             if any("\t" in each for each in source.split("\n")[line : line + 1]):
                 raise self._at(line, "YAML does not allow a tab here. Use spaces.") from None
-            advice = "Check the indentation, and put quotes round text that holds ': ' or starts with a symbol."
+            advice = "Check the indentation, and put quotes around text that holds ': ' or starts with a symbol."
             raise self._at(line, f"{error.problem}. {advice}") from None
         except (YAMLError, AssertionError, ValueError, OverflowError) as error:
             raise CoralError(f"{self.path}: {text.one_line(str(error))}. Save the file as UTF-8 text.") from None
@@ -111,7 +111,7 @@ class YamlFile:
         for key_node, value_node in node.value:
             key, line = key_node.value, key_node.start_mark.line
             if not isinstance(key, str):
-                raise self._at(line, "a key must be plain text. Put quotes round it.")
+                raise self._at(line, "a key must be plain text. Put quotes around it.")
             if key in own:
                 first = self._lines[(*location, key)] + 1
                 raise self._at(line, f"duplicate key '{key}', first on line {first}. Keep one of them.")
@@ -165,7 +165,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         raise CoralError(str(error)) from None
 
 
-def _unpasted(source: str) -> str:
+def _without_paste_damage(source: str) -> str:
     """Undo what copying from a web page or a chat adds. Lines keep their numbers, and values their own spaces."""
     return _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), unfenced(source))
 

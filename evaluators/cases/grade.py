@@ -14,11 +14,11 @@ from coral_mcp.guest.kit.files import plain_number
 
 SHOWN_FAILURES = 3
 SLACK_SECONDS = 2
-"""A candidate can disarm the timer in its sandbox, so the time measured outside counts too, less the round trip."""
+"""A candidate can disable the timer in its sandbox, so the time measured outside counts too, with this allowance."""
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
     case: Case
     fault: str | None
     detail: str
@@ -28,12 +28,12 @@ class Result:
 def grade(submission):
     options = submission.options
     cases = read_cases(Path(options["cases"]), for_function=bool(options["function"]), decimal=options["decimal"])
-    attempt = call if options["function"] else run
+    run_case = call_function if options["function"] else run_command
     commands.build(submission)
     # Public cases go first. Afterwards, a candidate could answer one with a hidden input that it had kept.
     with submission.public():
-        public = [attempt(submission, case) for case in cases if case.public]
-    hidden = [attempt(submission, case) for case in cases if not case.public]
+        public = [run_case(submission, case) for case in cases if case.public]
+    hidden = [run_case(submission, case) for case in cases if not case.public]
     results = public + hidden
     failed = [result for result in results if result.fault]
     feedback = report(public, hidden, called=bool(options["function"]))
@@ -47,29 +47,29 @@ def grade(submission):
     return Score(sum(result.seconds for result in results), feedback, metrics)
 
 
-def run(submission, case):
+def run_command(submission, case):
     options, limit = submission.options, submission.options["case_timeout"]
     ran = submission.run(commands.argv(options["command"]), stdin=case.args[0], timeout=limit)
     if ran.timed_out or (limit and ran.seconds > limit + SLACK_SECONDS):
-        return Result(case, "too slow", f"The limit is {limit:g}s.", ran.seconds)
+        return CaseResult(case, "too slow", f"The limit is {limit:g}s.", ran.seconds)
     if ran.exit_code:
-        return Result(case, "crashed", f"Exit code {ran.exit_code}.\n{commands.printed(ran, 600)}", ran.seconds)
-    return judged(case, ran.stdout, options, ran.seconds)
+        return CaseResult(case, "crashed", f"Exit code {ran.exit_code}.\n{commands.printed(ran, 600)}", ran.seconds)
+    return compare(case, ran.stdout, options, ran.seconds)
 
 
-def call(submission, case):
+def call_function(submission, case):
     started = time.perf_counter()
     try:
         answer = submission.call(submission.options["function"], *case.args)
     except CandidateError as error:
-        return Result(case, "crashed", "" if error.withheld else commands.clip(str(error), 600), 0)
-    return judged(case, answer, submission.options, time.perf_counter() - started)
+        return CaseResult(case, "crashed", "" if error.withheld else commands.clip(str(error), 600), 0)
+    return compare(case, answer, submission.options, time.perf_counter() - started)
 
 
-def judged(case, answer, options, seconds):
+def compare(case, answer, options, seconds):
     if same(answer, case.expected, options):
-        return Result(case, None, "", seconds)
-    return Result(case, "wrong", f"Got: {shown(answer)}" if case.public else "", seconds)
+        return CaseResult(case, None, "", seconds)
+    return CaseResult(case, "wrong", f"Got: {shown(answer)}" if case.public else "", seconds)
 
 
 def same(answer, expected, options):
@@ -108,19 +108,19 @@ def close(answer, expected, options):
 
 
 def report(public, hidden, called):
-    lines = [tally(results, kind) for results, kind in ((public, "public"), (hidden, "hidden")) if results]
+    lines = [summary_line(results, kind) for results, kind in ((public, "public"), (hidden, "hidden")) if results]
     for result in [each for each in public if each.fault][:SHOWN_FAILURES]:
         case = result.case
         given = ", ".join(map(shown, case.args))
         lines += ["", f"{case.name}: {result.fault}.", f"Input: {given}", f"Expected: {shown(case.expected)}"]
         lines.append(result.detail)
-    # The host has made a call's error safe to show. Nobody has done so for a command's output.
+    # The host removes hidden input from a call's error, but not from a command's output.
     if called and (crash := next((each for each in hidden if each.fault == "crashed" and each.detail), None)):
         lines += ["", f"On a hidden case: {crash.detail}"]
     return "\n".join(lines)
 
 
-def tally(results, kind):
+def summary_line(results, kind):
     """The candidate chooses how it fails, and could encode an input in that. So hidden cases are only counted."""
     faults = Counter(result.fault for result in results if result.fault)
     why = ", ".join(f"{count} {fault}" for fault, count in sorted(faults.items())) if kind == "public" else ""

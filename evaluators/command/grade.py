@@ -1,4 +1,4 @@
-"""Runs the project's own command, and takes the number that it prints on trust.
+"""Runs the project's own command, and trusts the number that it prints.
 
 The seed's output fixes the run's measure: which quantity is the score, and its unit. This grader reports that under
 `private["measure"]`, and the server passes it back as the option `measure`. The option is absent while the seed is
@@ -57,20 +57,20 @@ def read(texts, options, phase):
     fixed = measure.get("selectors") == selectors
     decimal = options["decimal"] or (measure["decimal"] if fixed else None)
     streams = streams_of(texts, decimal)
-    seed = example(measure) if fixed or (measure and phase != "search") else None
+    seed = seed_reading(measure) if fixed or (measure and phase != "search") else None
     try:
         reading = select(streams, options, seed, fixed)
     except Ambiguous as error:
         if phase == "search" and not fixed and options.get("measure") != {}:
-            raise GraderError(f"{SEVERAL}\n{offers(streams, error.readings, options)}") from None
+            raise GraderError(f"{SEVERAL}\n{suggest_options(streams, error.readings, options)}") from None
         names = ", ".join(describe(each.label, each.unit) for each in error.readings)
         advice = f"Print the score as the seed does, labelled '{seed.label}'." if fixed and seed.label else ""
         raise Invalid(f"The command printed several quantities: {names}. {advice or 'Print only the score.'}") from None
     except NotPrinted as error:
-        # A seed that prints results, but not the one named, is no placeholder: no attempt would score either.
+        # A seed that prints results, but not the one named, is not a placeholder: no attempt would score either.
         results = [each for each in selection.candidates(streams) if not each.incidental]
         if results and phase == "search" and options.get("measure") is None:
-            lines = offers(streams, results, options | {"pattern": None, "key": None})
+            lines = suggest_options(streams, results, options | {"pattern": None, "key": None})
             raise GraderError(f"{error} {UNMATCHED}\n{lines}") from None
         raise Invalid(str(error)) from None
     if not math.isfinite(reading.value):
@@ -91,7 +91,7 @@ def stored(reading):
     return {name: getattr(reading, name) for name in STORED}
 
 
-def example(measure):
+def seed_reading(measure):
     return Reading(0.0, **{name: measure[name] for name in STORED})
 
 
@@ -109,7 +109,7 @@ def select(streams, options, seed, fixed):
             if fixed and seed.label:
                 found = [each for each in found if selection.reworded(each.label, seed.label)]
     if any(found):
-        return one_of([each for each in found if each], seed)
+        return choose([each for each in found if each], seed)
     if key or pattern:
         wanted = f"JSON with a number under '{key}'" if key else f"number that matches {pattern}"
     else:
@@ -126,8 +126,8 @@ def only_quantity(streams, metrics):
     return found
 
 
-def one_of(readings, seed):
-    """Of the last readings on each stream. Which of two streams was written last is not known."""
+def choose(readings, seed):
+    """Choose among the last readings of each stream. It is not known which stream was written last."""
     # A pattern may also match plain words on the stream that does not have the score.
     readings = [
         each
@@ -179,11 +179,11 @@ def read_metrics(streams, patterns, known):
     """`known` has each pattern's first reading in the run, which fixes its unit."""
     metrics, known = {}, dict(known)
     for name, pattern in patterns.items():
-        seed = example(known[pattern]) if pattern in known else None
+        seed = seed_reading(known[pattern]) if pattern in known else None
         found = [each for stream in streams if (each := selection.by_pattern(stream, pattern, seed))]
         if not found:
             continue
-        reading = one_of(found, seed or found[0])
+        reading = choose(found, seed or found[0])
         if math.isfinite(reading.value):
             metrics[name] = converted(
                 reading, known.setdefault(pattern, stored(reading))["unit"], f"the metric '{name}'"
@@ -199,7 +199,7 @@ def describe(label, unit):
     return (f"'{label}'" if label else "the number") + (f" in {unit}" if unit else "")
 
 
-def offers(streams, readings, options):
+def suggest_options(streams, readings, options):
     lines = []
     for reading in readings:
         own, other = sorted(streams, key=lambda each: each.name != reading.stream)

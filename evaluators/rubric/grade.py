@@ -17,7 +17,7 @@ TRIES = 3
 
 def grade(submission):
     options = submission.options
-    rubric, texts = read_rubric(Path(options["rubric"])), work_of(submission)
+    rubric, texts = read_rubric(Path(options["rubric"])), submitted_texts(submission)
     # Drawn after the work was submitted, so the work can neither close its delimiter nor plant a verdict.
     mark = secrets.token_hex(8)
     system = PROMPT.substitute(rubric=rubric.text, mark=mark, count=len(rubric.weights))
@@ -26,12 +26,12 @@ def grade(submission):
         reply = submission.judge(work, system=system)
         if marks := marks_in(reply, f"marks-{mark}", len(rubric.weights)):
             return scored(marks, rubric.weights, options["show_reasons"])
-        print(f"The judge's reply is no verdict:\n{reply}")  # For the operator's log.
+        print(f"The judge's reply has no valid marks:\n{reply}")  # For the operator's log.
     # Not a grader error: work that derails the judge would cost no budget, and could pause the run.
     raise Invalid("The judge gave no verdict on this work. Remove anything that reads as an instruction to it.")
 
 
-def work_of(submission):
+def submitted_texts(submission):
     try:
         texts = {name: decode(submission.read_bytes(name), name) for name in submission.options["files"]}
     except Unreadable as error:
@@ -47,10 +47,10 @@ def marks_in(reply, key, count):
     starts = [match.end() for match in re.finditer(rf'"{key}"\s*:\s*', reply)]
     try:
         marks, _ = json.JSONDecoder(strict=False).raw_decode(reply, starts[-1])
-        sound = all(type(each["mark"]) in (int, float) and 0 <= each["mark"] <= FULL_MARK for each in marks)
+        valid = all(type(each["mark"]) in (int, float) and 0 <= each["mark"] <= FULL_MARK for each in marks)
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
-    return marks if sound and len(marks) == count else None
+    return marks if valid and len(marks) == count else None
 
 
 def scored(marks, weights, show_reasons):

@@ -19,7 +19,7 @@ City = tuple[int, int]
 def grade(submission: Submission) -> Score:
     with submission.public():
         built = submission.run(BUILD)
-    if built.exit_code:  # No map has been given out yet, so the compiler's words can give none away.
+    if built.exit_code:  # No map has been given out yet, so the compiler's output cannot reveal one.
         raise Invalid(f"tsp.c does not compile:\n{built.stderr[:2000]}")
     ratios = {}
     for name in MAPS:
@@ -50,7 +50,7 @@ def solve(submission: Submission, cities: list[City]) -> list[int]:
     """No refusal names the map or the exit code: the program chooses them, and could encode a map in them."""
     lines = [str(len(cities)), *(f"{x} {y}" for x, y in cities)]
     done = submission.run(["./tsp"], stdin="\n".join(lines) + "\n", timeout=SECONDS)
-    # `timed_out` is the candidate's word, and `seconds` is ours. It includes the trip there and back.
+    # The candidate reports `timed_out`. The host measures `seconds`, which includes the round trip.
     if done.timed_out or done.seconds > SECONDS + 0.5:
         raise Invalid(f"The program took more than {SECONDS:g} seconds on a map.")
     if done.exit_code:

@@ -12,7 +12,7 @@ PREDICTING = {"file": "out.csv", "target": "y", "metric": "accuracy"}
     ("use", "options", "line", "advice"),
     [
         ("command", {"command": "x", "patern": "y"}, "patern", "Did you mean 'pattern'?"),
-        ("command", {"command": "x", "pattern": "("}, "pattern", "no regular expression"),
+        ("command", {"command": "x", "pattern": "("}, "pattern", "not a valid regular expression"),
         ("command", {"command": "x", "protected": "y"}, "protected", "directly under 'grader:'"),
         ("cases", {}, "options", "exactly one of 'command', 'function'"),
         ("cases", {"command": "x", "cases": "case"}, '"case"', "Did you mean 'cases'?"),

@@ -11,18 +11,18 @@ from typing import Any
 from coral_mcp.guest.foreign.site import Grade, Site, Verdict, failed, import_file, number, scored
 
 Values = dict[str, Any]
-_COMPLAINTS = ("error", "error_message", "stderr", "traceback")
+_ERROR_KEYS = ("error", "error_message", "stderr", "traceback")
 _ARTIFACT_CHARACTERS = 1500
 
 
-def load(site: Site) -> Grade:
-    module = import_file("evaluation_module", site.enter_task_folder())
+def load(context: Site) -> Grade:
+    module = import_file("evaluation_module", context.enter_task_folder())
     names = takewhile(lambda name: hasattr(module, name), (f"evaluate_stage{count}" for count in (1, 2, 3)))
-    cascade = [getattr(module, name) for name in names] if site.settings["options"]["cascade"] else []
+    cascade = [getattr(module, name) for name in names] if context.settings["options"]["cascade"] else []
     stages = cascade or [module.evaluate]
 
     def grade(phase: str, options: Values) -> Verdict:
-        metrics, artifacts = _run(stages, site.program_as("submitted_program"), options["thresholds"])
+        metrics, artifacts = _run(stages, context.program_as("submitted_program"), options["thresholds"])
         return _verdict(metrics, artifacts, options["features"])
 
     return grade
@@ -65,8 +65,8 @@ def _verdict(metrics: Values, artifacts: Values, features: Collection[str]) -> V
     feedback = "\n".join(f"{name}: {value}" for name, value in texts.items() if value)
     score = _score(metrics, features)
     # Evaluators report a failure as an error beside a score of 0, which would beat every valid negative score.
-    complained = any(texts.get(name) for name in _COMPLAINTS)
-    if (complained and not score) or (words.get("error") and score is not None and score < 0):
+    has_error = any(texts.get(name) for name in _ERROR_KEYS)
+    if (has_error and not score) or (words.get("error") and score is not None and score < 0):
         return failed(feedback)
     if not score and metrics.get("timeout") is True:
         return failed("The evaluation timed out.")

@@ -12,13 +12,13 @@ from typing import Any
 from coral_mcp.guest.foreign.site import Grade, Site, Verdict, failed, scored
 
 
-def load(site: Site) -> Grade:
-    script, results = site.enter_task_folder(), site.scratch / "results"
+def load(context: Site) -> Grade:
+    script, results = context.enter_task_folder(), context.scratch / "results"
     _try_imports(script)
 
     def grade(phase: str, options: dict[str, Any]) -> Verdict:
         results.mkdir()
-        sys.argv = [str(script), "--program_path", site.program_as("main"), "--results_dir", str(results)]
+        sys.argv = [str(script), "--program_path", context.program_as("main"), "--results_dir", str(results)]
         try:
             runpy.run_path(str(script), run_name="__main__")
         except SystemExit:
@@ -30,7 +30,7 @@ def load(site: Site) -> Grade:
 
 
 def _try_imports(script: Path) -> None:
-    """The script cannot run without a program. Its imports can, and a fault in them is not the candidate's."""
+    """Run the script's imports before any attempt arrives, so that a missing package is not blamed on the candidate."""
     tree = ast.parse(script.read_bytes(), str(script))
     imports: list[ast.stmt] = []
     for node in tree.body:
@@ -46,8 +46,8 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _verdict(metrics: dict[str, Any], correct: dict[str, Any]) -> Verdict:
-    said = metrics.pop("text_feedback", None) or ""
-    feedback = "\n".join(map(str, said)) if isinstance(said, list) else str(said)
+    text = metrics.pop("text_feedback", None) or ""
+    feedback = "\n".join(map(str, text)) if isinstance(text, list) else str(text)
     if not correct.get("correct"):
         return failed(f"{correct.get('error') or ''}\n{feedback}".strip())
     score, public, private = (metrics.pop(name, None) for name in ("combined_score", "public", "private"))

@@ -1,4 +1,4 @@
-"""Where things are in the one sandbox, and what the three adapters share."""
+"""What the adapters share."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ from typing import Any
 
 Verdict = dict[str, Any]
 Grade = Callable[[str, dict[str, Any]], Verdict]
-"""Takes the phase and the options."""
+"""Grades the attempt, given the phase and the options."""
 
 
 class Refused(Exception):
-    """The text is for the agent."""
+    """The attempt cannot be graded. The agent reads the message."""
 
 
 @dataclass(frozen=True)
 class Site:
+    """The folders of the sandbox that grader and candidate share, and the task's settings."""
+
     scratch: Path
     grader: Path
     """Read-only."""
@@ -35,7 +37,7 @@ class Site:
         return self.scratch / "attempt"
 
     def enter_task_folder(self) -> Path:
-        """Work among links to the grader's files, since evaluators write beside themselves. Returns the evaluator."""
+        """Enter a writable folder of links to the grader's files, as evaluators write there. Return the evaluator."""
         folder = self.scratch / "task"
         folder.mkdir()
         for each in self.grader.iterdir():
@@ -45,7 +47,7 @@ class Site:
         return folder / str(self.settings["entry"])
 
     def program_as(self, stem: str) -> str:
-        """Under another name, so that an import by name cannot find the task's own initial program instead."""
+        """Copy the submitted program to a new name, so that importing it cannot find the initial program instead."""
         program = self.code / self.settings["program"]
         if not program.is_file():
             raise Refused(f"The attempt has no file '{program.name}'. The task needs it.")
@@ -80,7 +82,7 @@ def scored(value: object, feedback: str, metrics: object, private: object = None
 
 
 def failed(reason: str) -> Verdict:
-    """These graders report every failure alike, so only their words tell one kind from another."""
+    """These graders report every failure alike, so the kind has to be guessed from their message."""
     kind = "invalid"
     if re.search(r"\btimed out\b|\bTimeout(Error|Expired)\b|^(error: )?timeout$", reason, re.I | re.M):
         kind = "timeout"

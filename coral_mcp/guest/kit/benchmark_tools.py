@@ -15,18 +15,20 @@ class Figure(NamedTuple):
     pattern: str
     """A value for the option `pattern` that selects it."""
     unit: str = ""
-    """Where the unit is not printed after the number."""
+    """Set if the tool does not print the unit after the number."""
     result: bool = True
+    """False for the other numbers in the report, such as the minimum or the number of rounds."""
 
 
 class _Tool(NamedTuple):
-    mark: str
+    marker: str
     """Text that every report has. It saves searching long output."""
     result: str
-    """Its group `at` is where the result starts, and `name` is the benchmark's name, if it has one."""
+    """A pattern whose group `at` is where the result starts, and whose optional group `name` names the benchmark."""
     label: str
     pattern: str
     details: str
+    """A pattern for the report's other lines, whose numbers are never the score."""
     unit: str = ""
 
 
@@ -79,7 +81,7 @@ def figures(text: str) -> tuple[list[Figure], list[str]]:
     found = list(_pytest_benchmark(text))
     details = [_PYTEST] if found else []
     for tool in _TOOLS:
-        matches = list(re.finditer(tool.result, text, re.MULTILINE)) if tool.mark in text else []
+        matches = list(re.finditer(tool.result, text, re.MULTILINE)) if tool.marker in text else []
         details += [tool.details] if matches else []
         # Go appends the number of processors, which is part of a name only where it differs between lines.
         suffixes = {match.groupdict().get("suffix") for match in matches}

@@ -14,11 +14,11 @@ from coral_mcp.guest.kit.tables import Table, unfenced, without_units_row
 
 AS_TYPED = "none"
 _KEYS = ("name", "input", "args", "expected", "public")
-_SWITCHES = {
+_BOOLEANS = {
     **dict.fromkeys(("true", "yes", "y", "1", "x"), True),
     **dict.fromkeys(("false", "no", "n", "0", "", "none"), False),
 }
-Record = tuple[str, dict[str, Any]]
+RawCase = tuple[str, dict[str, Any]]
 """Where a case is written, and its keys."""
 
 
@@ -33,21 +33,21 @@ class Case:
 
 def read_cases(path: Path, *, for_function: bool, decimal: str | None = AS_TYPED) -> list[Case]:
     """`decimal` is the option of that name, for a table's columns of numbers."""
-    typed = path.is_file() and path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    is_json = path.is_file() and path.suffix.lower() in (".json", ".jsonl", ".ndjson")
     if path.is_dir():
         records = _in_folder(path)
-    elif typed:
+    elif is_json:
         records = _in_json(path)
     else:
         records = _in_table(path, for_function, decimal)
-    cases = [case_of(where, keys, for_function, typed) for where, keys in records]
+    cases = [case_of(where, keys, for_function, is_json) for where, keys in records]
     if not cases:
         hint = "Add pairs of files such as 1.in and 1.out." if path.is_dir() else "Add some."
         raise Unreadable(f"{path.name} holds no cases. {hint}")
     return cases
 
 
-def _in_folder(folder: Path) -> Iterator[Record]:
+def _in_folder(folder: Path) -> Iterator[RawCase]:
     pairs: dict[Path, dict[str, Path]] = {}
     for file in sorted(folder.rglob("*")):
         key = {".in": "input", ".out": "expected", ".ans": "expected"}.get(file.suffix.lower())
@@ -61,25 +61,25 @@ def _in_folder(folder: Path) -> Iterator[Record]:
         yield f"{folder.name}/{name}", {"name": name.name, "public": public, **texts}
 
 
-def _in_json(file: Path) -> Iterator[Record]:
+def _in_json(file: Path) -> Iterator[RawCase]:
     text = unfenced(read_text(file))
     if file.suffix.lower() == ".json" or text.lstrip().startswith("["):
         if not isinstance(listed := parse_json(text, file.name), list):
-            raise Unreadable(f"{file.name} must hold a list of cases. Put [ and ] round them.")
+            raise Unreadable(f"{file.name} must hold a list of cases. Put [ and ] around them.")
         items = [(f"{file.name} case {number}", item) for number, item in enumerate(listed, 1)]
     else:
         lines = [(f"{file.name} line {number}", line) for number, line in enumerate(text.split("\n"), 1)]
         items = [(where, parse_json(line, where)) for where, line in lines if line.strip()]
     for where, item in items:
         if not isinstance(item, dict):
-            raise Unreadable(f'{where} is no case. Write {{"input": ..., "expected": ...}}.')
+            raise Unreadable(f'{where} is not a case. Write {{"input": ..., "expected": ...}}.')
         keys = {heading(key): value for key, value in item.items()}
         if unknown := sorted(keys.keys() - set(_KEYS)):
             raise Unreadable(f"{where} has the unknown key '{unknown[0]}'. Known: {', '.join(_KEYS)}.")
         yield where, keys
 
 
-def _in_table(file: Path, for_function: bool, decimal: str | None) -> Iterator[Record]:
+def _in_table(file: Path, for_function: bool, decimal: str | None) -> Iterator[RawCase]:
     table = read_table(file, "expected")
     # Any word over a column of numbers could be a real case, so only dashes and brackets mark a row of units.
     if decimal != AS_TYPED and all(re.fullmatch(r"\s*(-|\([^\W\d]\S*\))?\s*", cell) for cell in table.rows[0][1]):
@@ -117,17 +117,17 @@ def _plain_numbers(table: Table, column: int, for_function: bool, decimal: str |
     return numbers
 
 
-def case_of(where: str, keys: dict[str, Any], for_function: bool, typed: bool) -> Case:
+def case_of(where: str, keys: dict[str, Any], for_function: bool, is_json: bool) -> Case:
     if "expected" not in keys or ("input" in keys) == ("args" in keys):
         raise Unreadable(f"{where} needs 'expected', and one of 'input' and 'args'.")
-    if (public := _SWITCHES.get(str(keys.get("public")).strip().lower())) is None:
+    if (public := _BOOLEANS.get(str(keys.get("public")).strip().lower())) is None:
         raise Unreadable(f"{where}: 'public' must be true or false.")
     data = {key: keys[key] for key in ("input", "args", "expected") if key in keys}
     if not for_function:
         if "args" in data or not all(type(value) in (str, int, float) for value in data.values()):
             raise Unreadable(f"{where}: for a command, give 'input' and 'expected' as text.")
         data = {key: str(value) for key, value in data.items()}
-    elif not typed:
+    elif not is_json:
         data = {key: parse_json(value, f"{where}: '{key}', which is for a function,") for key, value in data.items()}
     if not isinstance(args := data["args"] if "args" in data else [data["input"]], list):
         raise Unreadable(f"{where}: 'args' must be a list. For a single argument, use 'input'.")

@@ -15,18 +15,19 @@ _TIME = re.compile(r"(?:^|[;&({\n])\s*time\s")
 def argv(command: str | Sequence[str]) -> list[str]:
     if not isinstance(command, str):
         return list(command)
-    if _TIME.search(command):  # It is a keyword of bash. Most images have neither that as `sh`, nor the program.
+    if _TIME.search(command):  # `time` is a Bash keyword. In most images `sh` is not Bash, and no such program exists.
         command = f"command -v time >/dev/null || exec bash -c {shlex.quote(command)}; {command}"
     return ["sh", "-c", command]
 
 
 def build(submission: Submission) -> None:
-    """Do this first: with no hidden input given yet, the agent may read all that the compiler says."""
+    """Run the option `build`. Call this before passing any hidden input, so that the agent may read its errors."""
     if command := submission.options.get("build"):
         run_openly(submission, command, "The build")
 
 
 def run_openly(submission: Submission, command: str | Sequence[str], what: str) -> Completed:
+    """Run a command that gets no hidden input. If it fails, the agent reads its output."""
     with submission.public():
         ran = submission.run(argv(command))
     if ran.exit_code:

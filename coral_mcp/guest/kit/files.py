@@ -16,7 +16,7 @@ __all__ = ["Unreadable", "cell_number", "decode", "heading", "parse_table", "pla
 
 
 def decode(raw: bytes, name: str) -> str:
-    """With every line ending made a line feed."""
+    """Decode a text file and normalise its line endings. Raises `Unreadable` if the encoding is unclear."""
     if "\0" in (text := to_text(raw, name)):
         line = text.count("\n", 0, text.index("\0")) + 1
         raise Unreadable(f"{name} is not text: line {line} has a NUL. Save it as UTF-8; from a spreadsheet, as CSV.")
@@ -28,7 +28,7 @@ def _with_line_feeds(text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """A hidden file. Doubt about its encoding stops a task from loading, but never a run that has started."""
+    """Read a hidden file. An unclear encoding is an error when the task loads, but not during a run."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -38,18 +38,18 @@ def read_text(path: Path) -> str:
 
 def parse_json(text: str, where: str) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return json.loads(text, object_pairs_hook=_without_duplicate_keys)
     except (ValueError, RecursionError) as error:
         raise Unreadable(f"{where} is not JSON: {error}. Correct it.") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("an object has the same key twice")
     return found
 
 
 def read_table(path: Path, column: str) -> Table:
-    """A hidden table that has `column`."""
+    """Read a hidden table, which must have `column`."""
     table = parse_table(read_text(path), path.name, column)
     return without_totals(table, table.index(column))

@@ -32,7 +32,7 @@ class Labels:
     key: int | None
     """The column that the option `id` names, or else the one named `id`."""
     values: list[Any]
-    """As the metric takes them."""
+    """The labels, converted to the type that the metric takes."""
     classes: set[str]
     options: Mapping[str, Any]
 
@@ -62,7 +62,7 @@ def read_labels(folder: Path, options: Mapping[str, Any]) -> Labels:
         if column is not None and (empty := [line for line, cells in table.rows if not cells[column].strip()]):
             raise Unreadable(f"{table.name} line {empty[0]} has no {table.columns[column]}. Fill it in, or remove it.")
     if len(table.columns) == 1 and not options["file"]:
-        raise Unreadable(f"{table.name} holds labels alone. Add the columns to predict them from.")
+        raise Unreadable(f"{table.name} holds only labels. Add the columns to predict them from.")
     if key is not None:
         _check_unique(table, key)
     names = [class_name(cell) for cell in table.cells(target)]
@@ -75,7 +75,7 @@ def _from_first_release(options: Mapping[str, Any]) -> bool:
 
 
 def _without_repeated_rows(table: Table, target: int, key: int | None) -> Table:
-    """A row that comes again, id and all, counts once. With no ids, equal rows are separate observations."""
+    """A repeated row with the same id counts once. With no ids, equal rows are separate observations."""
     named = [column for column, name in enumerate(table.columns) if column != target and is_id_name(name)]
     for column in named if key is None else [key]:
         rows = {tuple(map(str.strip, cells)): (line, cells) for line, cells in reversed(table.rows)}
@@ -110,7 +110,7 @@ def _values(table: Table, target: int, names: list[str], options: Mapping[str, A
     except BadNumber as error:
         line, cells = table.rows[error.position]
         advice = "Write it like 1234.5."
-        raise Unreadable(f"{table.name} line {line}: '{cells[target]}' is no plain number. {advice}") from None
+        raise Unreadable(f"{table.name} line {line}: '{cells[target]}' is not a plain number. {advice}") from None
     if options["metric"] == "r2" and len(set(numbers)) == 1:
         raise Unreadable(f"r2 needs labels that differ, and all in {table.name} are equal. Change 'metric'.")
     return numbers
@@ -132,11 +132,11 @@ def inputs_of(labels: Labels) -> list[dict[str, Any]]:
         if name and name in columns and not _from_first_release(labels.options):
             raise Unreadable(f"{table.name} has two columns named '{name}'. Rename one.")
         if index != labels.target:
-            columns[name] = _typed(labels, index)
+            columns[name] = _typed_column(labels, index)
     return [{name: column[row] for name, column in columns.items()} for row in range(len(table.rows))]
 
 
-def _typed(labels: Labels, column: int) -> list[Any]:
+def _typed_column(labels: Labels, column: int) -> list[Any]:
     table = labels.table
     cells = table.cells(column)
     filled = [row for row, cell in enumerate(cells) if cell.lower() not in GAPS]

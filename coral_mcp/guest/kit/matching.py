@@ -37,7 +37,7 @@ def without_zeros(cell: str) -> str:
     return name
 
 
-def _loose(key: Key) -> Key:
+def _normalised(key: Key) -> Key:
     return tuple(without_zeros(cell).casefold() for cell in key)
 
 
@@ -49,9 +49,9 @@ def _is_index(name: str) -> bool:
     return _INDEX_NAME.fullmatch(heading(name)) is not None
 
 
-def _counts_rows(keys: list[Key]) -> bool:
-    """0, 1, 2 and so on, or the same from 1."""
-    return any(all(_loose(key) == (f"{row}.",) for row, key in enumerate(keys, start)) for start in (0, 1))
+def _are_row_numbers(keys: list[Key]) -> bool:
+    """Whether the keys are 0, 1, 2 and so on, or 1, 2, 3 and so on."""
+    return any(all(_normalised(key) == (f"{row}.",) for row, key in enumerate(keys, start)) for start in (0, 1))
 
 
 def _is_rounded(original: list[str], copy: list[str]) -> bool:
@@ -67,16 +67,18 @@ def _is_rounded(original: list[str], copy: list[str]) -> bool:
 
 
 class _Matcher:
+    """Throughout, `ours` are columns of the hidden table, and `theirs` are columns of the submitted one."""
+
     def __init__(self, table: Table, labels: Labels) -> None:
         self._table, self._hidden, self._labels = table, labels.table, labels
         self._target = table.index(labels.table.columns[labels.target])
         self._cells = table.cells(self._target)
 
     def predictions(self) -> list[str]:
-        """By ids where there are any. The order of the rows counts only if no column contradicts it."""
+        """Match rows by id if possible. Otherwise use their order, unless a column shows that it differs."""
         table, hidden, key = self._table, self._hidden, self._labels.key
         if key is not None:
-            return self._by([key], [table.index(hidden.columns[key])])
+            return self._match_by([key], [table.index(hidden.columns[key])])
         shared = {
             ours: theirs
             for ours, name in enumerate(hidden.columns)
@@ -86,35 +88,37 @@ class _Matcher:
         if unique := [ours for ours in shared if self._is_unique([ours])]:
             ids = [ours for ours in unique if is_id_name(hidden.columns[ours])]
             try:
-                return self._by_any({ours: shared[ours] for ours in ids or unique})
+                return self._match_by_any({ours: shared[ours] for ours in ids or unique})
             except MissingIds:
                 if ids or not any(_is_rounded(hidden.cells(ours), table.cells(shared[ours])) for ours in unique):
                     raise
                 return self._cells
         if shared and self._is_unique([*shared]):
-            return self._by([*shared], [*shared.values()])
-        if cells := self._by_renamed_key():
+            return self._match_by([*shared], [*shared.values()])
+        if cells := self._match_by_renamed_id():
             return cells
-        if not shared or [*map(_loose, _keys(hidden, [*shared]))] == [*map(_loose, _keys(table, [*shared.values()]))]:
+        if not shared or [*map(_normalised, _keys(hidden, [*shared]))] == [
+            *map(_normalised, _keys(table, [*shared.values()]))
+        ]:
             return self._cells
         raise Unreadable(
-            f"The rows of {table.name} are not in the order of the hidden ones, going by {self._named(shared.values())}"
+            f"The rows of {table.name} are not in the order of the hidden ones, going by {self._names_of(shared.values())}"
             ", and no column identifies a row. Give one prediction for each row, in the original order."
         )
 
     def _is_unique(self, columns: Sequence[int]) -> bool:
         return len(set(_keys(self._hidden, columns))) == len(self._hidden.rows)
 
-    def _named(self, columns: Iterable[int]) -> str:
+    def _names_of(self, columns: Iterable[int]) -> str:
         names = [self._table.columns[column] for column in columns]
         return " and ".join(f"'{name}'" if name else "the unnamed column" for name in names)
 
-    def _by_any(self, pairs: dict[int, int]) -> list[str]:
-        """By whichever of these columns have every id. They must agree."""
+    def _match_by_any(self, pairs: dict[int, int]) -> list[str]:
+        """Match by each pair of columns that has every id. The results must agree."""
         found, errors = {}, []
         for ours, theirs in pairs.items():
             try:
-                found[theirs] = self._by([ours], [theirs])
+                found[theirs] = self._match_by([ours], [theirs])
             except MissingIds as error:
                 errors.append(error)
         if not found:
@@ -124,24 +128,24 @@ class _Matcher:
     def _agreed(self, found: list[tuple[int, list[str]]]) -> list[str]:
         for column, cells in found[1:]:
             if cells != found[0][1]:
-                names = self._named([found[0][0], column])
+                names = self._names_of([found[0][0], column])
                 raise Unreadable(f"In {self._table.name}, {names} identify different rows. Correct or remove one.")
         return found[0][1]
 
-    def _by(self, ours: Sequence[int], theirs: Sequence[int]) -> list[str]:
-        """Other ids are ignored, so that one file can serve the search and the held-out grading."""
+    def _match_by(self, ours: Sequence[int], theirs: Sequence[int]) -> list[str]:
+        """Match by these columns. Extra ids are ignored, so that one file can serve the search and the held-out grading."""
         wanted = _keys(self._hidden, ours)
         # Where `007` and `7` are two ids, each must be written as the labels have it.
-        spellings, exact = Counter(map(_loose, wanted)), set(wanted)
+        spellings, exact = Counter(map(_normalised, wanted)), set(wanted)
         given: dict[Key, list[int]] = {}
         respelled: dict[Key, list[int]] = {}
         for row, key in enumerate(_keys(self._table, theirs)):
             if key in exact:
                 given.setdefault(key, []).append(row)
-            elif spellings[_loose(key)] == 1:
-                respelled.setdefault(_loose(key), []).append(row)
-        rows = [given.get(key) or respelled.get(_loose(key), []) for key in wanted]
-        name, columns = self._table.name, self._named(theirs)
+            elif spellings[_normalised(key)] == 1:
+                respelled.setdefault(_normalised(key), []).append(row)
+        rows = [given.get(key) or respelled.get(_normalised(key), []) for key in wanted]
+        name, columns = self._table.name, self._names_of(theirs)
         if missing := rows.count([]):
             advice = "Give one prediction for each, and keep its id as it was written."
             raise MissingIds(f"{name} lacks {missing:,} of the {len(rows):,} ids in {columns}. {advice}")
@@ -153,8 +157,8 @@ class _Matcher:
         number = cell_number(self._cells[row], self._table.delimiter)
         return class_name(self._cells[row]) if number is None else number
 
-    def _by_renamed_key(self) -> list[str] | None:
-        """By a column that holds the labels' ids or index under any name, if there is one."""
+    def _match_by_renamed_id(self) -> list[str] | None:
+        """Match by a column that holds the labels' ids or index under any name, if there is one."""
         table, hidden = self._table, self._hidden
         ours = [at for at in self._id_columns(hidden, self._labels.target) if self._is_unique([at])]
         found: list[tuple[int, list[str]]] = []
@@ -162,8 +166,8 @@ class _Matcher:
             keys, matches = _keys(table, [theirs]), []
             for column in ours:
                 with suppress(MissingIds):
-                    matches.append((theirs, self._by([column], [theirs])))
-            if _counts_rows(keys):  # Row numbers can equal the ids by chance.
+                    matches.append((theirs, self._match_by([column], [theirs])))
+            if _are_row_numbers(keys):  # Row numbers can equal the ids by chance.
                 unclear = any(cells != self._cells[: len(cells)] for _, cells in matches)
             else:
                 unclear = not matches and self._suggests_reordering(keys, ours)
@@ -172,21 +176,21 @@ class _Matcher:
                 names = [hidden.columns[column] for column in ours if not _is_index(hidden.columns[column])]
                 advice = f"Add the column '{names[0]}', or remove" if names else "Remove"
                 raise Unreadable(
-                    f"In {table.name}, {self._named([theirs])} and the order of the rows pair predictions with "
+                    f"In {table.name}, {self._names_of([theirs])} and the order of the rows pair predictions with "
                     f"labels differently. {advice} that column and give the rows in their original order."
                 )
         return self._agreed(found) if found else None
 
     def _suggests_reordering(self, keys: list[Key], ours: list[int]) -> bool:
-        """They are row numbers out of order, or mostly the labels' ids but not all."""
-        if _counts_rows(sorted(keys, key=lambda key: (len(_loose(key)[0]), _loose(key)))):
+        """Whether the keys are shuffled row numbers, or match most of the labels' ids."""
+        if _are_row_numbers(sorted(keys, key=lambda key: (len(_normalised(key)[0]), _normalised(key)))):
             return True
-        given = set(map(_loose, keys))
-        return any(2 * len(given.intersection(map(_loose, _keys(self._hidden, [at])))) > len(keys) for at in ours)
+        given = set(map(_normalised, keys))
+        return any(2 * len(given.intersection(map(_normalised, _keys(self._hidden, [at])))) > len(keys) for at in ours)
 
     @staticmethod
     def _id_columns(table: Table, target: int) -> list[int]:
-        """Those named like an id, and the first but the target, which usually is one unless it holds measurements."""
+        """Columns named like an id, and the first column other than the target, unless it holds measurements."""
         first = int(target == 0 and len(table.columns) > 1)
         named = [at for at, name in enumerate(table.columns) if _is_index(name) or is_id_name(name)]
         measured = any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", cell) for cell in table.cells(first))

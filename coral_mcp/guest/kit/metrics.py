@@ -21,7 +21,7 @@ class Metric:
     takes: Literal["class", "number", "probability"]
     """What a prediction is."""
     binary: bool = False
-    """It gets each class as whether it is the positive one."""
+    """If true, `compute` gets each class as a boolean: whether it is the positive one."""
 
 
 def accuracy(labels: Values, predictions: Values) -> float:

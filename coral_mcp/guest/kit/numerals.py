@@ -21,11 +21,11 @@ _WITH_MARK = {
 _CURRENCY = r"[$\u20ac\xa3\xa5\u20b9\u20bd\u20a9]"
 _UNIT = re.compile(rf"({_CURRENCY})|(?<=\d)\s+([^\W\d_]\S{{0,9}})$")
 _NEGATIVE = re.compile(r"\((.*)\)|(\d.*)-")
-"""As accountants write it."""
+"""`(12)` or `12-`, as accountants write negative numbers."""
 
 
 class BadNumber(ValueError):
-    """A cell that is no number. `position` counts from 0."""
+    """A cell that is not a number. `position` counts from 0."""
 
     def __init__(self, position: int) -> None:
         self.position = position
@@ -41,7 +41,7 @@ def plain_number(text: str) -> float | None:
 
 
 def cell_number(cell: str, delimiter: str) -> float | None:
-    """One cell with no column to judge it by, as the graders in run folders of 0.1.0 read them."""
+    """Read one cell, without the rest of its column as context. None if it is not a number."""
     try:
         return float(plain_column([cell], delimiter, None if "," in cell else ".")[0])
     except BadNumber:
@@ -59,38 +59,40 @@ def plain_column(
     Where a cell can be read two ways, the decimal mark is the one that the rest of the column shows, or else
     `decimal`, or else the one that the table shows, or else the usual one for the delimiter.
     """
-    readings = [_readings(cell) for cell in cells]
-    if {} in readings:
-        raise BadNumber(readings.index({}))
-    doubtful = [position for position, each in enumerate(readings) if len(set(each.values())) > 1]
+    parsed = [_interpretations(cell) for cell in cells]
+    if {} in parsed:
+        raise BadNumber(parsed.index({}))
+    ambiguous = [position for position, each in enumerate(parsed) if len(set(each.values())) > 1]
     mark = None
-    if doubtful:
-        shown = _marks(readings)
-        mark = _only(shown) or decimal or (None if shown else table_mark() or _usual_mark(cells, doubtful, delimiter))
+    if ambiguous:
+        shown = _marks(parsed)
+        mark = (
+            _single(shown) or decimal or (None if shown else table_mark() or _usual_mark(cells, ambiguous, delimiter))
+        )
         if not mark:
-            raise AmbiguousNumber(doubtful[0])
-    return [each.get(mark or "") or next(iter(each.values())) for each in readings]
+            raise AmbiguousNumber(ambiguous[0])
+    return [each.get(mark or "") or next(iter(each.values())) for each in parsed]
 
 
 def decimal_mark(columns: Iterable[Iterable[str]]) -> str | None:
     """The one decimal mark that the columns of numbers show, if they agree."""
     marks: set[str] = set()
     for cells in columns:
-        readings = [_readings(cell) for cell in cells if any(map(str.isdigit, cell))]
-        if all(readings):
-            marks |= _marks(readings)
-    return _only(marks)
+        parsed = [_interpretations(cell) for cell in cells if any(map(str.isdigit, cell))]
+        if all(parsed):
+            marks |= _marks(parsed)
+    return _single(marks)
 
 
 def without_units(cells: Sequence[str]) -> list[str]:
-    """Takes off a currency or unit that the whole column shares."""
+    """Remove a currency or unit that the whole column shares."""
     texts = [cell.strip() for cell in cells]
     if len({"".join(unit.groups("")) for text in texts if (unit := _UNIT.search(text))}) == 1:
         texts = [_UNIT.sub("", text).strip() for text in texts]
     return texts
 
 
-def _readings(cell: str) -> dict[str, str]:
+def _interpretations(cell: str) -> dict[str, str]:
     """The cell as a plain number, under each decimal mark that it fits."""
     text = cell.strip() if cell.isascii() else cell.strip().translate(_CHARACTERS)
     if text.isascii() and text.isdigit() and len(text) < 300:
@@ -106,16 +108,16 @@ def _readings(cell: str) -> dict[str, str]:
     return found
 
 
-def _marks(readings: Iterable[dict[str, str]]) -> set[str]:
-    return {mark for each in readings if len(each) == 1 for mark in each}
+def _marks(parsed: Iterable[dict[str, str]]) -> set[str]:
+    return {mark for each in parsed if len(each) == 1 for mark in each}
 
 
-def _only(marks: set[str]) -> str | None:
+def _single(marks: set[str]) -> str | None:
     return next(iter(marks)) if len(marks) == 1 else None
 
 
-def _usual_mark(cells: Sequence[str], doubtful: list[int], delimiter: str) -> str | None:
-    mark, written = "," if delimiter == ";" else ".", [cells[position].strip() for position in doubtful]
+def _usual_mark(cells: Sequence[str], ambiguous: list[int], delimiter: str) -> str | None:
+    mark, written = "," if delimiter == ";" else ".", [cells[position].strip() for position in ambiguous]
     # Whatever pads 12.5 to 12.500 also pads 950 to 950.000. So a bare 950 beside it suggests thousands.
     padded = any(cell.endswith("0") for cell in written)
     bare = any(re.fullmatch(r"\s*[-+]?[1-9]\d{0,2}\s*", cell) for cell in cells)

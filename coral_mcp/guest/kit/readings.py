@@ -27,7 +27,7 @@ _BUILD_TOOL = re.compile(
     r"|\d+ actionable task|(?:Resolved|Prepared|Installed|Uninstalled|Audited) \d+ packages? in "
 )
 # Whole numbers on such a line describe the input or the machine, as in `Loaded 5000 rows`.
-_SET_UP = re.compile(
+_SETUP_LINE = re.compile(
     r"\W*(?:(?:load(?:ing|ed)|using|running|reading|starting|compiling|building|evaluating"
     r"|(?:training|testing) (?:on|for|with)) [^:=]*$|make(?:\[\d+\])?:|(?:random )?seed[ :=]+\d+$)",
     re.IGNORECASE,
@@ -41,7 +41,7 @@ WRAPPER = re.compile(r"(?:tensor|array|np\.\w+|Decimal)\(\[*$")
 _WORDS = re.compile(r"\w[\w@^./-]*")
 _PROGRESS = re.compile(r"\b(?:progress|done|completed?)\b", re.IGNORECASE)
 _SPREAD = re.compile(r"[\s(]*(?:\u00b1|\+/?-|/|(?:out )?of)\s*")
-_PIECE = 1000
+_CHUNK = 1000
 
 _DIRECTIONS = (
     ("maximize", r"throughput|speed ?up|per sec\w*|\w+/s(ec)?|[fqr]ps|[gt]?flops"),
@@ -55,6 +55,8 @@ _TIMING = re.compile(rf"\b(?:{_DIRECTIONS[0][1]}|{_DIRECTIONS[4][1]})\b")
 
 
 class Reading(NamedTuple):
+    """A number in a command's output."""
+
     value: float
     unit: str = ""
     label: str = ""
@@ -63,15 +65,15 @@ class Reading(NamedTuple):
     stream: str = "stdout"
     start: int = 0
     end: int = 0
-    """Of the number, without its unit."""
+    """`start` and `end` are the number's offsets in the stream, without its unit."""
     text: str = ""
     """As printed, with its unit."""
     incidental: bool = False
-    """A counter, a spread, a number in a warning or the like, which is not taken for the score unasked."""
+    """A counter, a spread, a number in a warning or the like, which is the score only if a pattern selects it."""
     progress: bool = False
     """Its line counts epochs or steps."""
     pattern: str = ""
-    """One that selects it, where it is from a known tool."""
+    """A pattern that selects it, if it is from the report of a known benchmark tool."""
 
     @property
     def name(self) -> str:
@@ -100,25 +102,25 @@ class Stream:
 
     def __init__(self, name: str, text: str, decimal: str | None = None) -> None:
         self.name = name
-        self.text = _erased(text).replace("\r\n", "\n").replace("\r", "\n").replace("\u2212", "-")
+        self.text = _apply_backspaces(text).replace("\r\n", "\n").replace("\r", "\n").replace("\u2212", "-")
         self.decimal = decimal
         figures, self.details = benchmark_tools.figures(self.text)
         self._figures = {figure.position: figure for figure in figures}
 
-    def lines(self, start: int = 0, end: int | None = None, having: str = "") -> Iterator[list[Reading]]:
+    def lines(self, start: int = 0, end: int | None = None, matching: str = "") -> Iterator[list[Reading]]:
         """The readings of each line that touches this range and has any, the last line first.
 
-        Lines that do not match `having` are skipped unparsed. A very long line is read in pieces.
+        Lines that do not match `matching` are skipped unparsed. A very long line is read in pieces.
         """
         end = len(self.text) if end is None else end
-        limit = min(end + _PIECE, len(self.text))
+        limit = min(end + _CHUNK, len(self.text))
         end = stop if (stop := self.text.find("\n", end, limit)) >= 0 else limit
-        wanted = re.compile(having, re.IGNORECASE)
+        wanted = re.compile(matching, re.IGNORECASE)
         while end >= start:
-            floor = max(end - 4 * _PIECE, 0)
+            floor = max(end - 4 * _CHUNK, 0)
             begin = self.text.rfind("\n", floor, end) + 1
             if floor and not begin:
-                begin = self.text.find(" ", floor, floor + _PIECE) + 1 or floor
+                begin = self.text.find(" ", floor, floor + _CHUNK) + 1 or floor
             if wanted.search(self.text, begin, end) and (readings := self._read(self.text[begin:end], begin)):
                 yield readings
             end = begin - 1
@@ -129,7 +131,7 @@ class Stream:
         while len(matches) > 1 and _is_in_label(line, matches[0]):
             del matches[0]
         above = self.text[max(offset - 500, 0) : max(offset - 1, 0)].rpartition("\n")[2]
-        aside = any(offset + match.start() in self._figures for match in matches) or self._is_aside(printed, above)
+        noise = any(offset + match.start() in self._figures for match in matches) or self._is_noise(printed, above)
         found: list[Reading] = []
         columns: Counter[str] = Counter()
         done, progress = 0, False
@@ -146,7 +148,7 @@ class Stream:
             counts = counts or (not found and _counts_rows(line, above))
             progress = progress or counts
             spread = bool(found and _SPREAD.fullmatch(before))
-            incidental = bool(aside or spread or counts or match["word"] or (whole and _SET_UP.match(line)))
+            incidental = bool(noise or spread or counts or match["word"] or (whole and _SETUP_LINE.match(line)))
             if spread or counts:
                 name, column = f"({label})", ""
             else:
@@ -166,7 +168,7 @@ class Stream:
             for each in found
         ]
 
-    def _is_aside(self, line: str, above: str) -> bool:
+    def _is_noise(self, line: str, above: str) -> bool:
         # Python follows a warning with the line of source that caused it.
         quoted = line.startswith("  ") and "Warning: " in above
         if _WARNING.search(line) or quoted or _PROGRESS_BAR.search(line) or _BUILD_TOOL.match(line):
@@ -174,8 +176,8 @@ class Stream:
         return any(re.match(detail, line) for detail in self.details)
 
 
-def _erased(text: str) -> str:
-    """Without the backspaces, and the characters that they take back on a terminal."""
+def _apply_backspaces(text: str) -> str:
+    """Remove backspaces and the characters that they would erase on a terminal."""
     kept: list[str] = []
     for piece in re.split("(\b+)", text):
         kept.append(kept.pop()[: -len(piece)] if piece.startswith("\b") else piece)
@@ -191,7 +193,7 @@ def streams_of(texts: Mapping[str, str], decimal: str | None = None) -> list[Str
 
 
 def _label(before: str, after: str, end: int, *, last: bool) -> tuple[str, int]:
-    """The words before a number, or else those after it, as in `5 passed`. Also where the next label may start."""
+    """The words before a number, or else after it as in `5 passed`; and the offset where the next label may start."""
     phrase = re.split(r"[,;|]", WRAPPER.sub("", before).rstrip(" \t|"))[-1]
     if words := _WORDS.findall(phrase):
         return " ".join(word.rstrip("./-") for word in words), end
@@ -206,14 +208,14 @@ def _counts_rows(line: str, above: str) -> bool:
 
 
 def _is_counter(label: str, after: str, *, opens: bool, progress: bool) -> bool:
-    """For a whole number: as in `epoch 3`, or `[3/10]` or `3:` at the start of a line with more numbers."""
+    """Whether a whole number is a counter: `epoch 3`, or `[3/10]` or `3:` at the start of a line with more numbers."""
     if label:
         return bool(_COUNTER.search(label.lower())) and not re.search(r"(?:^|[ _])per[ _]", label)
     return bool((opens and after.startswith(": ")) or ((opens or progress) and re.match(r"/\d+[\]:]? ", after)))
 
 
 def _is_in_label(line: str, match: re.Match[str]) -> bool:
-    """As in `time (n=26): 2.6`, or `Top 5: 93.1`, which is another quantity than `Top 1: 76.2`."""
+    """Whether the number is part of a label, like the 26 in `time (n=26): 2.6` or the 5 in `Top 5: 93.1`."""
     if line[: match.start()].endswith("=") and line.startswith("):", match.end()):
         return True
     label = " ".join(_WORDS.findall(line[: match.start()])).lower()

@@ -14,14 +14,14 @@ from coral_mcp.guest.kit import units
 from coral_mcp.guest.kit.readings import WRAPPER, Reading, Stream
 
 MAX_CANDIDATES = 30
-_ENDING = 10_000
+_MAX_FINAL_NUMBERS = 10_000
 """How many numbers count as the end of the output."""
 _CONTEXT = 2000
 """Characters on each side of a number in which a pattern is tried again."""
 
 
 def by_pattern(stream: Stream, pattern: str, seed: Reading | None = None) -> Reading | None:
-    """The number at the last match, whole and with its unit, however little of it the pattern captures.
+    """The whole number, with its unit, at the last match of the pattern, even if the pattern captures only part of it.
 
     A later line wins if only the form of its number keeps it from matching, as with `nan` or another unit.
     """
@@ -32,21 +32,21 @@ def by_pattern(stream: Stream, pattern: str, seed: Reading | None = None) -> Rea
     if example is None:
         return found
     after = match.end() if match else 0
-    for line in stream.lines(after, having=_mention(example)):
+    for line in stream.lines(after, matching=_line_filter(example)):
         for each in reversed(line):
             if each.start >= after and _would_match(stream, compiled, each, example):
                 return each
     return found
 
 
-def _mention(reading: Reading) -> str:
+def _line_filter(reading: Reading) -> str:
     """A pattern that every line with this quantity, or with a value that is not a number, matches."""
     word = "" if reading.pattern else re.match(r"\w*", reading.name)[0]  # type: ignore[index]
     return f"{word}|nan|inf|none|null"
 
 
 def _span(match: re.Match[str]) -> tuple[int, int]:
-    """Of the first group that took part, so that each alternative can have its own."""
+    """The span of the first group that matched, so that each alternative of a pattern can have its own group."""
     spans = (match.span(group) for group in range(1, match.re.groups + 1))
     return next((span for span in spans if span[0] >= 0), (match.end(),) * 2 if match.re.groups else match.span())
 
@@ -68,7 +68,7 @@ def _captured(stream: Stream, match: re.Match[str]) -> Reading:
     return alone[-1]._replace(unit=alone[-1].unit or units.unit_after(stream.text, end)[0], start=start, end=end)
 
 
-def _after(stream: Stream, reading: Reading) -> str:
+def _text_after(stream: Stream, reading: Reading) -> str:
     end = reading.start + len(reading.text)
     return stream.text[end : end + _CONTEXT]
 
@@ -78,9 +78,9 @@ def _would_match(stream: Stream, pattern: re.Pattern[str], reading: Reading, exa
     if finite and not (same and units.factor_between(reading.unit, example.unit)):
         return False
     before = stream.text[max(reading.start - _CONTEXT, 0) : reading.start]
-    after = _after(stream, reading)
+    after = _text_after(stream, reading)
     before = before if finite else WRAPPER.sub("", before).rstrip("[")
-    endings = [after] if finite else [after, _after(stream, example)]
+    endings = [after] if finite else [after, _text_after(stream, example)]
     # A field of fixed width pads a shorter value with spaces.
     unpadded = before.rstrip(" ")
     for opening, ending in product({before, before[: len(unpadded) + 1], unpadded}, endings):
@@ -103,13 +103,13 @@ def by_key(stream: Stream, key: str) -> Reading | None:
         try:
             # An error costs time in proportion to its position, so a whole line is decoded alone.
             document, done = (decoder.decode(opening[1]), 0) if opening[1] else decoder.raw_decode(text, opening.end())
-            found = _under(document, key, stream)
+            found = _value_at_key(document, key, stream)
         except (ValueError, LookupError, TypeError, RecursionError):
             continue
     return found
 
 
-def _under(value: Any, key: str, stream: Stream) -> Reading:
+def _value_at_key(value: Any, key: str, stream: Stream) -> Reading:
     parent, name = None, key
     for name in [key] if key in value else key.split("."):
         if value is None:
@@ -132,7 +132,7 @@ def _under(value: Any, key: str, stream: Stream) -> Reading:
 def by_label(stream: Stream, seed: Reading) -> Reading | None:
     """The last reading of the seed's quantity. Failing that, the last with its label, in whatever unit."""
     other = None
-    for line in stream.lines(having=_mention(seed)):
+    for line in stream.lines(matching=_line_filter(seed)):
         for each in reversed(line):
             finite = math.isfinite(each.value)
             if each.name != seed.name or (each.incidental and not seed.incidental and (finite or not each.label)):
@@ -152,14 +152,14 @@ def reworded(label: str, seed: str) -> bool:
 
 def candidates(streams: Sequence[Stream]) -> list[Reading]:
     """The last reading of each different quantity that the output ends in."""
-    found = [each for stream in streams for each in _ending(stream)]
+    found = [each for stream in streams for each in _final_readings(stream)]
     if found:
         return found
     lines = (line for stream in streams for line in stream.lines())
     return next((numbers for line in lines if (numbers := [each for each in line if math.isfinite(each.value)])), [])
 
 
-def _ending(stream: Stream) -> list[Reading]:
+def _final_readings(stream: Stream) -> list[Reading]:
     found: dict[tuple[str, str], Reading] = {}
     count = 0
     for line in stream.lines():
@@ -167,7 +167,7 @@ def _ending(stream: Stream) -> list[Reading]:
         readings = {(each.name, units.dimension(each.unit)): each for each in line if not each.incidental}
         # A later `nan` has no unit, and still stands for the quantity.
         missing = {each.name: each for each in line if not math.isfinite(each.value) and each.label}
-        if not readings and count <= _ENDING:
+        if not readings and count <= _MAX_FINAL_NUMBERS:
             found |= {(name, "?"): each for name, each in missing.items() if all(name != key[0] for key in found)}
             continue
         # What comes before a series of progress lines is the program's introduction.
@@ -176,7 +176,7 @@ def _ending(stream: Stream) -> list[Reading]:
         for key, each in readings.items():
             later = found.pop((each.name, "?"), None)
             found.setdefault(key, later or each)
-        if len(found) > MAX_CANDIDATES or count > _ENDING:
+        if len(found) > MAX_CANDIDATES or count > _MAX_FINAL_NUMBERS:
             break
     return sorted((each for key, each in found.items() if key[1] != "?"), key=lambda each: each.start)[-MAX_CANDIDATES:]
 
@@ -185,12 +185,12 @@ def pattern_for(stream: Stream, reading: Reading) -> str | None:
     """The simplest pattern that selects this reading. Each is tried on the output, so one that is returned works."""
     begin = stream.text.rfind("\n", 0, reading.start) + 1
     before = stream.text[begin : reading.start]
-    after = _after(stream, reading).partition("\n")[0]
+    after = _text_after(stream, reading).partition("\n")[0]
     value = r"([-+.,\d]+)" if reading.unit else r"([-+.\d]+)"
-    starts = [f"^{_general(before, reading.label)}"] if len(before) < _CONTEXT else []
+    starts = [f"^{_generalise(before, reading.label)}"] if len(before) < _CONTEXT else []
     if reading.label and (at := before.rfind(reading.label.split()[0])) >= 0 and before[:at].strip():
-        starts.insert(0, rf"\b{_general(before[at:], reading.label)}")
-    ends = ["", _general(stream.text[reading.end : reading.start + len(reading.text)] + after) + "$"]
+        starts.insert(0, rf"\b{_generalise(before[at:], reading.label)}")
+    ends = ["", _generalise(stream.text[reading.end : reading.start + len(reading.text)] + after) + "$"]
     ends = ends if reading.label and reading.label.split()[0] in before else ends[::-1]
     tries = [reading.pattern] if reading.pattern else []
     tries += [rf"{start}([^\s,]+)" for start in starts if before.rstrip().endswith((":", "="))]
@@ -202,7 +202,7 @@ def pattern_for(stream: Stream, reading: Reading) -> str | None:
     return None
 
 
-def _general(text: str, label: str = "") -> str:
+def _generalise(text: str, label: str = "") -> str:
     """A pattern for this text, with any spacing, and any numbers but those in the label."""
     pieces = re.split(r"(\s+|(?<![\w@^])[-+]?\d(?:[\d.,:]*\d)?(?:e[-+]?\d+)?)", text)
 

@@ -36,7 +36,7 @@ class Table:
     delimiter: str
 
     def find(self, column: str) -> int | None:
-        for spelling in (heading, _letters):
+        for spelling in (heading, _without_separators):
             names = [spelling(each) for each in self.columns]
             if names.count(spelling(column)) > 1:
                 raise Unreadable(f"{self.name} has two columns named '{column}'. Keep one.")
@@ -72,10 +72,11 @@ class Table:
 
 
 def heading(name: str) -> str:
+    """A column name or key in lower case, with underscores between its words."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).strip().casefold())
 
 
-def _letters(name: str) -> str:
+def _without_separators(name: str) -> str:
     """Equal for `PassengerId` and `Passenger ID`."""
     return heading(unicodedata.normalize("NFKC", name)).replace("_", "")
 
@@ -105,9 +106,9 @@ def parse_table(text: str, name: str, column: str | None = None) -> Table:
     width = len(columns)
     for line, cells in rows[1:]:
         if any(map(str.strip, cells[width:])):
-            if column and _letters(column) not in map(_letters, columns):
+            if column and _without_separators(column) not in map(_without_separators, columns):
                 Table(name, columns, [], delimiter).index(column)
-            advice = "Name every column, and put quotes round a value that holds the delimiter."
+            advice = "Name every column, and put quotes around a value that holds the delimiter."
             raise Unreadable(f"{name} line {line} has more cells than line {rows[0][0]} names. {advice}")
     # Files that were joined repeat their header.
     body_rows = [row for row in rows[1:] if width == 1 or row[1] != rows[0][1]] or rows[1:]
@@ -122,10 +123,10 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_header(lines: list[str], delimiters: str, column: str | None) -> tuple[int, str]:
-    """Its position among `lines`, and its delimiter."""
+    """The header's position among `lines`, and its delimiter."""
     split = [_split(line, delimiters) for line in lines]
     filled = [position for position, (_, cells) in enumerate(split) if any(cells)]
-    named = [at for at in filled if column and _letters(column) in map(_letters, split[at][1])]
+    named = [at for at in filled if column and _without_separators(column) in map(_without_separators, split[at][1])]
     headers = [at for at in named if at == filled[0] or _is_below_title(lines, [cells for _, cells in split], at)]
     # A title or a comment may name the column too. A header is as wide as the row under it.
     fitting = [at for at in headers if _fits_next_line(lines, at, *split[at])]
@@ -171,7 +172,7 @@ def without_units_row(table: Table) -> Table:
 
 
 def without_totals(table: Table, target: int) -> Table:
-    """Drops last rows that are labelled as totals or averages, and whose numbers bear that out."""
+    """Drops last rows that are labelled as totals or averages, if their numbers confirm it."""
     while len(table.rows) > 2:
         last = table.rows[-1][1]
         labelled = [column for column, cell in enumerate(last) if _is_summary(cell)]

@@ -41,7 +41,7 @@ def test_a_table_means_the_same_however_it_was_saved(tmp_path, raw):
         (b"id;price\na;12.500\nb;250.000", 'decimal: "," if it is 12500'),
         (b"id\tprice\na\t12.500\nb\t950", "two ways"),
         (b"id;price\na;12.500\nb;1,5\nc;2.5", "two ways"),
-        (b"id,price\na,12 kg\nb,500 g", "no plain number"),
+        (b"id,price\na,12 kg\nb,500 g", "not a plain number"),
         (b"id,price\na,1\nb,nan", "line 3: 'nan'"),
         (b"id,price\na,", "line 2 has no price"),
         (b'id,price\n"a,1\nb,2', "quotes"),
