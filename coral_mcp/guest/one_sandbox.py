@@ -6,7 +6,6 @@ The grader is loaded before any submitted file arrives. The host trusts that fir
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import json
 import os
 import sys
@@ -15,21 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from coral_mcp.guest.candidate import limit_behind, write_files
-from coral_mcp.guest.foreign.site import Grade, Refused, Site, Verdict, add_for_children
+from coral_mcp.guest.foreign import load_grader
+from coral_mcp.guest.foreign.site import Grade, Refused, Site, Verdict
 from coral_mcp.guest.frames import HostConnection
-
-_ADAPTERS = {"CORAL": "coral", "OpenEvolve": "openevolve", "ShinkaEvolve": "shinka"}
 
 
 def main() -> None:
     host = HostConnection()
     sys.dont_write_bytecode = True
     host.send({"op": "ready"})
-    site = Site(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(host.receive()[1]))
-    site.code.mkdir()
-    _offer_stand_ins(site.scratch / "stand_ins")
+    context = Site(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(host.receive()[1]))
+    context.code.mkdir()
     try:
-        grade = importlib.import_module(f"coral_mcp.guest.foreign.{_ADAPTERS[site.settings['system']]}").load(site)
+        grade = load_grader(context)
     except BaseException:  # noqa: BLE001 - whatever a grader raises goes to the operator.
         host.send({"op": "error"}, traceback.format_exc().encode(errors="replace"))
         host.receive()
@@ -38,34 +35,24 @@ def main() -> None:
     while True:
         request, payload = host.receive()
         if request["op"] != "files":
-            host.send({"op": "value"}, _verdict(grade, json.loads(payload), site).encode())
+            host.send({"op": "value"}, _verdict(grade, json.loads(payload), context).encode())
             continue
         try:
-            write_files(str(site.code), request, payload)
+            write_files(str(context.code), request, payload)
         except (OSError, MemoryError) as error:
             host.send({"op": "error", "limit": limit_behind(error)}, str(error).encode(errors="replace"))
         else:
             host.send({"op": "done"})
 
 
-def _offer_stand_ins(folder: Path) -> None:
-    """A real `openevolve` or `shinka` wins where the task has one installed."""
-    folder.mkdir()
-    for name in _ADAPTERS.values():
-        if name == "coral" or importlib.util.find_spec(name) is None:
-            (folder / name).symlink_to(Path(__file__).with_name("stand_ins") / name)
-    sys.path.insert(0, str(folder))
-    add_for_children(folder)
-
-
-def _verdict(grade: Grade, request: dict[str, Any], site: Site) -> str:
+def _verdict(grade: Grade, request: dict[str, Any], context: Site) -> str:
     importlib.invalidate_caches()
     try:
         return json.dumps(grade(request["phase"], request["options"]), default=_to_json, skipkeys=True)
     except Refused as refusal:
         return json.dumps({"kind": "invalid", "feedback": str(refusal)})
     except BaseException as error:  # noqa: BLE001 - whatever either side raises is the attempt's result.
-        return json.dumps({**_failure_verdict(error, f"{site.code}{os.sep}"), "log": traceback.format_exc()})
+        return json.dumps({**_failure_verdict(error, f"{context.code}{os.sep}"), "log": traceback.format_exc()})
 
 
 def _failure_verdict(error: BaseException, root: str) -> Verdict:

@@ -13,7 +13,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
 from coral_mcp.task import build_context
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.task import copy_for_sandbox, make_readable
+from coral_mcp.task.task import IsIgnored, copy_for_sandbox, make_readable
 
 if TYPE_CHECKING:
     from coral_mcp.task.datasets import Datasets
@@ -78,7 +78,7 @@ class Tasks:
         source: "TaskSource",
         seed: int,
         datasets: "Datasets | None" = None,
-        leaves_out: build_context.LeavesOut = lambda root, path: False,
+        leaves_out: IsIgnored = lambda root, path: False,
     ) -> Task:
         name = source.spec.name
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"

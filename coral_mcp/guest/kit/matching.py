@@ -102,8 +102,9 @@ class _Matcher:
         ]:
             return self._cells
         raise Unreadable(
-            f"The rows of {table.name} are not in the order of the hidden ones, going by {self._names_of(shared.values())}"
-            ", and no column identifies a row. Give one prediction for each row, in the original order."
+            f"The rows of {table.name} are not in the order of the hidden ones, going by "
+            f"{self._names_of(shared.values())}, and no column identifies a row. "
+            "Give one prediction for each row, in the original order."
         )
 
     def _is_unique(self, columns: Sequence[int]) -> bool:
@@ -133,7 +134,7 @@ class _Matcher:
         return found[0][1]
 
     def _match_by(self, ours: Sequence[int], theirs: Sequence[int]) -> list[str]:
-        """Match by these columns. Extra ids are ignored, so that one file can serve the search and the held-out grading."""
+        """Match by these columns. Extra ids are ignored, so one file can serve the search and the final grading."""
         wanted = _keys(self._hidden, ours)
         # Where `007` and `7` are two ids, each must be written as the labels have it.
         spellings, exact = Counter(map(_normalised, wanted)), set(wanted)
