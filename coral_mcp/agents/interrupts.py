@@ -14,8 +14,6 @@ from coral_mcp.agents.site import Site
 from coral_mcp.agents.traffic import Traffic
 from coral_mcp.agents.turn import Turn
 from coral_mcp.concurrency import in_thread
-from coral_mcp.heartbeat import hand_over, warm_up
-from coral_mcp.store.notices import Notice
 from coral_mcp.task.spec import TaskSpec
 
 INTERRUPT_AFTER = 120.0
@@ -40,6 +38,7 @@ class Lookouts:
     def __init__(self, site: Site, name: str, kit: Kit, spec: TaskSpec, turn: Turn, traffic: Traffic) -> None:
         self._store = site.store
         self._presence = site.presence
+        self._inbox = site.inbox(name)
         self._duty = site.duty
         self._name = name
         self._kit = kit
@@ -51,7 +50,15 @@ class Lookouts:
         if not self._kit.brand.takes_prompts:
             return [self._stall]
         handed_over = partial(self._handed_over, at_work_since)
-        return [self._stall, self._overdue, self._replies, self._unconnected, self._warm_up, self._lingers, handed_over]
+        return [
+            self._stall,
+            self._overdue,
+            self._replies,
+            self._unconnected,
+            self._inbox.finish_warm_up,
+            self._lingers,
+            handed_over,
+        ]
 
     @property
     def connected(self) -> bool:
@@ -68,7 +75,7 @@ class Lookouts:
         with self._store.changes.watch(f"notices:{name}", f"calls:{name}") as watch:
             while True:
                 last_call = presence.last_call(name)
-                due = list(filter(_urgent, await in_thread(self._store.notices.waiting, name)))
+                due = [notice for notice in await in_thread(self._inbox.waiting) if notice.urgent]
                 wait = math.inf
                 # A call that came while the notices were read may have taken them. It also wakes the watch.
                 if due and not presence.in_call(name) and presence.last_call(name) == last_call:
@@ -103,7 +110,7 @@ class Lookouts:
                     await in_thread(turn.hear)
                 if threshold and replies.context_tokens >= threshold:
                     replies.context_tokens = 0
-                    await in_thread(hand_over.ask, self._store, self._name)
+                    await in_thread(self._inbox.request_hand_over)
                 if replies.fault and not replies.fault.needs_operator:  # A CLI may sit out a limit without exiting.
                     await in_thread(self._duty.delayed, self._name, 0)
                     if replies.fault and replies.failures >= MAX_FAILURES:
@@ -138,19 +145,6 @@ class Lookouts:
             if turn.model_done and not self._traffic.in_flight and time.time() - turn.last_sign > LINGER_SECONDS / 2:
                 return Ending("exited", "ended its turn")
 
-    async def _warm_up(self) -> None:
-        while left := await in_thread(warm_up.seconds_left, self._store, self._name):  # noqa: ASYNC110 - As above.
-            await anyio.sleep(left)
-        await in_thread(warm_up.end, self._store, self._name)
-
     async def _handed_over(self, since: float) -> Ending:
-        name = self._name
-        with self._store.changes.watch("knowledge", f"notices:{name}") as watch:
-            while (left := await in_thread(hand_over.seconds_left, self._store, name, since)) > 0:
-                with anyio.move_on_after(left):
-                    await watch.changed()
+        await self._inbox.wait_for_hand_over(since)
         return Ending("interrupted", "starts afresh after a hand-over", afresh=True)
-
-
-def _urgent(notice: Notice) -> bool:
-    return notice.kind == "heartbeat" or (notice.kind, notice.name) == ("message", "operator")

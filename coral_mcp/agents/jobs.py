@@ -10,9 +10,9 @@ import anyio
 from pydantic import BaseModel, Field, ValidationError
 
 from coral_mcp import pauses, text
+from coral_mcp.agents.inbox import AgentInbox
 from coral_mcp.concurrency import in_thread
 from coral_mcp.guest.jobs import MAX_COMMAND, MAX_JOBS
-from coral_mcp.heartbeat.rules import CHECK_IN_SECONDS, agent_rules
 from coral_mcp.sandbox.channel import Garbled
 from coral_mcp.store.store import Store
 
@@ -58,7 +58,8 @@ class _Tracked:
 class BackgroundJobs:
     """Those of one sandbox."""
 
-    def __init__(self, store: Store, name: str) -> None:
+    def __init__(self, store: Store, inbox: AgentInbox, name: str) -> None:
+        self._inbox = inbox
         self._store = store
         self._name = name
         self._running: dict[int, _Tracked] = {}
@@ -107,7 +108,7 @@ class BackgroundJobs:
         now = time.time()
         for each in awaited:
             each.since = now if each.overdue else each.since or now
-        since, limit = max(each.since or now for each in awaited), await in_thread(self._check_in)
+        since, limit = max(each.since or now for each in awaited), await in_thread(self._inbox.check_in_seconds)
         await in_thread(on_wait, _listed(awaited))
         while (left := limit - pauses.running_time(since)) > 0:
             if await self._woken_within(left):
@@ -137,7 +138,7 @@ class BackgroundJobs:
         return SENDER in senders or "operator" in senders or self._open_step() not in (None, self._step)
 
     def _senders(self) -> Counter[str]:
-        return Counter(each.name for each in self._store.notices.waiting(self._name) if each.kind == "message")
+        return Counter(each.name for each in self._inbox.waiting() if each.kind == "message")
 
     def _open_step(self) -> int | None:
         step = self._store.meetings.open_step(self._name)
@@ -145,13 +146,7 @@ class BackgroundJobs:
 
     def _tell(self, news: str) -> None:
         if self._senders()[SENDER] < MAX_UNREAD:
-            self._store.notices.add(self._name, "message", SENDER, news)
-
-    def _check_in(self) -> float:
-        store, agent = self._store, self._store.agents.get(self._name)
-        states = store.heartbeats.of(agent.name, agent.task)
-        rule = agent_rules(store.tasks.get(agent.task).spec, store.settings.sharing, states).get("check_in")
-        return rule.every if rule and rule.trigger == "idle" else CHECK_IN_SECONDS
+            self._inbox.post_message(SENDER, news)
 
 
 def _listed(jobs: list[_Tracked]) -> str:

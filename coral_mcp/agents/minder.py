@@ -21,7 +21,6 @@ from coral_mcp.agents.site import Site
 from coral_mcp.agents.station import open_station
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, EngineAway, SandboxError
-from coral_mcp.heartbeat import hand_over, warm_up
 from coral_mcp.store import outage
 
 _OWN_DOING = ("exited", "failed", "finished")
@@ -33,6 +32,7 @@ class Minder:
     def __init__(self, site: Site, kits: Kits, roll: Roll) -> None:
         self._site = site
         self._store = site.store
+        self._inbox = site.inbox(roll.name)
         self._kits = kits
         self._roll = roll
         self._patience = Patience()
@@ -106,7 +106,7 @@ class Minder:
 
     def _tell_of_limit(self, what: str) -> None:
         with self._store.transaction():
-            self._store.notices.add(self._roll.name, "message", "the run", f"You were stopped: your {what}.")
+            self._inbox.post_message("the run", f"You were stopped: your {what}.")
             self._store.events.add("warning", f"was stopped: its {what}.", self._roll.name)
 
     async def _in_one_sandbox(self, kit: Kit) -> Ending:
@@ -146,7 +146,7 @@ class Minder:
         """Record an ending, and wait for as long as it calls for."""
         if ending.kind in _OWN_DOING and await in_thread(outage.is_full, self._store.folder.path):
             ending = Ending("unplaced", f"the run's disk is full, and it {ending.reason}")
-        warming_up = await in_thread(warm_up.seconds_left, self._store, self._roll.name)
+        warming_up = await in_thread(self._inbox.warm_up_left)
         step = self._patience.next_step(ending, may_park=not (warming_up and ending.kind == "exited"))
         self._cause = ending.cause
         await in_thread(self._record, step)
@@ -161,6 +161,6 @@ class Minder:
         if self._store.settings.state != "running":  # A run that is ending refuses requests, which is no fault.
             return
         if step.afresh:
-            hand_over.start_afresh(self._store, self._roll.name)
+            self._inbox.start_afresh()
         news = step.reason if step.state == "starting" else f"{step.state}: {step.reason}"
         self._roll.enter(step.state, step.reason, news)

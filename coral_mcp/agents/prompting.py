@@ -9,9 +9,7 @@ from coral_mcp.agents import templates
 from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.endings import Cause
 from coral_mcp.agents.site import Site
-from coral_mcp.heartbeat import warm_up
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.notices import as_text
 
 MAX_ERRAND = 50_000
 """Bytes. A prompt is one argument of a command, and systems limit those."""
@@ -25,27 +23,23 @@ class Opening:
 
 
 def open_turn(site: Site, brand: Brand, agent: Agent, cause: Cause) -> Opening:
-    """Blocks. The notices in the prompt count as delivered only once `Notices.confirm_launch` says so."""
+    """Blocks. The notices in the prompt count as delivered only once `AgentInbox.confirm_prompt` says so."""
     if not brand.takes_prompts:
         return Opening()
     if site.duty.on_call:
         return _errand(site, brand, agent, cause)
-    store = site.store
-    known = store.supervision.of(agent.name).prompted
-    warm_up.begin(store, agent)
-    if (left := warm_up.seconds_left(store, agent.name)) == 0:
-        warm_up.end(store, agent.name)
+    notices = site.inbox(agent.name).take_for_prompt(warm_up=True)
     values = {
         "name": agent.name,
         "cause": cause,
-        "warm_up": text.duration(left) if left else "",
-        "notes": store.settings.sharing.knowledge,
-        "notices": as_text(store.notices.take(agent.name, "launch")),
+        "warm_up": text.duration(notices.warm_up_left) if notices.warm_up_left else "",
+        "notes": notices.notes_enabled,
+        "notices": notices.text,
     }
     if agent.conversation and brand.resumes:
         return Opening(_render("resume.md", values).strip())
     brief = _brief(site, agent)
-    values |= {"brief": "" if brand.instructions else brief, "recap": site.recap(agent) if known else ""}
+    values |= {"brief": "" if brand.instructions else brief, "recap": "" if notices.first_prompt else site.recap(agent)}
     return Opening(_render("start.md", values).strip(), brief)
 
 
@@ -60,7 +54,7 @@ def _errand(site: Site, brand: Brand, agent: Agent, cause: Cause) -> Opening:
         "cause": cause,
         "fresh": brief is not None,
         "brief": "" if brand.instructions else brief,
-        "notices": as_text(site.store.notices.take(agent.name, "launch")),
+        "notices": site.inbox(agent.name).take_for_prompt(warm_up=False).text,
     }
     return Opening(_render("errand.md", values).strip(), brief)
 

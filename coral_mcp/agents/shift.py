@@ -18,7 +18,6 @@ from coral_mcp.agents.transcript import Entry
 from coral_mcp.agents.turn import Turn
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.guest.relay import Launch
-from coral_mcp.heartbeat import hand_over, warm_up
 
 STEADY_SECONDS = 300
 """A turn that submitted nothing still made progress if it used tools and lasted this long."""
@@ -30,6 +29,7 @@ class Shift:
         self._store = site.store
         self._roll = roll
         self._name = roll.name
+        self._inbox = site.inbox(roll.name)
         self._kit = kit
         self._station = station
         self._called_off: Ending | None = None
@@ -53,9 +53,7 @@ class Shift:
 
     def _begin(self, cause: Cause, at_work_since: float) -> tuple[Turn, Lookouts, Launch, Driver]:
         store, brand = self._store, self._kit.brand
-        store.notices.put_back_launch(self._name)
-        if hand_over.seconds_left(store, self._name, at_work_since) <= 0:
-            hand_over.start_afresh(store, self._name)
+        self._inbox.begin_turn(at_work_since)
         agent = store.agents.get(self._name)
         opening = open_turn(self._site, brand, agent, cause)
         if opening.prompt:
@@ -63,7 +61,7 @@ class Shift:
         news = "resumed its conversation" if opening.prompt and opening.brief is None else "started"
         self._roll.enter("working", news="" if cause == "next_errand" else news)
         on_usage = partial(record_usage, store, self._name, self._kit.credential)
-        turn = Turn(store, agent, brand, self._roll, on_usage)
+        turn = Turn(store, self._inbox, agent, brand, self._roll, on_usage)
         spec = store.tasks.get(agent.task).spec
         lookouts = Lookouts(self._site, self._name, self._kit, spec, turn, self._station.traffic)
         launch = plan_launch(brand, agent, self._station.surroundings, opening.prompt, opening.brief)
@@ -100,10 +98,10 @@ class Shift:
     def _close(self, turn: Turn, ending: Ending) -> Ending:
         if turn.replies.answered or ending.kind in ("exited", "finished"):
             turn.hear()
-        self._store.notices.put_back_launch(self._name)
-        if ending.kind == "exited" and hand_over.ends_with_turn(self._store, self._name):
+        completed = self._inbox.end_turn(exited=ending.kind == "exited")
+        if completed == "handed_over":
             return replace(ending, progress=True, afresh=True)
-        if ending.kind == "exited" and warm_up.end_if_researched(self._store, self._name):
+        if completed == "warmed_up":
             return replace(ending, kind="interrupted", progress=True)
         return ending
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from coral_mcp.agents.duty import Duty, NoDuty
+from coral_mcp.agents.inbox import AgentInbox
 from coral_mcp.agents.preparation import Kit
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.sandbox.protocol import Backend
@@ -17,6 +18,7 @@ class Site:
     store: Store
     backend: Backend
     presence: Presence
+    inbox: Callable[[str], AgentInbox]
     workspace_of: Callable[[Agent], Workspace]
     """It blocks."""
     mcp_address: tuple[str, int]

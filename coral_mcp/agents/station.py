@@ -58,7 +58,10 @@ async def open_station(
         spec = replace(spec, writable=(home, workspace), listeners=len(services))
         sandbox = await stack.enter_async_context(site.backend.start(spec))
         pace = OutputPace(site.store, name, task.spec.agent_limits.output)
-        jobs, indexes = BackgroundJobs(site.store, name), {service: index for index, service in enumerate(services)}
+        jobs, indexes = (
+            BackgroundJobs(site.store, site.inbox(name), name),
+            {service: index for index, service in enumerate(services)},
+        )
         support = JobSupport(jobs.on_report, indexes["proxy"], indexes.get("model"))
         relay = await stack.enter_async_context(Relay.over(sandbox, list(services.values()), pace, support))
         if not relay.lost:

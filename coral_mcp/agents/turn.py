@@ -10,6 +10,7 @@ from coral_mcp import text
 from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.faults import Fault, ModelReply, diagnose
 from coral_mcp.agents.formats import PARSERS
+from coral_mcp.agents.inbox import AgentInbox
 from coral_mcp.agents.replies import Replies
 from coral_mcp.agents.reported import Usage
 from coral_mcp.agents.roll import Roll
@@ -24,7 +25,9 @@ _LAST_LINES = 20
 
 
 class Turn:
-    def __init__(self, store: Store, agent: Agent, brand: Brand, roll: Roll, on_usage: Callable[[Usage], None]) -> None:
+    def __init__(
+        self, store: Store, inbox: AgentInbox, agent: Agent, brand: Brand, roll: Roll, on_usage: Callable[[Usage], None]
+    ) -> None:
         self.topic = f"turn:{agent.name}"
         """Announced at each model reply, when the prompt is heard, and when the model is done."""
         self.began = self.last_sign = time.time()
@@ -40,6 +43,7 @@ class Turn:
         self.conversation_lost = False
         self.last_words = ""
         self._store = store
+        self._inbox = inbox
         self._name = agent.name
         self._brand = brand
         self._roll = roll
@@ -74,7 +78,7 @@ class Turn:
         """Blocks. Until now, the prompt's notices would wait again after a failure or a kill."""
         if not self.heard:
             self.heard = True
-            self._store.notices.confirm_launch(self._name)
+            self._inbox.confirm_prompt()
             self._store.changes.announce([self.topic])
 
     def warn(self, warning: str) -> None:

@@ -16,7 +16,7 @@ from coral_mcp.grading.harness import GraderDied
 from coral_mcp.grading.jobs import Job
 from coral_mcp.grading.outcome import Outcome, grader_error
 from coral_mcp.grading.protocol import AnyHarness, Sandboxes
-from coral_mcp.grading.record import OnGrade, record
+from coral_mcp.grading.record import GradeListener, record
 from coral_mcp.store import outage
 from coral_mcp.store.store import Store
 
@@ -33,7 +33,7 @@ class Queue:
         self,
         store: Store,
         harness: AnyHarness,
-        on_grade: OnGrade,
+        listener: GradeListener | None = None,
         workers: int | None = None,
         gpu_room: Callable[[], int] | None = None,
     ) -> None:
@@ -41,7 +41,7 @@ class Queue:
         self._gpu_room = gpu_room
         self._store = store
         self._harness = harness
-        self._on_grade = on_grade
+        self._listener = listener
         self._timed = bool(harness.task.spec.grader.timed)
         self._workers = 1 if self._timed else workers or harness.task.spec.grader.workers or min(os.cpu_count() or 1, 4)
         self._running: dict[int, Job] = {}
@@ -90,7 +90,7 @@ class Queue:
         """A full disk or a held lock may pass, and the grade is worth keeping until then."""
         while True:
             try:
-                return await in_thread(record, self._store, job, outcome, self._harness, self._on_grade)
+                return await in_thread(record, self._store, job, outcome, self._harness, self._listener)
             except sqlite3.OperationalError as error:
                 _log.warning("Cannot record the grade of %s yet: %s", job.attempt.id, error)
                 await anyio.sleep(RECORD_PAUSE)

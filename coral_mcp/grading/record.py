@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from coral_mcp import text
 from coral_mcp.grading import measure, standing
@@ -25,10 +25,17 @@ class Grade:
     """Over the better of its parent and its agent's best. None for a failure."""
 
 
-OnGrade = Callable[[Store, Grade], None]
+class GradeListener(Protocol):
+    """Called inside the transaction that saves a grade."""
+
+    def graded(self, grade: Grade) -> None:
+        """An attempt that counts against the budget got its first grade."""
+
+    def regraded(self, task: str) -> None:
+        """The last attempt of a regrade got its new grade."""
 
 
-def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, on_grade: OnGrade) -> None:
+def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, listener: GradeListener | None) -> None:
     """A job that needs more repeats stays owed, and so does one whose grader was replaced meanwhile."""
     with store.transaction("attempts"):
         attempt = store.attempts.get(job.attempt.number)
@@ -48,14 +55,14 @@ def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, on_gra
         graded = replace(grade.attempt, gaps=gaps, graded=attempt.graded or time.time(), regrade_turn=None)
         store.attempts.save_grade(graded, Details(outcome.output, outcome.private, outcome.log, outcome.picture))
         if attempt.regrade_turn is not None:
-            _conclude_regrade(store, attempt.task)
+            _conclude_regrade(store, attempt.task, listener)
             return
         if attempt.graded is not None:  # A second try at the seed, which later attempts are judged against.
             standing.replay(store, attempt.task)
-        _announce(store, graded)
+        _log_grade(store, graded)
         _count_errors(store, graded)
-        if graded.counted:
-            on_grade(store, Grade(graded, grade.gain))
+        if graded.counted and listener:
+            listener.graded(Grade(graded, grade.gain))
 
 
 def _judge(store: Store, attempt: Attempt, settled: Settled) -> Grade:
@@ -89,10 +96,11 @@ def _record_final(store: Store, attempt: Attempt, settled: Settled) -> None:
     store.events.add("attempt", f"{attempt.id} held out: {result}, against {text.score(attempt.score)} in the search")
 
 
-def _conclude_regrade(store: Store, task: str) -> None:
+def _conclude_regrade(store: Store, task: str, listener: GradeListener | None) -> None:
     if not store.attempts.to_regrade(1):
         standing.replay(store, task)
-        standing.tell_agents(store, task, "The regrading is done, so scores in older notes may be out of date.")
+        if listener:
+            listener.regraded(task)
         store.events.add("run", "The regrading is done.")
 
 
@@ -100,17 +108,11 @@ def _merit(attempt: Attempt | None) -> float:
     return -math.inf if attempt is None or attempt.merit is None else attempt.merit
 
 
-def _announce(store: Store, attempt: Attempt) -> None:
+def _log_grade(store: Store, attempt: Attempt) -> None:
     result = attempt.status if attempt.score is None else text.score(attempt.score)
     result += " (a trial)" if attempt.trial else ""
     is_news = attempt.record and attempt.agent != SEED
     store.events.add("record" if is_news else "attempt", f"{attempt.id} {result}: {attempt.title}", attempt.agent)
-    if not (is_news and store.settings.sharing.attempts):
-        return
-    news = f'{attempt.agent} set a record of {result} with {attempt.id}, "{attempt.title}". read_attempt shows how.'
-    for agent in store.agents.all():
-        if agent.name != attempt.agent and agent.task == attempt.task:
-            store.notices.add(agent.name, "record", attempt.id, news)
 
 
 def _count_errors(store: Store, attempt: Attempt) -> None:

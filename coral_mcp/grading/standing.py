@@ -2,7 +2,6 @@
 
 import math
 
-from coral_mcp import text
 from coral_mcp.store.attempts import Status
 from coral_mcp.store.store import Store
 
@@ -30,16 +29,3 @@ def replay(store: Store, task: str) -> None:
             if (status, each.merit > best) != (each.status, each.record):
                 store.attempts.set_standing(each.number, status, each.merit > best)
             merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)
-
-
-def tell_agents(store: Store, task: str, news: str, about: str | None = None) -> None:
-    """Where attempts are not shared, an agent hears only of its own: `about` names whose this concerns."""
-    shared = store.settings.sharing.attempts
-    store.notices.withdraw_records()
-    for agent in store.agents.all():
-        if agent.task == task and agent.state != "removed" and (shared or about in (None, agent.name)):
-            best = store.attempts.view(task, "best", 1, of=None if shared else agent.name)
-            now = (
-                f"The best is now {best[0].id}, at {text.score(best[0].score)}." if best else "No attempt has a score."
-            )
-            store.notices.add(agent.name, "message", "operator", f"{news} {now}")

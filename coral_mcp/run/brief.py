@@ -1,16 +1,12 @@
-"""What an agent reads first."""
+"""What an agent reads first: the brief and, if it has worked on the run before, a recap."""
 
 from dataclasses import asdict
-from functools import cache
-from pathlib import Path
-
-import jinja2
 
 from coral_mcp import text
 from coral_mcp.coevolution import lessons, wording
 from coral_mcp.coevolution.settings import Evolution, evolution_of
-from coral_mcp.run import budget
-from coral_mcp.run.sight import Sight
+from coral_mcp.run import budget, prompts
+from coral_mcp.run.scope import scope_of
 from coral_mcp.sandbox.needs import data_variable
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
@@ -18,6 +14,9 @@ from coral_mcp.task.spec import TaskSpec
 
 MAX_PEERS_NAMED = 20
 MAX_PACKAGE_LIST = 1000
+RECAP_ITEMS = 12
+MAX_HAND_OVER = 12_000
+"""Characters. A prompt is one argument of a command, whose length systems limit."""
 
 
 def brief(store: Store, agent: Agent) -> str:
@@ -54,11 +53,12 @@ def _data(spec: TaskSpec) -> list[str]:
 
 def _on_one_task(store: Store, agent: Agent) -> str:
     task = store.tasks.get(agent.task)
-    sight = Sight(store, agent)
-    spec, seed, best = task.spec, store.attempts.get(task.seed), sight.best()
-    peers = sight.peers()
+    scope = scope_of(store, agent)
+    spec, seed, best = task.spec, store.attempts.get(task.seed), scope.best()
+    peers = scope.peers()
     more = f" and {len(peers) - MAX_PEERS_NAMED} more" if len(peers) > MAX_PEERS_NAMED else ""
-    return _template().render(
+    return prompts.render(
+        "brief",
         workspace=store.agents.workspace(agent).path,
         agent=agent.name,
         task=spec,
@@ -66,9 +66,9 @@ def _on_one_task(store: Store, agent: Agent) -> str:
         best=f'{text.score(best.score)}, {best.id} by {best.agent}, "{best.title}"' if best else "none",
         references="; ".join(f"{label} {text.score(score)}" for label, score in spec.references.items()),
         peers=", ".join(peers[:MAX_PEERS_NAMED]) + more or "none yet",
-        knowledge=f"{text.plural(sight.note_count(), 'note')}, {text.plural(sight.skill_count(), 'skill')}",
-        sharing=sight.sharing,
-        shared=[name for name, on in asdict(sight.sharing).items() if on],
+        knowledge=f"{text.plural(scope.note_count(), 'note')}, {text.plural(len(scope.skills()), 'skill')}",
+        sharing=scope.sharing,
+        shared=[name for name, on in asdict(scope.sharing).items() if on],
         data=_data(spec),
         budget=budget.what_is_left(store),
         environment=text.one_line(store.settings.environment, MAX_PACKAGE_LIST).rstrip("."),
@@ -79,7 +79,18 @@ def _on_one_task(store: Store, agent: Agent) -> str:
     )
 
 
-@cache
-def _template() -> jinja2.Template:
-    source = Path(__file__).with_name("brief.md.j2").read_text(encoding="utf-8")
-    return jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined).from_string(source)
+def recap(store: Store, agent: Agent) -> str:
+    """Remind an agent in a new conversation of its own work. This holds nothing of a peer's, whatever is shared."""
+    name, knowledge = agent.name, scope_of(store, agent).knowledge_enabled
+    best = store.attempts.ranked(agent.task, 1, agent=name)
+    found = best + store.attempts.view(agent.task, "recent", RECAP_ITEMS, of=name)
+    hand_over = store.supervision.hand_over_note(name) if knowledge else None
+    return prompts.render(
+        "recap",
+        attempts=list({each.number: each for each in found if each.agent == name}.values()),
+        notes=store.notes.written_by(name, RECAP_ITEMS) if knowledge else [],
+        hand_over=hand_over,
+        hand_over_text=text.cut(hand_over.body, MAX_HAND_OVER) if hand_over else "",
+        in_a_file=not knowledge and store.supervision.of(name).handed_over,
+        score=text.score,
+    )

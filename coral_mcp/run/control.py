@@ -6,8 +6,9 @@ from dataclasses import replace
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.run.doorbell import ring
-from coral_mcp.run.messages import OPERATOR, send_message
+from coral_mcp.run.inbox import send_message
 from coral_mcp.run.options import Options
+from coral_mcp.store.notices import OPERATOR
 from coral_mcp.store.store import Store
 
 

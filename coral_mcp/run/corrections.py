@@ -13,6 +13,7 @@ from coral_mcp.grading import standing
 from coral_mcp.grading.graded import before_regrade
 from coral_mcp.run import data_folders, voids
 from coral_mcp.run.doorbell import ring
+from coral_mcp.run.inbox import Announcer
 from coral_mcp.run.results import write_best
 from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.store import Store
@@ -68,10 +69,8 @@ def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str],
             store.scores.set_aside(each, "regrade", text.one_line(reason, MAX_REASON))
             waiting = replace(voids.unscored(each), status="pending", feedback="", regrade_turn=turn)
             store.attempts.save_grade(waiting, store.attempts.details(each.number))
-        news = f"The operator has updated the grader. {text.one_line(reason, MAX_REASON)}".strip()
         store.events.add("run", f"Regrading {text.plural(len(in_line), 'attempt')}.")
-        for agent in store.agents.all():
-            store.notices.add(agent.name, "message", "operator", f"{news} Earlier attempts are being graded again.")
+        Announcer(store).grader_updated(text.one_line(reason, MAX_REASON))
     ring(store)
     return len(in_line)
 
@@ -87,15 +86,5 @@ def _strike(store: Store, chosen: Sequence[Attempt], reason: str) -> list[Attemp
         standing.replay(store, task)
     for attempts, why in ((named, reason), (copies, voids.COPY_REASON.rstrip("."))):
         for task in {each.task for each in attempts}:
-            _tell_of_void(store, task, [each for each in attempts if each.task == task], why)
+            Announcer(store).voided(task, [each for each in attempts if each.task == task], why)
     return [*named, *copies]
-
-
-def _tell_of_void(store: Store, task: str, struck: Sequence[Attempt], reason: str) -> None:
-    shared = store.settings.sharing.attempts
-    for author in [None] if shared else {each.agent for each in struck}:
-        ids = text.one_line(", ".join(each.id for each in struck if author in (None, each.agent)), 500)
-        news = (
-            f"The operator struck out {ids}: {reason or 'no reason was given'}. Do not build on what gave that score."
-        )
-        standing.tell_agents(store, task, news, author)

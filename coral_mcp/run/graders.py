@@ -10,8 +10,8 @@ from coral_mcp.errors import CoralError
 from coral_mcp.grading import jobs
 from coral_mcp.grading.protocol import AnyHarness
 from coral_mcp.grading.queue import Queue
-from coral_mcp.heartbeat.due import after_grade
 from coral_mcp.run import bench, data_folders
+from coral_mcp.run.inbox import Announcer
 from coral_mcp.run.results import write_best
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
@@ -56,7 +56,7 @@ async def keep_grading(
             gpu_room = partial(backend.gradings_at_once, spec.limits.gpus)
             slots = slots or spec.grader.workers or backend.total // spec.limits.gpus
         async with task_group() as tasks:
-            tasks.start_soon(Queue(store, harness, after_grade, slots, gpu_room).run)
+            tasks.start_soon(Queue(store, harness, Announcer(store), slots, gpu_room).run)
             await _until_revised(store, harness.task)
             tasks.cancel_scope.cancel()
         harness = await _once_possible(store, backend, harness.task.name, progress, cluster)
@@ -70,7 +70,7 @@ async def keep_grading_a_stream(
         (job, *_) = await store.changes.until(lambda: jobs.owed(store, None, 1), "attempts")
         task = job.attempt.task
         harness = await _once_possible(store, backend, task, progress, cluster)
-        await Queue(store, harness, lambda store, grade: None).drain()
+        await Queue(store, harness).drain()
 
 
 async def grade_what_is_owed(store: Store, sandbox: str | None, progress: Progress) -> None:

@@ -4,7 +4,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,6 @@ from coral_mcp.coevolution import engine
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.grading import jobs
-from coral_mcp.heartbeat import due
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run import (
     address,
@@ -40,10 +39,11 @@ from coral_mcp.run import (
     stdio_clients,
     terms,
 )
-from coral_mcp.run.brief import brief
+from coral_mcp.run.brief import brief, recap
+from coral_mcp.run.inbox import Inbox, put_back_unconfirmed, watch_idle_agents
 from coral_mcp.run.options import Options
-from coral_mcp.run.recap import recap
 from coral_mcp.run.resuming import flags_undone_on_failure, startable
+from coral_mcp.run.session import THREADS_PER_AGENT, AgentSession
 from coral_mcp.run.source_files import ignored_files_note
 from coral_mcp.run.steps import StepDuty
 from coral_mcp.run.workspaces import Workspaces
@@ -66,6 +66,14 @@ class Run:
     listener: socket.socket
     banner: tuple[str, ...]
     """What the operator should know of the agents before leaving them alone."""
+    threads: dict[str, anyio.CapacityLimiter] = field(default_factory=dict)
+
+    def agent_with_token(self, token: str) -> AgentSession | None:
+        agent = self.store.agents.with_token(token)
+        if agent is None or agent.state == "removed":
+            return None
+        threads = self.threads.setdefault(agent.name, anyio.CapacityLimiter(THREADS_PER_AGENT))
+        return AgentSession(self.store, self.workspaces, self.presence, threads, agent)
 
 
 Front = Callable[[Run], AbstractAsyncContextManager[object]]
@@ -87,6 +95,7 @@ async def hold(
     with store.folder.held(), pauses.detecting(), flags_undone_on_failure(store):
         store.settings.settle_periods()
         store.spend.settle_abandoned()
+        put_back_unconfirmed(store)
         store.settings.set(stop_requested=None, doorbell=None, grader_errors=0)
         store.settings.set_state("starting")
         reason, stopped = "the server failed", anyio.Event()
@@ -211,7 +220,7 @@ async def _live(run: Run, backend: Backend, kits: Mapping[str, Kit], crew: Crew)
         if context:
             population.start_soon(engine.evolve, context)
         if not (context and context.on_stream):
-            population.start_soon(outlast, due.watch_idle_time, store)
+            population.start_soon(outlast, watch_idle_agents, store)
         duty = StepDuty(store, run.workspaces, context.on_stream) if context else NoDuty()
         population.start_soon(outlast, crew, _site(run, backend, duty), kits)
         population.start_soon(outlast, _finish_when_no_agent_is_left, store)
@@ -270,6 +279,7 @@ def _site(run: Run, backend: Backend, duty: Duty) -> Site:
         store,
         backend,
         run.presence,
+        partial(Inbox, store),
         run.workspaces.get,
         where,
         partial(brief, store),

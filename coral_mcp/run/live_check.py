@@ -29,6 +29,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run import address, bench, members
 from coral_mcp.run.create import create_run
+from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.lifecycle import Front, Run
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Progress
@@ -91,6 +92,7 @@ async def check_live(
                     store,
                     backend,
                     run.presence,
+                    partial(Inbox, store),
                     run.workspaces.get,
                     address.local_address(listener),
                     lambda agent: _BRIEF,

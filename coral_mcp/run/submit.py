@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from coral_mcp import text
 from coral_mcp.coevolution.steps import DRAFTING
 from coral_mcp.errors import Refused
-from coral_mcp.heartbeat import warm_up
-from coral_mcp.heartbeat.due import restart_idle_time
 from coral_mcp.run import budget, voids
-from coral_mcp.run.sight import Sight
+from coral_mcp.run.inbox import Inbox
+from coral_mcp.run.scope import scope_of
 from coral_mcp.run.source_files import bounds_of
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store import paths
@@ -49,15 +48,15 @@ def submit(
     """`on_added` shares the transaction that adds an attempt, unless that is a trial."""
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
-    sight = Sight(store, agent)
-    chosen = sight.base(parent) if parent else None
+    scope = scope_of(store, agent)
+    chosen = scope.base(parent) if parent else None
     with workspaces.lock(agent):
         workspace = store.agents.workspace(agent)
         tree, scan = snapshot(store, workspaces, agent, edits, chosen)
         with store.transaction():
             _check_may_be_graded(store, agent)
             void = voids.with_files(store, agent.task, tree)
-            same = next(filter(sight.sees, void or _reusable(store, agent.task, tree)), None)
+            same = next(filter(scope.sees, void or _reusable(store, agent.task, tree)), None)
             attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree, trial)
             if void and not same:  # The void attempt is one that this agent may not see, so it gets its own.
                 attempt = voids.strike(store, replace(attempt, counted=False), voids.COPY_REASON)
@@ -112,14 +111,15 @@ def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str, tri
         _check_trial(store, agent)
     if store.agents.get(agent.name).state == "paused":
         raise Refused("The operator has paused you, so you cannot submit. Work locally, and submit again later.")
-    warm_up.check_over(store, agent.name)
+    inbox = Inbox(store, agent.name)
+    inbox.require_warmed_up()
     limit = store.tasks.get(agent.task).spec.limits.pending
     if len(mine := [each.id for each in store.attempts.pending() if each.agent == agent.name]) >= limit:
         raise Refused(
             f"You have {text.plural(len(mine), 'attempt')} waiting for a grade, which is the limit (limits.pending). "
             f"Wait for {mine[0]} with read_attempt, then submit again."
         )
-    restart_idle_time(store, agent)
+    inbox.restart_idle_timers()
     return _insert(store, agent.name, title, parent, tree, trial)
 
 

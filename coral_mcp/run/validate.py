@@ -12,7 +12,6 @@ from coral_mcp.errors import CoralError
 from coral_mcp.grading import measure
 from coral_mcp.grading.protocol import AnyHarness
 from coral_mcp.grading.queue import Queue
-from coral_mcp.heartbeat.due import after_grade
 from coral_mcp.run import steadiness
 from coral_mcp.run.bench import backend_for, cluster_for, graded, harness_for
 from coral_mcp.run.create import create_run
@@ -59,7 +58,7 @@ async def grade_pending(
 ) -> AnyHarness:
     """Grade all that a run with no server owes. Returns the harness for the task's settings as they then are."""
     while True:
-        await Queue(store, harness, after_grade).drain()
+        await Queue(store, harness).drain()
         if (task := await in_thread(store.tasks.first)) == harness.task:
             return harness
         harness = await harness_for(store, backend, task, lambda line: None, cluster, seed)

@@ -12,6 +12,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPASGIApp, Streamable
 from mcp.server.transport_security import TransportSecuritySettings
 from starlette.applications import Starlette
 from starlette.routing import Mount, Route
+from starlette.types import ASGIApp
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.dashboard.app import Dashboard
@@ -19,12 +20,9 @@ from coral_mcp.dashboard.link import PATH
 from coral_mcp.errors import CoralError
 from coral_mcp.run.address import LOOPBACK
 from coral_mcp.run.lifecycle import Run
-from coral_mcp.server.answers import RunAnswers
-from coral_mcp.server.auth import RequireAgent
-from coral_mcp.server.connections import Connections, TrackedProtocol
-from coral_mcp.server.gate import Gate
-from coral_mcp.server.hook import Hook
-from coral_mcp.server.protocol import mcp_server
+from coral_mcp.server.delivery import Connections, TrackedProtocol
+from coral_mcp.server.middleware import Authentication, Throttle
+from coral_mcp.server.protocol import RunHandlers, mcp_server
 from coral_mcp.server.tools import tools_of
 from coral_mcp.store.store import Store
 
@@ -51,23 +49,23 @@ class _Uvicorn(uvicorn.Server):
 @asynccontextmanager
 async def serve_http(run: Run) -> AsyncIterator[None]:
     tools = await in_thread(tools_of, run.store)
-    connections = Connections(run.store, run.presence)
+    connections = Connections()
     # Stateless, so that a client from before a restart has no session to lose.
     sessions = StreamableHTTPSessionManager(
-        mcp_server(RunAnswers(run, tools, connections), tools),
+        mcp_server(RunHandlers(tools, connections), tools),
         stateless=True,
         json_response=True,
         json_cancel_on_disconnect=True,
         security_settings=_security(run.listener.getsockname()[0]),
     )
-    gate = Gate(run.store, (await in_thread(run.store.tasks.first)).spec.limits)
+    throttle = Throttle((await in_thread(run.store.tasks.first)).spec.limits)
+
+    def for_agents(app: ASGIApp) -> ASGIApp:
+        return Authentication(connections.track(throttle.limit(app)), run)
+
     routes = [
-        Route("/mcp", RequireAgent(connections.track(gate.guard(StreamableHTTPASGIApp(sessions))), run)),
-        Route(
-            "/notices",
-            RequireAgent(connections.track(gate.guard(Hook(run, connections))), run),
-            methods=["POST", "HEAD"],
-        ),
+        Route("/mcp", for_agents(StreamableHTTPASGIApp(sessions))),
+        Route("/notices", for_agents(connections.serve_hook), methods=["POST", "HEAD"]),
     ]
     async with connections.running(), _serving(run.store, run.listener, routes, sessions.run()):
         try:

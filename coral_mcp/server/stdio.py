@@ -18,9 +18,8 @@ from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.run import clients, doorbell, members
 from coral_mcp.run.shared_server import SharedServer
-from coral_mcp.server import resources
-from coral_mcp.server.connections import CUT_SECONDS, HEADER
-from coral_mcp.server.protocol import Context, mcp_server, refusal
+from coral_mcp.server.delivery import CONNECTION_HEADER, LOST_REPLY_SECONDS
+from coral_mcp.server.protocol import BRIEF, Context, mcp_server, refusal
 from coral_mcp.server.tools import tools_of
 from coral_mcp.store.store import Store
 
@@ -60,7 +59,7 @@ class Bridge:
     ) -> types.ListResourcesResult:
         # Clients list resources when they only check the connection, and that should admit no agent.
         if self._token is None:
-            return types.ListResourcesResult(resources=[resources.BRIEF])
+            return types.ListResourcesResult(resources=[BRIEF])
         return await self._forward(
             context, lambda client: client.list_resources(cursor=params.cursor if params else None)
         )
@@ -101,7 +100,7 @@ class Bridge:
     async def _confirm(self, closing: AsyncExitStack, http: httpx2.AsyncClient, url: httpx2.URL) -> None:
         """Tell the server that a reply's notices were passed on. If the output breaks first, they are sent again."""
         async with closing:
-            with anyio.move_on_after(CUT_SECONDS):
+            with anyio.move_on_after(LOST_REPLY_SECONDS):
                 await self._input_ended.wait()
             with suppress(httpx2.TransportError):
                 await http.head(url, timeout=STARTING_SECONDS)
@@ -130,7 +129,9 @@ class Bridge:
 def _http_client(kind: str) -> httpx2.AsyncClient:
     """A client with one connection, which it keeps until it is closed."""
     limits = httpx2.Limits(max_connections=1, keepalive_expiry=None)
-    return httpx2.AsyncClient(headers={HEADER: kind}, limits=limits, trust_env=False, verify=False, timeout=None)
+    return httpx2.AsyncClient(
+        headers={CONNECTION_HEADER: kind}, limits=limits, trust_env=False, verify=False, timeout=None
+    )
 
 
 def _has_notices(result: object) -> bool:

@@ -10,6 +10,9 @@ from coral_mcp.store.database import Database
 Kind = Literal["heartbeat", "message", "record"]
 Via = Literal["result", "hook", "launch", "prompt", "result-sent", "hook-sent"]
 """`launch` is a prompt that the model has not answered yet, and `-sent` a reply that is not known to have arrived."""
+ReplyRoute = Literal["result", "hook"]
+OPERATOR = "operator"
+"""The sender or recipient of a message from or to the person who runs the run."""
 _UNCONFIRMED = "via IN ('result-sent', 'hook-sent')"
 MESSAGE_ROOM = 2500
 """Characters of messages in one delivery. The rest wait for the next, so that a result stays small."""
@@ -23,6 +26,11 @@ class Notice:
     text: str
     attempt: int | None
     created: float
+
+    @property
+    def urgent(self) -> bool:
+        """Whether it is worth interrupting a turn for."""
+        return self.kind == "heartbeat" or (self.kind, self.name) == ("message", OPERATOR)
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,7 @@ class Notices:
                     )
             return taken
 
-    def send(self, agent: str, via: Literal["result", "hook"], wanted: Callable[[Notice], bool]) -> list[Notice]:
+    def send(self, agent: str, via: ReplyRoute, wanted: Callable[[Notice], bool]) -> list[Notice]:
         """Take notices for a reply that may get lost. Follow this with `confirm` or `put_back`."""
         return self.take(agent, "result-sent" if via == "result" else "hook-sent", wanted)
 

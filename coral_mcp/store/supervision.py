@@ -51,9 +51,8 @@ class Supervision:
             self._db.execute("UPDATE agents SET state = ?, reason = ? WHERE name = ?", state, reason, agent)
             self.update(agent, orders=self.of(agent).orders + 1)
 
-    def latest_writing(self, agent: str, since: float = 0, title: str = "%") -> Writing | None:
-        """`title` is a pattern for LIKE."""
-        return self._writing("agent = ? AND created >= ? AND title LIKE ?", agent, since, title)
+    def latest_writing(self, agent: str, since: float = 0) -> Writing | None:
+        return self._writing("agent = ? AND created >= ?", agent, since)
 
     def hand_over_note(self, agent: str) -> Writing | None:
         return self._writing("id = ?", self.of(agent).hand_over_entry)

@@ -3,16 +3,17 @@
 import pytest
 
 from coral_mcp.errors import Refused
-from coral_mcp.heartbeat import hand_over, warm_up
-from coral_mcp.run.notes import write_note
+from coral_mcp.run import inbox
+from coral_mcp.run.knowledge import write_note
+from coral_mcp.run.scope import scope_of
 from coral_mcp.store.settings import Sharing
 from tests.support.bench import BRIEF, BUSY, UNTIL_RELEASED
 
 pytestmark = pytest.mark.anyio
 
 
-def note(bench, title, body="Some text.", name="one"):
-    return write_note(bench.store, bench.store.agents.get(name), title, body, "", [])
+def note(bench, title, body="Some text.", name="one", hand_over=False):
+    return write_note(bench.store, scope_of(bench.store, bench.store.agents.get(name)), title, body, "", [], hand_over)
 
 
 async def asked(bench):
@@ -48,11 +49,11 @@ async def test_past_the_threshold_an_agent_starts_afresh_from_its_note_even_if_n
         await bench.until_busy()
         bench.reply(200, context_tokens=1000)
         assert "write_note" in await asked(bench)
-        note(bench, "Something else")
-        assert hand_over.seconds_left(bench.store, "one", 0) > 0
+        note(bench, "Handling overflow")
+        assert bench.store.supervision.of("one").hand_over_entry is None
         bench.store.notices.add("one", "message", "two", "Sent at the last moment.")
         with bench.store.transaction():
-            note(bench, "Hand-over of one", BRIEF)
+            note(bench, "Where I am", BRIEF, hand_over=True)
             bench.store.notices.take("one", "result")
         await bench.until_busy(2)
         bench.reply(200, context_tokens=5000)  # Too soon for another.
@@ -68,20 +69,20 @@ async def test_a_hand_over_survives_a_restart(bench):
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        hand_over.ask(bench.store, "one")
+        bench.site.inbox("one").request_hand_over()
         await asked(bench)
-    note(bench, "Handover", "Next, try annealing.")
+    note(bench, "Handover", "Next, try annealing.", hand_over=True)
     await bench.supervise()
     assert bench.conversations == ["new", "new"]
     assert "Next, try annealing." in bench.launches[1]["prompt"]
 
 
 async def test_an_agent_that_never_writes_its_note_starts_afresh_all_the_same(bench, monkeypatch):
-    monkeypatch.setattr(hand_over, "TIME_LIMIT", 0.05)
+    monkeypatch.setattr(inbox, "HAND_OVER_SECONDS", 0.05)
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        hand_over.ask(bench.store, "one")
+        bench.site.inbox("one").request_hand_over()
         await asked(bench)
         await bench.until_all_done()
     assert bench.conversations == ["new", "new"]
@@ -93,7 +94,7 @@ async def test_without_notes_the_hand_over_is_a_file_in_the_home(bench):
     bench.add(UNTIL_RELEASED)
     async with bench.supervising():
         await bench.until_busy()
-        hand_over.ask(bench.store, "one")
+        bench.site.inbox("one").request_hand_over()
         assert "HANDOVER.md" in await asked(bench)
         bench.release()
         await bench.until_all_done()
@@ -107,7 +108,7 @@ async def test_a_warm_up_ends_on_time_and_the_agent_is_told(bench):
     await bench.supervise()
     assert "you are warming up" in bench.launches[0]["prompt"]
     assert "The warm-up is over" in bench.launches[1]["prompt"]
-    warm_up.check_over(bench.store, "one")
+    bench.site.inbox("one").require_warmed_up()
 
 
 async def test_ending_a_turn_ends_the_warm_up_only_with_a_note_and_never_parks(bench):
@@ -116,9 +117,9 @@ async def test_ending_a_turn_ends_the_warm_up_only_with_a_note_and_never_parks(b
     async with bench.supervising():
         await bench.until_busy()
         with pytest.raises(Refused, match=r"can submit in (2h|1h59m)\."):
-            warm_up.check_over(bench.store, "one")
+            bench.site.inbox("one").require_warmed_up()
         note(bench, "What I found")
         bench.release()
         await bench.until_all_done()
     assert ["The warm-up is over" in each["prompt"] for each in bench.launches] == [False] * 5 + [True]
-    warm_up.check_over(bench.store, "one")
+    bench.site.inbox("one").require_warmed_up()

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from coral_mcp.cli import main
-from coral_mcp.run.skills import manifest_of
+from coral_mcp.run.knowledge import manifest_of
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support.live import connect, heartbeats, live_run

@@ -3,8 +3,8 @@ import json
 import anyio
 import pytest
 
+from coral_mcp.run.brief import recap
 from coral_mcp.run.create import create_run
-from coral_mcp.run.recap import recap
 from coral_mcp.task.load import load_task
 from tests.run.test_export import cli, contents
 from tests.support.live import live_run

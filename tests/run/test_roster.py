@@ -6,9 +6,9 @@ import pytest
 
 from coral_mcp.agents.population import Member
 from coral_mcp.errors import CoralError
-from coral_mcp.heartbeat import warm_up
 from coral_mcp.run import members, roster
 from coral_mcp.run.create import create_run
+from coral_mcp.run.inbox import Inbox
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from tests.support.live import heartbeats, live_run
@@ -71,10 +71,12 @@ async def test_a_warm_up_refuses_submissions_and_consolidate_brings_a_hand_over(
     async with live_run(tmp_path, **settings) as run:
         outside, prompted = await run.join("outside"), await run.join("prompted")
         assert heartbeats(await outside.score(2)) == ["reflect", "consolidate"]
-        warm_up.begin(run.store, run.store.agents.get("prompted"))
+        inbox = Inbox(run.store, "prompted")
+        inbox.take_for_prompt(warm_up=True)
         (prompted.workspace / "new.txt").write_text("A change.")
         assert "You are warming up, and can submit in" in await prompted.refused("submit_attempt", title="Early")
-        warm_up.end(run.store, "prompted")
+        await prompted.call("write_note", body="What I found.")
+        assert inbox.end_turn(exited=True) == "warmed_up"
         assert heartbeats(await prompted.score(3)) == ["warm_up", "reflect", "consolidate", "hand_over"]
 
 

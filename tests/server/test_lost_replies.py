@@ -13,7 +13,7 @@ from mcp import Client, MCPError, StdioServerParameters
 
 from coral_mcp.guest import hook
 from coral_mcp.run import members
-from coral_mcp.run.messages import send_message
+from coral_mcp.run.inbox import send_message
 from tests.support.gateways import listening
 from tests.support.live import Member, connect, live_run
 from tests.support.pool import write_stream

@@ -15,7 +15,8 @@ from coral_mcp.agents.site import Site
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.concurrency import task_group
 from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run.recap import recap
+from coral_mcp.run.brief import recap
+from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.task.load import load_task
 from tests.support.runs import eventually, write_task
@@ -49,6 +50,7 @@ class Bench:
             store,
             backend,
             self.presence,
+            partial(Inbox, store),
             Workspaces(store).get,
             ("127.0.0.1", 0),
             lambda agent: BRIEF,

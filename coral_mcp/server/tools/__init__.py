@@ -1,33 +1,35 @@
-"""The MCP tools."""
+"""The MCP tools. To add one:
 
-from typing import Any
+1. Give `AgentSession` (`run/session.py`) a method that does the work. It reads through `self.scope`.
+2. Write a subclass of `Tool` in this package, which calls that method and formats the result. `SendMessage` is short.
+3. List the class in `TOOLS`, below.
+"""
 
-from coral_mcp.server.tools import attempts, coevolution, knowledge, notices, workspace
-from coral_mcp.server.tools.tool import Tool
+from coral_mcp.run.tools import Tool
+from coral_mcp.server.tools import attempts, coevolution, knowledge
 from coral_mcp.store.store import Store
 
-TOOLS: tuple[Tool[Any], ...] = (
-    workspace.READ_TASK,
-    attempts.SUBMIT,
-    attempts.READ,
-    attempts.LEADERBOARD,
-    workspace.CHECKOUT,
-    workspace.READ_PEER,
-    knowledge.WRITE_NOTE,
-    knowledge.READ_NOTE,
-    knowledge.PUBLISH_SKILL,
-    knowledge.USE_SKILL,
-    knowledge.SEARCH,
-    notices.SEND_MESSAGE,
-    notices.SET_HEARTBEAT,
+TOOLS: tuple[type[Tool], ...] = (
+    attempts.ReadTask,
+    attempts.SubmitAttempt,
+    attempts.ReadAttempt,
+    attempts.ReadLeaderboard,
+    attempts.CheckoutAttempt,
+    attempts.ReadPeerWorkspace,
+    knowledge.WriteNote,
+    knowledge.ReadNote,
+    knowledge.PublishSkill,
+    knowledge.UseSkill,
+    knowledge.SearchKnowledge,
+    knowledge.SendMessage,
+    knowledge.SetHeartbeat,
 )
 
 
-def tools_of(store: Store) -> tuple[Tool[Any], ...]:
+def tools_of(store: Store) -> tuple[type[Tool], ...]:
     """Blocks. Only a co-evolving run has more."""
     if store.settings.coevolution is None:
         return TOOLS
-    own = (
-        TOOLS if store.problems.count() else (coevolution.SUBMIT if each is attempts.SUBMIT else each for each in TOOLS)
-    )
-    return (*own, coevolution.READ_STEP, coevolution.ANSWER_STEP, coevolution.WRITE_LESSON)
+    tagged = {} if store.problems.count() else {attempts.SubmitAttempt.tool_name: coevolution.SubmitTagged}
+    own = (tagged.get(tool.tool_name, tool) for tool in TOOLS)
+    return (*own, coevolution.ReadStep, coevolution.AnswerStep, coevolution.WriteLesson)

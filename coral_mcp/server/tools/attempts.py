@@ -1,62 +1,77 @@
-"""The tools that submit, read and rank attempts."""
+"""The tools for the task, attempts and workspaces."""
 
 import json
-from collections.abc import Callable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from coral_mcp import text
-from coral_mcp.run import bench
-from coral_mcp.run.submit import Edit, submit
-from coral_mcp.server import paging
-from coral_mcp.server.tools.tool import Arguments, Caller, Json, Many, Reply, Tool, in_a_thread
-from coral_mcp.store import diff
+from coral_mcp.run.session import AgentSession, AttemptReport
+from coral_mcp.run.submit import Edit
+from coral_mcp.run.tools import (
+    PAGE_SIZE,
+    FileEdit,
+    Json,
+    Many,
+    Reply,
+    Tool,
+    WaitSeconds,
+    cursor_offset,
+    next_page_hint,
+    paged,
+    split_page,
+)
 from coral_mcp.store.attempts import Attempt
+from coral_mcp.task.direction import Direction
 
-OUTPUT_SHOWN = 1500
-Wait = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+BRIEF_PAGE_SIZE = 8000
+"""Larger than other pages, so that most briefs fit on one."""
+MAX_OUTPUT_SHOWN = 1500
+MAX_ROWS = 100
 
-_TEXT = {"type": "string"}
-_NOTICES = {"notices": {"type": "array", "items": {"type": "object"}}}
-_ATTEMPT = {
+_STRING = {"type": "string"}
+_OBJECTS = {"type": "array", "items": {"type": "object"}}
+_ATTEMPT_SCHEMA: Json = {
     "type": "object",
     "properties": {
-        **dict.fromkeys(("id", "agent", "title", "status", "feedback"), _TEXT),
+        **dict.fromkeys(("id", "agent", "title", "status", "feedback"), _STRING),
         "record": {"type": "boolean"},
         "metrics": {"type": "object"},
-        **_NOTICES,
+        "notices": _OBJECTS,
     },
-    # `score` and `parent` can be null, which no flat schema that every client takes can say.
+    # `score` and `parent` get no type: they can be null, and some clients reject every way of saying so.
     "required": ["id", "status", "score", "parent"],
 }
-_ATTEMPTS = {
+_LEADERBOARD_SCHEMA: Json = {
     "type": "object",
-    "properties": {"attempts": {"type": "array", "items": {"type": "object"}}, "direction": _TEXT, **_NOTICES},
+    "properties": {"attempts": _OBJECTS, "direction": _STRING, "notices": _OBJECTS},
     "required": ["attempts"],
 }
 
 
-class FileEdit(Arguments):
-    path: str
-    content: str | None = None
-    delete: bool | None = False
+class ReadTask(Tool):
+    """Call this first, and again whenever you have lost the thread. Gives your workspace's path, the task and its
+    rules, how to work, what is installed, the best score so far and the budget left."""
 
-    @model_validator(mode="after")
-    def _one_or_the_other(self) -> Self:
-        if self.content if self.delete else self.content is None:
-            raise ValueError("give each file either its whole content, or delete: true")
-        return self
+    tool_name = "read_task"
+    read_only = True
 
-    def as_edit(self) -> Edit:
-        return Edit(self.path, None if self.delete else self.content)
+    cursor: str = ""
+    """From the last page."""
+
+    def run(self, session: AgentSession) -> str:
+        return paged(session.brief(), self.cursor, BRIEF_PAGE_SIZE)
 
 
-class Submit(Arguments):
+class SubmitAttempt(Tool):
     """Snapshot your workspace and have it graded. Returns status, score and feedback. Status is improved, tied or
     regressed (against the better of its parent and your own best); crashed, timeout or invalid (the feedback says
     what to fix); or pending (wait with read_attempt). It uses one attempt of the shared budget, so test locally
     first. Files that were already scored come back with duplicate: true, at no cost."""
+
+    tool_name = "submit_attempt"
+    reports_a_grade = True
+    output_schema = _ATTEMPT_SCHEMA
 
     title: str
     """One line on what you changed and why. Peers see it."""
@@ -65,26 +80,63 @@ class Submit(Arguments):
     in all. Laid over parent if given, else over your workspace, which stays unchanged."""
     parent: str = ""
     """The attempt this builds on, such as a17. Default: your latest submission or checkout."""
-    wait_seconds: Wait = 45
+    wait_seconds: WaitSeconds = 45
     """How long to wait for the grade. Default 45; 0 returns at once. A long wait may end early, as pending."""
     trial: bool = False
     """True for a cheap grading that is not ranked and uses no budget, if the brief offers trials."""
 
+    async def call(self, session: AgentSession) -> Reply:
+        report = await session.submit(
+            self.title,
+            [Edit(file.path, file.new_content) for file in self.files],
+            parent=self.parent,
+            trial=self.trial,
+            wait_seconds=self.wait_seconds,
+            on_added=lambda attempt: self.on_added(session, attempt),
+        )
+        result = _report_json(report) | {"duplicate": report.duplicate}
+        return Reply(_report_text(result), result, report.attempt.number)
 
-class ReadAttempt(Arguments):
+    def on_added(self, session: AgentSession, attempt: Attempt) -> None:
+        pass
+
+
+class ReadAttempt(Tool):
     """Read anyone's attempt: its result, feedback, printed output where allowed, and its diff against its parent.
     Also the way to wait for one that is pending."""
 
+    tool_name = "read_attempt"
+    read_only = True
+    reports_a_grade = True
+    output_schema = _ATTEMPT_SCHEMA
+
     attempt: str
     """Its id, such as a17. The seed is a0."""
-    wait_seconds: Wait = 45
+    wait_seconds: WaitSeconds = 45
     """How long to wait if it is pending. Default 45."""
     cursor: str = ""
     """From the last page, for more of the diff."""
 
+    async def call(self, session: AgentSession) -> Reply:
+        report = await session.read_attempt(self.attempt, self.wait_seconds, first_page=not self.cursor)
+        result = _report_json(report)
+        if self.cursor:
+            result["feedback"] = text.one_line(report.attempt.feedback)
+        else:
+            result["output"] = text.cut(report.output, MAX_OUTPUT_SHOWN)
+        room = max(PAGE_SIZE - len(json.dumps(result)), 500)
+        result["diff"], next_cursor = split_page(report.diff, self.cursor, room)
+        if next_cursor:
+            result["next_cursor"] = next_cursor
+        return Reply(_report_text(result) + next_page_hint(next_cursor), result, report.attempt.number)
 
-class ReadLeaderboard(Arguments):
+
+class ReadLeaderboard(Tool):
     """List the population's attempts, with scores and titles."""
+
+    tool_name = "read_leaderboard"
+    read_only = True
+    output_schema = _LEADERBOARD_SCHEMA
 
     view: Literal["best", "recent", "agents", "pareto"] = "best"
     """best (default): top scores. recent: newest first, failures too. agents: each agent's best. pareto: those
@@ -94,59 +146,75 @@ class ReadLeaderboard(Arguments):
     cursor: str = ""
     """From the last page."""
 
-
-async def submit_for(
-    caller: Caller, given: Submit, on_added: Callable[[Attempt], None] = lambda attempt: None
-) -> Reply:
-    edits = [each.as_edit() for each in given.files]
-    run = caller.run
-    done = await caller.blocking(
-        submit, run.store, run.workspaces, caller.agent, given.title, edits, given.parent, given.trial, on_added
-    )
-    attempt = await _wait(caller, done.attempt, given.wait_seconds)
-    result = await caller.blocking(_result, caller, attempt, done.hint) | {"duplicate": done.duplicate}
-    return Reply(_attempt_text(result), result, attempt.number)
+    def run(self, session: AgentSession) -> Reply:
+        start, limit = cursor_offset(self.cursor), min(self.limit, MAX_ROWS)
+        result = session.leaderboard(self.view, limit + 1, start)  # The extra row shows whether there are more.
+        rows = _rows_that_fit(result["attempts"][:limit])
+        next_cursor = str(start + len(rows)) if len(result["attempts"]) > len(rows) else ""
+        result["attempts"] = rows
+        if next_cursor:
+            result["next_cursor"] = next_cursor
+        heading = f"View {self.view}; {Direction(result['direction']).phrase}." if rows else "No attempts here yet."
+        return Reply("\n".join([heading, *map(_row_text, rows)]) + next_page_hint(next_cursor), result)
 
 
-async def _read(caller: Caller, given: ReadAttempt) -> Reply:
-    attempt = await caller.blocking(lambda: caller.sight().attempt(given.attempt))
-    return await caller.blocking(_with_diff, caller, await _wait(caller, attempt, given.wait_seconds), given.cursor)
+class CheckoutAttempt(Tool):
+    """Replace your workspace's files with those of anyone's attempt, to build on it. Unsubmitted work is saved
+    first, under an id that this tool can bring back."""
+
+    tool_name = "checkout_attempt"
+    destructive = True
+
+    attempt: str
+    """An attempt such as a17, or saved work such as s2."""
+
+    def run(self, session: AgentSession) -> str:
+        done = session.checkout(self.attempt)
+        source = self.attempt.strip().lower()
+        reply = f"{done.path} now holds {source}, and your next attempt's parent is a{done.parent}."
+        if done.saved:
+            reply += f" Your unsubmitted work is saved as s{done.saved.number}; checkout_attempt brings it back."
+        if done.moved:
+            names = text.one_line(", ".join(done.moved), 500)
+            reply += f" Ignored files of yours were in the way, and are now in {done.moved_to}/: {names}."
+        return f"{reply} Read a file again before you edit it."
 
 
-async def _wait(caller: Caller, attempt: Attempt, seconds: float) -> Attempt:
-    if attempt.status == "pending" and seconds:
-        with caller.waiting(seconds):
-            return await bench.graded(caller.store, attempt.number)
-    return attempt
+class ReadPeerWorkspace(Tool):
+    """List or read the files of a peer's live workspace or of an attempt, or compare them with yours. Give either
+    agent or attempt. It changes nothing."""
+
+    tool_name = "read_peer_workspace"
+    read_only = True
+
+    agent: str = ""
+    """A peer's name."""
+    attempt: str = ""
+    """An id such as a17."""
+    path: str = ""
+    """A file to read or a folder to list, relative. Default: list everything."""
+    diff: bool = False
+    """True for a diff from your workspace to theirs."""
+    cursor: str = ""
+    """From the last page."""
+
+    def run(self, session: AgentSession) -> str:
+        first_page = not cursor_offset(self.cursor)
+        content = session.read_files(
+            peer=self.agent, attempt=self.attempt, path=self.path, compare=self.diff, first_page=first_page
+        )
+        return paged(content, self.cursor)
 
 
-def _result(caller: Caller, attempt: Attempt, hint: str = "") -> Json:
-    sight = caller.sight()
-    best = sight.best()
-    if attempt.status == "pending":
+def _report_json(report: AttemptReport) -> Json:
+    best, hint = report.best, report.hint
+    if report.attempt.status == "pending":
         hint = f"{hint} It is still being graded: wait with read_attempt, and do not submit it again.".strip()
-    result = sight.shown(attempt).public() | {
-        "best": best.id if best else None,
-        "best_score": best.score if best else None,
-    }
+    result = report.attempt.public() | {"best": best.id if best else None, "best_score": best.score if best else None}
     return result | ({"hint": hint} if hint else {})
 
 
-def _with_diff(caller: Caller, attempt: Attempt, cursor: str) -> Reply:
-    store, result = caller.store, _result(caller, attempt)
-    if cursor:
-        result |= {"feedback": text.one_line(attempt.feedback)}
-    else:
-        store.events.add_read(caller.agent.name, "attempt", attempt.id)
-        result |= {"output": text.cut(store.attempts.details(attempt.number).output, OUTPUT_SHOWN)}
-    base = attempt if attempt.parent is None else store.attempts.get(attempt.parent)
-    changes = diff.between(store.snapshots, base.tree, attempt.tree)
-    result["diff"], following = paging.page(changes, cursor, max(paging.PAGE - len(json.dumps(result)), 500))
-    result |= {"next_cursor": following} if following else {}
-    return Reply(_attempt_text(result) + paging.more(following), result, attempt.number)
-
-
-def _attempt_text(result: Json) -> str:
+def _report_text(result: Json) -> str:
     score = "" if result["score"] is None else f", score {_score_text(result)}"
     marks = "".join(
         f", {word}" for key, word in (("record", "a record"), ("duplicate", "duplicate")) if result.get(key)
@@ -163,27 +231,20 @@ def _attempt_text(result: Json) -> str:
 
 
 def _score_text(attempt: Json) -> str:
-    spread = (
-        f" (mean of {attempt['repeats']}, spread {attempt['spread']:.3g})" if attempt.get("spread") is not None else ""
-    )
-    return text.score(attempt["score"]) + spread
+    score = text.score(attempt["score"])
+    if attempt.get("spread") is None:
+        return score
+    return f"{score} (mean of {attempt['repeats']}, spread {attempt['spread']:.3g})"
 
 
-def _leaderboard(caller: Caller, given: ReadLeaderboard) -> Reply:
-    task, start = caller.store.tasks.get(caller.agent.task), paging.offset(given.cursor)
-    limit = min(given.limit, 100)
-    result = caller.sight().leaderboard(given.view, limit + 1, start)
-    rows: list[Json] = []
-    room = paging.PAGE
-    for row in result["attempts"][:limit]:
-        room -= len(json.dumps(row))
-        if room < 0 and rows:
-            break
-        rows.append(row)
-    following = str(start + len(rows)) if len(result["attempts"]) > len(rows) else ""
-    result |= {"attempts": rows, **({"next_cursor": following} if following else {})}
-    heading = f"View {given.view}; {task.direction.phrase}." if rows else "No attempts here yet."
-    return Reply("\n".join([heading, *map(_row_text, rows)]) + paging.more(following), result)
+def _rows_that_fit(rows: list[Json]) -> list[Json]:
+    """As many as fit on a page, and at least one."""
+    size = 0
+    for count, row in enumerate(rows):
+        size += len(json.dumps(row))
+        if size > PAGE_SIZE and count:
+            return rows[:count]
+    return rows
 
 
 def _row_text(row: Json) -> str:
@@ -191,8 +252,3 @@ def _row_text(row: Json) -> str:
     metrics = json.dumps(row["metrics"], ensure_ascii=False) if row["metrics"] else ""
     line = f"{row['id']} score {_score_text(row)} ({status}) by {row['agent']}, parent {row['parent'] or 'none'}"
     return f'{line}: "{row["title"]}" {row["feedback"]} {metrics}'.rstrip()
-
-
-SUBMIT = Tool("submit_attempt", Submit, submit_for, reports_a_grade=True, output=_ATTEMPT)
-READ = Tool("read_attempt", ReadAttempt, _read, read_only=True, reports_a_grade=True, output=_ATTEMPT)
-LEADERBOARD = Tool("read_leaderboard", ReadLeaderboard, in_a_thread(_leaderboard), read_only=True, output=_ATTEMPTS)

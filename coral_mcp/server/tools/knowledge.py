@@ -1,26 +1,28 @@
-"""The tools for notes, skills and search."""
+"""The tools for notes, skills, search, messages and heartbeats."""
+
+import re
+from typing import Annotated
 
 from pydantic import Field
 
 from coral_mcp import text
-from coral_mcp.errors import Refused
-from coral_mcp.run import notes, skills
-from coral_mcp.run.sight import Sight
+from coral_mcp.run.knowledge import Index, ListedSkill, NoteMatch, SearchPage
+from coral_mcp.run.session import AgentSession
 from coral_mcp.run.submit import Edit
-from coral_mcp.server import paging
-from coral_mcp.server.tools.tool import Arguments, Caller, Many, Reply, Tool, in_a_thread
+from coral_mcp.run.tools import Arguments, Many, Reply, Tool, check_offset, cursor_offset, next_page_hint, paged
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.search import MAX_TERMS, Hit
+from coral_mcp.store.search import MAX_TERMS
 
 INDEX_PAGE = 30
-SEARCH_PAGE = 20
-KNOWLEDGE_IN_A_PAGE = 12
-"""Notes and skills are ranked apart from attempts. When one kind runs out, the other fills the page."""
+_HAND_OVER_TITLE = re.compile(r"\W*hand\W?over", re.IGNORECASE)
+"""The other documented way to set `hand_over`."""
 
 
-class WriteNote(Arguments):
+class WriteNote(Tool):
     """Share a finding with all agents: what worked, a dead end, an open question. Give the evidence (attempt ids,
     numbers). If a note on the subject exists, add to it instead of starting another."""
+
+    tool_name = "write_note"
 
     title: str = ""
     """The claim, in one line."""
@@ -30,15 +32,30 @@ class WriteNote(Arguments):
     """The id of anyone's note to add this to, such as n3. Nothing in it is overwritten."""
     supersedes: Many[str] = Field(default_factory=list)
     """Ids of notes that this one merges or corrects. They leave the index, and stay readable."""
+    hand_over: bool = False
+    """True only if a heartbeat asks for it."""
+
+    def run(self, session: AgentSession) -> Reply:
+        hand_over = self.hand_over or bool(_HAND_OVER_TITLE.match(self.title))
+        note = session.write_note(
+            self.title, self.body, add_to=self.note, supersedes=self.supersedes, hand_over=hand_over
+        )
+        return Reply(f'Saved note {note.id}. Its title is "{note.title}".', meta={"note": note.id})
 
 
-class ReadNote(Arguments):
+class ReadNote(Tool):
     """Read a note whole, with all that was added to it."""
+
+    tool_name = "read_note"
+    read_only = True
 
     note: str
     """Its id, such as n3."""
     cursor: str = ""
     """From the last page."""
+
+    def run(self, session: AgentSession) -> str:
+        return paged(session.read_note(self.note, first_page=not cursor_offset(self.cursor)), self.cursor)
 
 
 class SkillFile(Arguments):
@@ -46,8 +63,10 @@ class SkillFile(Arguments):
     content: str | None = None
 
 
-class PublishSkill(Arguments):
+class PublishSkill(Tool):
     """Share a reusable script or method that has proved itself. Publishing a name again makes a new version."""
+
+    tool_name = "publish_skill"
 
     name: str
     """Lower-case letters, digits and hyphens; up to 64."""
@@ -58,119 +77,120 @@ class PublishSkill(Arguments):
     files: Many[SkillFile] = Field(default_factory=list)
     """Each as {path, content}. With no content, that path is copied from your workspace."""
 
+    def run(self, session: AgentSession) -> str:
+        files = [Edit(file.path, file.content) for file in self.files]
+        skill = session.publish_skill(self.name, self.description, self.instructions, files)
+        return f"Published skill {skill.name}, version {skill.version}. Peers get it with use_skill."
 
-class UseSkill(Arguments):
+
+class UseSkill(Tool):
     """Read a skill's instructions, and get its files in a folder outside your snapshots. Copy into your workspace
     whatever your solution needs when graded."""
+
+    tool_name = "use_skill"
 
     name: str
     cursor: str = ""
     """From the last page."""
 
+    def run(self, session: AgentSession) -> str:
+        used = session.use_skill(self.name, first_page=not cursor_offset(self.cursor))
+        skill = used.skill
+        heading = f"Skill {skill.name}, version {skill.version}, by {skill.agent}: {skill.description}"
+        if used.authors != skill.agent:
+            heading += f"\nAuthors: {used.authors}."
+        where = f"Copied to {used.folder}" if used.copied else f"Not copied, since {used.folder} holds other work"
+        return paged(f"{heading}\n{where}. Files: {', '.join(used.files)}\n\n{skill.instructions}", self.cursor)
 
-class Search(Arguments):
+
+class SearchKnowledge(Tool):
     """Search all notes, skills and attempts, to learn what has been tried before you try it. With no query, lists
     the notes and skills."""
+
+    tool_name = "search_knowledge"
+    read_only = True
 
     query: str = ""
     """Any words, ids or agents' names."""
     cursor: str = ""
     """From the last page."""
 
-
-def _write_note(caller: Caller, given: WriteNote) -> Reply:
-    note = notes.write_note(caller.store, caller.agent, given.title, given.body, given.note, given.supersedes)
-    return Reply(f'Saved note {note.id}. Its title is "{note.title}".', meta={"note": note.id})
-
-
-def _read_note(caller: Caller, given: ReadNote) -> str:
-    content = notes.read_note(caller.store, caller.agent, given.note, first_page=not paging.offset(given.cursor))
-    return paging.paged(content, given.cursor)
+    def run(self, session: AgentSession) -> str:
+        start = cursor_offset(self.cursor)
+        if self.query.strip():
+            return _search_text(session.search(self.query, start), start)
+        return _index_text(session.index(INDEX_PAGE, start))
 
 
-def _publish(caller: Caller, given: PublishSkill) -> str:
-    files = [Edit(each.path, each.content) for each in given.files]
-    run, agent = caller.run, caller.agent
-    skill = skills.publish_skill(
-        run.store, run.workspaces, agent, given.name, given.description, given.instructions, files
-    )
-    return f"Published skill {skill.name}, version {skill.version}. Peers get it with use_skill."
+class SendMessage(Tool):
+    """Send a short message, to divide work or warn of a problem. It arrives with the recipient's next tool result;
+    do not wait for an answer. Findings belong in notes."""
+
+    tool_name = "send_message"
+
+    to: str
+    """A peer's name, all, or operator (the person who started the run)."""
+    body: str
+    """Up to 2,000 characters."""
+
+    def run(self, session: AgentSession) -> str:
+        if names := session.send_message(self.to, self.body):
+            return f"Sent to {text.one_line(', '.join(names), 500)}."
+        return "You have no peers yet, so nobody got it."
 
 
-def _use(caller: Caller, given: UseSkill) -> str:
-    used = skills.use_skill(
-        caller.store, caller.run.workspaces, caller.agent, given.name, first_page=not paging.offset(given.cursor)
-    )
-    skill = used.skill
-    where = f"Copied to {used.folder}" if used.copied else f"Not copied, since {used.folder} holds other work"
-    heading = f"Skill {skill.name}, version {skill.version}, by {skill.agent}: {skill.description}"
-    if (credit := caller.sight().skill_credit(skill.name)) != skill.agent:
-        heading += f"\nAuthors: {credit}."
-    return paging.paged(f"{heading}\n{where}. Files: {', '.join(used.files)}\n\n{skill.instructions}", given.cursor)
+class SetHeartbeat(Tool):
+    """Add a recurring reminder for yourself, or retime one that you get (such as reflect, pivot or check_in), as
+    far as the task allows. Returns all your heartbeats."""
+
+    tool_name = "set_heartbeat"
+
+    name: str
+    every: Annotated[int, Field(ge=0, lt=10**9)] | None = None
+    """A number of your attempts; for check_in, seconds. 0 removes your own, or restores the task's."""
+    prompt: str = ""
+    """What to tell yourself. A new heartbeat needs it."""
+
+    def run(self, session: AgentSession) -> str:
+        heartbeats = session.set_heartbeat(self.name, self.every, self.prompt)
+        return "\n".join(["Your heartbeats:", *(f"{each.name}: {each.describe_timing()}" for each in heartbeats)])
 
 
-def _search(caller: Caller, given: Search) -> str:
-    sight, start = caller.sight(), paging.offset(given.cursor)
-    if not given.query.strip():
-        return _index(sight, start)
-    query = caller.store.search.parse(given.query)
-    knowledge, attempts = sight.search(query)
-    known, tried = knowledge.count(), attempts.count()
-    if not known + tried:
+def _search_text(page: SearchPage, start: int) -> str:
+    if not page.total:
         return "Nothing matches. Try other words, or no query for a list of all notes and skills."
-    if start >= known + tried:
-        raise Refused("The cursor is past the end. Leave it out to start again.")
-    end = min(start + SEARCH_PAGE, known + tried)
-    # How many of the results before `start`, and before `end`, are notes and skills.
-    first, last = (min(known, max(each * KNOWLEDGE_IN_A_PAGE // SEARCH_PAGE, each - tried)) for each in (start, end))
-    numbers = attempts.rows((end - last) - (start - first), start - first)
-    lines = [
-        f"Matches {start + 1:,} to {end:,} of {known + tried:,}, the best first."
-        + f" Only the first {MAX_TERMS} words of the query were used." * query.shortened
-        + " Open them with read_note, use_skill and read_attempt.",
-        *(_hit_text(sight, hit) for hit in knowledge.hits(last - first, first)),
-        *map(_attempt_text, caller.store.attempts.listed(numbers)),
-    ]
-    return "\n".join(lines) + paging.more(str(end) if end < known + tried else "")
+    check_offset(start, page.total)
+    heading = f"Matches {start + 1:,} to {page.end:,} of {page.total:,}, the best first."
+    if page.query_shortened:
+        heading += f" Only the first {MAX_TERMS} words of the query were used."
+    heading += " Open them with read_note, use_skill and read_attempt."
+    next_cursor = str(page.end) if page.end < page.total else ""
+    return "\n".join([heading, *map(_result_text, page.results)]) + next_page_hint(next_cursor)
 
 
-def _hit_text(sight: Sight, hit: Hit) -> str:
-    """Short enough for a page of them to fit every client."""
-    if hit.ref.startswith("skill:"):
-        heading = _skill_heading(sight, hit.title)
+def _result_text(result: ListedSkill | NoteMatch | Attempt) -> str:
+    """One line, short enough that a page of them fits every client."""
+    if isinstance(result, Attempt):
+        outcome = f"{result.status}, score {text.score(result.score)}"
+        return f'Attempt {result.id} by {result.agent} ({outcome}), "{result.title}"'
+    if isinstance(result, ListedSkill):
+        heading, excerpt = _skill_heading(result), result.summary
     else:
-        note = sight.note(hit.ref)
+        note, excerpt = result.note, result.excerpt
         superseded = f" (superseded by n{note.superseded_by})" if note.superseded_by else ""
         heading = f'Note {note.id}{superseded} by {text.one_line(note.credit, 80)}, "{text.one_line(note.title, 100)}"'
-    return f"{heading}: {text.one_line(hit.excerpt, max(340 - len(heading), 120))}"
+    return f"{heading}: {text.one_line(excerpt, max(340 - len(heading), 120))}"
 
 
-def _skill_heading(sight: Sight, name: str) -> str:
-    return f"Skill {name} by {text.one_line(sight.skill_credit(name), 80)}"
+def _skill_heading(skill: ListedSkill) -> str:
+    return f"Skill {skill.name} by {text.one_line(skill.authors, 80)}"
 
 
-def _attempt_text(attempt: Attempt) -> str:
-    result = f"{attempt.status}, score {text.score(attempt.score)}"
-    return f'Attempt {attempt.id} by {attempt.agent} ({result}), "{attempt.title}"'
-
-
-def _index(sight: Sight, start: int) -> str:
-    known, count = sight.skills(), sight.note_count()
+def _index_text(index: Index) -> str:
+    counts = f"{text.plural(index.skill_count, 'skill')} and {text.plural(index.note_count, 'note')}"
     lines = [
-        f"{_skill_heading(sight, each.name)}: {text.one_line(each.description, 120)}"
-        for each in known[start:][:INDEX_PAGE]
+        f"{counts}, the latest notes first.",
+        *(f"{_skill_heading(skill)}: {text.one_line(skill.summary, 120)}" for skill in index.skills),
+        *(f"Note {n.id} by {text.one_line(n.credit, 80)}: {text.one_line(n.title, 140)}" for n in index.notes),
     ]
-    listed = sight.notes(INDEX_PAGE - len(lines), max(start - len(known), 0))
-    lines += [
-        f"Note {each.id} by {text.one_line(each.credit, 80)}: {text.one_line(each.title, 140)}" for each in listed
-    ]
-    heading = f"{text.plural(len(known), 'skill')} and {text.plural(count, 'note')}, the latest notes first."
-    following = start + len(lines)
-    return "\n".join([heading, *lines]) + paging.more(str(following) if following < len(known) + count else "")
-
-
-WRITE_NOTE = Tool("write_note", WriteNote, in_a_thread(_write_note))
-READ_NOTE = Tool("read_note", ReadNote, in_a_thread(_read_note), read_only=True)
-PUBLISH_SKILL = Tool("publish_skill", PublishSkill, in_a_thread(_publish))
-USE_SKILL = Tool("use_skill", UseSkill, in_a_thread(_use))
-SEARCH = Tool("search_knowledge", Search, in_a_thread(_search), read_only=True)
+    return "\n".join(lines) + next_page_hint(str(index.next_offset or ""))

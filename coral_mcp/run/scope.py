@@ -1,0 +1,216 @@
+"""What one agent may see of a run.
+
+Tools, resources, briefs, recaps, notices and steps all read through a `Scope`, and check nothing themselves. To add
+another visibility policy, implement `Scope` and return it from `scope_of`.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+
+from coral_mcp import text
+from coral_mcp.errors import Refused
+from coral_mcp.store import diff
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import SEED, Attempt, View
+from coral_mcp.store.authors import is_inherited
+from coral_mcp.store.notes import Note
+from coral_mcp.store.search import Matches, Query
+from coral_mcp.store.skills import Skill
+from coral_mcp.store.store import Store
+
+EVERYONE = "all"
+"""As the recipient of a message."""
+
+
+def scope_of(store: Store, agent: Agent) -> "Scope":
+    return SharingScope(store, agent)
+
+
+class Scope(ABC):
+    """Every method blocks. One that looks something up raises `Refused` if it is unknown or hidden."""
+
+    def __init__(self, store: Store, agent: Agent) -> None:
+        self._store = store
+        self.agent = agent
+        self.sharing = store.settings.sharing
+        """The run's switches. Outside this module they only choose the wording of prompts."""
+
+    @abstractmethod
+    def sees(self, attempt: Attempt) -> bool: ...
+
+    @abstractmethod
+    def attempt(self, reference: str) -> Attempt: ...
+
+    @abstractmethod
+    def attempts(self, view: View, limit: int, offset: int = 0) -> list[Attempt]:
+        """A page of the leaderboard of the agent's task, each attempt passed through `as_seen`."""
+
+    @abstractmethod
+    def as_seen(self, attempt: Attempt) -> Attempt:
+        """The attempt with `record` judged against visible attempts only, since it would reveal hidden scores."""
+
+    @abstractmethod
+    def diff(self, attempt: Attempt) -> str:
+        """A visible attempt's changes. This shows lines of its parent too."""
+
+    @abstractmethod
+    def peers(self) -> list[str]: ...
+
+    @abstractmethod
+    def workspace_owner(self, name: str) -> Agent:
+        """The agent of that name, if its workspace may be read."""
+
+    @abstractmethod
+    def recipients(self, to: str) -> list[Agent]:
+        """Who would get a message to one agent's name, or to `EVERYONE`."""
+
+    @abstractmethod
+    def note(self, reference: str) -> Note: ...
+
+    @abstractmethod
+    def writable_note(self, reference: str) -> Note:
+        """A note that the agent may add to or supersede."""
+
+    @abstractmethod
+    def notes(self, limit: int, offset: int) -> list[Note]: ...
+
+    @abstractmethod
+    def note_count(self) -> int: ...
+
+    @abstractmethod
+    def skill(self, name: str) -> Skill:
+        """The latest visible version."""
+
+    @abstractmethod
+    def skill_versions(self, name: str) -> list[Skill]: ...
+
+    @abstractmethod
+    def skill_authors(self, name: str) -> str: ...
+
+    @abstractmethod
+    def skills(self) -> list[Skill]: ...
+
+    @abstractmethod
+    def add_skill_version(self, name: str, description: str, instructions: str, tree: str) -> Skill:
+        """Store a version. In search results it replaces earlier ones only for agents that can see it."""
+
+    @abstractmethod
+    def search_knowledge(self, query: Query) -> Matches: ...
+
+    @abstractmethod
+    def search_attempts(self, query: Query) -> Matches: ...
+
+    def best(self) -> Attempt | None:
+        return next(iter(self.attempts("best", 1)), None)
+
+    def base(self, reference: str) -> Attempt:
+        """An attempt that the agent may build on."""
+        if (attempt := self.attempt(reference)).task != self.agent.task:
+            raise Refused(f"{attempt.id} belongs to another problem. You can read it, but not build on it.")
+        return attempt
+
+    @property
+    def knowledge_enabled(self) -> bool:
+        """Whether the run has notes and skills at all."""
+        return self.sharing.knowledge
+
+    def require_knowledge(self) -> None:
+        if not self.knowledge_enabled:
+            raise Refused("Notes and skills are switched off in this run. Carry on without them.")
+
+
+class SharingScope(Scope):
+    """For each kind of thing, a switch (`--sharing`) lets an agent see everyone's or only its own.
+
+    The seed, and notes and skills inherited from an earlier run, are always visible.
+    """
+
+    def __init__(self, store: Store, agent: Agent) -> None:
+        super().__init__(store, agent)
+        # The store's author filters: a name, or None for every author.
+        self._attempts_of = None if self.sharing.attempts else agent.name
+        self._notes_of = None if self.sharing.notes else agent.name
+        self._skills_of = None if self.sharing.skills else agent.name
+
+    def sees(self, attempt: Attempt) -> bool:
+        return self.sharing.attempts or attempt.agent in (self.agent.name, SEED)
+
+    def attempt(self, reference: str) -> Attempt:
+        attempt = self._store.attempts.named(reference)
+        if not self.sees(attempt):
+            raise Refused(f"Attempts are not shared in this run, and {attempt.id} is not yours. Build on your own.")
+        return attempt
+
+    def attempts(self, view: View, limit: int, offset: int = 0) -> list[Attempt]:
+        found = self._store.attempts.view(self.agent.task, view, limit, offset, of=self._attempts_of)
+        return [self.as_seen(attempt) for attempt in found]
+
+    def as_seen(self, attempt: Attempt) -> Attempt:
+        return attempt if self.sharing.attempts else replace(attempt, record=attempt.status == "improved")
+
+    def diff(self, attempt: Attempt) -> str:
+        if attempt.parent is None:
+            return ""
+        return diff.between(self._store.snapshots, self._store.attempts.get(attempt.parent).tree, attempt.tree)
+
+    def peers(self) -> list[str]:
+        sharing = self.sharing
+        if not (sharing.attempts or sharing.workspaces or sharing.notes or sharing.skills or sharing.messages):
+            return []
+        return [name for name in self._store.agents.names() if name != self.agent.name]
+
+    def workspace_owner(self, name: str) -> Agent:
+        if not self.sharing.workspaces and name.strip().lower() != self.agent.name.lower():
+            raise Refused("Workspaces are not shared in this run. You can read only your own.")
+        return self._store.agents.get(name.strip())
+
+    def recipients(self, to: str) -> list[Agent]:
+        if not self.sharing.messages:
+            raise Refused("Messages between agents are switched off in this run. You can write only to operator.")
+        if to == EVERYONE:
+            return [agent for agent in self._store.agents.all() if agent.name != self.agent.name]
+        return [self._store.agents.get(to)]
+
+    def note(self, reference: str) -> Note:
+        self.require_knowledge()
+        if self.sharing.notes:
+            return self._store.notes.named(reference)
+        if (note := self._store.notes.find(reference, self._notes_of)) is None:
+            raise Refused(f"You have no note '{text.one_line(reference, 60)}', and notes are not shared in this run.")
+        return note
+
+    def writable_note(self, reference: str) -> Note:
+        note = self.note(reference)
+        # Isolated agents can all read an inherited note, so they could communicate by changing it.
+        if not self.sharing.notes and is_inherited(note.agent):
+            raise Refused(f"{note.id} is inherited, and cannot be changed in this run. Write a new note that cites it.")
+        return note
+
+    def notes(self, limit: int, offset: int) -> list[Note]:
+        return self._store.notes.listed(limit, offset, of=self._notes_of) if self.knowledge_enabled else []
+
+    def note_count(self) -> int:
+        return self._store.notes.count(self._notes_of) if self.knowledge_enabled else 0
+
+    def skill(self, name: str) -> Skill:
+        self.require_knowledge()
+        return self._store.skills.named(name, self._skills_of)
+
+    def skill_versions(self, name: str) -> list[Skill]:
+        return self._store.skills.versions(name, self._skills_of)
+
+    def skill_authors(self, name: str) -> str:
+        return self._store.skills.credit(name, self._skills_of)
+
+    def skills(self) -> list[Skill]:
+        return self._store.skills.latest(self._skills_of) if self.knowledge_enabled else []
+
+    def add_skill_version(self, name: str, description: str, instructions: str, tree: str) -> Skill:
+        return self._store.skills.publish(self.agent.name, name, description, instructions, tree, self._skills_of)
+
+    def search_knowledge(self, query: Query) -> Matches:
+        query = query if self.knowledge_enabled else replace(query, terms=())
+        return self._store.search.knowledge(query, self._notes_of, self._skills_of)
+
+    def search_attempts(self, query: Query) -> Matches:
+        return self._store.search.attempts(query, self._attempts_of)

@@ -1,0 +1,257 @@
+"""Everything that one agent can do in a run. Each MCP tool calls one method of `AgentSession`."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import anyio
+
+from coral_mcp import text
+from coral_mcp.analysis.leaderboard import leaderboard
+from coral_mcp.coevolution import attendance
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import Refused
+from coral_mcp.heartbeat.presence import Presence
+from coral_mcp.run import bench, knowledge, submit
+from coral_mcp.run.brief import brief
+from coral_mcp.run.heartbeats import Heartbeat
+from coral_mcp.run.inbox import Inbox, send_message
+from coral_mcp.run.knowledge import Index, InstalledSkill, SearchPage
+from coral_mcp.run.scope import Scope, scope_of
+from coral_mcp.run.submit import Edit
+from coral_mcp.run.workspaces import Checkout, Workspaces
+from coral_mcp.store import diff, paths
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import Attempt, View
+from coral_mcp.store.diff import Side
+from coral_mcp.store.notes import Note
+from coral_mcp.store.notices import Notice, ReplyRoute
+from coral_mcp.store.skills import Skill
+from coral_mcp.store.snapshots import LINK
+from coral_mcp.store.store import Store
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+THREADS_PER_AGENT = 4
+MAX_FILE_SHOWN = 4 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class AttemptReport:
+    """An attempt, as one agent may see it."""
+
+    attempt: Attempt
+    best: Attempt | None
+    duplicate: bool = False
+    hint: str = ""
+    output: str = ""
+    diff: str = ""
+
+
+class AgentSession:
+    """Get one from `Run.agent`, for one request. Methods block unless they are async, and decline with `Refused`.
+
+    Reads are logged for the operator. A method with `first_page` logs only that one, so a long text counts once.
+    """
+
+    def __init__(
+        self, store: Store, workspaces: Workspaces, presence: Presence, threads: anyio.CapacityLimiter, agent: Agent
+    ) -> None:
+        self.agent = agent
+        self.inbox = Inbox(store, agent.name)
+        # Public for a strategy's own tools. The server's tools use only the methods below.
+        self.store = store
+        self.workspaces = workspaces
+        self._presence = presence
+        self._threads = threads
+        self._deadline = math.inf
+
+    @cached_property
+    def scope(self) -> Scope:
+        return scope_of(self.store, self.agent)
+
+    # The task and attempts
+
+    def brief(self) -> str:
+        return brief(self.store, self.agent)
+
+    async def submit(
+        self,
+        title: str,
+        edits: Sequence[Edit] = (),
+        *,
+        parent: str = "",
+        trial: bool = False,
+        wait_seconds: float = 0,
+        on_added: Callable[[Attempt], None] = lambda attempt: None,
+    ) -> AttemptReport:
+        submitted = await self.in_thread(
+            submit.submit, self.store, self.workspaces, self.agent, title, edits, parent, trial, on_added
+        )
+        attempt = await self._wait_for_grade(submitted.attempt, wait_seconds)
+        return replace(await self.in_thread(self._report, attempt), duplicate=submitted.duplicate, hint=submitted.hint)
+
+    async def read_attempt(self, reference: str, wait_seconds: float = 0, *, first_page: bool = True) -> AttemptReport:
+        found = await self.in_thread(lambda: self.scope.attempt(reference))
+        attempt = await self._wait_for_grade(found, wait_seconds)
+
+        def full_report() -> AttemptReport:
+            self._log_read("attempt", attempt.id, first_page)
+            output = self.store.attempts.details(attempt.number).output
+            return replace(self._report(attempt), output=output, diff=self.scope.diff(attempt))
+
+        return await self.in_thread(full_report)
+
+    def leaderboard(self, view: View, limit: int, offset: int = 0) -> dict[str, Any]:
+        return leaderboard(self.store.tasks.get(self.agent.task), self.scope.attempts(view, limit, offset))
+
+    async def _wait_for_grade(self, attempt: Attempt, seconds: float) -> Attempt:
+        if attempt.status == "pending" and seconds:
+            with self.waiting(seconds):
+                return await bench.graded(self.store, attempt.number)
+        return attempt
+
+    def _report(self, attempt: Attempt) -> AttemptReport:
+        return AttemptReport(self.scope.as_seen(attempt), self.scope.best())
+
+    # Workspaces
+
+    def checkout(self, reference: str) -> Checkout:
+        """`reference` is an attempt, or work of the agent's own that an earlier checkout saved."""
+        agent = self.agent
+        is_stash = reference.strip().lower().startswith("s")
+        source = (
+            self.store.attempts.stash(agent.name, agent.task, reference) if is_stash else self.scope.base(reference)
+        )
+        return self.workspaces.checkout(agent, source, self.scope.sees)
+
+    def read_files(self, *, peer: str, attempt: str, path: str, compare: bool, first_page: bool = True) -> str:
+        """List or read the files of a peer's workspace or of an attempt, or compare them with the agent's own."""
+        if bool(peer) == bool(attempt):
+            raise Refused(f"Give either agent or attempt. Your peers: {', '.join(self.scope.peers()) or 'none yet'}.")
+        path = "" if path.strip() in ("", ".", "./") else paths.clean_path(path)
+        if peer:
+            owner = self.scope.workspace_owner(peer)
+            label, theirs = f"{owner.name}'s workspace", self.workspaces.live_files(owner)
+            self._log_read("workspace", owner.name, first_page)
+        else:
+            found = self.scope.attempt(attempt)
+            label, theirs = found.id, Side.stored(self.store.snapshots, found.tree)
+            self._log_read("attempt", found.id, first_page)
+        if not compare:
+            return _file_text(theirs, path) if path in theirs.files else _folder_text(theirs, path, label)
+        changes = diff.unified(self.workspaces.live_files(self.agent), theirs, path)
+        return f"From your workspace (-) to {label} (+):\n{changes}" if changes else f"Your workspace matches {label}."
+
+    # Notes and skills
+
+    def write_note(
+        self, title: str, body: str, *, add_to: str = "", supersedes: Sequence[str] = (), hand_over: bool = False
+    ) -> Note:
+        return knowledge.write_note(self.store, self.scope, title, body, add_to, supersedes, hand_over)
+
+    def read_note(self, reference: str, *, first_page: bool = True) -> str:
+        note = self.scope.note(reference)
+        self._log_read("note", note.id, first_page)
+        return self.store.notes.markdown(note)
+
+    def publish_skill(self, name: str, description: str, instructions: str, files: Sequence[Edit]) -> Skill:
+        return knowledge.publish_skill(self.store, self.workspaces, self.scope, name, description, instructions, files)
+
+    def use_skill(self, name: str, *, first_page: bool = True) -> InstalledSkill:
+        installed = knowledge.install_skill(self.store, self.workspaces, self.scope, name, write=first_page)
+        self._log_read("skill", installed.skill.name, first_page)
+        return installed
+
+    def read_skill(self, name: str) -> str:
+        """The skill's SKILL.md. This counts as a use, although no file is copied."""
+        skill = self.scope.skill(name)
+        self._log_read("skill", skill.name, first_page=True)
+        return knowledge.manifest_of(self.store, skill)
+
+    def search(self, query: str, offset: int = 0) -> SearchPage:
+        return knowledge.search(self.store, self.scope, query, offset)
+
+    def index(self, limit: int, offset: int = 0) -> Index:
+        return knowledge.index(self.scope, limit, offset)
+
+    def _log_read(
+        self, kind: Literal["note", "skill", "attempt", "workspace"], reference: str, first_page: bool
+    ) -> None:
+        if first_page:
+            self.store.events.add_read(self.agent.name, kind, reference)
+
+    # Messages, heartbeats and notices
+
+    def send_message(self, to: str, body: str) -> list[str]:
+        return send_message(self.store, self.agent.name, to, body)
+
+    def set_heartbeat(self, name: str, every: int | None, prompt: str) -> list[Heartbeat]:
+        return self.inbox.set_heartbeat(name.strip().lower(), every, prompt.strip())
+
+    async def take_notices(self, route: ReplyRoute, reported: int | None = None) -> list[Notice]:
+        """See `Inbox.take_for_reply`."""
+        if not self.inbox.has_waiting():  # One indexed read, which costs less than starting a thread.
+            return []
+        this_call = reported is not None
+        return await in_thread(
+            self.inbox.take_for_reply, route, reported, lambda: self._presence.reporting(self.agent.name) > this_call
+        )
+
+    # Connections and requests
+
+    async def mark_present(self) -> None:
+        """Note an MCP request of any kind, a handshake included."""
+        self._presence.touch(self.agent.name)
+        if self.agent.connected is None or self.agent.departed is not None:
+            await in_thread(attendance.arrive, self.store, self.agent.name)
+
+    def mark_departed(self, when: float) -> None:
+        """Record that the agent's client left at `when`, unless it has called since."""
+        with self.store.transaction():
+            if (self._presence.last_call(self.agent.name) or 0) <= when:
+                attendance.depart(self.store, self.agent.name)
+
+    def count_connection(self, change: int) -> None:
+        self._presence.count_connection(self.agent.name, change)
+
+    def warn_operator(self, warning: str) -> None:
+        self.store.rate_limits.warn(self.agent.name, warning)
+
+    @contextmanager
+    def calling(self, max_wait: float, *, reports_a_grade: bool) -> Iterator[None]:
+        """Mark the agent as being in a tool call, whose waits all end within `max_wait` seconds."""
+        self._deadline = anyio.current_time() + max_wait
+        with self._presence.calling(self.agent.name, reports_a_grade=reports_a_grade):
+            yield
+
+    def waiting(self, seconds: float) -> anyio.CancelScope:
+        """Ends a wait after `seconds`, or sooner if the reply would otherwise miss the client's time-out."""
+        return anyio.CancelScope(deadline=min(anyio.current_time() + seconds, self._deadline))
+
+    async def in_thread(
+        self, function: Callable[Parameters, Result], *args: Parameters.args, **kwargs: Parameters.kwargs
+    ) -> Result:
+        """Run blocking code on the agent's own threads, so that an agent that floods the server delays only itself."""
+        return await anyio.to_thread.run_sync(partial(function, *args, **kwargs), limiter=self._threads)
+
+
+def _file_text(side: Side, path: str) -> str:
+    entry = side.files[path]
+    if entry.size > MAX_FILE_SHOWN or b"\0" in (data := side.read(path)):
+        return f"{path} is binary or too large to show ({text.size(entry.size)}). checkout_attempt can bring it."
+    content = data.decode(errors="replace")
+    return f"{path} is a link to {content}" if entry.mode == LINK else content or f"{path} is empty."
+
+
+def _folder_text(side: Side, folder: str, label: str) -> str:
+    prefix = f"{folder}/" if folder else ""
+    lines = [
+        f"{path} ({text.size(entry.size)})" for path, entry in sorted(side.files.items()) if path.startswith(prefix)
+    ]
+    if folder and not lines:
+        raise Refused(f"There is no '{folder}' in {label}. Leave path out to list its files.")
+    return "\n".join([f"{text.plural(len(lines), 'file')} in {label}:", *lines])
