@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
@@ -14,9 +14,7 @@ from coral_mcp.rates import Bucket
 from coral_mcp.store.events import Events
 from coral_mcp.store.snapshots import BLOCK
 from coral_mcp.store.tasks import Tasks
-
-if TYPE_CHECKING:
-    from coral_mcp.task.spec import Limits
+from coral_mcp.task.spec import Limits
 
 HOUR = 3600
 DEFAULT_RESERVE = 1 << 30
@@ -64,7 +62,7 @@ class Allowances:
         free = disk.f_bavail * disk.f_frsize
         return min(free, disk.f_favail * 4 * BLOCK) if disk.f_files else free
 
-    def disk_reserve(self, limits: "Limits") -> int:
+    def disk_reserve(self, limits: Limits) -> int:
         disk = os.statvfs(self._folder)
         return limits.disk_reserve or min(DEFAULT_RESERVE, disk.f_blocks * disk.f_frsize // 20)
 

@@ -39,7 +39,7 @@ def blob_id(data: bytes) -> str:
 
 
 class Snapshots:
-    """Any number of threads may use it."""
+    """Any number of threads may use it. The first write creates the repository."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -51,9 +51,6 @@ class Snapshots:
         # Listing a tree of 10,000 files takes most of a second if each size has to be looked up again.
         self._size = lru_cache(maxsize=_MAX_REMEMBERED_OBJECTS)(self._read_size)
         self._files = lru_cache(maxsize=8)(self._read_files)
-        if not path.exists():
-            pygit2.init_repository(path, bare=True)
-            self._unsynced |= {path, path / "HEAD", path / "config", path / "refs" / "tags"}
 
     @contextmanager
     def limited_by(self, check: Callable[[int], None]) -> Iterator[None]:
@@ -128,12 +125,18 @@ class Snapshots:
             check(len(data))
         with self._lock:
             if is_new:
+                self._create_repository()
                 self._repo.odb.write(kind, data)
             # An object that is already there may have been written by a server that was killed before it synced.
             if is_new or oid not in self._synced_or_due:
                 self._unsynced.add(file)
                 self._synced_or_due.add(oid)
         return oid
+
+    def _create_repository(self) -> None:
+        if not (path := self._path).exists():
+            pygit2.init_repository(path, bare=True)
+            self._unsynced |= {path, path / "HEAD", path / "config", path / "refs" / "tags"}
 
     def _sync(self) -> None:
         with self._lock:

@@ -1,7 +1,6 @@
 """One open run folder."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from coral_mcp.store.agents import Agents
 from coral_mcp.store.allowances import Allowances
@@ -22,12 +21,10 @@ from coral_mcp.store.scores import Scores
 from coral_mcp.store.search import Search
 from coral_mcp.store.settings import RunSettings
 from coral_mcp.store.skills import Skills
+from coral_mcp.store.snapshots import Snapshots
 from coral_mcp.store.spend import Spend
 from coral_mcp.store.supervision import Supervision
 from coral_mcp.store.tasks import Tasks
-
-if TYPE_CHECKING:
-    from coral_mcp.store.snapshots import Snapshots
 
 
 class Store:
@@ -38,6 +35,7 @@ class Store:
         self.db = db = Database(folder.database)
         self.transaction = db.transaction
         self.changes = db.changes
+        self.snapshots = Snapshots(folder.snapshots)
         self.settings = RunSettings(db)
         self.events = Events(db)
         self.tasks = Tasks(db, folder.tasks)
@@ -58,12 +56,6 @@ class Store:
         self.pool = Pool(db)
         self.meetings = Meetings(db)
         self.memory = Memory(db)
-
-    @cached_property
-    def snapshots(self) -> "Snapshots":
-        from coral_mcp.store.snapshots import Snapshots  # Most commands that only read never need libgit2.
-
-        return Snapshots(self.folder.snapshots)
 
     def __enter__(self) -> Self:
         return self
