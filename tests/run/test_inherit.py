@@ -63,7 +63,7 @@ def test_the_flag_works_and_knowledge_handed_on_twice_is_marked_once(tmp_path, e
     task = write_task(tmp_path / "task", grader={"workers": 1})
     second = create_run(load_task(str(task)), tmp_path / "second", knowledge_from=earlier)
     flags = ["--run-dir", tmp_path / "third", "--sandbox", "process", "--target", 1, "--knowledge-from"]
-    assert "no run folder" in cli("serve", task, *flags, tmp_path / "nowhere", code=1).stderr
+    assert "not a run folder" in cli("serve", task, *flags, tmp_path / "nowhere", code=1).stderr
     assert not (tmp_path / "third").exists()
     coral("serve", task, *flags, second.path, cwd=tmp_path)
     (note,) = json.loads(cli("notes", tmp_path / "third", "--json").stdout)["notes"]
