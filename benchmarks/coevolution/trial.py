@@ -14,10 +14,10 @@ import anyio
 
 from benchmarks.coevolution import crew
 from benchmarks.coevolution.world import World
+from coral_mcp import Run, RunConfig
 from coral_mcp.coevolution.settings import Evolution
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
-from coral_mcp.run.options import Options
 from coral_mcp.server.http import serve_http
 from coral_mcp.store import coevolved
 from coral_mcp.store.store import Store
@@ -69,7 +69,7 @@ class Result:
 def measure(trial: Trial) -> Result:
     world, started = World(trial.seed), time.monotonic()
     rules = {"seed": trial.seed, **VARIANTS[trial.variant]}
-    options = Options(sandbox="process", agents=f"{_BRAND}:{POOL}", coevolution=rules)
+    config = RunConfig(sandbox="process", agents=f"{_BRAND}:{POOL}", coevolution=rules)
     place = _MEMORY if os.access(_MEMORY, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="coral-simulation-", dir=place) as scratch:
         world.write_stream(file := Path(scratch, "simulated.jsonl"), trial.problems)
@@ -77,7 +77,12 @@ def measure(trial: Trial) -> Result:
         assert stream is not None
         with Store(create_run(stream, Path(scratch, "run"))) as store:
             players = partial(crew.play, world)
-            anyio.run(lifecycle.hold, store, options, serve_http, lambda line: None, lambda: None, players)
+            run = Run(store)
+            front = partial(serve_http, run)
+            server = lifecycle.Server(
+                store, run._workspaces, run._presence, config, front, lambda line: None, crew=players
+            )
+            anyio.run(server.run)
             return _result(trial, store, time.monotonic() - started)
 
 

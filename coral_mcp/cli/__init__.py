@@ -1,6 +1,7 @@
-"""The front for people: parse, call one function, print.
+"""The command line. Each command parses its arguments, calls `Run`, and prints the result.
 
-A command imports what it needs when it runs, so that those that only read start quickly.
+Commands are grouped by purpose: `hosting` (start with this one), `steering`, `reading`, `results`, `authoring` and
+`machine`. A command imports what it needs when it runs, so that those that only read start quickly.
 """
 
 import io
@@ -11,20 +12,7 @@ from typing import Any
 import click
 
 from coral_mcp import __version__, text
-from coral_mcp.cli import (
-    agents,
-    authoring,
-    dashboard,
-    doctor,
-    export,
-    hosting,
-    images,
-    logs,
-    reading,
-    report,
-    scores,
-    steering,
-)
+from coral_mcp.cli import authoring, hosting, machine, reading, results, steering
 from coral_mcp.errors import CoralError
 
 
@@ -37,7 +25,7 @@ class _Commands(click.Group):
         except CoralError as error:
             raise click.ClickException(text.printable(str(error))) from None
         except sqlite3.OperationalError as error:
-            advice = "Check that its disk has room, and try again. All that was acknowledged is kept."
+            advice = "Check that its disk has room, and try again. Nothing that was already saved is lost."
             raise click.ClickException(f"Cannot use the run's database: {error}. {advice}") from None
         except OSError as error:
             if error.filename is None:  # Such as a closed pipe, which click ends quietly on.
@@ -61,6 +49,6 @@ def main() -> None:
     """
 
 
-for _module in (hosting, steering, scores, agents, reading, dashboard, logs, report, export, authoring, doctor, images):
+for _module in (hosting, steering, reading, results, authoring, machine):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -8,8 +8,16 @@ import click
 
 from coral_mcp import locations, text
 from coral_mcp.cli import output
-from coral_mcp.cli.flags import grade_on_option
-from coral_mcp.cli.params import FOLDER, SANDBOXES, include_option, json_option, with_option
+from coral_mcp.cli.params import (
+    FOLDER,
+    SANDBOXES,
+    config_from,
+    grade_on_option,
+    include_option,
+    json_option,
+    with_option,
+)
+from coral_mcp.cli.signals import signals_interrupt
 from coral_mcp.task.direction import Direction
 
 if TYPE_CHECKING:
@@ -85,35 +93,28 @@ def schema() -> None:
     help="Gradings, to see if the score varies. 1 skips that.  [default: 3, or fewer if slow or paid]",
 )
 @json_option
-def validate(
-    task: str,
-    extras: tuple[str, ...],
-    include: tuple[str, ...],
-    solution: Path | None,
-    sandbox: str,
-    grade_on: str | None,
-    runs: int | None,
-    as_json: bool,
-) -> None:
+def validate(task: str, solution: Path | None, runs: int | None, as_json: bool, **flags: Any) -> None:
     """Grade a task's seed, and warn of leaks and noise. Exits 0 only with a score.
 
     Given a stream, check every line and count its problems.
     """
-    from coral_mcp.cli.signals import run_until_signalled
+    from coral_mcp.run.background import run_blocking
     from coral_mcp.run.validate import validate
     from coral_mcp.task.load import load_task
     from coral_mcp.task.task import TaskSource
 
-    source = load_task(task, extras, include)
+    config = config_from(flags)
+    source = load_task(task, config.requirements, config.include)
     if not isinstance(source, TaskSource):
         if solution or runs:
             raise click.UsageError("--solution and --runs are for one task. A stream is checked, not graded.")
         output.say_json(_summary(source)) if as_json else _say_stream(source)
         return
     overlay = solution.resolve() if solution else None
-    attempt = run_until_signalled(lambda: validate(source, overlay, sandbox, output.aside, runs, grade_on))
-    if attempt is None:
-        raise click.Abort
+    with signals_interrupt():
+        attempt = run_blocking(
+            lambda: validate(source, overlay, config.sandbox or "auto", output.aside, runs, config.grade_on)
+        )
     # After a grader error, the feedback only tells an agent to try again.
     shown = attempt | {"feedback": ""} if attempt["status"] == "grader_error" else attempt
     output.say_json(attempt) if as_json else output.say_attempt(shown)

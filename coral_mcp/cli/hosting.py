@@ -1,22 +1,35 @@
-"""Commands that hold a run."""
+"""Commands that run a server in this process: `run`, `serve` and `resume`."""
 
+import os
+import shlex
+import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+import coral_mcp
+from coral_mcp import text
 from coral_mcp.cli import output
-from coral_mcp.cli.flags import (
+from coral_mcp.cli.params import (
     AGENTS_HELP,
+    FOLDER,
     agent_options,
-    as_arguments,
     coevolution_options,
+    config_from,
+    include_option,
     knowledge_option,
-    options_from,
+    open_run,
+    run_argument,
     run_dir_option,
     run_options,
+    with_option,
 )
-from coral_mcp.cli.params import FOLDER, include_option, open_run, run_argument, with_option
+from coral_mcp.cli.signals import signals_interrupt
+
+if TYPE_CHECKING:
+    from coral_mcp import Run, RunConfig
 
 
 @click.command()
@@ -29,22 +42,13 @@ from coral_mcp.cli.params import FOLDER, include_option, open_run, run_argument,
 @run_options
 @coevolution_options
 @agent_options
-def run(
-    task: str,
-    extras: tuple[str, ...],
-    include: tuple[str, ...],
-    run_dir: Path | None,
-    earlier: Path | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def run(task: str, run_dir: Path | None, as_json: bool, **flags: Any) -> None:
     """Start a run, and spawn a population to work on it.
 
     With --coevolve, TASK can also be a stream of problems.
     """
-    from coral_mcp.cli import session
-
-    session.start(task, extras, include, run_dir, options_from(flags), as_json, earlier)
+    config = config_from(flags)
+    _host(coral_mcp.Run.create(task, config, run_dir), config, as_json)
 
 
 @click.command()
@@ -59,28 +63,16 @@ def run(
 @click.option("--name", help="With --stdio: the agent's name. A known name gets the same identity.")
 @click.option("--workspace", type=FOLDER, help="With --stdio: work in this folder of yours.")
 def serve(
-    task: str,
-    extras: tuple[str, ...],
-    include: tuple[str, ...],
-    run_dir: Path | None,
-    earlier: Path | None,
-    as_json: bool,
-    stdio: bool,
-    name: str | None,
-    workspace: Path | None,
-    **flags: Any,
+    task: str, run_dir: Path | None, as_json: bool, stdio: bool, name: str | None, workspace: Path | None, **flags: Any
 ) -> None:
     """Start a run, and open it to MCP clients."""
     if not stdio and (name or workspace):
         raise click.UsageError("--name and --workspace go with --stdio. Over HTTP, give them to 'coral-mcp invite'.")
-    from coral_mcp.cli import session
-
+    config = config_from(flags)
     if stdio:
-        session.bridge(
-            task, extras, include, run_dir, options_from(dict(flags)), as_arguments(flags), name, workspace, earlier
-        )
+        _bridge(task, config, run_dir, _resume_arguments(flags), name, workspace)
     else:
-        session.start(task, extras, include, run_dir, options_from(flags), as_json, earlier)
+        _host(coral_mcp.Run.create(task, config, run_dir), config, as_json)
 
 
 @click.command()
@@ -89,21 +81,122 @@ def serve(
 @run_options
 @coevolution_options
 @agent_options
-@click.option("--for-stdio", "until_clients_leave", is_flag=True, hidden=True)
-def resume(run: Path | None, as_json: bool, **flags: Any) -> None:
+@click.option("--for-stdio", is_flag=True, hidden=True)
+def resume(run_dir: Path | None, as_json: bool, for_stdio: bool, **flags: Any) -> None:
     """Carry on with a stopped, killed or paused run.
 
     It keeps its port, tokens and budget. A limit given here replaces the old one, and counts what is already used.
     """
-    from coral_mcp.run.control import unpause
+    config, opened = config_from(flags), open_run(run_dir)
+    if opened.unpause(config):
+        output.say(f"Unpaused {opened.path}")
+    else:
+        _host(opened, config, as_json, for_stdio=for_stdio)
 
-    options = options_from(flags)
-    with open_run(run) as store:
-        if unpause(store, options):
-            return output.say(f"Unpaused {store.folder.path}")
-    from coral_mcp.cli import session
 
-    return session.carry_on(store.folder, options, as_json)
+def _host(run: "Run", config: "RunConfig", as_json: bool, *, for_stdio: bool = False) -> None:
+    """Serve the run and show it until it stops, then print how it ended."""
+    import logging
+
+    from coral_mcp.cli.live import LiveView
+    from coral_mcp.log import RunLogHandler
+
+    logging.basicConfig(handlers=[RunLogHandler()])  # This process is ours, so libraries log to the run's file too.
+    stream = sys.stderr if as_json else sys.stdout
+    # A run that has never been served also shows the events of its creation, such as warnings about the seed.
+    shown = run.views.events(1) if run.status().elapsed else []
+    with signals_interrupt():
+        with suppress(KeyboardInterrupt), run:
+            run.serve(config, progress=output.aside, for_stdio_clients=_report_listening if for_stdio else None)
+            if run.startup_notes is not None:
+                click.echo(text.printable("\n".join([*_banner(run, with_token=not for_stdio), ""])), stream)
+                with LiveView(run, stream, shown[0].id if shown else 0) as view:
+                    view.follow()
+        with run:
+            _summarize(run, as_json)
+
+
+def _banner(run: "Run", *, with_token: bool) -> list[str]:
+    """A stdio server's banner goes to its log, which must hold no token."""
+    found = run.views.status(whole=False)
+    stream = output.stream_of(found)
+    about = f"a stream of {text.plural(stream['problems'], 'problem')}" if stream else found["direction"]
+    lines = [f"Run      {found['run']}", f"Task     {found['task']} ({about})"]
+    lines += [f"Server   {found['url']}", f"Sandbox  {found['sandbox']}", *(f"Not kept {gap}" for gap in found["gaps"])]
+    lines += [f"Watch    {run.dashboard_url()}"] if with_token else []
+    lines += [f"Agents   {line}" for line in run.startup_notes or ()]
+    if not stream and (seed := run.views.attempt(run.views.task().seed)).score is None:
+        lines += [f"Warning  The seed has no score ({seed.status}). {text.one_line(seed.feedback, 300)}"]
+    if not any(agent.spawned for agent in run.agents()):
+        lines += [f"Admit a client with: coral-mcp invite {_shown(run.path)} --name NAME"]
+    return lines
+
+
+def _summarize(run: "Run", as_json: bool) -> None:
+    found, reason = run.views.status(), run.status().stop_reason
+    if as_json:
+        output.say_json(found | {"solution": str(run.best_folder) if found["best"] else None})
+    else:
+        output.say(f"\nThe run has stopped: {found['reason']}.")
+        fields = [("Progress", output.progress_of(found)), output.result_field(found), *output.spend_fields(found)]
+        fields += [("Solution", _shown(run.best_folder))] if found["best"] else []
+        if reason != coral_mcp.StopReason.STREAM_FINISHED:
+            more = " with a higher limit" if reason and reason.is_limit else ""
+            fields.append(("Carry on", f"coral-mcp resume {_shown(run.path)}{more}"))
+        output.say_fields(fields)
+        if found["final"]:
+            output.say()
+            output.say_held_out(found["final"])
+        elif not output.stream_of(found) and run.views.task().spec.grader.final:
+            output.say(f"\nFor the held-out grading: coral-mcp final {_shown(run.path)}")
+    parked = [agent for agent in found["agents"] if agent["state"] == "parked"]
+    for agent in parked:
+        output.aside(f"{agent['name']} is parked: {agent['reason']}")
+    if parked and reason == coral_mcp.StopReason.NO_AGENTS:
+        raise click.exceptions.Exit(1)
+
+
+def _shown(path: Path) -> str:
+    return shlex.quote(str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path))
+
+
+def _bridge(
+    task: str, config: "RunConfig", run_dir: Path | None, arguments: list[str], name: str | None, workspace: Path | None
+) -> None:
+    """Relay MCP between standard streams and the task's shared server, which is started if need be."""
+    import anyio
+
+    from coral_mcp.run.create import checked_task
+    from coral_mcp.run.shared_server import SharedServer
+    from coral_mcp.server.stdio import Bridge
+    from coral_mcp.store.agents import check_name
+
+    if name:
+        check_name(name)
+    source = checked_task(task, config)
+    server = SharedServer(source, run_dir, arguments, config.knowledge_from, config.coevolution_changes())
+    if server.warning:
+        output.aside(f"Warning: {server.warning}")
+    with open_run(server.folder.path) as opened:
+        with suppress(KeyboardInterrupt):
+            anyio.run(Bridge(server, opened._store, name, workspace).serve)
+        server.leave(opened._store)
+
+
+def _resume_arguments(flags: dict[str, Any]) -> list[str]:
+    """The flags of `serve`, for the `resume` process that is the shared server."""
+    arguments = [f"--set={key}={value}" for key, value in flags["coevolution"].items()]
+    for option in resume.params:
+        value = flags.get(option.name or "")
+        if option.name != "coevolution" and value is not None and value is not False:
+            arguments.append(option.opts[0] if value is True else f"{option.opts[0]}={value}")
+    return arguments
+
+
+def _report_listening() -> None:
+    """Tell the stdio bridge that started this server that it listens, and from then on write to the log."""
+    os.write(1, b"listening\n")
+    os.dup2(2, 1)
 
 
 COMMANDS = (run, serve, resume)

@@ -1,63 +1,141 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share, and their conversion to a `RunConfig`."""
 
-import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-if TYPE_CHECKING:
-    from coral_mcp.store.store import Store
+import coral_mcp
 
+if TYPE_CHECKING:
+    from coral_mcp import Run, RunConfig
+
+Command = Callable[..., None]
+AGENTS_HELP = "BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner; or a population file."
+_STRUCTURES = ("voting", "debate", "generator-critic", "decompose")
 SANDBOXES = click.Choice(["auto", "docker", "bubblewrap", "process"], case_sensitive=False)
 FOLDER = click.Path(path_type=Path, file_okay=False)
 
-run_argument = click.argument("run", required=False, type=click.Path(path_type=Path))
+
+def _all_of(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+def _pairs(context: click.Context, parameter: click.Parameter, given: Iterable[str]) -> dict[str, str]:
+    pairs = [each.rpartition("=") for each in given]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise click.BadParameter(f"write it as {parameter.metavar}")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+run_argument = click.argument("run_dir", metavar="[RUN]", required=False, type=click.Path(path_type=Path))
 with_option = click.option(
-    "--with", "extras", multiple=True, metavar="PACKAGE", help="Install this too, for a task that does not declare it."
+    "--with",
+    "requirements",
+    multiple=True,
+    metavar="PACKAGE",
+    help="Install this too, for a task that does not declare it.",
 )
 include_option = click.option(
     "--include", multiple=True, metavar="PATH", help="Take this file or folder of the seed although git ignores it."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+grade_on_option = click.option(
+    "--grade-on",
+    metavar="ADDRESS",
+    help="Grade on a Ray cluster: ray://HOST:PORT, HOST:PORT or auto. 'here' uses none, as does the default.",
+)
+run_dir_option = click.option("--run-dir", type=FOLDER, help="A new or empty folder. By default under ./coral-runs.")
+knowledge_option = click.option(
+    "--knowledge-from", type=FOLDER, metavar="RUN", help="Start with this run's notes and skills."
+)
+run_options = _all_of(
+    click.option("--max-attempts", type=int, help="End after this many attempts in all."),
+    click.option("--max-cost", type=float, metavar="USD", help="End once the run has spent this many US dollars."),
+    click.option("--max-time", metavar="DURATION", help="End after this much running time in all, such as 90s or 8h."),
+    click.option("--target", type=float, metavar="SCORE", help="End when an attempt reaches this score."),
+    click.option(
+        "--sharing",
+        metavar="LIST",
+        help="What agents share: all, none, or some of attempts,workspaces,notes,skills,messages.",
+    ),
+    click.option("--no-knowledge", is_flag=True, help="Take notes and skills away altogether."),
+    click.option("--sandbox", type=SANDBOXES, help="By default the first that works."),
+    grade_on_option,
+    click.option("--grade-slots", type=int, help="Gradings at once, in place of grader.workers."),
+    click.option("--host", help="The address to listen on. By default loopback."),
+    click.option("--port", type=int, help="0 picks a free one, as does the default."),
+    json_option,
+)
+coevolution_options = _all_of(
+    click.option("--coevolve", is_flag=True, help="Let the population remember, form teams, dream, fork and prune."),
+    click.option("--no-dreams", is_flag=True, help="Co-evolve without dreaming."),
+    click.option("--broadcast", is_flag=True, help="Give verified insights to all, not only to the weak."),
+    click.option("--random-teams", is_flag=True, help="Pick teams at random."),
+    click.option("--structure", type=click.Choice(_STRUCTURES, case_sensitive=False), help="Always work this way."),
+    click.option("--no-lifecycle", is_flag=True, help="Never fork, merge, prune, seed or specialize."),
+    click.option(
+        "--set", "coevolution", multiple=True, callback=_pairs, metavar="KEY=VALUE", help="A co-evolution setting."
+    ),
+)
+agent_options = _all_of(
+    click.option(
+        "--auth",
+        type=click.Choice(["key", "subscription"], case_sensitive=False),
+        help="What pays. A login that must enter the sandbox, as Google's does, needs subscription.",
+    ),
+    click.option("--allow-host", "allow_hosts", multiple=True, metavar="HOST[:PORT]", help="Let agents reach this."),
+    click.option("--web/--no-web", default=None, help="Let agents reach any public host, and search the web."),
+    click.option(
+        "--price",
+        "prices",
+        multiple=True,
+        callback=_pairs,
+        metavar="MODEL=INPUT,OUTPUT",
+        help="US dollars per million tokens, for a model whose price is unknown or differs.",
+    ),
+    click.option(
+        "--agent-version",
+        "agent_versions",
+        multiple=True,
+        callback=_pairs,
+        metavar="BRAND=VERSION",
+        help="Install this version of a CLI instead of the tested one.",
+    ),
+    click.option(
+        "--allow-unsandboxed", is_flag=True, default=None, help="Start CLIs even where nothing confines them."
+    ),
+)
 
 
-class Duration(click.ParamType[float]):
-    name = "duration"
+def config_from(flags: dict[str, Any]) -> "RunConfig":
+    """Each option is named after its field, and `RunConfig` checks the values."""
+    from coral_mcp.run.config import ConfigError, RunConfig
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        from coral_mcp.task.quantities import seconds
-
-        try:
-            length = seconds(value)
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
-        return length or self.fail("it must be above zero", param, ctx)
+    try:
+        return RunConfig(**flags)
+    except ConfigError as error:
+        option = next(each for each in click.get_current_context().command.params if each.name == error.field)
+        raise click.BadParameter(error.problem, param=option) from None
 
 
-class Finite(click.ParamType[float]):
-    name = "number"
-
-    def __init__(self, above: float = -math.inf) -> None:
-        self._above = above
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        number: float = click.FLOAT.convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail("it must be a finite number", param, ctx)
-        return number if number > self._above else self.fail(f"it must be above {self._above:g}", param, ctx)
+def open_run(run_dir: Path | None) -> "Run":
+    return coral_mcp.Run.open(run_dir)
 
 
-def open_run(run: Path | None) -> "Store":
-    from coral_mcp.store.folder import RunFolder
-    from coral_mcp.store.store import Store
-
-    return Store(RunFolder.find(run))
+def is_run(word: str) -> bool:
+    return any((base / word[:250] / "run.db").is_file() for base in (Path(), Path("coral-runs")))
 
 
 def run_and_items(words: tuple[str, ...]) -> tuple[Path | None, list[str]]:
-    """Read `[RUN] [ITEM]...`, in any order. A run is told by its database."""
-    runs = [word for word in words if any((base / word / "run.db").is_file() for base in (Path(), Path("coral-runs")))]
+    """Split `[RUN] [ITEM]...`, given in any order."""
+    runs = [word for word in words if is_run(word)]
     runs = runs or [word for word in words if "/" in word]
     if len(runs) > 1:
         raise click.UsageError("Give at most one run folder.")
@@ -65,7 +143,7 @@ def run_and_items(words: tuple[str, ...]) -> tuple[Path | None, list[str]]:
 
 
 def run_and_item(words: tuple[str, ...], what: str) -> tuple[Path | None, str | None]:
-    run, items = run_and_items(words)
+    run_dir, items = run_and_items(words)
     if len(items) > 1:
         raise click.UsageError(f"Give at most one run folder and one {what}.")
-    return run, (items[0] if items else None)
+    return run_dir, (items[0] if items else None)

@@ -1,5 +1,7 @@
 """Commands that read a run, whether or not it is running."""
 
+import json
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,13 +13,18 @@ from coral_mcp.cli import output
 from coral_mcp.cli.params import json_option, open_run, run_and_item, run_argument
 
 if TYPE_CHECKING:
+    from coral_mcp.analysis.views import Views
     from coral_mcp.store.attempts import View
     from coral_mcp.store.notes import Note
-    from coral_mcp.store.store import Store
+    from coral_mcp.store.transcripts import Line, Tail
 
 _POOL_ROWS = 8
 _POOL_NICHES = 8
 _MESSAGES = 10
+_FOLLOW_SECONDS = 0.25
+_ENTRY_CHARACTERS = 600
+_LABELS = {"text": "says", "tool_call": "calls", "tool_result": "gets", "thinking": "thinks"}
+_COLOURS = {"tool_call": "cyan", "error": "red", "stderr": "yellow", "prompt": "magenta", "status": "blue"}
 
 
 @click.command()
@@ -25,18 +32,14 @@ _MESSAGES = 10
 @click.option("--brief", is_flag=True, help="Leave out the analysis, which reads every attempt.")
 @click.option("--messages", "all_messages", is_flag=True, help="Print every message to the operator, whole.")
 @json_option
-def status(run: Path | None, brief: bool, all_messages: bool, as_json: bool) -> None:
+def status(run_dir: Path | None, brief: bool, all_messages: bool, as_json: bool) -> None:
     """Show where a run stands, and how it got there."""
-    from coral_mcp.analysis.measures import measures
-    from coral_mcp.analysis.status import status
     from coral_mcp.analysis.tables import latest_record, tables
-    from coral_mcp.analysis.trust import trust
 
-    with open_run(run) as store:
-        found = status(store)
-        found["trust"] = asdict(trust(store))
+    with open_run(run_dir) as run:
+        found = run.views.status() | {"trust": asdict(run.views.trust())}
         if not brief:
-            found["analysis"] = measures(store)
+            found["analysis"] = run.views.measures()
     if as_json:
         return output.say_json(found)
     stream = output.stream_of(found)
@@ -95,19 +98,14 @@ def _say_pool(pool: dict[str, Any]) -> None:
 @click.option("--limit", "-n", type=click.IntRange(1, 10**9), default=10, show_default=True)
 @click.option("--task", "name", metavar="NAME", help="On a stream: rank the attempts at this problem.")
 @json_option
-def leaderboard(run: Path | None, view: "View", limit: int, name: str | None, as_json: bool) -> None:
+def leaderboard(run_dir: Path | None, view: "View", limit: int, name: str | None, as_json: bool) -> None:
     """List the best attempts, or the latest. On a stream, list the teams' answers."""
-    from coral_mcp.analysis.leaderboard import leaderboard
-    from coral_mcp.store.coevolved import task_named
-
-    with open_run(run) as store:
-        if store.problems.count() and name is None:
-            return _say_answers(store, view, limit, as_json)
-        task = store.tasks.first() if name is None else task_named(store, name)
-        listed = store.attempts.view(task.name, view, limit + 1)
-        found = leaderboard(task, listed[:limit])
-        if store.problems.count():
-            found["attempts"] = [row | {"task": task.name} for row in found["attempts"]]
+    with open_run(run_dir) as run:
+        if run.views.is_stream() and name is None:
+            return _say_answers(run.views, view, limit, as_json)
+        found = run.views.leaderboard(view, limit + 1, name)  # One more tells whether the list is cut short.
+    is_cut = len(found["attempts"]) > limit
+    found["attempts"] = found["attempts"][:limit]
     if as_json:
         return output.say_json(found)
     rows = [
@@ -122,18 +120,15 @@ def leaderboard(run: Path | None, view: "View", limit: int, name: str | None, as
         for row in found["attempts"]
     ]
     output.say_table(("Id", "Score", "Status (* record)", "Agent", "Parent", "Title"), rows)
-    return output.aside(f"These are the first {limit:,}. --limit lists more.") if len(listed) > limit else None
+    return output.aside(f"These are the first {limit:,}. --limit lists more.") if is_cut else None
 
 
-def _say_answers(store: "Store", view: "View", limit: int, as_json: bool) -> None:
-    from coral_mcp.analysis import stream
-    from coral_mcp.analysis.leaderboard import answer_rows
-
+def _say_answers(views: "Views", view: "View", limit: int, as_json: bool) -> None:
     if view not in ("best", "recent"):
         raise click.UsageError(f"On a stream, --view {view} ranks one problem's attempts. Name it with --task.")
-    done = stream.answers(store)
-    listed = answer_rows(store, (done[::-1] if view == "recent" else done)[:limit])
-    headline = stream.headline(store, done)
+    done = views.team_answers()
+    listed = views.answer_rows((done[::-1] if view == "recent" else done)[:limit])
+    headline = views.stream_headline(done)
     if as_json:
         return output.say_json({"direction": "maximize", "attempts": listed, "stream": headline})
     rows = [
@@ -162,18 +157,10 @@ def show(words: tuple[str, ...], as_json: bool) -> None:
 
     This includes its diff, and what agents never see: private metrics and tracebacks.
     """
-    from coral_mcp.analysis.status import attempt_for_operator
-    from coral_mcp.analysis.stream import refuse_best
-    from coral_mcp.grading.graded import graded_diff
-
-    run, reference = run_and_item(words, "attempt")
-    with open_run(run) as store:
-        task = store.tasks.first()
-        named = store.attempts.named(reference) if reference and reference != "best" else None
-        if not named:
-            refuse_best(store, "show")
-        attempt = named or store.attempts.best(task.name) or store.attempts.get(task.seed)
-        found = attempt_for_operator(store, attempt) | {"diff": graded_diff(store, attempt)}
+    run_dir, reference = run_and_item(words, "attempt")
+    with open_run(run_dir) as run:
+        attempt = run.attempt(reference) if reference and reference != "best" else run.views.best_or_seed()
+        found = run.views.attempt_json(attempt) | {"diff": run.views.diff(attempt)}
     output.say_json(found) if as_json else output.say_attempt(found)
 
 
@@ -183,14 +170,14 @@ def show(words: tuple[str, ...], as_json: bool) -> None:
 @json_option
 def notes(words: tuple[str, ...], everything: bool, as_json: bool) -> None:
     """List the notes, or print one."""
-    run, reference = run_and_item(words, "note")
-    with open_run(run) as store:
-        chosen = [store.notes.named(reference)] if reference else store.notes.listed(superseded=everything)
+    run_dir, reference = run_and_item(words, "note")
+    with open_run(run_dir) as run:
+        chosen = [run.views.note(reference)] if reference else run.notes(superseded=everything)
         if as_json:
-            found = [store.notes.public(note) for note in chosen]
+            found = [run.views.note_json(note) for note in chosen]
             output.say_json(found[0] if reference else {"notes": found})
         elif reference:
-            output.say(store.notes.markdown(chosen[0]))
+            output.say(run.views.note_markdown(chosen[0]))
         elif chosen:
             output.say_table(
                 ("Id", "Agent", "Title"), [(note.id, note.credit, _superseded(note) + note.title) for note in chosen]
@@ -208,18 +195,11 @@ def _superseded(note: "Note") -> str:
 @json_option
 def skills(words: tuple[str, ...], as_json: bool) -> None:
     """List the skills, or print one."""
-    run, name = run_and_item(words, "skill")
-    with open_run(run) as store:
-        chosen = [store.skills.named(name)] if name else store.skills.latest()
-        found: list[dict[str, Any]] = [
-            asdict(skill) | {"files": list(store.snapshots.files(skill.tree))} for skill in chosen
-        ]
-        for each in found:
-            versions = store.skills.versions(each["name"])
-            each["versions"] = [
-                {"version": one.version, "agent": one.agent, "created": one.created} for one in versions
-            ]
-        authors = {skill.name: store.skills.credit(skill.name) for skill in chosen}
+    run_dir, name = run_and_item(words, "skill")
+    with open_run(run_dir) as run:
+        chosen = [run.views.skill(name)] if name else run.skills()
+        found = [run.views.skill_json(skill) for skill in chosen]
+        authors = {skill.name: run.views.skill_authors(skill.name) for skill in chosen}
     if as_json:
         output.say_json(found[0] if name else {"skills": found})
     elif name:
@@ -237,4 +217,48 @@ def skills(words: tuple[str, ...], as_json: bool) -> None:
         output.say("No skills yet.")
 
 
-COMMANDS = (status, leaderboard, show, notes, skills)
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN] [AGENT]")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the run stops.")
+@click.option(
+    "--lines", "-n", type=click.IntRange(0), default=100, show_default=True, help="How many of the latest entries."
+)
+@click.option("--full", is_flag=True, help="Do not shorten long entries.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each entry.")
+def logs(words: tuple[str, ...], follow: bool, lines: int, full: bool, as_json: bool) -> None:
+    """Print what spawned agents said and did, in one form for every brand."""
+    run_dir, name = run_and_item(words, "agent")
+    with open_run(run_dir) as run:
+        chosen = run.views.agent(name) if name else None
+        if chosen and not chosen.spawned:
+            raise click.ClickException(f"{chosen.name} is an outside client, so its transcript is in that client.")
+        tails: dict[str, Tail] = {}
+        keep: int | None = lines
+        while True:
+            live = follow and run.is_live
+            for agent in [chosen] if chosen else run.agents():
+                tails.setdefault(agent.name, run.views.transcript(agent))
+            asked = None if keep is None else keep + 1  # One more tells whether there are earlier ones.
+            found = sorted((line for tail in tails.values() for line in tail.read(asked)), key=lambda line: line.time)
+            if keep and len(found) > keep and not as_json:
+                output.aside(f"These are the latest {keep:,} entries. --lines prints more.")
+            for line in found if keep is None else found[max(len(found) - keep, 0) :]:
+                click.echo(json.dumps(vars(line))) if as_json else _say_entry(line, full)
+            if not live:
+                break
+            keep = None
+            time.sleep(_FOLLOW_SECONDS)  # No portable call waits for a file to grow.
+    if not (as_json or follow or found):
+        output.aside("There are no transcripts. Only spawned agents have them.")
+
+
+def _say_entry(line: "Line", full: bool) -> None:
+    label = f"{_LABELS.get(line.kind, line.kind)} {line.tool}".strip() + (" (failed)" if line.failed else "")
+    head = f"{time.strftime('%H:%M:%S', time.localtime(line.time))} {line.agent} {text.one_line(label)}:"
+    body = line.text.strip() if full or line.kind == "text" else text.cut(line.text.strip(), _ENTRY_CHARACTERS)
+    # Indented, so that an agent's text cannot pass for an entry of its own.
+    indented = text.printable(body).replace("\n", "\n    ")
+    click.echo(f"{click.style(head, fg=_COLOURS.get(line.kind), bold=True)} {indented}")
+
+
+COMMANDS = (status, leaderboard, show, notes, skills, logs)

@@ -1,33 +1,26 @@
-"""Runs a coroutine until it ends, or until Ctrl-C or a request to terminate cancels it."""
+"""Makes a request to terminate act like Ctrl-C, which `Run` answers by stopping cleanly."""
 
 import signal
-from collections.abc import Awaitable, Callable
-from typing import TypeVar
-
-import anyio
-
-from coral_mcp.concurrency import task_group
-
-Result = TypeVar("Result")
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def run_until_signalled(work: Callable[[], Awaitable[Result]]) -> Result | None:
-    """Returns None if a signal ended it. More signals do not cut its clean-up short."""
+@contextmanager
+def signals_interrupt() -> Iterator[None]:
+    """The first SIGINT, SIGTERM or SIGHUP raises KeyboardInterrupt. Later ones must not cut the clean-up short."""
+    interrupted = False
 
-    async def main() -> Result | None:
-        result = None
-        # Under nohup a hang-up is ignored, and must stay so.
-        hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hang_up) as signals:
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        if not interrupted:
+            interrupted = True
+            raise KeyboardInterrupt
 
-            async def cancel_on_signal(scope: anyio.CancelScope) -> None:
-                await anext(signals)
-                scope.cancel()
-
-            async with task_group() as tasks:
-                tasks.start_soon(cancel_on_signal, tasks.cancel_scope)
-                result = await work()
-                tasks.cancel_scope.cancel()
-        return result
-
-    return anyio.run(main)
+    # Under nohup a hang-up is ignored, and must stay so.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -2,14 +2,17 @@
 
 import time
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.run.doorbell import ring
 from coral_mcp.run.inbox import send_message
-from coral_mcp.run.options import Options
 from coral_mcp.store.notices import OPERATOR
 from coral_mcp.store.store import Store
+
+if TYPE_CHECKING:
+    from coral_mcp.run.config import RunConfig
 
 
 def say(store: Store, to: str, body: str) -> str:
@@ -44,15 +47,15 @@ def stop(store: Store) -> bool:
     return running
 
 
-def unpause(store: Store, options: Options | None = None) -> bool:
+def unpause(store: Store, config: "RunConfig | None" = None) -> bool:
     """Returns False if the run is not paused on a live server."""
     with store.transaction():
         if store.settings.state != "paused" or not store.folder.is_held():
             return False
-        where = (options.sandbox, options.host, options.port, options.grade_on, options.grade_slots) if options else ()
-        if options and any((options.agents, options.coevolution, *where)):
+        where = (config.sandbox, config.host, config.port, config.grade_on, config.grade_slots) if config else ()
+        if config and any((config.agents, config.coevolution_changes(), *where)):
             raise CoralError("A paused run can change only its limits. For the rest, use 'coral-mcp stop' first.")
-        store.settings.budget = replace(store.settings.budget, **(options.budget if options else {}))
+        store.settings.budget = replace(store.settings.budget, **(config.budget_changes() if config else {}))
         store.settings.grader_errors = 0
         store.settings.running_since = time.time()
         store.settings.set_state("running")

@@ -7,8 +7,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from coral_mcp import locations, text
-from coral_mcp.coevolution.settings import Evolution
+from coral_mcp.agents.population import parse_agents
+from coral_mcp.coevolution.settings import Evolution, revised
 from coral_mcp.errors import CoralError
+from coral_mcp.run.config import RunConfig
 from coral_mcp.run.inherit import inherit
 from coral_mcp.run.leaks import check_leaks
 from coral_mcp.run.source_files import SourceFiles, record_ignored
@@ -22,10 +24,26 @@ from coral_mcp.store.settings import Sharing
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 from coral_mcp.task.datasets import obtain
+from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.streams.tasks import task_of
 from coral_mcp.task.task import TaskSource
+
+
+def checked_task(task: TaskSource | Stream | str | Path, config: RunConfig) -> TaskSource | Stream:
+    """Load the task if need be, and refuse a config that cannot work before any folder is made."""
+    if (coevolution := config.coevolution_changes()) is not None:
+        revised(None, coevolution)
+    if not isinstance(task, TaskSource | Stream):
+        task = load_task(task, config.requirements, config.include)
+    elif config.requirements or config.include:
+        raise CoralError("The task is already loaded. Pass requirements and include to load_task, not to RunConfig.")
+    if isinstance(task, Stream) and coevolution is None:
+        raise CoralError(f"{task.name} is a stream of problems, which teams work through. Add --coevolve.")
+    if config.agents is not None:
+        parse_agents(config.agents)
+    return task
 
 
 def create_run(

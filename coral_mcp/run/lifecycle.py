@@ -1,10 +1,11 @@
 """A run from start to stop. Starting and resuming are the same thing: carry on from what the database says."""
 
 import socket
+import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from coral_mcp import pauses
 from coral_mcp.agents.billing import keep_providers
 from coral_mcp.agents.choices import choices_of, revised
-from coral_mcp.agents.duty import Duty, NoDuty
+from coral_mcp.agents.duty import NoDuty
 from coral_mcp.agents.population import Member, parse_agents
 from coral_mcp.agents.preparation import Kit, prepare
 from coral_mcp.agents.site import Site
@@ -40,154 +41,178 @@ from coral_mcp.run import (
     terms,
 )
 from coral_mcp.run.brief import brief, recap
+from coral_mcp.run.config import RunConfig
 from coral_mcp.run.inbox import Inbox, put_back_unconfirmed, watch_idle_agents
-from coral_mcp.run.options import Options
 from coral_mcp.run.resuming import flags_undone_on_failure, startable
-from coral_mcp.run.session import THREADS_PER_AGENT, AgentSession
 from coral_mcp.run.source_files import ignored_files_note
 from coral_mcp.run.steps import StepDuty
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.outage import outlast
+from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 
-NO_AGENT_LEFT = "no agent can go on"
-CLOSING_SECONDS = 10
+_CLOSING_SECONDS = 10
 
-
-@dataclass(frozen=True)
-class Run:
-    """What a front needs of a live run."""
-
-    store: Store
-    workspaces: Workspaces
-    presence: Presence
-    listener: socket.socket
-    banner: tuple[str, ...]
-    """What the operator should know of the agents before leaving them alone."""
-    threads: dict[str, anyio.CapacityLimiter] = field(default_factory=dict)
-
-    def agent_with_token(self, token: str) -> AgentSession | None:
-        agent = self.store.agents.with_token(token)
-        if agent is None or agent.state == "removed":
-            return None
-        threads = self.threads.setdefault(agent.name, anyio.CapacityLimiter(THREADS_PER_AGENT))
-        return AgentSession(self.store, self.workspaces, self.presence, threads, agent)
-
-
-Front = Callable[[Run], AbstractAsyncContextManager[object]]
-"""Serves the run for as long as its context is open."""
+Front = Callable[[socket.socket], AbstractAsyncContextManager[object]]
+"""Answers requests on the socket for as long as its context is open."""
 Crew = Callable[[Site, Mapping[str, Kit]], Coroutine[Any, Any, None]]
 """Runs the spawned agents until it is cancelled."""
 
 
-async def hold(
-    store: Store,
-    options: Options,
-    front: Front,
-    progress: Progress,
-    listening: Callable[[], None],
-    crew: Crew = supervise,
-) -> None:
-    """Be the run's server until it ends. Cancelling this stops it cleanly, and leaves what is pending for later."""
-    await _wait_for_last_server(store)
-    with store.folder.held(), pauses.detecting(), flags_undone_on_failure(store):
-        store.settings.settle_periods()
-        store.spend.settle_abandoned()
-        put_back_unconfirmed(store)
-        store.settings.set(stop_requested=None, doorbell=None, grader_errors=0)
-        store.settings.set_state("starting")
-        reason, stopped = "the server failed", anyio.Event()
-        with ExitStack() as sockets:
+@dataclass
+class Server:
+    """One period of serving a run. `Run.serve` runs it in a thread."""
+
+    store: Store
+    workspaces: Workspaces
+    presence: Presence
+    config: RunConfig
+    front: Front
+    progress: Progress
+    for_stdio_clients: Callable[[], None] | None = None
+    """Is called once the port is open. With it, the run ends when its last stdio client leaves."""
+    crew: Crew = supervise
+    cancel_reason: StopReason = StopReason.INTERRUPTED
+    """What is recorded if `run` is cancelled."""
+    notes: list[str] = field(default_factory=list)
+    """What the operator should know about the agents before leaving them alone."""
+    opened: threading.Event = field(default_factory=threading.Event)
+    """Set once the run is up."""
+
+    async def run(self) -> None:
+        """Serve the run until it ends. Cancelling this stops it cleanly, and leaves pending attempts for a resume."""
+        store = self.store
+        await _wait_for_last_server(store)
+        with store.folder.held(), pauses.detecting(), flags_undone_on_failure(store), ExitStack() as sockets:
+            _recover(store)
+            reason, stopped = StopReason.FAILED, anyio.Event()
             async with task_group() as fronts:
-                open_front = partial(fronts.start, _serve_until, stopped, front)
                 try:
-                    listener = sockets.enter_context(address.bind(store, options.host, options.port))
-                    listening()
+                    listener = sockets.enter_context(address.bind(store, self.config.host, self.config.port))
+                    if self.for_stdio_clients:
+                        self.for_stdio_clients()
                     async with task_group() as tasks:
                         tasks.start_soon(outlast, doorbell.listen, store)
-                        tasks.start_soon(outlast, _obey_stop, store, tasks.cancel_scope)
-                        await _work(store, options, listener, open_front, progress, crew)
+                        tasks.start_soon(outlast, _cancel_on_stop_request, store, tasks.cancel_scope)
+                        await self._work(listener, partial(fronts.start, self._serve_front, listener, stopped))
                         tasks.cancel_scope.cancel()
-                    requested = store.settings.get("stop_requested")
-                    reason = "stopped by the operator" if requested else store.settings.get("reason")
+                    reason = (
+                        StopReason.OPERATOR if store.settings.stop_requested else store.settings.stop_reason or reason
+                    )
                 except anyio.get_cancelled_exc_class():
-                    reason = "interrupted"
+                    reason = self.cancel_reason
                     raise
                 finally:
                     stopped.set()  # The front wakes only after the next line, which does not yield.
-                    _close(store, reason)
+                    _mark_stopped(store, reason)
+
+    async def _serve_front(
+        self, listener: socket.socket, stopped: anyio.Event, *, task_status: TaskStatus[None]
+    ) -> None:
+        """The front closes last, however the work ends, so that it can show how the run ended."""
+        with anyio.CancelScope(shield=True):
+            async with self.front(listener):
+                task_status.started()
+                await stopped.wait()
+
+    async def _work(self, listener: socket.socket, open_front: Callable[[], Awaitable[object]]) -> None:
+        """Everything that can fail is checked before any agent starts, and so before any money is spent."""
+        store, config, progress = self.store, self.config, self.progress
+        task = await in_thread(store.tasks.first)
+        if config.agents:
+            wanted = await in_thread(parse_agents, config.agents, store.folder)
+        else:
+            wanted = await in_thread(members.spawned_members, store)
+        # A resumed run keeps its back end: a silent fallback to a weaker one would make its scores less trustworthy.
+        sandbox = config.sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
+        async with (
+            bench.backend_for(store, sandbox) as backend,
+            bench.cluster_for(store, backend, config.grade_on, config.grade_slots) as cluster,
+            AsyncExitStack() as held,
+            task_group() as tasks,
+        ):
+            await in_thread(_save_config, store, config, wanted)
+            if not config.agents:
+                wanted = await startable(store, backend, wanted, progress)
+            notes = await in_thread(terms.check_terms, store, wanted)
+            gpus = await machine.plan_gpus(store, backend, len(wanted), grades_here=not cluster)
+            prepared = await prepare(
+                backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder
+            )
+            await in_thread(keep_providers, store, prepared.kits.values())
+            notes += await machine.check_sandbox(store, backend, prepared.kits, gpus, progress, grades_here=not cluster)
+            notes += await machine.storage_notes(store)
+            notes += await held.enter_async_context(machine.awake_for(prepared.kits))
+            await _start_grading(store, backend, cluster, tasks, progress)
+            await (in_thread(members.enlist, store, wanted) if config.agents else in_thread(members.revive, store))
+            await in_thread(_mark_running, store)
+            tasks.start_soon(outlast, running_time.keep, store)
+            self.notes = [*prepared.banner, *notes, *await in_thread(terms.cost_caveats, store, prepared.kits)]
+            await open_front()
+            self.opened.set()
+            if self.for_stdio_clients:
+                tasks.start_soon(outlast, stdio_clients.finish_when_all_leave, store)
+            await self._run_agents(backend, address.local_address(listener), prepared.kits)
+            await outlast(_grade_held_out, store)
+            tasks.cancel_scope.cancel()
+
+    async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, Kit]) -> None:
+        """Until the run is over."""
+        store = self.store
+        context = await in_thread(evolving.context_of, store, self.workspaces, self.presence)
+        duty = StepDuty(store, self.workspaces, context.on_stream) if context else NoDuty()
+        site = Site(
+            store,
+            backend,
+            self.presence,
+            partial(Inbox, store),
+            self.workspaces.get,
+            server,
+            partial(brief, store),
+            partial(recap, store),
+            partial(terms.cost_caveats, store),
+            duty,
+        )
+        async with task_group() as tasks:
+            if context:
+                tasks.start_soon(engine.evolve, context)
+            if not (context and context.on_stream):
+                tasks.start_soon(outlast, watch_idle_agents, store)
+            tasks.start_soon(outlast, self.crew, site, kits)
+            tasks.start_soon(outlast, _finish_when_no_agent_is_left, store)
+            await outlast(budget.until_over, store)
+            tasks.cancel_scope.cancel()
+        if context:
+            await outlast(in_thread, engine.advance, context)  # The last grades still earn their rewards.
+
+
+def _recover(store: Store) -> None:
+    """Settle whatever a killed server left open, and mark the run as starting."""
+    settings = store.settings
+    settings.settle_periods()
+    store.spend.settle_abandoned()
+    put_back_unconfirmed(store)
+    with store.transaction():
+        settings.stop_requested, settings.notify_port, settings.grader_errors = None, None, 0
+        settings.set_state("starting")
 
 
 async def _wait_for_last_server(store: Store) -> None:
     """A server that has just recorded the stop holds the run until its front has closed."""
 
     def is_closing() -> bool:
-        just_stopped = 0 <= time.time() - store.settings.get("stopped_at", 0) < CLOSING_SECONDS
+        just_stopped = 0 <= time.time() - store.settings.stopped_at < _CLOSING_SECONDS
         return just_stopped and store.settings.state == "stopped" and store.folder.is_held()
 
     while await in_thread(is_closing):  # noqa: ASYNC110 - Another process's exit wakes nobody here.
         await anyio.sleep(0.1)
 
 
-async def _serve_until(stopped: anyio.Event, front: Front, run: Run, *, task_status: TaskStatus[None]) -> None:
-    """The front outlasts the work, however that ends, so that it can show how the run ended."""
-    with anyio.CancelScope(shield=True):
-        async with front(run):
-            task_status.started()
-            await stopped.wait()
-
-
-async def _obey_stop(store: Store, everything: anyio.CancelScope) -> None:
-    await store.changes.until(lambda: store.settings.get("stop_requested"), "run")
+async def _cancel_on_stop_request(store: Store, everything: anyio.CancelScope) -> None:
+    await store.changes.until(lambda: store.settings.stop_requested, "run")
     everything.cancel()
-
-
-async def _work(
-    store: Store,
-    options: Options,
-    listener: socket.socket,
-    open_front: Callable[[Run], Awaitable[object]],
-    progress: Progress,
-    crew: Crew,
-) -> None:
-    task = await in_thread(store.tasks.first)
-    wanted = (
-        await in_thread(parse_agents, options.agents, store.folder)
-        if options.agents
-        else await in_thread(members.spawned_members, store)
-    )
-    # A resumed run keeps its back end: falling back to a weaker one would change its scores' standing unasked.
-    sandbox = options.sandbox or await in_thread(store.settings.get, "sandbox", "auto")
-    async with (
-        bench.backend_for(store, sandbox) as backend,
-        bench.cluster_for(store, backend, options.grade_on, options.grade_slots) as cluster,
-        AsyncExitStack() as held,
-        task_group() as tasks,
-    ):
-        await in_thread(_remember, store, options, wanted)
-        if not options.agents:
-            wanted = await startable(store, backend, wanted, progress)
-        lines = await in_thread(terms.check_terms, store, wanted)
-        gpus = await machine.plan_gpus(store, backend, len(wanted), grades_here=not cluster)
-        prepared = await prepare(backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder)
-        await in_thread(keep_providers, store, prepared.kits.values())
-        lines += await machine.check_sandbox(store, backend, prepared.kits, gpus, progress, grades_here=not cluster)
-        lines += await machine.storage_notes(store)
-        lines += await held.enter_async_context(machine.awake_for(prepared.kits))
-        await _start_grading(store, backend, cluster, tasks, progress)
-        await (in_thread(members.enlist, store, wanted) if options.agents else in_thread(members.revive, store))
-        await in_thread(_open, store)
-        tasks.start_soon(outlast, running_time.keep, store)
-        lines += await in_thread(terms.cost_caveats, store, prepared.kits)
-        run = Run(store, Workspaces(store), Presence(store.changes), listener, (*prepared.banner, *lines))
-        await open_front(run)
-        if options.until_clients_leave:
-            tasks.start_soon(outlast, stdio_clients.finish_when_all_leave, store)
-        await _live(run, backend, prepared.kits, crew)
-        await outlast(_hold_out, store)
-        tasks.cancel_scope.cancel()
 
 
 async def _start_grading(
@@ -214,38 +239,22 @@ def _tasks_to_check(store: Store) -> list[Task]:
     return [store.tasks.get(name) for name in dict.fromkeys(names)]
 
 
-async def _live(run: Run, backend: Backend, kits: Mapping[str, Kit], crew: Crew) -> None:
-    store, context = run.store, await in_thread(evolving.context_of, run.store, run.workspaces, run.presence)
-    async with task_group() as population:
-        if context:
-            population.start_soon(engine.evolve, context)
-        if not (context and context.on_stream):
-            population.start_soon(outlast, watch_idle_agents, store)
-        duty = StepDuty(store, run.workspaces, context.on_stream) if context else NoDuty()
-        population.start_soon(outlast, crew, _site(run, backend, duty), kits)
-        population.start_soon(outlast, _finish_when_no_agent_is_left, store)
-        await outlast(budget.until_over, store)
-        population.cancel_scope.cancel()
-    if context:
-        await outlast(in_thread, engine.advance, context)  # The last grades still earn their rewards.
-
-
-async def _hold_out(store: Store) -> None:
+async def _grade_held_out(store: Store) -> None:
     """The agents have gone by now, so none can watch the held-out grading."""
     if await in_thread(lambda: store.tasks.first().spec.grader.final and not store.problems.count()):
         await in_thread(results.ask_for_finals, store)
         await store.changes.until(partial(jobs.all_done, store), "attempts")
 
 
-def _remember(store: Store, options: Options, wanted: list[Member]) -> None:
+def _save_config(store: Store, config: RunConfig, wanted: list[Member]) -> None:
     settings = store.settings
     with store.transaction():
-        settings.set_budget(replace(settings.budget, **options.budget))
-        settings.set(choices=revised(store, dict(options.choices)).model_dump())
-        if options.agents:
-            settings.set(spawning=True)
-        settings.set(sharing=asdict(replace(settings.sharing, **options.sharing)))
-        evolving.configure(store, options.coevolution)
+        settings.budget = replace(settings.budget, **config.budget_changes())
+        settings.choices = revised(store, config.agent_changes()).model_dump()
+        settings.sharing = replace(settings.sharing, **config.sharing_changes())
+        if config.agents:
+            settings.spawning = True
+        evolving.configure(store, config.coevolution_changes())
         evolving.check_population(store, wanted)
 
 
@@ -265,50 +274,34 @@ async def _grade_seed(store: Store, task: Task, progress: Progress) -> None:
         await in_thread(store.events.add, "warning", f"The seed of {task.name} has no score. {note}")
 
 
-def _open(store: Store) -> None:
+def _mark_running(store: Store) -> None:
     with store.transaction():
         store.settings.begin_period()
-        store.settings.set(running_since=time.time())
+        store.settings.running_since = time.time()
         store.settings.set_state("running")
         budget.finish_if_spent(store)
 
 
-def _site(run: Run, backend: Backend, duty: Duty) -> Site:
-    store, where = run.store, address.local_address(run.listener)
-    return Site(
-        store,
-        backend,
-        run.presence,
-        partial(Inbox, store),
-        run.workspaces.get,
-        where,
-        partial(brief, store),
-        partial(recap, store),
-        partial(terms.cost_caveats, store),
-        duty,
-    )
-
-
 async def _finish_when_no_agent_is_left(store: Store) -> None:
     """A run that was opened with `serve` stays up for clients to come."""
-    if await in_thread(store.settings.get, "spawning"):
-        await store.changes.until(partial(_finish_if_deserted, store), "agents", "attempts")
+    if await in_thread(lambda: store.settings.spawning):
+        await store.changes.until(partial(_finish_if_no_agent_is_left, store), "agents", "attempts")
 
 
-def _finish_if_deserted(store: Store) -> bool:
+def _finish_if_no_agent_is_left(store: Store) -> bool:
     """An operator who has removed every agent is at hand, and may be about to add others."""
     with store.transaction():
         states = {agent.state for agent in store.agents.all()} - {"removed"}
         if not states or states - {"parked", "finished"} or store.attempts.pending():
             return False
         budget.finish_if_spent(store)
-        budget.finish(store, NO_AGENT_LEFT)
+        budget.finish(store, StopReason.NO_AGENTS)
         return True
 
 
-def _close(store: Store, reason: str) -> None:
+def _mark_stopped(store: Store, reason: StopReason) -> None:
     with store.transaction():
         store.settings.end_period()
         store.settings.set_state("stopped", reason)
-        store.settings.set(stopped_at=time.time())
+        store.settings.stopped_at = time.time()
     results.write_best(store)

@@ -1,9 +1,11 @@
 """Starts each agent's CLI in a run that is thrown away, and lets one small request through to its model."""
 
 import json
+import socket
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +19,9 @@ from coral_mcp.agents.endings import fix_for
 from coral_mcp.agents.faults import MEANINGS, ModelReply, fault_of, quote
 from coral_mcp.agents.interrupts import NOT_CONNECTED
 from coral_mcp.agents.judge import judge_for
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import Member, parse_agents
 from coral_mcp.agents.preparation import Kit, prepare
+from coral_mcp.agents.prices import how_to_price
 from coral_mcp.agents.probe import OUTPUT_TOKENS, QUESTION, ProbeMeter
 from coral_mcp.agents.roll import Roll
 from coral_mcp.agents.shift import Shift
@@ -26,12 +29,11 @@ from coral_mcp.agents.site import Site
 from coral_mcp.agents.station import Station, open_station
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
-from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run import address, bench, members
+from coral_mcp.run.config import RunConfig
 from coral_mcp.run.create import create_run
 from coral_mcp.run.inbox import Inbox
-from coral_mcp.run.lifecycle import Front, Run
-from coral_mcp.run.workspaces import Workspaces
+from coral_mcp.run.run import Run
 from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
@@ -63,6 +65,10 @@ class Check:
     error: str = ""
     fix: str = ""
 
+    @property
+    def price_advice(self) -> str:
+        return f"--max-cost needs its price. {how_to_price(self.model or 'MODEL')}"
+
 
 @dataclass(frozen=True)
 class LiveReport:
@@ -73,27 +79,26 @@ class LiveReport:
 
 
 async def check_live(
-    wanted: Sequence[Member],
+    config: RunConfig,
     source: TaskSource | None,
-    sandbox: str,
-    choices: Mapping[str, Any],
-    front: Front,
     progress: Progress,
+    serve_http: Callable[[Run, socket.socket], AbstractAsyncContextManager[object]],
 ) -> LiveReport:
     """With a task, the agents get its sandbox, and its judge is asked too. Nothing is graded."""
+    wanted = await in_thread(parse_agents, config.agents or "")
     with tempfile.TemporaryDirectory(prefix="coral-doctor-") as scratch:
         source = source or await in_thread(_empty_task, Path(scratch, "task"))
         folder = await in_thread(create_run, source, Path(scratch, "run"))
         with Store(folder) as store, folder.held(), address.bind(store, None, 0) as listener:
-            await in_thread(_open, store, choices)
-            run = Run(store, Workspaces(store), Presence(store.changes), listener, ())
-            async with bench.backend_for(store, sandbox) as backend, front(run):
+            await in_thread(_open, store, config.agent_changes())
+            run = Run(store)
+            async with bench.backend_for(store, config.sandbox or "auto") as backend, serve_http(run, listener):
                 site = Site(
                     store,
                     backend,
-                    run.presence,
+                    run._presence,
                     partial(Inbox, store),
-                    run.workspaces.get,
+                    run._workspaces.get,
                     address.local_address(listener),
                     lambda agent: _BRIEF,
                 )
@@ -112,7 +117,7 @@ def _empty_task(folder: Path) -> TaskSource:
 
 
 def _open(store: Store, choices: Mapping[str, Any]) -> None:
-    store.settings.set(choices=revised(store, dict(choices)).model_dump())
+    store.settings.choices = revised(store, dict(choices)).model_dump()
     store.settings.begin_period()
     store.settings.set_state("running")
 

@@ -31,7 +31,7 @@ def seed_has_changed(store: Store, source: TaskSource | Stream, in_use: bool) ->
     changed = [
         source.seed / path for path in diff.changed(store.snapshots.files(store.attempts.get(task.seed).tree), now)
     ]
-    if not changed or _digest(now) == store.settings.get("seed_as_left"):
+    if not changed or _digest(now) == store.settings.seed_as_left:
         return False
     agents_own = [path for agent, path in _working_in_seed(store, source) if in_use or _is_submitted(store, agent)]
     return not all(any(map(path.is_relative_to, agents_own)) for path in changed)
@@ -40,11 +40,11 @@ def seed_has_changed(store: Store, source: TaskSource | Stream, in_use: bool) ->
 def note_seed_as_left(store: Store, source: TaskSource | Stream) -> None:
     """For when a client leaves, so that its unsubmitted work can be told from the user's later edits."""
     if isinstance(source, TaskSource) and _working_in_seed(store, source) and not seed_has_changed(store, source, True):
-        store.settings.set(seed_as_left=_digest(_seed_now(store, source)))
+        store.settings.seed_as_left = _digest(_seed_now(store, source))
 
 
 def _seed_now(store: Store, source: TaskSource) -> Files:
-    stream = store.settings.get("stream")
+    stream = store.settings.stream
     hidden = {*source.hidden, *store.tasks.hidden(), store.folder.path, *([Path(stream["file"])] if stream else [])}
     include = source.spec.include if stream else (*store.tasks.first().spec.include, *source.spec.include)
     source = replace(source, spec=source.spec.model_copy(update={"include": include}))

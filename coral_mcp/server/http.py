@@ -19,7 +19,7 @@ from coral_mcp.dashboard.app import Dashboard
 from coral_mcp.dashboard.link import PATH
 from coral_mcp.errors import CoralError
 from coral_mcp.run.address import LOOPBACK
-from coral_mcp.run.lifecycle import Run
+from coral_mcp.run.run import Run
 from coral_mcp.server.delivery import Connections, TrackedProtocol
 from coral_mcp.server.middleware import Authentication, Throttle
 from coral_mcp.server.protocol import RunHandlers, mcp_server
@@ -47,8 +47,8 @@ class _Uvicorn(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serve_http(run: Run) -> AsyncIterator[None]:
-    tools = await in_thread(tools_of, run.store)
+async def serve_http(run: Run, listener: socket.socket) -> AsyncIterator[None]:
+    tools = await in_thread(tools_of, run._store)
     connections = Connections()
     # Stateless, so that a client from before a restart has no session to lose.
     sessions = StreamableHTTPSessionManager(
@@ -56,9 +56,9 @@ async def serve_http(run: Run) -> AsyncIterator[None]:
         stateless=True,
         json_response=True,
         json_cancel_on_disconnect=True,
-        security_settings=_security(run.listener.getsockname()[0]),
+        security_settings=_security(listener.getsockname()[0]),
     )
-    throttle = Throttle((await in_thread(run.store.tasks.first)).spec.limits)
+    throttle = Throttle((await in_thread(run._store.tasks.first)).spec.limits)
 
     def for_agents(app: ASGIApp) -> ASGIApp:
         return Authentication(connections.track(throttle.limit(app)), run)
@@ -67,7 +67,7 @@ async def serve_http(run: Run) -> AsyncIterator[None]:
         Route("/mcp", for_agents(StreamableHTTPASGIApp(sessions))),
         Route("/notices", for_agents(connections.serve_hook), methods=["POST", "HEAD"]),
     ]
-    async with connections.running(), _serving(run.store, run.listener, routes, sessions.run()):
+    async with connections.running(), _serving(run._store, listener, routes, sessions.run()):
         try:
             yield
         finally:

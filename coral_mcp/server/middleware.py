@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.rates import Bucket
-from coral_mcp.run.lifecycle import Run
+from coral_mcp.run.run import Run
 from coral_mcp.run.session import AgentSession
 from coral_mcp.task.spec import Limits
 

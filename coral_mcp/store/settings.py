@@ -222,16 +222,6 @@ class RunSettings:
             self.state = state
             self._stop_reason, self.reason = (reason, reason.text) if isinstance(reason, StopReason) else (None, reason)
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return _read(self._db, key, default)
-
-    def set(self, **values: object) -> None:
-        for key, value in values.items():
-            _write(self._db, key, value)
-
-    def set_budget(self, budget: Budget) -> None:
-        self.budget = budget
-
     def settle_periods(self) -> None:
         """End the period of a server that was killed, at its last sign of life."""
         self._db.execute("UPDATE periods SET ended = max(started, ?) WHERE ended IS NULL", self._last_sign())

@@ -11,7 +11,7 @@ from coral_mcp.analysis import stream
 from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.status import status
 from coral_mcp.analysis.trust import doubts
-from coral_mcp.cli import export, reading
+from coral_mcp.cli import reading, results
 from coral_mcp.errors import CoralError
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
@@ -129,13 +129,13 @@ def test_the_leaderboard_lists_answers_or_ranks_one_problem(store):
 
 def test_show_and_export_never_take_the_first_problem_for_the_stream(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for command in (reading.show, export.export):
+    for command in (reading.show, results.export):
         with pytest.raises(CoralError, match="no single best attempt"):
             printed(command, store)
     assert json.loads(printed(reading.show, store, "a3", "--json"))["task"] == "p2"
-    printed(export.export, store, "a3")
+    printed(results.export, store, "a3")
     assert (tmp_path / "quiz-a3" / "solution.py").is_file()
-    rows = csv.DictReader(io.StringIO(printed(export.export, store, "--as", "csv", "-o", "-")))
+    rows = csv.DictReader(io.StringIO(printed(results.export, store, "--as", "csv", "-o", "-")))
     assert [(row["task"], row["niche"], row["reward"], row["best"]) for row in rows if row["agent"] == "ann"] == [
         ("p1", "sums", "1.0", "true"),
         ("p2", "routes", "0.25", "true"),

@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
+from coral_mcp import Run
 from coral_mcp.agents.transcript import Entry, Transcript
 from coral_mcp.cli import main
 from coral_mcp.errors import EngineAway, Refused
@@ -16,7 +17,6 @@ from coral_mcp.grading import harness, queue
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
-from coral_mcp.run.options import Options
 from coral_mcp.store import outage, snapshots
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
@@ -53,7 +53,7 @@ async def test_what_a_killed_server_wrote_is_synced_before_the_next_relies_on_it
         monkeypatch.setattr(os, "sync", lambda: calls.append("sync"))
         monkeypatch.setattr(lifecycle, "_work", work)
         store.settings.set_state(left)
-        await lifecycle.hold(store, Options(), None, print, lambda: None)
+        Run(store).serve()
     assert len(calls) == syncs
 
 

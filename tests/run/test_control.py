@@ -2,9 +2,8 @@
 
 import pytest
 
+from coral_mcp import RunConfig
 from coral_mcp.errors import CoralError
-from coral_mcp.run.control import unpause
-from coral_mcp.run.options import Options
 from tests.support.live import live_run
 
 pytestmark = pytest.mark.anyio
@@ -15,7 +14,7 @@ async def test_resuming_a_paused_run_takes_new_limits_and_refuses_what_it_cannot
         settings = live.store.settings
         settings.set_state("paused", "a test")
         with pytest.raises(CoralError, match="coral-mcp stop"):
-            unpause(live.store, Options(agents="tuner"))
+            live.run.unpause(RunConfig(agents="tuner"))
         assert settings.state == "paused"
-        assert unpause(live.store, Options(budget={"max_attempts": 3}))
+        assert live.run.unpause(RunConfig(max_attempts=3))
         assert (settings.state, settings.budget.max_attempts) == ("running", 3)

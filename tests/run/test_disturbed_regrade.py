@@ -5,12 +5,12 @@ from dataclasses import replace
 import anyio
 import pytest
 
+from coral_mcp import Run, RunConfig
+from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.run import corrections, graders, lifecycle
+from coral_mcp.run import corrections, graders
 from coral_mcp.run.create import create_run
 from coral_mcp.run.new_grader import checked_source
-from coral_mcp.run.options import Options
-from coral_mcp.server.http import serve_http
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.scores import Sample
 from coral_mcp.store.store import Store
@@ -46,7 +46,7 @@ async def test_a_regrade_that_resume_finishes_keeps_the_seed_first_in_the_order_
             failed = replace(store.attempts.get(0), status="grader_error", regrade_turn=None)
             store.attempts.save_grade(failed, store.attempts.details(0))
             store.attempts.set_standing(1, "improved", True)
-        await lifecycle.hold(store, Options(sandbox="process", budget={"max_attempts": 1}), serve_http, quiet, quiet)
+        await in_thread(lambda: Run(store).serve(RunConfig(sandbox="process", max_attempts=1)).wait())
         assert [(each.status, each.record) for each in store.attempts.each()] == [
             ("improved", True),
             ("regressed", False),

@@ -3,7 +3,6 @@
 import pytest
 from mcp import MCPError
 
-from coral_mcp.cli.flags import options_from
 from tests.support.live import heartbeats, live_run
 from tests.support.runs import solution, write_files
 
@@ -62,8 +61,7 @@ async def test_a_switch_cuts_its_own_kind_everywhere_and_nothing_else(tmp_path, 
 
 
 async def test_isolated_agents_keep_their_own_work_and_learn_nothing_of_the_record(tmp_path):
-    flags = options_from({"sharing": "none", "no_knowledge": False})
-    async with live_run(tmp_path, options={"sharing": flags.sharing}) as live:
+    async with live_run(tmp_path, options={"sharing": "none"}) as live:
         ann, bob = await live.join("ann"), await live.join("bob")
         await ann.score(9)
         await ann.score(5)

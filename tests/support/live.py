@@ -9,14 +9,9 @@ import httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from coral_mcp.concurrency import task_group
-from coral_mcp.run import lifecycle, members
-from coral_mcp.run.create import create_run
-from coral_mcp.run.options import Options
-from coral_mcp.server.http import serve_http
-from coral_mcp.store.store import Store
-from coral_mcp.task.load import load_task
-from coral_mcp.task.streams.load import load_stream
+from coral_mcp import Run, RunConfig
+from coral_mcp.concurrency import in_thread
+from coral_mcp.run import members
 from tests.support.runs import solution, write_files, write_task
 
 
@@ -67,13 +62,18 @@ async def connect(*, name, url, token, workspace, mode="auto"):
 
 @dataclass
 class Live:
-    store: Store
+    run: Run
     task: Path
     clients: AsyncExitStack
 
     @property
+    def store(self):
+        """The server's own, so that a test's writes wake it."""
+        return self.run._store
+
+    @property
     def url(self):
-        return self.store.settings.url
+        return self.run.url
 
     async def join(self, name, workspace=None, mode="auto"):
         agent = members.admit(self.store, name, None, workspace)
@@ -87,24 +87,15 @@ async def live_run(folder, *, sandbox="process", budget=None, task=None, options
     """Serves `task`, which may be a stream, or one that `write_task` makes from the settings."""
     settings["grader"] = {"workers": 1} | settings.get("grader", {})
     task = task or write_task(folder / "task", **settings)
-    ready = anyio.Event()
-
-    @asynccontextmanager
-    async def front(run):
-        async with serve_http(run):
-            ready.set()
-            yield
-
-    with Store(
-        create_run(load_stream(str(task)) or load_task(str(task)), folder / "run", knowledge_from=knowledge_from)
-    ) as store:
-        options = Options(sandbox=sandbox, budget=budget or {}, **options or {})
-        async with task_group() as tasks:
-            tasks.start_soon(lifecycle.hold, store, options, front, lambda line: None, lambda: None)
-            await ready.wait()
-            async with AsyncExitStack() as clients:
-                yield Live(store, task, clients)
-            tasks.cancel_scope.cancel()
+    options = (options or {}) | (budget or {}) | ({"coevolve": True} if "coevolution" in (options or {}) else {})
+    config = RunConfig(sandbox=sandbox, knowledge_from=knowledge_from, **options)
+    run = await in_thread(Run.start, task, config, folder / "run")
+    try:
+        async with AsyncExitStack() as clients:
+            yield Live(run, task, clients)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await in_thread(run.__exit__, None, None, None)
 
 
 def heartbeats(result):

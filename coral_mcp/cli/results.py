@@ -1,17 +1,57 @@
-"""The command that takes results away."""
+"""Commands that present a run or take its results away: `dashboard`, `report` and `export`."""
 
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import click
 
 from coral_mcp import text
 from coral_mcp.cli import output
-from coral_mcp.cli.params import FOLDER, json_option, open_run, run_and_item
+from coral_mcp.cli.params import FOLDER, json_option, open_run, run_and_item, run_argument
+from coral_mcp.cli.signals import signals_interrupt
 
 OF_ONE_ATTEMPT = ("folder", "patch", "branch", "picture")
 KINDS = (*OF_ONE_ATTEMPT, "csv", "jsonl", "notes", "skills")
 BY_SUFFIX = {".patch": "patch", ".diff": "patch", ".svg": "picture", ".csv": "csv", ".jsonl": "jsonl", ".md": "notes"}
+
+
+@click.command()
+@run_argument
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="For a stopped run. By default, a free one.")
+def dashboard(run_dir: Path | None, port: int) -> None:
+    """Print the link to a live run's dashboard, or serve that of a stopped run until Ctrl-C."""
+    with open_run(run_dir) as run:
+        if run.status().state != "stopped" and run.url:
+            output.say(run.dashboard_url())
+            return
+        from coral_mcp.run.background import run_blocking
+        from coral_mcp.server.http import serve_dashboard
+
+        def announce(address: str) -> None:
+            output.say(run.dashboard_url(address))
+            output.aside("The run is stopped. Its dashboard is served until Ctrl-C.")
+
+        with suppress(KeyboardInterrupt), signals_interrupt():
+            run_blocking(lambda: serve_dashboard(run._store, port, announce))
+
+
+@click.command()
+@click.argument("run_dirs", nargs=-1, type=click.Path(path_type=Path), metavar="[RUN]...")
+@click.option("--output", "-o", "target", type=click.Path(path_type=Path), default="report.html", show_default=True)
+@json_option
+def report(run_dirs: tuple[Path, ...], target: Path, as_json: bool) -> None:
+    """Write one self-contained HTML file about a run. With several runs, compare them."""
+    from coral_mcp.dashboard.report.page import write_report
+
+    with ExitStack() as stack:
+        opened = (stack.enter_context(open_run(each)) for each in run_dirs or [None])
+        runs = list({run.path: run for run in opened}.values())
+        write_report([run._store.folder for run in runs], target)
+    if as_json:
+        output.say_json({"report": str(target.resolve()), "runs": [str(run.path) for run in runs]})
+    else:
+        output.say(f"Wrote {target}")
 
 
 @click.command()
@@ -40,9 +80,7 @@ def export(
 
     Nothing is overwritten.
     """
-    from coral_mcp.run.export import exporter
-
-    run, attempt = run_and_item(words, "attempt")
+    run_dir, attempt = run_and_item(words, "attempt")
     kind = kind or ("branch" if branch or repo else BY_SUFFIX.get(to.suffix.lower() if to else "", "folder"))
     printing = to == Path("-")
     mistakes = {
@@ -56,9 +94,8 @@ def export(
     }
     if mistake := next((message for message, made in mistakes.items() if made), None):
         raise click.UsageError(mistake)
-    with open_run(run) as store:
-        request = exporter.Request(kind, attempt, to, _print if printing else None, private, branch, repo)
-        done = exporter.export(store, request)
+    with open_run(run_dir) as run:
+        done = run.export(kind, _print if printing else to, attempt=attempt, private=private, branch=branch, repo=repo)
     for warning in done.warnings:
         output.aside(f"Warning: {warning}")
     if as_json:
@@ -72,8 +109,8 @@ def export(
 
 
 def _print(chunk: bytes) -> None:
-    """A pipe gets the exact bytes, and a terminal nothing that could drive it."""
+    """A pipe gets the exact bytes. For a terminal, control characters are removed."""
     click.echo(text.printable(chunk.decode(errors="replace")) if sys.stdout.isatty() else chunk, nl=False)
 
 
-COMMANDS = (export,)
+COMMANDS = (dashboard, report, export)

@@ -1,0 +1,166 @@
+"""`RunConfig`: how to start or resume a run."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
+
+from coral_mcp import text
+from coral_mcp.cluster import address
+from coral_mcp.errors import CoralError
+from coral_mcp.task.quantities import AnyCase, Count, Number, Texts, seconds
+
+Shared = Literal["attempts", "workspaces", "notes", "skills", "messages"]
+_SHARED: tuple[Shared, ...] = get_args(Shared)
+
+
+class ConfigError(CoralError):
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"Invalid RunConfig: {field}: {problem}")
+        self.field, self.problem = field, problem
+
+
+def _seconds(value: object) -> float:
+    length = value.total_seconds() if isinstance(value, timedelta) else seconds(value)
+    if length <= 0:
+        raise ValueError("it must be above zero")
+    return length
+
+
+def _shared(value: object) -> object:
+    if isinstance(value, str):
+        value = value.split(",")
+    if not isinstance(value, Iterable):
+        return value
+    words, known = {str(word).strip().lower() for word in value} - {""}, ("all", "none", *_SHARED)
+    for word in sorted(words.difference(known)):
+        raise ValueError(f"'{text.one_line(word, 40)}' cannot be shared. {text.did_you_mean(word, known)}")
+    return tuple(name for name in _SHARED if name in words or "all" in words)
+
+
+def _cluster_address(value: str) -> str:
+    try:
+        return address.checked(value)
+    except CoralError as error:
+        raise ValueError(str(error)) from None
+
+
+def _not_a_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("write a number, not true or false")
+    return value
+
+
+def _path_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Path) else value
+
+
+class RunConfig(BaseModel):
+    """A field for each flag of `coral-mcp run`, which takes the same values. A bad value raises `CoralError`.
+
+    On a resume, a field that is left out keeps what the run had.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    agents: Annotated[str, BeforeValidator(_path_as_text)] | None = None
+    """`BRAND[/MODEL][:COUNT]`, separated by commas, or a population file. Without it, only invited clients work."""
+
+    # These apply only to a new run.
+    requirements: Texts = ()
+    """`--with`: packages to install, for a task that does not declare them."""
+    include: Texts = ()
+    """Files and folders of the seed to take although git ignores them."""
+    knowledge_from: Path | None = None
+    """An earlier run, whose notes and skills this one starts with."""
+
+    # Limits. They count the whole run, across resumes.
+    max_attempts: Annotated[int, BeforeValidator(_not_a_bool), Field(ge=1, le=10**12)] | None = None
+    max_cost: Annotated[Number, Field(gt=0)] | None = None
+    """In US dollars."""
+    max_time: Annotated[float | str | timedelta, BeforeValidator(_seconds)] | None = None
+    """Running time: seconds, a `timedelta`, or text such as `8h`. It is stored as seconds."""
+    target: Number | None = None
+
+    # What agents share.
+    sharing: Annotated[tuple[Shared, ...] | str, BeforeValidator(_shared)] | None = None
+    """`all`, `none`, or the things to share. It is stored as a tuple."""
+    no_knowledge: bool = False
+    """Take notes and skills away altogether."""
+
+    # Where things run.
+    sandbox: Annotated[Literal["auto", "docker", "bubblewrap", "process"], AnyCase] | None = None
+    grade_on: Annotated[str, AfterValidator(_cluster_address)] | None = None
+    """A Ray cluster's address, or `here`."""
+    grade_slots: Annotated[Count, Field(le=1024)] | None = None
+    host: str | None = None
+    port: Annotated[int, Field(ge=0, le=65535)] | None = None
+
+    # Co-evolution. Each of these implies `coevolve`.
+    coevolve: bool = False
+    no_dreams: bool = False
+    broadcast: bool = False
+    random_teams: bool = False
+    structure: Annotated[Literal["voting", "debate", "generator-critic", "decompose"], AnyCase] | None = None
+    no_lifecycle: bool = False
+    coevolution: dict[str, Any] = Field(default_factory=dict)
+    """`--set`: co-evolution's settings, by name."""
+
+    # Spawned agents.
+    auth: Annotated[Literal["key", "subscription"], AnyCase] | None = None
+    allow_hosts: Texts = ()
+    web: bool | None = None
+    prices: dict[str, str] = Field(default_factory=dict)
+    """By model: `INPUT,OUTPUT` in US dollars per million tokens."""
+    agent_versions: dict[str, str] = Field(default_factory=dict)
+    """By brand: the version of its CLI to install."""
+    allow_unsandboxed: bool | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain_errors(cls, given: object, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        try:
+            return validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else "the value"
+        if first["type"] == "extra_forbidden":
+            raise ConfigError(field, f"there is no such field. {text.did_you_mean(field, cls.model_fields)}")
+        raise ConfigError(field, first["msg"].removeprefix("Value error, ").replace("Input should", "it must"))
+
+    def budget_changes(self) -> dict[str, Any]:
+        """The fields of the stored `Budget` to replace."""
+        return self.model_dump(include={"max_attempts", "max_cost", "max_time", "target"}, exclude_none=True)
+
+    def sharing_changes(self) -> dict[str, bool]:
+        """The fields of the stored `Sharing` to replace."""
+        changes = {"knowledge": False, "messages": False} if self.no_knowledge else {}
+        return changes if self.sharing is None else changes | {name: name in self.sharing for name in _SHARED}
+
+    def agent_changes(self) -> dict[str, Any]:
+        """The fields of the stored `Choices` to replace."""
+        given = self.model_dump(
+            include={"auth", "allow_hosts", "web", "prices", "allow_unsandboxed"}, exclude_defaults=True
+        )
+        return given | ({"versions": self.agent_versions} if self.agent_versions else {})
+
+    def coevolution_changes(self) -> dict[str, Any] | None:
+        """The co-evolution settings to replace. None leaves the run as it is; even `{}` switches co-evolution on."""
+        changes = {key.lower().replace("-", "_"): value for key, value in self.coevolution.items()}
+        changes |= {"dreams": False} if self.no_dreams else {}
+        changes |= {"routing": "broadcast"} if self.broadcast else {}
+        changes |= {"teams": "random"} if self.random_teams else {}
+        changes |= {"lifecycle": False} if self.no_lifecycle else {}
+        changes |= {"structure": self.structure} if self.structure else {}
+        return changes if self.coevolve or changes else None

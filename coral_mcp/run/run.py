@@ -1,0 +1,467 @@
+"""`Run`: the one object for a run, live or stopped. The commands, the MCP server and the dashboard all go through it.
+
+Methods import the heavier modules when they are called, so that commands which only read start quickly.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from urllib.parse import urljoin
+
+from coral_mcp import text
+from coral_mcp.analysis.status import run_state
+from coral_mcp.errors import CoralError
+from coral_mcp.run import control
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.attempts import SEED, Attempt
+from coral_mcp.store.coevolved import task_named
+from coral_mcp.store.events import Event
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.notes import Note
+from coral_mcp.store.settings import State, StopReason
+from coral_mcp.store.skills import Skill
+from coral_mcp.store.store import Store
+
+if TYPE_CHECKING:
+    import anyio
+
+    from coral_mcp.analysis.views import Views
+    from coral_mcp.heartbeat.presence import Presence
+    from coral_mcp.run.background import BackgroundTask
+    from coral_mcp.run.config import RunConfig
+    from coral_mcp.run.export.exporter import Exported
+    from coral_mcp.run.lifecycle import Server
+    from coral_mcp.run.session import AgentSession
+    from coral_mcp.run.workspaces import Workspaces
+    from coral_mcp.task.streams.load import Stream
+    from coral_mcp.task.task import TaskSource
+
+Progress = Callable[[str], None]
+"""Is told of slow steps, such as building an image. It is called from another thread."""
+ExportKind = Literal["folder", "patch", "branch", "picture", "csv", "jsonl", "notes", "skills"]
+_POLL_SECONDS = 0.1
+
+
+def _quiet(line: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    state: State
+    reason: str
+    """Why the run is paused, finishing or stopped, in words."""
+    stop_reason: StopReason | None
+    attempts: int
+    """Those that count towards `max_attempts`."""
+    pending: int
+    elapsed: float
+    """Running time, in seconds."""
+    cost: float
+    """In US dollars."""
+
+
+@dataclass(frozen=True)
+class Invitation:
+    name: str
+    url: str
+    token: str
+    workspace: Path
+
+
+class Run:
+    """Get one from `Run.start`, `Run.resume` or `Run.open`.
+
+    Every method blocks, may be called from any thread, and raises `CoralError` for what the caller can put right.
+    Leaving a `with` block stops the run if this object started or resumed it. It can still be read afterwards.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._is_new = False
+        self._agent_threads: dict[str, anyio.CapacityLimiter] = {}
+        self._server: Server | None = None
+        self._server_task: BackgroundTask[None] | None = None
+        self._error_raised = False
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            self._stop_server(StopReason.INTERRUPTED if kind else StopReason.OPERATOR)
+        finally:
+            self._store.db.close()
+
+    # Starting and stopping.
+
+    @classmethod
+    def open(cls, run_dir: str | Path | None = None) -> Self:
+        """Open a live or stopped run, by default the newest under `./coral-runs`. This starts nothing."""
+        return cls(Store(RunFolder.find(None if run_dir is None else Path(run_dir))))
+
+    @classmethod
+    def start(
+        cls,
+        task: "TaskSource | Stream | str | Path",
+        config: "RunConfig | None" = None,
+        run_dir: str | Path | None = None,
+        *,
+        progress: Progress = _quiet,
+    ) -> Self:
+        """Start a new run in this process, and return once its seed is graded and its agents are starting.
+
+        `run_dir` is a new or empty folder, by default one under `./coral-runs`.
+        """
+        return cls.create(task, config, run_dir).serve(config, progress=progress)
+
+    @classmethod
+    def resume(
+        cls, run_dir: str | Path | None = None, config: "RunConfig | None" = None, *, progress: Progress = _quiet
+    ) -> Self:
+        """Continue a stopped or killed run in this process, or unpause a paused one wherever it is served."""
+        run = cls.open(run_dir)
+        return run if run.unpause(config) else run.serve(config, progress=progress)
+
+    @classmethod
+    def create(
+        cls,
+        task: "TaskSource | Stream | str | Path",
+        config: "RunConfig | None" = None,
+        run_dir: str | Path | None = None,
+    ) -> Self:
+        """The first half of `start`: check the task and the agents, and make the run's folder."""
+        from coral_mcp.run.config import RunConfig
+        from coral_mcp.run.create import checked_task, create_run
+
+        config = config or RunConfig()
+        source, folder = checked_task(task, config), None if run_dir is None else Path(run_dir)
+        run = cls(Store(create_run(source, folder, knowledge_from=config.knowledge_from)))
+        run._is_new = True
+        return run
+
+    def serve(
+        self,
+        config: "RunConfig | None" = None,
+        *,
+        progress: Progress = _quiet,
+        for_stdio_clients: Callable[[], None] | None = None,
+    ) -> Self:
+        """The second half of `start`: run the server in a background thread, and return once it is up.
+
+        `for_stdio_clients` is called once the port is open, and makes the run end when its last stdio client leaves.
+        """
+        from coral_mcp.run.background import BackgroundTask
+        from coral_mcp.run.config import RunConfig
+        from coral_mcp.run.lifecycle import Server
+        from coral_mcp.server.http import serve_http  # The one import from above: a live run includes its MCP server.
+
+        if self._server_task and not self._server_task.future.done():
+            raise CoralError(f"{self.path} is already running. Stop it first.")
+        front = partial(serve_http, self)
+        config, self._agent_threads = config or RunConfig(), {}
+        server = Server(self._store, self._workspaces, self._presence, config, front, progress, for_stdio_clients)
+        task = BackgroundTask(server.run, self._store.folder.server_log)
+        self._server, self._server_task, self._error_raised = server, task, False
+        task.start()
+        try:
+            while not server.opened.is_set() and not self.wait(_POLL_SECONDS / 5):
+                pass
+        except CoralError:
+            self._discard_if_never_started()
+            raise
+        except BaseException:
+            self._stop_server(StopReason.INTERRUPTED)
+            raise
+        return self
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until the run has stopped, and return True; or return False after `timeout` seconds.
+
+        If this object serves the run, Ctrl-C stops it cleanly, and an error that ended its server is raised here.
+        """
+        task, deadline = self._server_task, time.monotonic() + (float("inf") if timeout is None else timeout)
+        try:
+            while not task.future.done() if task else self.is_live:
+                if (left := min(deadline - time.monotonic(), _POLL_SECONDS)) <= 0:
+                    return False
+                futures.wait([task.future], left) if task else time.sleep(left)
+        except KeyboardInterrupt:
+            self._stop_server(StopReason.INTERRUPTED)
+            raise
+        self._raise_server_error()
+        return True
+
+    def stop(self, *, wait: bool = True) -> bool:
+        """Stop the run, whichever process serves it. Pending attempts are graded on resume.
+
+        Returns False if it had already stopped.
+        """
+        if not wait:
+            return control.request_stop(self._store)
+        return self._stop_server(StopReason.OPERATOR) or control.stop(self._store)
+
+    def unpause(self, config: "RunConfig | None" = None) -> bool:
+        """Let a paused run go on, with any new limits in `config`. Returns False if it is not paused."""
+        return control.unpause(self._store, config)
+
+    def _stop_server(self, reason: StopReason) -> bool:
+        """Returns whether this object's server was running."""
+        if not (self._server and self._server_task):
+            return False
+        was_running = not self._server_task.future.done()
+        self._server.cancel_reason = reason
+        self._server_task.cancel()
+        self._raise_server_error()
+        return was_running
+
+    def _raise_server_error(self) -> None:
+        if self._server_task and not self._error_raised:
+            self._error_raised = True
+            self._server_task.future.result()
+
+    def _discard_if_never_started(self) -> None:
+        """Otherwise it would be the newest run, and hide the last real one."""
+        if self._is_new and not self._store.settings.running_since and not self._store.agents.all():
+            self._store.db.close()
+            self._store.folder.discard()
+
+    # Reading.
+
+    @property
+    def path(self) -> Path:
+        return self._store.folder.path
+
+    @property
+    def best_folder(self) -> Path:
+        """The best attempt's files, as of the last time that the run stopped."""
+        return self._store.folder.best
+
+    @cached_property
+    def views(self) -> "Views":
+        """Figures and rows for display, among them the JSON that the commands print."""
+        from coral_mcp.analysis.views import Views
+
+        return Views(self._store)
+
+    @property
+    def operator_token(self) -> str:
+        """Lets its holder read and steer the run through the dashboard."""
+        return self._store.settings.operator_token
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a server holds the run, in this process or another."""
+        return self._store.folder.is_held()
+
+    @property
+    def url(self) -> str | None:
+        """Where MCP clients connect. None until the run has been served."""
+        return self._store.settings.url
+
+    def dashboard_url(self, server: str | None = None) -> str:
+        """The link that opens the dashboard. It holds the operator's token, in a fragment, which no server logs."""
+        return urljoin(server or self.url or "", f"/dashboard/#token={self.operator_token}")
+
+    @property
+    def startup_notes(self) -> list[str] | None:
+        """What to know before leaving the agents alone: who pays, and what they can reach. None if it is not served."""
+        return self._server.notes if self._server and self._server.opened.is_set() else None
+
+    def status(self) -> RunStatus:
+        store = self._store
+        state, reason = run_state(store)
+        killed = state == "stopped" and store.settings.state != "stopped"
+        return RunStatus(
+            state=state,
+            reason=reason,
+            stop_reason=StopReason.KILLED if killed else store.settings.stop_reason,
+            attempts=store.attempts.used(),
+            pending=len(store.attempts.pending()),
+            elapsed=store.settings.elapsed(live=state != "stopped"),
+            cost=store.spend.total(),
+        )
+
+    def leaderboard(self, limit: int | None = None, *, task: str | None = None) -> list[Attempt]:
+        """The attempts that have a score, best first. The seed is among them. On a stream, name a problem as `task`."""
+        if task is None and self._store.problems.count():
+            raise CoralError("A stream has a leaderboard for each problem. Name one with task=.")
+        chosen = self._store.tasks.first() if task is None else task_named(self._store, task)
+        return self._store.attempts.ranked(chosen.name, -1 if limit is None else limit)
+
+    def attempts(self) -> list[Attempt]:
+        """Everything that agents submitted, oldest first. The seed is `attempt("a0")`."""
+        return [attempt for attempt in self._store.attempts.each() if attempt.agent != SEED]
+
+    def attempt(self, attempt_id: str) -> Attempt:
+        return self._store.attempts.named(attempt_id)
+
+    def agents(self) -> list[Agent]:
+        return self._store.agents.all()
+
+    def notes(self, *, superseded: bool = False) -> list[Note]:
+        return self._store.notes.listed(superseded=superseded)
+
+    def skills(self) -> list[Skill]:
+        """The latest version of each."""
+        return self._store.skills.latest()
+
+    def events(self, after: int = 0) -> list[Event]:
+        """The next entries of the run's history, after the one with this id. Call it again for more."""
+        return self._store.events.after(after)
+
+    # Steering. All of it works on a stopped run too.
+
+    def say(self, message: str, to: str = "all") -> str:
+        """Send a message to one agent or all. Returns who will get it and when, in words."""
+        return control.say(self._store, to, message)
+
+    def invite(self, name: str, *, client: str | None = None, workspace: str | Path | None = None) -> Invitation:
+        """Admit an outside MCP client. A known name gets the same identity."""
+        from coral_mcp.run import members
+
+        agent = members.invite(self._store, name, client, None if workspace is None else Path(workspace))
+        return Invitation(agent.name, self.url or "", agent.token, self._store.agents.workspace(agent).path)
+
+    def add_agents(self, agents: str) -> list[Agent]:
+        """`agents` is written as in `RunConfig`."""
+        from coral_mcp.agents.population import parse_agents
+        from coral_mcp.run import members
+
+        return members.add(self._store, parse_agents(agents, self._store.folder))
+
+    def pause_agents(self, *names: str) -> list[Agent]:
+        """A spawned agent's sandbox ends, and an outside client's submissions are refused."""
+        from coral_mcp.run import roster
+
+        return roster.pause(self._store, names)
+
+    def resume_agents(self, *names: str) -> list[Agent]:
+        """This also restarts a spawned agent that is parked, waiting, finished or removed."""
+        from coral_mcp.run import roster
+
+        return roster.resume(self._store, names)
+
+    def remove_agents(self, *names: str) -> list[Agent]:
+        """Their tokens stop working. Their attempts, notes and workspaces stay."""
+        from coral_mcp.run import roster
+
+        return roster.remove(self._store, names)
+
+    # Correcting and checking scores.
+
+    def void(self, *attempt_ids: str, reason: str = "", descendants: bool = False) -> list[Attempt]:
+        """Strike out attempts that gamed the grader, and their copies. Returns those that were not void already."""
+        from coral_mcp.run import corrections
+
+        return corrections.void(self._store, attempt_ids, reason, descendants=descendants)
+
+    def regrade(
+        self,
+        *attempt_ids: str,
+        task: str | Path | None = None,
+        top: int | None = None,
+        reason: str = "",
+        sandbox: str | None = None,
+        progress: Progress = _quiet,
+    ) -> int:
+        """Take in the task's current grader, and grade these attempts again, by default all. Returns how many."""
+        from coral_mcp.run import corrections
+        from coral_mcp.run.background import run_blocking
+        from coral_mcp.run.new_grader import checked_source
+
+        for each in attempt_ids:
+            self.attempt(each)
+        reference = None if task is None else str(task)
+        source = run_blocking(partial(checked_source, self._store, reference, sandbox, progress))
+        count = corrections.begin_regrade(self._store, source, attempt_ids, top, reason)
+        progress(f"Grading {text.plural(count, 'attempt')} again")
+        self._grade_outstanding(sandbox, progress)
+        return count
+
+    def final(
+        self, top: int | None = None, *, sandbox: str | None = None, progress: Progress = _quiet
+    ) -> list[dict[str, Any]]:
+        """Give the leading attempts their held-out grading now. Returns the rows of `coral-mcp final --json`."""
+        from coral_mcp.run.doorbell import ring
+        from coral_mcp.run.results import ask_for_finals
+
+        ask_for_finals(self._store, top)
+        ring(self._store)
+        self._grade_outstanding(sandbox, progress)
+        return self.views.held_out()
+
+    def _grade_outstanding(self, sandbox: str | None, progress: Progress) -> None:
+        from coral_mcp.run.background import run_blocking
+        from coral_mcp.run.graders import grade_what_is_owed
+
+        run_blocking(partial(grade_what_is_owed, self._store, sandbox, progress), self._store.folder.server_log)
+        if left := self._store.attempts.count_to_regrade():
+            raise CoralError(
+                f"The cost budget is spent, with {left:,} left to regrade. "
+                "Continue with a higher 'coral-mcp resume --max-cost'."
+            )
+
+    # Taking results away.
+
+    def export(
+        self,
+        kind: ExportKind | str = "folder",
+        output: str | Path | Callable[[bytes], None] | None = None,
+        *,
+        attempt: str | None = None,
+        private: bool = False,
+        branch: str | None = None,
+        repo: str | Path | None = None,
+    ) -> "Exported":
+        """As `coral-mcp export`: by default the best attempt, as a new folder. Nothing is overwritten.
+
+        `output` is a new path, or for a kind that is one file, a function that is given its content in pieces.
+        """
+        from coral_mcp.run.export import exporter
+
+        if kind not in (kinds := get_args(ExportKind)):
+            raise CoralError(f"Cannot export as '{kind}'. {text.did_you_mean(kind, kinds)}")
+        if callable(output) and kind in ("folder", "skills", "branch"):
+            raise CoralError(f"An export as {kind} is not one file, so its output cannot be a function.")
+        path, stream = (None, output) if output is None or callable(output) else (Path(output), None)
+        request = exporter.Request(kind, attempt, path, stream, private, branch, Path(repo) if repo else None)
+        return exporter.export(self._store, request)
+
+    # For the MCP server.
+
+    def agent(self, name: str) -> "AgentSession":
+        """All that one agent can do."""
+        return self._session(self._store.agents.get(name))
+
+    def agent_with_token(self, token: str) -> "AgentSession | None":
+        """None if the token is unknown or revoked."""
+        agent = self._store.agents.with_token(token)
+        return None if agent is None or agent.state == "removed" else self._session(agent)
+
+    def _session(self, agent: Agent) -> "AgentSession":
+        import anyio
+
+        from coral_mcp.run.session import THREADS_PER_AGENT, AgentSession
+
+        threads = self._agent_threads.setdefault(agent.name, anyio.CapacityLimiter(THREADS_PER_AGENT))
+        return AgentSession(self._store, self._workspaces, self._presence, threads, agent)
+
+    @cached_property
+    def _workspaces(self) -> "Workspaces":
+        from coral_mcp.run.workspaces import Workspaces
+
+        return Workspaces(self._store)
+
+    @cached_property
+    def _presence(self) -> "Presence":
+        from coral_mcp.heartbeat.presence import Presence
+
+        return Presence(self._store.changes)
