@@ -25,7 +25,7 @@ def keep_providers(store: Store, kits: Iterable[Kit]) -> None:
         known: dict[str, _Account] = dict(store.settings.providers)
         earlier, auth = dict(known), choices_of(store).auth
         for kit in kits:
-            if kit.credential and (wanted := kit.wanted):
+            if kit.credential and (wanted := kit.model_choice):
                 # Under a reader, each model can have its own provider.
                 name = " ".join((wanted.brand, wanted.model, *wanted.arguments)) if kit.brand.reader else wanted.brand
                 known[name] = _account(kit.credential)

@@ -21,7 +21,7 @@ from coral_mcp.store.agents import Agent
 class Kits:
     def __init__(self, site: Site, ready: Mapping[str, Kit]) -> None:
         self._site = site
-        self._ready = {kit.wanted or Wanted(label): kit for label, kit in ready.items()}
+        self._ready = {kit.model_choice or Wanted(label): kit for label, kit in ready.items()}
         self._other: dict[tuple[Wanted, Recipe], Kit] = {}
         self._preparing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
@@ -30,7 +30,7 @@ class Kits:
         member = Member.of(agent)
         async with self._preparing[member.brand]:
             without_model = self._ready.get(Wanted(member.brand))
-            wanted = Wanted(member.brand) if without_model and not without_model.wanted else member.wanted
+            wanted = Wanted(member.brand) if without_model and not without_model.model_choice else member.model_choice
             if wanted not in self._ready:
                 self._ready[wanted] = await self._prepare(member)
             return await self._for_task(wanted, agent.task)
@@ -51,9 +51,9 @@ class Kits:
         task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
         await in_thread(store.events.add, "run", f"Preparing {brand}.")
         prepared = await prepare(self._site.backend, task.spec, [member], lambda _: None, choices, store.folder)
-        await in_thread(keep_providers, store, prepared.kits.values())
+        await in_thread(keep_providers, store, prepared.images.values())
         before = await in_thread(self._site.cost_caveats, ready)
-        caveats = await in_thread(self._site.cost_caveats, {**ready, **prepared.kits})
+        caveats = await in_thread(self._site.cost_caveats, {**ready, **prepared.images})
         for line in (*prepared.banner, *(each for each in caveats if each not in before)):
             await in_thread(store.events.add, "run", line)  # The operator learns what is billed, as at the start.
-        return prepared.kits[brand]
+        return prepared.images[brand]

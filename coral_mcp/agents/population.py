@@ -50,7 +50,7 @@ class Member:
         return cls(agent.brand, agent.model, agent.persona, agent.options)
 
     @property
-    def wanted(self) -> Wanted:
+    def model_choice(self) -> Wanted:
         return Wanted(self.brand, self.model or "", tuple(AgentOptions.from_stored(self.options).arguments))
 
 

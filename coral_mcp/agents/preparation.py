@@ -30,13 +30,13 @@ class Kit:
     brand: Brand
     environment: Environment
     credential: Credential | None
-    wanted: Wanted | None = None
+    model_choice: Wanted | None = None
     """What its credential was chosen for. None for a brand that uses no model."""
 
 
 @dataclass(frozen=True)
 class Prepared:
-    kits: Mapping[str, Kit]
+    images: Mapping[str, Kit]
     """A brand's first is under its name. Each further model can have another provider, and so has a kit too."""
     banner: list[str]
     """Lines for the start of a run. They name each credential, and hold none."""
@@ -73,7 +73,7 @@ async def prepare(
 
 def _labelled(members: Sequence[Member]) -> dict[str, Wanted]:
     labelled: dict[str, Wanted] = {}
-    for each in dict.fromkeys(member.wanted for member in members):
+    for each in dict.fromkeys(member.model_choice for member in members):
         labels = (each.brand, f"{each.brand}/{each.model}", f"{each.brand}/{each.model} ({len(labelled) + 1})")
         labelled[next(label for label in labels if label not in labelled)] = each
     return labelled

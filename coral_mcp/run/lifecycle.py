@@ -141,20 +141,22 @@ class Server:
             prepared = await prepare(
                 backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder
             )
-            await in_thread(keep_providers, store, prepared.kits.values())
-            notes += await machine.check_sandbox(store, backend, prepared.kits, gpus, progress, grades_here=not cluster)
+            await in_thread(keep_providers, store, prepared.images.values())
+            notes += await machine.check_sandbox(
+                store, backend, prepared.images, gpus, progress, grades_here=not cluster
+            )
             notes += await machine.storage_notes(store)
-            notes += await held.enter_async_context(machine.awake_for(prepared.kits))
+            notes += await held.enter_async_context(machine.awake_for(prepared.images))
             await _start_grading(store, backend, cluster, tasks, progress)
             await (in_thread(members.enlist, store, wanted) if config.agents else in_thread(members.revive, store))
             await in_thread(_mark_running, store)
             tasks.start_soon(outlast, running_time.keep, store)
-            self.notes = [*prepared.banner, *notes, *await in_thread(terms.cost_caveats, store, prepared.kits)]
+            self.notes = [*prepared.banner, *notes, *await in_thread(terms.cost_caveats, store, prepared.images)]
             await open_front()
             self.opened.set()
             if self.for_stdio_clients:
                 tasks.start_soon(outlast, stdio_clients.finish_when_all_leave, store)
-            await self._run_agents(backend, address.local_address(listener), prepared.kits)
+            await self._run_agents(backend, address.local_address(listener), prepared.images)
             await outlast(_grade_held_out, store)
             tasks.cancel_scope.cancel()
 

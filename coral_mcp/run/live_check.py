@@ -140,7 +140,7 @@ async def _check_agents(site: Site, wanted: Sequence[Member], progress: Progress
         except CoralError as error:
             checks[place] = Check(agent.name, agent.brand, agent.model, error=str(error))
         else:
-            ready += [(place, agent, kit) for kit in prepared.kits.values()]
+            ready += [(place, agent, kit) for kit in prepared.images.values()]
     async with task_group() as tasks:
         for each in ready:
             tasks.start_soon(check, *each)

@@ -67,9 +67,9 @@ async def startable(store: Store, backend: Backend, wanted: Sequence[Member], pr
     untried = await in_thread(lambda: {each.name for each in store.agents.all() if each.connected is None})
     spec, choices = await in_thread(lambda: (store.tasks.first().spec, choices_of(store)))
     unable = set()
-    for kind, member in {each.wanted: each for each in wanted if each.name in untried}.items():
+    for kind, member in {each.model_choice: each for each in wanted if each.name in untried}.items():
         try:
             await prepare(backend, spec, [member], progress, choices, store.folder)
         except CoralError:
             unable.add(kind)
-    return [each for each in wanted if not (each.name in untried and each.wanted in unable)]
+    return [each for each in wanted if not (each.name in untried and each.model_choice in unable)]

@@ -62,7 +62,7 @@ def _unpriced_model(store: Store, member: Member, brand: Brand) -> str | None:
     choices, model = choices_of(store), member.model or brand.default_model
     prices = Prices(choices.prices)
     with suppress(CoralError):  # Preparing the agent reports it.
-        if credential := credential_for(member.wanted, brand, choices.auth, store.folder):
+        if credential := credential_for(member.model_choice, brand, choices.auth, store.folder):
             prices, model = credential.prices(choices.prices), credential.model or model
     return None if not model or is_alias(model) or prices.knows(model) else model
 

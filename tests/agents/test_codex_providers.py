@@ -110,7 +110,7 @@ def choose(tmp_path, monkeypatch):
         runs.write_files(tmp_path, files)
         for name, value in {"HOME": str(tmp_path), "OPENAI_API_KEY": "the-shells-key", **env}.items():
             monkeypatch.setenv(name, value)
-        return credential_for(parse_agents(agents)[0].wanted, load_brand("codex"), auth, None)
+        return credential_for(parse_agents(agents)[0].model_choice, load_brand("codex"), auth, None)
 
     return choose
 

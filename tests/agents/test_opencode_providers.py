@@ -149,7 +149,7 @@ def choose(tmp_path, monkeypatch):
         for name, value in {"HOME": str(tmp_path), "OPENAI_API_KEY": "the-shells-key", **env}.items():
             monkeypatch.setenv(name, value)
         (member,) = parse_agents(f"opencode/{model}" if model else "opencode")
-        return credential_for(member.wanted, load_brand("opencode"), None, None)
+        return credential_for(member.model_choice, load_brand("opencode"), None, None)
 
     return choose
 

@@ -78,7 +78,7 @@ async def test_without_isolation_a_cli_that_skips_permissions_needs_consent_and_
         await prepared(backend, "tuner,claude-code")
     assert not backend.built
     assert "can reach your files" in (await prepared(backend, "claude-code", allow=True)).banner[-1]
-    assert list((await prepared(backend, "tuner")).kits) == ["tuner"]
+    assert list((await prepared(backend, "tuner")).images) == ["tuner"]
 
 
 async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shell():
@@ -94,7 +94,7 @@ async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shel
 async def test_the_flag_or_else_the_task_switches_web_search(flag, task, on):
     spec = SPEC.model_copy(update={"network": NetworkSpec(web=task)})
     ready = await prepare(Recorder(), spec, parse_agents("claude-code"), print, Choices(web=flag))
-    assert ("WebSearch" in str(plan_launch(ready.kits["claude-code"].brand, agent(), WHERE, "", "")["argv"])) is on
+    assert ("WebSearch" in str(plan_launch(ready.images["claude-code"].brand, agent(), WHERE, "", "")["argv"])) is on
 
 
 async def test_a_login_that_enters_a_sandbox_is_announced_and_is_written_to_scratch_alone(tmp_path, monkeypatch):
@@ -102,7 +102,7 @@ async def test_a_login_that_enters_a_sandbox_is_announced_and_is_written_to_scra
     monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "acme")
     runs.write_files(tmp_path, {".gemini/oauth_creds.json": '{"refresh_token": "made-up"}', ".gemini/other": "private"})
     ready = await prepare(Recorder(), SPEC, parse_agents("gemini"), print, Choices(auth="subscription"))
-    kit = ready.kits["gemini"]
+    kit = ready.images["gemini"]
     launch = plan_launch(kit.brand, agent(), WHERE, "", "")
     assert "enters its sandboxes" in ready.banner[0]
     assert (kit.credential.metered, launch["env"]["GOOGLE_CLOUD_PROJECT"]) == (False, "acme")
