@@ -42,7 +42,7 @@ def dashboard(run_dir: Path | None, port: int) -> None:
 @json_option
 def report(run_dirs: tuple[Path, ...], target: Path, as_json: bool) -> None:
     """Write one self-contained HTML file about a run. With several runs, compare them."""
-    from coral_mcp.dashboard.report.page import write_report
+    from coral_mcp.dashboard.report import write_report
 
     with ExitStack() as stack:
         opened = (stack.enter_context(open_run(each)) for each in run_dirs or [None])

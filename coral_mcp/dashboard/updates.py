@@ -1,6 +1,7 @@
-"""The event streams that keep open pages up to date, and that carry their final contents when the server ends.
+"""Server-sent events that tell open pages when to refresh, and deliver their final contents when the server stops.
 
-An event is `changed STATE`, `alive`, `declined`, or `final JSON`, which has the HTML of each page by its address.
+An event is `changed STATE`, `alive`, `declined` or `final JSON`, whose JSON maps addresses to HTML. A page's address is
+its name and query, such as `attempt?id=a7`.
 """
 
 import asyncio
@@ -25,23 +26,22 @@ MENU = ("overview", "agents", "attempts", "knowledge", "coevolution", "lineage",
 COALESCE_SECONDS = 0.3
 KEEP_ALIVE_SECONDS = 10
 CONNECT_SECONDS = 1.5
-"""How long after its last request a browser that has no stream is waited for."""
+"""At shutdown, how long after its last request to wait for a browser that has not opened its stream yet."""
 FINAL_SECONDS = 4
-MAX_REMEMBERED = 20
-MAX_HIDDEN = 2
-"""Streams for the hidden tabs of one browser, which has only six connections to a server."""
+"""The time allowed for rendering the final pages."""
+MAX_RECENT_PAGES = 20
+MAX_HIDDEN_STREAMS = 2
+"""The most streams for one browser's hidden tabs. A browser opens only six connections to a server."""
 
 _log = logging.getLogger(__name__)
 
 
 class Updates:
-    """A page's address is its name and query, such as `attempt?id=a7`."""
-
     def __init__(self, store: Store, render: Callable[[str], Awaitable[str]]) -> None:
         self._store = store
         self._render = render
         self._streams: dict[Watch, str] = {}
-        self._hidden: Counter[str | None] = Counter()
+        self._hidden_counts: Counter[str | None] = Counter()
         self._recent: list[str] = []
         self._last_request = -math.inf
         self._final: str | None = None
@@ -49,15 +49,18 @@ class Updates:
     def note_request(self) -> None:
         self._last_request = time.monotonic()
 
-    async def events(self, address: str, hidden_in: str | None) -> AsyncIterator[str]:
-        """`hidden_in` names the browser of a hidden tab. Those over the limit get the final pages from another tab."""
-        self._recent = [*dict.fromkeys([address, *self._recent])][:MAX_REMEMBERED]
-        if hidden_in and self._hidden[hidden_in] >= MAX_HIDDEN and not self._final:
+    async def events(self, address: str, hidden_browser: str | None) -> AsyncIterator[str]:
+        """One page's event stream.
+
+        A hidden tab sends its browser's id. If its stream is declined, it gets the final pages from another tab.
+        """
+        self._recent = [*dict.fromkeys([address, *self._recent])][:MAX_RECENT_PAGES]
+        if hidden_browser and self._hidden_counts[hidden_browser] >= MAX_HIDDEN_STREAMS and not self._final:
             yield "data: declined\n\n"
             return
         with self._store.changes.watch(*_topics(address)) as watch:
             self._streams[watch] = address
-            self._hidden[hidden_in] += 1
+            self._hidden_counts[hidden_browser] += 1
             try:
                 changed = True
                 while not self._final:
@@ -70,22 +73,22 @@ class Updates:
                 yield self._final
             finally:
                 del self._streams[watch]
-                self._hidden[hidden_in] -= 1
+                self._hidden_counts[hidden_browser] -= 1
 
     async def finish(self) -> None:
-        """End each stream with the final pages. They are pushed, so that nothing waits for a browser to ask."""
+        """Send the final pages and end each stream. Pushing them means that shutdown never waits for a browser."""
         if not self._streams:
             await asyncio.sleep(max(self._last_request + CONNECT_SECONDS - time.monotonic(), 0))
         pages: dict[str, str | None] = {}
         with anyio.move_on_after(FINAL_SECONDS):
-            while self._streams and (missing := [each for each in self._wanted() if each not in pages]):
+            while self._streams and (missing := [each for each in self._final_addresses() if each not in pages]):
                 pages[missing[0]] = await self._final_page(missing[0])
         self._final = f"data: final {json.dumps(pages)}\n\n"
         for watch in self._streams:
             watch.wake()
 
-    def _wanted(self) -> list[str]:
-        """The most needed first, since a large run may not have time for all."""
+    def _final_addresses(self) -> list[str]:
+        """The most important first, since a large run may not have time to render all."""
         return [*self._streams.values(), MENU[0], *self._recent, *MENU]
 
     async def _final_page(self, address: str) -> str | None:

@@ -4,7 +4,7 @@ import pytest
 
 from coral_mcp.analysis.views import Views
 from coral_mcp.dashboard import pages
-from coral_mcp.dashboard.report.page import write_report
+from coral_mcp.dashboard.report import write_report
 from coral_mcp.errors import CoralError
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store

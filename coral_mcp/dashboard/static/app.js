@@ -1,4 +1,4 @@
-// Shows the page that the address names, and asks for it again when the server says that the run has changed.
+// The entry point. Shows the page that the URL names, and fetches it again whenever the server reports a change.
 
 import { drawCharts } from "./charts.js";
 import { startClocks, stopClocks, writeTimes } from "./clock.js";
@@ -6,23 +6,23 @@ import { api, events, offerToken, Refusal, Unauthorized } from "./connection.js"
 import { lockForms, send } from "./forms.js";
 import { morph } from "./morph.js";
 
-// After an update, rest this many times as long as it took, so that watching takes little from the run.
-const REST = 15;
-const MAX_REST_MS = 30_000;
+// After an update, wait this many times as long as it took, so that an open page adds little load to the server.
+const THROTTLE_FACTOR = 15;
+const MAX_THROTTLE_MS = 30_000;
 const RETRY_MS = 1000;
 const ADVICE = "This page follows 'coral-mcp resume'. To browse a stopped run, use 'coral-mcp dashboard'.";
 const ENDED = `The server has gone, and this is how the run ended. ${ADVICE}`;
 const LOST = `The server has gone or cannot be reached, so this page may be out of date. ${ADVICE}`;
-const NOT_KEPT = `The server has gone, so this page cannot be shown. ${ADVICE}`;
+const UNAVAILABLE = `The server has gone, so this page cannot be shown. ${ADVICE}`;
 const [view, problem] = ["view", "problem"].map((id) => document.getElementById(id));
 const otherTabs = new BroadcastChannel("final pages");
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-let visit = new AbortController();
-// Counts what was asked for or shown, so that a late reply does not replace a newer page.
-let turns = 0;
+let navigation = new AbortController();
+// Numbers the requests, so that a late reply does not replace a newer page.
+let latestRequest = 0;
 let shown = { address: null, html: null };
-// What the server sent as it ended, by address. Null while there is a server, and if it was killed.
+// The pages that the server sent as it shut down, by address. Null while it is running, and if it was killed.
 let finalPages = null;
 
 function address() {
@@ -32,9 +32,9 @@ function address() {
 
 const runState = () => view.querySelector("header")?.dataset.state;
 
-function complain(words) {
-  if (problem.textContent !== words) problem.textContent = words;
-  Object.assign(problem, { hidden: false, className: words === ENDED ? "ended" : "" });
+function showProblem(message) {
+  if (problem.textContent !== message) problem.textContent = message;
+  Object.assign(problem, { hidden: false, className: message === ENDED ? "ended" : "" });
 }
 
 // On a phone a wide table's rows wrap, so each cell needs the name of its column.
@@ -63,7 +63,7 @@ async function show(html) {
   if (runState() === "stopped") stopClocks();
   else startClocks(view);
   document.title = `${view.querySelector(".name strong").textContent} · ${address().split("?")[0]}`;
-  await drawCharts(view).catch((error) => complain(`The charts failed: ${error.message}`));
+  await drawCharts(view).catch((error) => showProblem(`The charts failed: ${error.message}`));
 }
 
 function removePage() {
@@ -73,53 +73,53 @@ function removePage() {
 
 // Returns false if the server did not answer.
 async function refresh(signal) {
-  const turn = ++turns;
+  const request = ++latestRequest;
   try {
     const html = await (await api(`pages/${address()}`, { signal })).text();
-    if (turn !== turns) return true;
+    if (request !== latestRequest) return true;
     problem.hidden = true;
     await show(html);
   } catch (error) {
     if (!(error instanceof Refusal)) return false;
-    if (turn !== turns) return true;
+    if (request !== latestRequest) return true;
     if (shown.address !== address()) removePage();
-    complain(error.message);
+    showProblem(error.message);
   }
   return true;
 }
 
-// Returns a function that asks for an update. A change of the run's state does not wait for the rest to end.
-function updater(signal) {
-  let wanted = false;
+// Returns a function that requests a refresh. An urgent call, for a change of the run's state, skips the wait.
+function throttledRefresh(signal) {
+  let pending = false;
   let busy = false;
   let first = true;
   let wake = () => {};
   return async (urgent) => {
-    wanted = true;
+    pending = true;
     if (urgent) wake();
     if (busy) return;
     busy = true;
-    while (wanted && !signal.aborted) {
-      wanted = false;
+    while (pending && !signal.aborted) {
+      pending = false;
       const began = performance.now();
       const answered = await refresh(signal);
-      const rest = first ? 0 : Math.min(REST * (performance.now() - began), MAX_REST_MS);
+      const delay = first ? 0 : Math.min(THROTTLE_FACTOR * (performance.now() - began), MAX_THROTTLE_MS);
       first = false;
-      wanted ||= !answered;
-      await new Promise((resolve) => setTimeout((wake = resolve), answered ? rest : RETRY_MS));
+      pending ||= !answered;
+      await new Promise((resolve) => setTimeout((wake = resolve), answered ? delay : RETRY_MS));
     }
     busy = false;
   };
 }
 
-// With no server, show the final page. Without one, claim nothing that only a server could know.
+// Show the final page if the server sent one. Otherwise mark the run and its working agents as disconnected.
 function showOffline() {
-  turns++;
+  latestRequest++;
   const html = finalPages?.[address()];
   if (html && html !== shown.html) show(html);
   else if (!html && shown.address !== address()) removePage();
   stopClocks();
-  complain(!shown.html ? NOT_KEPT : html && runState() === "stopped" ? ENDED : LOST);
+  showProblem(!shown.html ? UNAVAILABLE : html && runState() === "stopped" ? ENDED : LOST);
   if (runState() === "stopped") return;
   for (const badge of view.querySelectorAll(".name .badge, .badge:is(.working, .starting)")) {
     Object.assign(badge, { className: "badge disconnected", textContent: "disconnected" });
@@ -127,10 +127,10 @@ function showOffline() {
   for (const form of view.querySelectorAll("header form")) form.remove();
 }
 
-// Returns true if the server is there, but has no stream to spare for this hidden tab.
-async function follow(signal) {
+// Handles the event stream until it ends. Returns true if the server declined a stream for this hidden tab.
+async function followEvents(signal) {
   const connection = new AbortController();
-  const update = updater(AbortSignal.any([signal, connection.signal]));
+  const update = throttledRefresh(AbortSignal.any([signal, connection.signal]));
   let state = null;
   try {
     for await (const [kind, data] of events(address(), signal)) {
@@ -147,21 +147,21 @@ async function follow(signal) {
   }
 }
 
-async function open() {
+async function navigate() {
   const token = location.hash.match(/^#token=([\w-]*)/)?.[1];
   if (token) offerToken(token);
   if (token !== undefined) history.replaceState(null, "", "#/overview");
-  visit.abort();
-  const { signal } = (visit = new AbortController());
+  navigation.abort();
+  const { signal } = (navigation = new AbortController());
   if (finalPages) showOffline();
   while (!signal.aborted) {
-    const outcome = await follow(signal).catch((error) => error);
+    const outcome = await followEvents(signal).catch((error) => error);
     if (signal.aborted) return;
     // If another run has taken the port, the final page of this one stays.
     if (outcome instanceof Unauthorized && finalPages) return;
     if (outcome instanceof Refusal && !finalPages) {
       view.replaceChildren();
-      return complain(outcome.message);
+      return showProblem(outcome.message);
     }
     if (outcome !== true) showOffline();
     await sleep(RETRY_MS);
@@ -172,16 +172,16 @@ function submit(event) {
   event.preventDefault();
   const form = event.target;
   if (form.dataset.page) location.hash = `#/${form.dataset.page}?${new URLSearchParams(new FormData(form))}`;
-  else send(form, () => refresh(visit.signal));
+  else send(form, () => refresh(navigation.signal));
 }
 
 otherTabs.onmessage = ({ data }) => {
   finalPages = data;
   showOffline();
 };
-addEventListener("hashchange", open);
+addEventListener("hashchange", navigate);
 addEventListener("submit", submit);
 addEventListener("change", (event) => event.target.matches("[data-option]") && drawCharts(view));
-document.addEventListener("visibilitychange", open);
+document.addEventListener("visibilitychange", navigate);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawCharts(view));
-open();
+navigate();

@@ -1,4 +1,4 @@
-// Draws each element that has `data-chart`.
+// Draws a Plotly chart in each element that has `data-chart`, which holds the kind of chart and its data as JSON.
 
 const drawn = new Map();
 const plotly = new Promise((resolve) => {
@@ -7,12 +7,12 @@ const plotly = new Promise((resolve) => {
   document.head.append(script);
 });
 
-// Plotly reads tags, links among them, in every label.
-const plain = (words) => String(words).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+// Plotly interprets HTML tags in every label, including links.
+const escapeTags = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const option = (id) => document.getElementById(id)?.value;
 const label = (point) =>
-  `a${point.number} by ${plain(point.agent)}: ${point.score ?? point.status}<br>${plain(point.title.slice(0, 80))}`;
+  `a${point.number} by ${escapeTags(point.agent)}: ${point.score ?? point.status}<br>${escapeTags(point.title.slice(0, 80))}`;
 
 export async function drawCharts(root) {
   if (root.querySelector("[data-chart]")) await plotly;
@@ -28,7 +28,7 @@ export async function drawCharts(root) {
     const data = JSON.parse(element.dataset.chart);
     const { traces, ...layout } = { progress, lineage, pareto, specialization, reward }[data.kind](data);
     const config = { responsive: true, displayModeBar: false, showTips: false };
-    await Plotly.react(element, traces, { ...frame(), ...layout, uirevision: choices }, config);
+    await Plotly.react(element, traces, { ...baseLayout(), ...layout, uirevision: choices }, config);
     if (first) element.on("plotly_click", ({ points }) => openAttempt(points[0].customdata));
   }
 }
@@ -37,7 +37,7 @@ function openAttempt(number) {
   if (number !== undefined) location.hash = `#/attempt?id=a${number}`;
 }
 
-function frame() {
+function baseLayout() {
   return {
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
@@ -45,7 +45,7 @@ function frame() {
     // Room for the usual labels and legend. Where they need more, Plotly draws everything a second time.
     margin: { l: 72, r: 16, t: 48, b: 52 },
     hovermode: "closest",
-    // A finger on a chart must still scroll the page.
+    // On a touch screen, dragging a chart scrolls the page instead of zooming.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     showlegend: true,
     legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
@@ -54,18 +54,18 @@ function frame() {
 
 function axis(title, more) {
   const lines = { gridcolor: css("line"), zeroline: false };
-  return { title: { text: plain(title), standoff: 8 }, automargin: true, ...lines, ...more };
+  return { title: { text: escapeTags(title), standoff: 8 }, automargin: true, ...lines, ...more };
 }
 
 function line(name, x, y, style) {
   return { name, x, y, mode: "lines", hoverinfo: "skip", line: style };
 }
 
-// One trace for each agent. Strong points are larger, and the others faint.
-function dots(points, colours, place, strong) {
+// One trace for each agent. Highlighted points are larger, and the others are faint.
+function scatterByAgent(points, colours, place, highlighted) {
   const groups = [...Map.groupBy(points, (point) => point.agent)];
   return groups.sort(([a], [b]) => a.localeCompare(b)).map(([agent, own]) => ({
-    name: plain(agent),
+    name: escapeTags(agent),
     mode: "markers",
     x: own.map((point) => place(point)[0]),
     y: own.map((point) => place(point)[1]),
@@ -74,8 +74,8 @@ function dots(points, colours, place, strong) {
     hoverinfo: "text",
     marker: {
       color: css(Object.hasOwn(colours, agent) ? `c${colours[agent]}` : "quiet"),
-      size: own.map((point) => (strong(point) ? 9 : 6)),
-      opacity: own.map((point) => (strong(point) ? 1 : 0.5)),
+      size: own.map((point) => (highlighted(point) ? 9 : 6)),
+      opacity: own.map((point) => (highlighted(point) ? 1 : 0.5)),
       symbol: own.map((point) => (point.score === null ? "x" : "circle")),
       line: { width: 0 },
     },
@@ -83,19 +83,19 @@ function dots(points, colours, place, strong) {
 }
 
 // The log scale shows the distance to the next reference, or to a point one step past the best.
-function goalOf({ points, sign, references }) {
+function logScaleGoal({ points, sign, references }) {
   const steps = points.filter((point) => point.record).map((point) => point.score);
   const top = steps.at(-1) ?? 0;
   const ahead = references.filter(([, score]) => sign * (score - top) > 0).sort((a, b) => sign * (a[1] - b[1]));
   const [name, score] = ahead[0] ?? [];
   const step = Math.abs(top - steps.at(-2)) || Math.abs(top) / 100 || 1;
-  // A far reference would flatten the very gains that this scale is for.
+  // A distant reference would flatten the small late gains that this scale is meant to show.
   const near = name !== undefined && Math.abs(score - top) <= 10 * step;
   return near ? [name, score] : ["one step past the best", top + sign * step];
 }
 
-// A few very poor scores would flatten the rest. Every record and reference stays in view.
-function closeRange({ points, sign, references }) {
+// Leaves out the worst tenth of the scores, which would flatten the rest. Every record and reference stays in view.
+function rangeWithoutOutliers({ points, sign, references }) {
   const merits = points.map((point) => sign * point.score).sort((a, b) => a - b);
   const kept = [...points.map((point) => point.best), ...references.map(([, each]) => each)].filter((each) => each !== null);
   const ends = [...kept.map((each) => sign * each), merits[Math.floor(merits.length / 10)]].sort((a, b) => a - b);
@@ -106,7 +106,7 @@ function closeRange({ points, sign, references }) {
 
 function progress(data) {
   const [against, logarithmic] = [option("axis"), option("scale") === "gap"];
-  const [goalName, goal] = goalOf(data);
+  const [goalName, goal] = logScaleGoal(data);
   const gap = (score) => (data.sign * (goal - score) > 0 ? data.sign * (goal - score) : null);
   const y = (score) => (logarithmic && score !== null ? gap(score) : score);
   const [unit, seconds] = data.end.seconds > 7200 ? ["hours", 3600] : data.end.seconds > 120 ? ["minutes", 60] : ["seconds", 1];
@@ -118,14 +118,14 @@ function progress(data) {
     shape: "hv", color: css("text"), width: 1.5,
   });
   const references = data.references.filter(([, score]) => y(score) !== null).map(([name, score], at) =>
-    line(plain(name), [0, end || 1], [y(score), y(score)], {
+    line(escapeTags(name), [0, end || 1], [y(score), y(score)], {
       dash: ["dash", "dot", "dashdot"][at % 3], color: css("quiet"), width: 1,
     }));
   const titles = { count: "Attempts", seconds: `Running time (${unit})`, cost: "Cost (US dollars)" };
   const log = { type: "log", autorange: data.sign > 0 ? "reversed" : true, exponentformat: "e" };
-  const linear = { type: "linear", ...(option("scale") === "close" && closeRange(data)) };
+  const linear = { type: "linear", ...(option("scale") === "close" && rangeWithoutOutliers(data)) };
   return {
-    traces: [best, ...dots(points, data.colours, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
+    traces: [best, ...scatterByAgent(points, data.colours, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
     xaxis: axis(titles[against], against === "count" && end < 8 ? { dtick: 1, range: [-0.3, 8] } : {}),
     yaxis: logarithmic ? axis(`Distance from ${goalName}`, log) : axis("Score", linear),
   };
@@ -144,11 +144,11 @@ function lineage({ nodes, colours }) {
       edges("", (node) => node.direct && !node.crosses, { color: css("edge"), width: 1 }),
       edges("", (node) => !node.direct, { color: css("edge"), width: 1, dash: "dot" }),
       edges("Between agents", (node) => node.direct && node.crosses, { color: css("crossing"), width: 1.2 }),
-      ...dots(nodes, colours, (node) => node.place, (node) => node.path || node.record),
+      ...scatterByAgent(nodes, colours, (node) => node.place, (node) => node.path || node.record),
     ],
     xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1, range: [-0.3, 8] }) }),
     yaxis: { visible: false },
-    margin: { ...frame().margin, l: 16 },
+    margin: { ...baseLayout().margin, l: 16 },
   };
 }
 
@@ -156,13 +156,13 @@ function pareto({ points, colours, joined, x, y }) {
   const front = joined ? points.filter((point) => point.front).sort((a, b) => a.value - b.value) : [];
   const edge = line("Front", front.map((p) => p.value), front.map((p) => p.score), { color: css("text"), width: 1 });
   return {
-    traces: [edge, ...dots(points, colours, (point) => [point.value, point.score], (point) => point.front)],
+    traces: [edge, ...scatterByAgent(points, colours, (point) => [point.value, point.score], (point) => point.front)],
     xaxis: axis(x),
     yaxis: axis(y),
   };
 }
 
-function course(name, points, key, style) {
+function taskSeries(name, points, key, style) {
   const shape = line(name, points.map((point) => point.task), points.map((point) => point[key]), { width: 2, ...style });
   const marks = { mode: points.length < 10 ? "lines+markers" : "lines", marker: { color: style.color } };
   return { ...shape, ...marks, hoverinfo: "all", hovertemplate: "Task %{x}: %{y:.3f}<extra></extra>" };
@@ -170,15 +170,15 @@ function course(name, points, key, style) {
 
 const taskAxis = (points) => axis("Tasks done", points.at(-1).task < 8 ? { dtick: 1, range: [0.7, 8] } : {});
 
-// The early points read high, so they set the scale only while there are no others.
+// The index is biased upwards in the first window of tasks, so those points set the scale only if there are no others.
 function specialization({ points, window }) {
   const settled = points.filter((point) => point.task >= window);
   const early = points.slice(0, points.length - settled.length + 1);
   const top = settled.length ? Math.min(1, Math.max(0.1, ...settled.map((point) => 1.5 * point.index))) : 1;
   return {
     traces: [
-      course(`Before ${window} tasks, when it reads high`, early, "index", { color: css("edge"), dash: "dot" }),
-      course("Index", settled, "index", { color: css("c3") }),
+      taskSeries(`Before ${window} tasks, when it reads high`, early, "index", { color: css("edge"), dash: "dot" }),
+      taskSeries("Index", settled, "index", { color: css("c3") }),
     ],
     xaxis: taskAxis(points),
     yaxis: axis("Index", { range: [-0.03 * top, 1.03 * top] }),
@@ -188,8 +188,8 @@ function specialization({ points, window }) {
 function reward({ points, window }) {
   return {
     traces: [
-      course(`Mean of the last ${window}`, points, "recent", { color: css("c0") }),
-      course("Mean so far", points, "mean", { color: css("text"), width: 1.5 }),
+      taskSeries(`Mean of the last ${window}`, points, "recent", { color: css("c0") }),
+      taskSeries("Mean so far", points, "mean", { color: css("text"), width: 1.5 }),
     ],
     xaxis: taskAxis(points),
     yaxis: axis("Reward", { range: [-0.03, 1.03] }),

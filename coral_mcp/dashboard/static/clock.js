@@ -1,4 +1,4 @@
-// Times in the browser's own zone, and durations that move on between updates.
+// Shows times in the browser's time zone, and keeps durations ticking between updates.
 
 const TIME = new Intl.DateTimeFormat("en-GB", { day: "2-digit", month: "short", hour: "2-digit", minute: "2-digit", second: "2-digit" });
 
@@ -6,7 +6,7 @@ export function writeTimes(root) {
   for (const element of root.querySelectorAll("time")) element.textContent = TIME.format(1000 * element.dataset.at);
 }
 
-// As `text.duration` writes it, in whole seconds.
+// The same format as `text.duration` in Python, in whole seconds.
 function duration(seconds) {
   const [hours, rest] = [Math.floor(seconds / 3600), seconds % 3600];
   const parts = [[hours, "h"], [Math.floor(rest / 60), "m"], [hours ? 0 : rest % 60, "s"]];

@@ -1,31 +1,31 @@
-// Requests to the server, with the operator's token, and its stream of events.
+// Makes requests with the operator's token, and reads the server's event stream.
 
-// The server sends something every 10 seconds. A dead tunnel sends nothing, not even an error.
+// The server sends an event every 10 seconds. A broken SSH tunnel gives no error, so silence counts as a lost connection.
 const SILENCE_MS = 45_000;
 
 export class Refusal extends Error {}
 export class Unauthorized extends Refusal {}
 
-let offered = null;
+let offeredToken = null;
 
 // A link's token replaces the stored one only once the server has accepted it.
 export function offerToken(token) {
-  if (localStorage.getItem("token")) offered = token;
+  if (localStorage.getItem("token")) offeredToken = token;
   else localStorage.setItem("token", token);
 }
 
-// Unlike a cookie, local storage belongs to one port, and the browser sends it nowhere by itself.
+// The token is in local storage, which is specific to a port. A cookie would be sent to every port of the host.
 export async function api(path, options = {}) {
-  const trial = offered;
-  const headers = { Authorization: `Bearer ${trial ?? localStorage.getItem("token") ?? "none"}` };
+  const candidate = offeredToken;
+  const headers = { Authorization: `Bearer ${candidate ?? localStorage.getItem("token") ?? "none"}` };
   const response = await fetch(`api/${path}`, { ...options, headers });
-  if (trial !== null) {
-    if (offered === trial) offered = null;
+  if (candidate !== null) {
+    if (offeredToken === candidate) offeredToken = null;
     if (response.status === 401) return api(path, options);
-    if (response.ok) localStorage.setItem("token", trial);
+    if (response.ok) localStorage.setItem("token", candidate);
   }
   if (response.ok) return response;
-  // A proxy's answer for a server that has gone.
+  // 502 and above come from a proxy whose server is down.
   if (response.status > 501) throw new Error(response.statusText);
   throw new (response.status === 401 ? Unauthorized : Refusal)(await response.text());
 }

@@ -10,7 +10,7 @@ const toast = document.getElementById("toast");
 let sending = null;
 let toastTimer;
 
-// The lock is kept here and put back after each update, since an update replaces the page's attributes.
+// Disables the buttons while a form is being sent. Call it after each update too, which resets their attributes.
 export function lockForms() {
   for (const form of document.querySelectorAll("form[data-action]")) {
     form.ariaBusy = form === sending ? "true" : null;
@@ -18,10 +18,10 @@ export function lockForms() {
   }
 }
 
-function tell(words, failed) {
-  Object.assign(toast, { textContent: words, hidden: false, className: failed ? "failed" : "" });
+function showToast(message, failed) {
+  Object.assign(toast, { textContent: message, hidden: false, className: failed ? "failed" : "" });
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (toast.hidden = true), failed ? 15_000 : Math.max(5000, 80 * words.length));
+  toastTimer = setTimeout(() => (toast.hidden = true), failed ? 15_000 : Math.max(5000, 80 * message.length));
 }
 
 // Calls `done` as soon as the action has succeeded.
@@ -34,12 +34,12 @@ export async function send(form, done) {
   sending = form;
   lockForms();
   try {
-    tell(await (await api(`actions/${form.dataset.action}`, { method: "POST", body })).text(), false);
-    // What was typed during the send stays.
+    showToast(await (await api(`actions/${form.dataset.action}`, { method: "POST", body })).text(), false);
+    // Clear the text that was sent, and keep anything typed since.
     for (const [field, sent] of typed) if (field.value.startsWith(sent)) field.setRangeText("", 0, sent.length);
     done();
   } catch (error) {
-    tell(error instanceof Refusal ? error.message : UNREACHABLE, true);
+    showToast(error instanceof Refusal ? error.message : UNREACHABLE, true);
   }
   await pause;
   sending = null;
@@ -47,7 +47,7 @@ export async function send(form, done) {
   if (document.activeElement === document.body) focused.focus({ preventScroll: true });
 }
 
-// The system's double-click time can be longer than ours.
+// The system's double-click interval can be longer than DOUBLE_CLICK_MS.
 addEventListener("click", (event) => {
   if (event.detail > 1 && event.target.matches("form[data-action] button")) event.preventDefault();
 });

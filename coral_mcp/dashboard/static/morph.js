@@ -1,4 +1,4 @@
-// Brings a page up to date in place, so that typed text, focus, open folds, scrolling and zoom all stay.
+// Updates the DOM in place, which preserves typed text, focus, open <details>, scroll positions and chart zoom.
 
 export function morph(old, fresh) {
   const wanted = [...fresh.childNodes];

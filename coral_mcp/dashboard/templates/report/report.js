@@ -1,9 +1,9 @@
 "use strict";
 
 const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ec4899", "#eab308", "#06b6d4", "#84cc16"];
-const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
+const cssVariable = (name) => getComputedStyle(document.documentElement).getPropertyValue(name);
 
-function horizontal(runs, axis) {
+function xAxisOf(runs, axis) {
   if (axis !== "seconds") return { title: axis === "cost" ? "US dollars" : "Attempts", unit: 1 };
   const longest = Math.max(...runs.map((run) => run.seconds.at(-1) ?? 0));
   if (longest > 7200) return { title: "Hours", unit: 3600 };
@@ -19,19 +19,19 @@ function distanceFromBest(runs) {
 }
 
 function traces(runs, x, y) {
-  const alone = runs.length === 1;
+  const singleRun = runs.length === 1;
   const lines = runs.map((run, index) => ({
-    name: alone ? "best so far" : run.label,
+    name: singleRun ? "best so far" : run.label,
     x: x(run), y: run.best.map(y), customdata: run.best, mode: "lines", hovertemplate: "%{customdata}",
-    line: { shape: "hv", width: 2, color: alone ? style("--ink") : COLOURS[index % COLOURS.length] },
+    line: { shape: "hv", width: 2, color: singleRun ? cssVariable("--ink") : COLOURS[index % COLOURS.length] },
   }));
   const [run] = runs;
-  const points = (alone ? [...new Set(run.agent)].sort() : []).map((agent, index) => {
+  const points = (singleRun ? [...new Set(run.agent)].sort() : []).map((agent, index) => {
     const own = (values) => values.filter((_, at) => run.agent[at] === agent);
     return {
       name: agent, x: own(x(run)), y: own(run.score).map(y), customdata: own(run.score), text: own(run.hover),
       mode: "markers", hovertemplate: "%{text}<br>%{customdata}",
-      marker: { size: 7, opacity: 0.75, color: agent === "seed" ? style("--quiet") : COLOURS[index % COLOURS.length] },
+      marker: { size: 7, opacity: 0.75, color: agent === "seed" ? cssVariable("--quiet") : COLOURS[index % COLOURS.length] },
     };
   });
   return [...lines, ...points];
@@ -41,29 +41,29 @@ function referenceLines(runs, x) {
   const end = Math.max(...runs.map((run) => x(run).at(-1) ?? 0));
   return Object.entries(runs[0].references).map(([name, score], index) => ({
     name, x: [0, end], y: [score, score], mode: "lines", hovertemplate: "%{y}",
-    line: { width: 1, color: style("--quiet"), dash: ["dash", "dot", "dashdot"][index % 3] },
+    line: { width: 1, color: cssVariable("--quiet"), dash: ["dash", "dot", "dashdot"][index % 3] },
   }));
 }
 
 function draw(section, runs) {
   const axis = section.querySelector("[name=axis]").value;
   const gap = section.querySelector("[name=scale]").value === "gap";
-  const { title, unit } = horizontal(runs, axis);
+  const { title, unit } = xAxisOf(runs, axis);
   const x = (run) => run[axis].map((value) => value / unit);
   const y = gap ? distanceFromBest(runs) : (score) => score;
   const data = [...traces(runs, x, y), ...(gap ? [] : referenceLines(runs, x))];
-  const vertical = { title: { text: gap ? "Distance from the best" : "Score" }, type: gap ? "log" : "linear" };
-  plot(section.querySelector(".plot"), data, title, vertical);
+  const yAxis = { title: { text: gap ? "Distance from the best" : "Score" }, type: gap ? "log" : "linear" };
+  plot(section.querySelector(".plot"), data, title, yAxis);
 }
 
-function plot(element, data, title, vertical) {
-  const frame = { gridcolor: style("--line"), zeroline: false, automargin: true };
+function plot(element, data, title, yAxis) {
+  const frame = { gridcolor: cssVariable("--line"), zeroline: false, automargin: true };
   const layout = {
     xaxis: { ...frame, title: { text: title } },
-    yaxis: { ...frame, ...vertical },
-    font: { color: style("--ink"), family: "system-ui, sans-serif" },
+    yaxis: { ...frame, ...yAxis },
+    font: { color: cssVariable("--ink"), family: "system-ui, sans-serif" },
     paper_bgcolor: "transparent", plot_bgcolor: "transparent", margin: { t: 10, r: 10 },
-    // A finger on a chart must still scroll the page.
+    // On a touch screen, dragging a chart scrolls the page instead of zooming.
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
     showlegend: true, legend: { orientation: "h", y: 1.02, yanchor: "bottom" },
   };
@@ -76,15 +76,15 @@ function course(name, points, key, line, more) {
 }
 
 function drawCourses(section, runs) {
-  const alone = runs.length === 1;
+  const singleRun = runs.length === 1;
   const colour = (at) => ({ color: COLOURS[at % COLOURS.length] });
-  const rewards = runs.map((run, at) => course(alone ? "mean so far" : run.label, run.rewards, "mean", colour(at)));
-  if (alone) rewards.push(course(`mean of the last ${runs[0].window}`, runs[0].rewards, "recent", colour(1)));
+  const rewards = runs.map((run, at) => course(singleRun ? "mean so far" : run.label, run.rewards, "mean", colour(at)));
+  if (singleRun) rewards.push(course(`mean of the last ${runs[0].window}`, runs[0].rewards, "recent", colour(1)));
   const indices = runs.flatMap((run, at) => {
     const settled = run.index.filter((point) => point.task >= run.window);
     const early = run.index.slice(0, run.index.length - settled.length + 1);
     return [
-      course(alone ? "index" : run.label, settled, "index", colour(at)),
+      course(singleRun ? "index" : run.label, settled, "index", colour(at)),
       course("too early: it reads high", early, "index", { ...colour(at), dash: "dot", width: 1 }, { showlegend: at === 0 }),
     ];
   });

@@ -1,0 +1,231 @@
+"""Writes one self-contained HTML file about a run, or comparing several.
+
+A report is meant to be shared, so it holds no private metrics, tokens or paths.
+"""
+
+import base64
+import hashlib
+import html
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from coral_mcp import __version__, text
+from coral_mcp.analysis import competence_tables, tables
+from coral_mcp.analysis.ancestry import PathStep
+from coral_mcp.analysis.comparison import differences
+from coral_mcp.analysis.trust import Trust
+from coral_mcp.analysis.views import Views
+from coral_mcp.dashboard.markup import picture
+from coral_mcp.dashboard.plotting import plotly_script
+from coral_mcp.dashboard.scores import ScoreFormat
+from coral_mcp.errors import CoralError
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.store import Store
+
+MAX_RUNS = 20
+MAX_POINTS = 5000
+MAX_NOTES = 50
+MAX_DIFF = 60_000
+MAX_ANSWERS = 500
+LEADERS = 10
+
+_TEMPLATES = Path(__file__).with_name("templates") / "report"
+_GENERATOR_TAG = b'<meta name="generator" content="coral-mcp'
+# An agent may have written its token into a note or a file.
+_TOKEN = re.compile(r"coral-(?:agent|operator)-[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class RunSection:
+    """What a report says about one run."""
+
+    label: str
+    status: dict[str, Any]
+    measures: dict[str, Any]
+    setup: str
+    trust: Trust
+    inherited_from: str | None
+    notes: list[dict[str, object]]
+    differences: list[str]
+    """The grading conditions in which it differs from the report's first run."""
+    course: dict[str, Any] | None
+    """A co-evolving run's reward and specialization over time."""
+    answers: list[dict[str, Any]] = field(default_factory=list)
+    """A stream has these, and none of the fields below."""
+    chart: dict[str, Any] = field(default_factory=dict)
+    leaders: list[Attempt] = field(default_factory=list)
+    path: list[PathStep] = field(default_factory=list)
+    """From the seed to the best attempt."""
+    diff: str = ""
+    picture: str = ""
+    """A data URL."""
+
+    @property
+    def stream(self) -> dict[str, Any] | None:
+        found: dict[str, Any] | None = self.status.get("competence", {}).get("stream")
+        return found
+
+
+def write_report(folders: Sequence[RunFolder], target: Path) -> None:
+    """Overwrite `target` only if it is an earlier report."""
+    if len(folders) > MAX_RUNS:
+        raise CoralError(f"A report compares up to {MAX_RUNS} runs. Name fewer.")
+    try:
+        if target.exists() and not _is_report(target):
+            raise CoralError(f"{target} exists and is not a report. Move it, or choose another --output.")
+        page = _render(_sections(folders))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(_TOKEN.sub("[token]", page), encoding="utf-8")
+    except OSError as error:
+        raise CoralError(f"Cannot write {target}: {error.strerror}. Choose another --output.") from None
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as stream:
+        start = stream.read(500)
+    return not start or _GENERATOR_TAG in start
+
+
+def _sections(folders: Sequence[RunFolder]) -> list[RunSection]:
+    sections, first = [], None
+    for folder, label in zip(folders, _labels([folder.path for folder in folders]), strict=True):
+        with Store(folder) as store:
+            views = Views(store)
+            conditions = views.conditions() if len(folders) > 1 else {}
+            first = first or conditions
+            sections.append(_section(views, label, differences(first, conditions)))
+    return sections
+
+
+def _labels(folders: Sequence[Path]) -> list[str]:
+    """The folders' names, numbered where two are the same."""
+    names = [text.one_line(folder.name, 60) for folder in folders]
+    return [f"{name} ({index})" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
+
+
+def _section(views: Views, label: str, differing: list[str]) -> RunSection:
+    status = views.status()
+    section = RunSection(
+        label=label,
+        status=status,
+        measures=views.measures(),
+        setup=_describe_setup(views, status),
+        trust=views.trust(),
+        inherited_from=views.inherited_from(),
+        notes=[views.note_json(note) for note in views.notes(MAX_NOTES)],
+        differences=differing,
+        course=_course(status["competence"], label) if "competence" in status else None,
+    )
+    if section.stream:
+        return replace(section, answers=views.answer_rows(views.team_answers()[-MAX_ANSWERS:]))
+    task, best = views.task(), views.best_or_seed()
+    svg = views.picture(best)
+    return replace(
+        section,
+        chart=_chart(views, label),
+        leaders=views.attempts(task, "best", LEADERS),
+        path=views.path_to(best),
+        diff=text.cut(views.diff(best, views.attempt(task.seed)), MAX_DIFF),
+        picture=picture(svg) if svg else "",
+    )
+
+
+def _describe_setup(views: Views, status: dict[str, Any]) -> str:
+    founders = [agent for agent in status["agents"] if views.is_founder(agent["name"])]
+    kinds = Counter("/".join(filter(None, (agent["brand"], agent["model"]))) for agent in founders)
+    population = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "No agents"
+    unshared = [name for name, shared in asdict(views.sharing()).items() if not shared]
+    sharing = f"not shared: {', '.join(unshared)}" if unshared else "everything shared"
+    pool = status.get("competence")
+    switches = f"; co-evolving ({competence_tables.switches(pool['settings'])})" if pool else ""
+    return f"{population}; {sharing}; {status['sandbox'] or 'no'} sandbox{switches}"
+
+
+def _course(pool: dict[str, Any], label: str) -> dict[str, Any]:
+    index = pool["specialization"]
+    points = {"rewards": pool["rewards"], "index": index["history"], "window": index["window"]}
+    return points | {"label": _chart_text(label)}
+
+
+def _chart(views: Views, label: str) -> dict[str, Any]:
+    """The timeline, thinned to about `MAX_POINTS` attempts. Every record is kept."""
+    columns, task = views.timeline(), views.task()
+    total = len(columns["number"])
+    stride = total // MAX_POINTS + 1
+    kept = [index for index in range(total) if index % stride == 0 or columns["record"][index] or index == total - 1]
+
+    def hover_text(index: int) -> str:
+        number, with_title = columns["number"][index], columns["record"][index] or stride == 1
+        return _chart_text(f"a{number} {text.one_line(views.attempt(number).title, 70) if with_title else ''}")
+
+    plotted = ("agent", "score", "best", "count", "seconds", "cost")
+    return {name: [columns[name][index] for index in kept] for name in plotted} | {
+        "hover": [hover_text(index) for index in kept],
+        "label": _chart_text(label),
+        "stride": stride,
+        "sign": task.direction.merit(1),
+        "references": {_chart_text(name): score for name, score in task.references.items()},
+    }
+
+
+def _chart_text(label: str) -> str:
+    """Plotly interprets HTML tags in labels."""
+    return html.escape(label, quote=False)
+
+
+def _comparison(runs: list[RunSection]) -> list[tables.Table]:
+    """Each table starts with the reasons why its columns are not comparable, so that no reader misses them."""
+    found = []
+    for on_streams in (True, False):
+        if group := [run for run in runs if bool(run.stream) == on_streams]:
+            columns = [(run.label, run.measures["all"]) for run in group]
+            made = [tables.streams_side_by_side(columns)] if on_streams else tables.side_by_side(columns)
+            caveats = [
+                (f"Differs from {runs[0].label} in", *(", ".join(run.differences) for run in group)),
+                ("Started with the knowledge of", *(run.inherited_from or "" for run in group)),
+            ]
+            leading = [(label, *(cell or tables.NONE for cell in cells)) for label, *cells in caveats if any(cells)]
+            found += [replace(table, rows=(*leading, *table.rows)) for table in made]
+    return found
+
+
+def _score_format(runs: list[RunSection]) -> ScoreFormat:
+    """One format for all the runs, so that their best scores can be told apart too."""
+    scores: list[float | None] = []
+    for run in runs:
+        scores += [*run.chart.get("best", ()), *(each.score for each in run.leaders)]
+        scores += [each["final_score"] for each in run.status["final"]]
+    return ScoreFormat({score for score in scores if score is not None})
+
+
+def _render(runs: list[RunSection]) -> str:
+    scripts = [plotly_script(), (_TEMPLATES / "report.js").read_text(encoding="utf-8")]
+    scores = _score_format(runs)
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters.update(score=scores, shortened=scores.within, duration=text.duration, plural=text.plural)
+    environment.filters.update(fraction=tables.fraction)
+    environment.globals.update(tables_of=tables.tables, latest_record=tables.latest_record, cost_of=tables.cost)
+    environment.globals.update(words=competence_tables)
+    return environment.get_template("report.html").render(
+        runs=runs,
+        comparison=_comparison(runs),
+        same_task=len({(run.status["task"], run.status["direction"], bool(run.stream)) for run in runs}) == 1,
+        scripts=scripts,
+        script_hashes=" ".join(map(_policy_hash, scripts)),
+        style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),
+        version=__version__,
+    )
+
+
+def _policy_hash(script: str) -> str:
+    """The Content-Security-Policy source that allows this inline script and no other."""
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"

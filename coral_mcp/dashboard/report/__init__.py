@@ -1,1 +1,0 @@
-"""One self-contained HTML file about a run, or comparing several."""
