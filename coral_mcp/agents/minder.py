@@ -1,6 +1,5 @@
 """Looks after one spawned agent: gives it a sandbox and turn after turn, and waits or gives up between them."""
 
-import logging
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
@@ -21,11 +20,11 @@ from coral_mcp.agents.site import Site
 from coral_mcp.agents.station import open_station
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, EngineAway, SandboxError
+from coral_mcp.log import log
 from coral_mcp.store import outage
 
 _OWN_DOING = ("exited", "failed", "finished")
 """These endings would in time cost an agent its place or its conversation."""
-_log = logging.getLogger(__name__)
 
 
 class Minder:
@@ -47,7 +46,7 @@ class Minder:
                 try:
                     await self._work_while_running()
                 except Exception as error:  # noqa: BLE001 - It is logged, and counts as a setback.
-                    _log.exception("The supervision of %s failed", self._roll.name)
+                    log.exception("The supervision of %s failed", self._roll.name)
                     await self._recover(error)
         finally:
             with anyio.CancelScope(shield=True), suppress(sqlite3.Error):

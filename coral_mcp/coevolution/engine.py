@@ -1,6 +1,5 @@
 """Moves co-evolution on whenever something changes. All of its state is rows, so a restart loses nothing."""
 
-import logging
 import math
 import sqlite3
 import time
@@ -14,10 +13,10 @@ from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.sitting import Sitting, miss
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.log import log
 from coral_mcp.store.meetings import Step
 
 STORAGE_PAUSE = 5
-_log = logging.getLogger(__name__)
 
 
 async def evolve(context: Context) -> None:
@@ -27,7 +26,7 @@ async def evolve(context: Context) -> None:
             try:
                 due = await in_thread(advance, context)
             except (OSError, sqlite3.OperationalError, pygit2.GitError, CoralError) as error:  # A full disk may pass.
-                _log.warning("Co-evolution cannot go on yet: %s", error)
+                log.warning("Co-evolution cannot go on yet: %s", error)
                 due = time.time() + STORAGE_PAUSE
             with anyio.move_on_after(due - time.time()):
                 await watch.changed()

@@ -1,7 +1,6 @@
 """The dashboard's routes. The static files hold nothing of the run, and all else takes the operator's token."""
 
 import hmac
-import logging
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -19,6 +18,7 @@ from coral_mcp.dashboard.guard import Guard
 from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.dashboard.updates import Updates
 from coral_mcp.errors import CoralError, Refused
+from coral_mcp.log import log
 from coral_mcp.store.store import Store
 
 STATIC = Path(__file__).with_name("static")
@@ -26,7 +26,6 @@ THREADS = 2
 _KEEP = {"Cache-Control": "max-age=86400"}
 
 Endpoint = Callable[[Request], Awaitable[Response]]
-_log = logging.getLogger(__name__)
 
 
 class Dashboard:
@@ -105,7 +104,7 @@ async def _refusal(request: Request, error: Exception) -> Response:
 
 
 async def _fault(request: Request, error: Exception) -> Response:
-    _log.error("The dashboard failed on %r", request.url.path, exc_info=error)
+    log.error("The dashboard failed on %r", request.url.path, exc_info=error)
     return PlainTextResponse(
         "The dashboard failed here, which does not affect the run. The server's log says why.", 500
     )

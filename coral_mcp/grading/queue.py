@@ -1,6 +1,5 @@
 """Grades pending attempts. The queue is their rows, so whatever a crash interrupts is simply still pending."""
 
-import logging
 import os
 import sqlite3
 from collections import Counter
@@ -17,6 +16,7 @@ from coral_mcp.grading.jobs import Job
 from coral_mcp.grading.outcome import Outcome, grader_error
 from coral_mcp.grading.protocol import AnyHarness, Sandboxes
 from coral_mcp.grading.record import GradeListener, record
+from coral_mcp.log import log
 from coral_mcp.store import outage
 from coral_mcp.store.store import Store
 
@@ -25,7 +25,6 @@ RECORD_PAUSE = 2
 ENGINE_PAUSE = 5
 REPLY_PAUSE = 0.02
 """Ending a pair and starting the next would take the processor from the reply that carries the grade."""
-_log = logging.getLogger(__name__)
 
 
 class Queue:
@@ -71,7 +70,7 @@ class Queue:
                 if outcome.failure:  # Whatever went wrong must be over before anyone is told.
                     await sandboxes.aclose()
                     if await in_thread(outage.is_full, self._store.folder.path):  # That may be why it failed.
-                        _log.warning("%s stays pending, since the run's disk is full", job.attempt.id)
+                        log.warning("%s stays pending, since the run's disk is full", job.attempt.id)
                         await self._until_room()
                         return
                 await self._record(job, outcome)
@@ -92,7 +91,7 @@ class Queue:
             try:
                 return await in_thread(record, self._store, job, outcome, self._harness, self._listener)
             except sqlite3.OperationalError as error:
-                _log.warning("Cannot record the grade of %s yet: %s", job.attempt.id, error)
+                log.warning("Cannot record the grade of %s yet: %s", job.attempt.id, error)
                 await anyio.sleep(RECORD_PAUSE)
 
     async def _slot(self) -> None:
@@ -121,7 +120,7 @@ class Queue:
         pauses, retries = iter(RETRY_PAUSES), interruptions.Retries(timed=self._timed)
         while not isinstance(result, Outcome) or retries.wanted(result):
             if isinstance(result, Outcome):
-                _log.warning("%s is graded again, since its grading was suspended", job.attempt.id)
+                log.warning("%s is graded again, since its grading was suspended", job.attempt.id)
             # However often the engine goes or the machine sleeps, that says nothing about the attempt.
             if (pause := RETRY_PAUSES[1] if isinstance(result, Outcome | EngineAway) else next(pauses, None)) is None:
                 break

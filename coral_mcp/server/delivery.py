@@ -11,7 +11,6 @@ long as the client is there.
 
 import asyncio
 import json
-import logging
 import sqlite3
 import time
 from collections import Counter, defaultdict, deque
@@ -27,6 +26,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.log import log
 from coral_mcp.run.session import AgentSession
 from coral_mcp.store.notices import Notice, ReplyRoute, as_text
 
@@ -36,7 +36,6 @@ LOST_REPLY_SECONDS = 1.0
 MAX_REPEATS = 3
 """How many replies in a row may count as lost on a guess, since a client may simply close every connection."""
 _MAX_CANCELLATION_BYTES = 4096
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -212,7 +211,7 @@ class Connections:
                     await in_thread(self._writes[0])
                     self._writes.popleft()
             except sqlite3.OperationalError as error:
-                _log.warning("Cannot record whether a reply arrived: %s", error)
+                log.warning("Cannot record whether a reply arrived: %s", error)
 
 
 def _note_cancellation(client: _ClientHistory, body: bytes) -> None:

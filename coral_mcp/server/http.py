@@ -2,9 +2,11 @@
 
 import asyncio
 import ipaddress
+import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from typing import Any
 
 import anyio
 import uvicorn
@@ -28,6 +30,19 @@ from coral_mcp.store.store import Store
 
 LAST_REPLIES_SECONDS = 1
 POLL_SECONDS = 1
+
+
+class _UvicornConfig(uvicorn.Config):
+    def configure_logging(self) -> None:
+        """Leave the process's loggers alone: they belong to the program that started the run."""
+
+
+class _QuietProtocol(TrackedProtocol):
+    """Logs neither requests nor malformed ones, with which any client could flood the log."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.logger, self.access_log = logging.Logger("uvicorn", logging.CRITICAL), False
 
 
 class _Uvicorn(uvicorn.Server):
@@ -102,14 +117,11 @@ async def _serving(
     store: Store, listener: socket.socket, routes: Sequence[Route], lifespan: AbstractAsyncContextManager[None]
 ) -> AsyncIterator[None]:
     dashboard = Dashboard(store, await in_thread(lambda: store.settings.operator_token), listener.getsockname()[0])
-    config = uvicorn.Config(
+    config = _UvicornConfig(
         Starlette(routes=[*routes, Route("/", dashboard.welcome), Mount(PATH, dashboard)]),
         lifespan="off",
-        http=TrackedProtocol,
+        http=_QuietProtocol,
         ws="none",
-        log_config=None,
-        log_level="critical",
-        access_log=False,
         timeout_keep_alive=3600,
         timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
     )

@@ -1,7 +1,6 @@
 """The MCP surface: what the server lists, and how it answers tool calls and resource reads from a run."""
 
 import inspect
-import logging
 import re
 import sqlite3
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from mcp.server import Server, ServerRequestContext
 
 from coral_mcp import __version__, text
 from coral_mcp.errors import RefusalCode, Refused
+from coral_mcp.log import log
 from coral_mcp.run import clients
 from coral_mcp.run.session import AgentSession
 from coral_mcp.run.tools import Json, Reply, Tool, cursor_offset
@@ -34,7 +34,6 @@ _TEMPLATES = [
 _WORK = types.Prompt(name="work", description="Join the population and work on the task")
 _WAIT_FRACTION = 0.85
 """How much of a client's time-out a tool may spend waiting. The rest is for the request and the reply to travel."""
-_log = logging.getLogger(__name__)
 
 
 class Handlers(Protocol):
@@ -109,7 +108,7 @@ class RunHandlers:
             except Refused as error:
                 return refusal(text.storable(str(error)), error.code)
             except (OSError, sqlite3.OperationalError, pygit2.GitError):
-                _log.exception("%s failed for %s", tool.tool_name, session.agent.name)
+                log.exception("%s failed for %s", tool.tool_name, session.agent.name)
                 message = "The server could not use its storage. That is not your doing: try again in a while."
                 return refusal(message, "storage_error")
 

@@ -1,7 +1,6 @@
 """A full or failing disk, which a run sits out. Every write is a transaction, so trying again is safe."""
 
 import errno
-import logging
 import shutil
 import sqlite3
 from collections.abc import Awaitable, Callable
@@ -10,11 +9,12 @@ from typing import TypeVar
 
 import anyio
 
+from coral_mcp.log import log
+
 PAUSE = 2.0
 _FULL_BELOW_BYTES = 1 << 20
 _OUTAGE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _OUTAGE_SQLITE_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
-_log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
@@ -39,5 +39,5 @@ async def outlast(work: Callable[..., Awaitable[Result]], *arguments: object) ->
         except (OSError, sqlite3.OperationalError, ExceptionGroup) as error:
             if not is_outage(error):
                 raise
-            _log.warning("Waiting for the run's disk: %s", error)
+            log.warning("Waiting for the run's disk: %s", error)
         await anyio.sleep(PAUSE)

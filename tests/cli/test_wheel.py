@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from tests.support.runs import environment
+from tests.support.runs import environment, write_files
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,3 +58,22 @@ def test_the_guide_takes_a_repository_to_a_better_score(shell, tmp_path):
     best, seed = best_and_seed(shell, tmp_path)
     assert best < seed
     assert "SMOOTHING = 0.2\n" in (tmp_path / "forecast" / "model.py").read_text()
+
+
+def test_the_python_api_runs_a_bundled_task_inside_an_event_loop(shell, tmp_path):
+    example = """
+        import asyncio
+        from coral_mcp import Run, RunConfig, load_task
+
+        async def notebook_cell():
+            config = RunConfig(agents="tuner:2", max_attempts=4)
+            with Run.start(load_task("circle_packing"), config, run_dir="first") as run:
+                run.wait()
+
+        asyncio.run(notebook_cell())
+        run = Run.open("first")
+        best = run.leaderboard()[0]
+        print(best.score >= run.attempt("a0").score, len(run.attempts()), run.status().state)
+    """
+    write_files(tmp_path, {"example.py": example})
+    assert shell("python example.py", tmp_path) == "True 4 stopped\n"
