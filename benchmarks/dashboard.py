@@ -13,7 +13,7 @@ import click
 
 from benchmarks.speed.served import large_run, submit_to_score
 from benchmarks.speed.synthetic import AGENTS
-from coral_mcp.dashboard.link import link
+from coral_mcp import Run
 from tests.support.browser import chromium
 
 LOADS = 5
@@ -23,7 +23,7 @@ async def load(browser, store):
     """With an empty cache, until the chart's points are painted."""
     page = await browser.new_page()
     began = time.perf_counter()
-    await page.goto(link(store), wait_until="commit")
+    await page.goto(Run(store).dashboard_url(), wait_until="commit")
     await page.wait_for_function("() => document.querySelector('#progress-chart .point')")
     await page.evaluate("() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
     return page, time.perf_counter() - began

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
+import anyio
+
 from coral_mcp.analysis import stream
 from coral_mcp.analysis.ancestry import PathStep, path_to, ranked_descendants
 from coral_mcp.analysis.comparison import Conditions, conditions
@@ -14,6 +16,7 @@ from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.timeline import timeline
 from coral_mcp.analysis.trust import Trust, inherited_from, trust
+from coral_mcp.concurrency import in_thread
 from coral_mcp.dashboard import pool
 from coral_mcp.dashboard.lineage import Lineage, lineage
 from coral_mcp.dashboard.progress import Story, progress
@@ -39,6 +42,7 @@ from coral_mcp.store.transcripts import Tail
 Item = TypeVar("Item")
 
 _LEADING_SCORES = 50
+_POLL_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class PagedSearch(Generic[Item]):
 
 
 class Views:
-    """Read-only, for a live or a stopped run. Every method blocks, and may be called from any thread.
+    """Read-only, for a live or a stopped run. Every plain method blocks, and may be called from any thread.
 
     This is the operator's view, which includes private metrics and held-out scores. Agents read through `Scope`.
     A method that takes a name or an id raises `Refused` or `CoralError` if there is no such thing.
@@ -95,6 +99,16 @@ class Views:
     def watch(self, *topics: str) -> AbstractContextManager[Watch]:
         """Wait on the event loop for changes to these topics, which `store.changes` lists."""
         return self._store.changes.watch(*topics)
+
+    async def poll_for_changes(self) -> None:
+        """Make `watch` work in a process that does not serve the run, and so is not notified. Runs until cancelled."""
+        before = None
+        while True:
+            live, _ = now = await in_thread(lambda: (self._store.folder.is_held(), self._store.events.last_id()))
+            if live or now != before:
+                self._store.changes.announce()
+            before = now
+            await anyio.sleep(_POLL_SECONDS)
 
     # One task.
 

@@ -33,7 +33,7 @@ def dashboard(run_dir: Path | None, port: int) -> None:
             output.aside("The run is stopped. Its dashboard is served until Ctrl-C.")
 
         with suppress(KeyboardInterrupt), signals_interrupt():
-            run_blocking(lambda: serve_dashboard(run._store, port, announce))
+            run_blocking(lambda: serve_dashboard(run, port, announce))
 
 
 @click.command()
@@ -47,7 +47,7 @@ def report(run_dirs: tuple[Path, ...], target: Path, as_json: bool) -> None:
     with ExitStack() as stack:
         opened = (stack.enter_context(open_run(each)) for each in run_dirs or [None])
         runs = list({run.path: run for run in opened}.values())
-        write_report([run._store.folder for run in runs], target)
+        write_report(runs, target)
     if as_json:
         output.say_json({"report": str(target.resolve()), "runs": [str(run.path) for run in runs]})
     else:

@@ -1,7 +1,8 @@
 """The dashboard's routes. The static files hold nothing of the run, and all else takes the operator's token."""
 
 import hmac
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from urllib.parse import parse_qsl
 
@@ -13,14 +14,16 @@ from starlette.routing import Mount, Route, request_response
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
-from coral_mcp.analysis.views import Views
+from coral_mcp.dashboard import actions, pages
 from coral_mcp.dashboard.guard import Guard
 from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.dashboard.updates import Updates
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.log import log
-from coral_mcp.store.store import Store
+from coral_mcp.run.run import Run
 
+PATH = "/dashboard"
+"""Where the server mounts the dashboard."""
 STATIC = Path(__file__).with_name("static")
 THREADS = 2
 _KEEP = {"Cache-Control": "max-age=86400"}
@@ -29,12 +32,12 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Dashboard:
-    def __init__(self, store: Store, token: str, bound: str) -> None:
-        self._store = store
+    def __init__(self, run: Run, token: str, bound: str) -> None:
+        self._run = run
         self._authorization = f"Bearer {token}".encode()
         # Its own threads, so that no page delays an agent, and no slow page delays the stop button.
         self._reading, self._steering = anyio.CapacityLimiter(THREADS), anyio.CapacityLimiter(1)
-        self._updates = Updates(store, self._html)
+        self._updates = Updates(run.views, self._html)
         routes = [
             Route("/api/pages/{name}", self._private(self._page)),
             Route("/api/actions/{name}", self._private(self._action), methods=["POST"]),
@@ -70,29 +73,18 @@ class Dashboard:
 
     async def _html(self, address: str) -> str:
         name, _, query = address.partition("?")
-        asked = (self._store, name, dict(parse_qsl(query, keep_blank_values=True)))
-        return await anyio.to_thread.run_sync(_render, *asked, limiter=self._reading, abandon_on_cancel=True)
+        render = partial(pages.render, self._run.views, name, dict(parse_qsl(query, keep_blank_values=True)))
+        return await anyio.to_thread.run_sync(render, limiter=self._reading, abandon_on_cancel=True)
 
     async def _action(self, request: Request) -> Response:
         async with request.form(max_files=0) as form:
-            asked = (self._store, request.path_params["name"], {key: str(value) for key, value in form.items()})
-        return PlainTextResponse(await anyio.to_thread.run_sync(_act, *asked, limiter=self._steering))
+            fields = {key: str(value) for key, value in form.items()}
+        perform = partial(actions.perform, self._run, request.path_params["name"], fields)
+        return PlainTextResponse(await anyio.to_thread.run_sync(perform, limiter=self._steering))
 
     async def _changes(self, request: Request) -> Response:
         events = self._updates.events(request.query_params.get("page", "overview"), request.query_params.get("hidden"))
         return StreamingResponse(events, media_type="text/event-stream")
-
-
-def _render(store: Store, name: str, query: Mapping[str, str]) -> str:
-    from coral_mcp.dashboard import pages  # A run that nobody watches does not load this, and cannot fail on it.
-
-    return pages.render(Views(store), name, query)
-
-
-def _act(store: Store, name: str, form: Mapping[str, str]) -> str:
-    from coral_mcp.dashboard import actions
-
-    return actions.act(store, name, form)
 
 
 def _plotly(request: Request) -> Response:

@@ -25,9 +25,8 @@ from coral_mcp.dashboard.markup import picture
 from coral_mcp.dashboard.plotting import plotly_script
 from coral_mcp.dashboard.scores import ScoreFormat
 from coral_mcp.errors import CoralError
+from coral_mcp.run.run import Run
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.store import Store
 
 MAX_RUNS = 20
 MAX_POINTS = 5000
@@ -73,14 +72,14 @@ class RunSection:
         return found
 
 
-def write_report(folders: Sequence[RunFolder], target: Path) -> None:
+def write_report(runs: Sequence[Run], target: Path) -> None:
     """Overwrite `target` only if it is an earlier report."""
-    if len(folders) > MAX_RUNS:
+    if len(runs) > MAX_RUNS:
         raise CoralError(f"A report compares up to {MAX_RUNS} runs. Name fewer.")
     try:
         if target.exists() and not _is_report(target):
             raise CoralError(f"{target} exists and is not a report. Move it, or choose another --output.")
-        page = _render(_sections(folders))
+        page = _render(_sections(runs))
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(_TOKEN.sub("[token]", page), encoding="utf-8")
     except OSError as error:
@@ -93,15 +92,13 @@ def _is_report(file: Path) -> bool:
     return not start or _GENERATOR_TAG in start
 
 
-def _sections(folders: Sequence[RunFolder]) -> list[RunSection]:
-    sections, first = [], None
-    for folder, label in zip(folders, _labels([folder.path for folder in folders]), strict=True):
-        with Store(folder) as store:
-            views = Views(store)
-            conditions = views.conditions() if len(folders) > 1 else {}
-            first = first or conditions
-            sections.append(_section(views, label, differences(first, conditions)))
-    return sections
+def _sections(runs: Sequence[Run]) -> list[RunSection]:
+    # Conditions hash the grader's files, so they are read only if there is something to compare.
+    conditions = [run.views.conditions() if len(runs) > 1 else {} for run in runs]
+    return [
+        _section(run.views, label, differences(conditions[0], own))
+        for run, label, own in zip(runs, _labels([run.path for run in runs]), conditions, strict=True)
+    ]
 
 
 def _labels(folders: Sequence[Path]) -> list[str]:

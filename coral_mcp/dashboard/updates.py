@@ -15,11 +15,10 @@ from urllib.parse import parse_qsl
 
 import anyio
 
-from coral_mcp.analysis.status import run_state
+from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.store.changes import Watch
-from coral_mcp.store.store import Store
 
 TOPICS = ("run", "agents", "attempts", "knowledge", "heartbeats", "events", "spend", "pool", "meetings")
 MENU = ("overview", "agents", "attempts", "knowledge", "coevolution", "lineage", "pareto", "analysis")
@@ -37,8 +36,8 @@ _log = logging.getLogger(__name__)
 
 
 class Updates:
-    def __init__(self, store: Store, render: Callable[[str], Awaitable[str]]) -> None:
-        self._store = store
+    def __init__(self, views: Views, render: Callable[[str], Awaitable[str]]) -> None:
+        self._views = views
         self._render = render
         self._streams: dict[Watch, str] = {}
         self._hidden_counts: Counter[str | None] = Counter()
@@ -58,13 +57,13 @@ class Updates:
         if hidden_browser and self._hidden_counts[hidden_browser] >= MAX_HIDDEN_STREAMS and not self._final:
             yield "data: declined\n\n"
             return
-        with self._store.changes.watch(*_topics(address)) as watch:
+        with self._views.watch(*_topics(address)) as watch:
             self._streams[watch] = address
             self._hidden_counts[hidden_browser] += 1
             try:
                 changed = True
                 while not self._final:
-                    event = f"changed {(await in_thread(run_state, self._store))[0]}" if changed else "alive"
+                    event = f"changed {await in_thread(self._views.state)}" if changed else "alive"
                     yield f"data: {event}\n\n"
                     with anyio.move_on_after(KEEP_ALIVE_SECONDS) as wait:
                         await watch.changed()

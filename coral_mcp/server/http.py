@@ -17,8 +17,7 @@ from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.dashboard.app import Dashboard
-from coral_mcp.dashboard.link import PATH
+from coral_mcp.dashboard.app import PATH, Dashboard
 from coral_mcp.errors import CoralError
 from coral_mcp.run.address import LOOPBACK
 from coral_mcp.run.run import Run
@@ -26,10 +25,8 @@ from coral_mcp.server.delivery import Connections, TrackedProtocol
 from coral_mcp.server.middleware import Authentication, Throttle
 from coral_mcp.server.protocol import RunHandlers, mcp_server
 from coral_mcp.server.tools import tools_of
-from coral_mcp.store.store import Store
 
 LAST_REPLIES_SECONDS = 1
-POLL_SECONDS = 1
 
 
 class _UvicornConfig(uvicorn.Config):
@@ -82,41 +79,30 @@ async def serve_http(run: Run, listener: socket.socket) -> AsyncIterator[None]:
         Route("/mcp", for_agents(StreamableHTTPASGIApp(sessions))),
         Route("/notices", for_agents(connections.serve_hook), methods=["POST", "HEAD"]),
     ]
-    async with connections.running(), _serving(run._store, listener, routes, sessions.run()):
+    async with connections.running(), _serving(run, listener, routes, sessions.run()):
         try:
             yield
         finally:
             connections.stop()
 
 
-async def serve_dashboard(store: Store, port: int, announce: Callable[[str], None]) -> None:
+async def serve_dashboard(run: Run, port: int, announce: Callable[[str], None]) -> None:
     """For a stopped run, until cancelled. It does not hold the run, and follows it if it is resumed."""
     try:
         listener = socket.create_server((LOOPBACK, port))
     except OSError as error:
         raise CoralError(f"Cannot listen on port {port}: {error.strerror}. Choose another --port.") from None
     with listener:
-        async with _serving(store, listener, [], nullcontext()):
+        async with _serving(run, listener, [], nullcontext()):
             announce(f"http://{LOOPBACK}:{listener.getsockname()[1]}")
-            await _poll_for_changes(store)
-
-
-async def _poll_for_changes(store: Store) -> None:
-    """Other processes notify only the server that holds the run, and this one does not."""
-    before = None
-    while True:
-        held, _ = now = await in_thread(lambda: (store.folder.is_held(), store.events.last_id()))
-        if held or now != before:
-            store.changes.announce()
-        before = now
-        await anyio.sleep(POLL_SECONDS)
+            await run.views.poll_for_changes()
 
 
 @asynccontextmanager
 async def _serving(
-    store: Store, listener: socket.socket, routes: Sequence[Route], lifespan: AbstractAsyncContextManager[None]
+    run: Run, listener: socket.socket, routes: Sequence[Route], lifespan: AbstractAsyncContextManager[None]
 ) -> AsyncIterator[None]:
-    dashboard = Dashboard(store, await in_thread(lambda: store.settings.operator_token), listener.getsockname()[0])
+    dashboard = Dashboard(run, await in_thread(lambda: run.operator_token), listener.getsockname()[0])
     config = _UvicornConfig(
         Starlette(routes=[*routes, Route("/", dashboard.welcome), Mount(PATH, dashboard)]),
         lifespan="off",

@@ -8,7 +8,6 @@ import pytest
 
 from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
-from coral_mcp.dashboard.link import link
 from coral_mcp.server import http
 from coral_mcp.store.scores import Final
 from coral_mcp.store.store import Store
@@ -27,7 +26,7 @@ async def operator(address):
 
 
 async def test_only_the_operator_gets_in_and_only_from_the_dashboard_itself(tmp_path):
-    async with live_run(tmp_path) as live, operator(link(live.store)) as client:
+    async with live_run(tmp_path) as live, operator(live.run.dashboard_url()) as client:
         ann = await live.join("ann")
         strangers = [
             ({"Authorization": f"Bearer {ann.token}"}, 401),
@@ -51,8 +50,8 @@ async def test_only_the_operator_gets_in_and_only_from_the_dashboard_itself(tmp_
             assert ann.token not in shown
 
 
-async def test_a_fault_or_bad_input_in_the_dashboard_leaves_the_run_going(tmp_path, monkeypatch, caplog):
-    async with live_run(tmp_path) as live, operator(link(live.store)) as client:
+async def test_a_fault_or_bad_input_in_the_dashboard_leaves_the_run_going(tmp_path, monkeypatch):
+    async with live_run(tmp_path) as live, operator(live.run.dashboard_url()) as client:
         ann = await live.join("ann")
         for path in ("nothing", "attempt?id=a99", "attempt?id=" + "9" * 30, "note", "skill", "agent?name=../x"):
             assert (await client.get(f"api/pages/{path}")).status_code == 400, path
@@ -60,13 +59,13 @@ async def test_a_fault_or_bad_input_in_the_dashboard_leaves_the_run_going(tmp_pa
             assert (await client.post(f"api/actions/{action}")).status_code == 400, action
         monkeypatch.setattr(Views, "progress", lambda store, task: 1 / 0)
         assert (await client.get("api/pages/overview")).status_code == 500
-        assert "ZeroDivisionError" in caplog.text
+        assert "ZeroDivisionError" in live.store.folder.server_log.read_text()
         assert (await ann.score(2))["score"] == 2
 
 
 async def test_an_open_event_stream_does_not_hold_up_a_stop(tmp_path, monkeypatch):
     monkeypatch.setattr(http, "LAST_REPLIES_SECONDS", 3600)
-    async with live_run(tmp_path) as live, operator(link(live.store)) as client:
+    async with live_run(tmp_path) as live, operator(live.run.dashboard_url()) as client:
         async with client.stream("GET", "api/changes") as stream:
             await client.post("api/actions/stop")
             assert (await stream.aread()).startswith(b"data: changed")
@@ -78,7 +77,7 @@ async def test_the_command_links_to_a_live_run_and_serves_a_stopped_one(tmp_path
     async with live_run(tmp_path) as live:
         best = await (await live.join("ann")).score(4, title="Four")
         printed = await in_thread(coral, "dashboard", tmp_path / "run", cwd=tmp_path)
-        assert printed.stdout.strip() == link(live.store)
+        assert printed.stdout.strip() == live.run.dashboard_url()
     with Store(live.store.folder) as store:
         store.scores.ask_for_finals([number := store.attempts.named(best["id"]).number])
         store.scores.save_final(Final(number, "scored", 3.25))

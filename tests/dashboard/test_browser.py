@@ -6,10 +6,10 @@ import anyio
 import pytest
 from anyio.abc import SocketAttribute
 
+from coral_mcp import Run
 from coral_mcp.agents.roll import Roll
 from coral_mcp.agents.transcript import Entry
 from coral_mcp.concurrency import task_group
-from coral_mcp.dashboard.link import link
 from tests.support.browser import chromium
 from tests.support.live import live_run
 from tests.support.runs import solution, write_files
@@ -40,7 +40,7 @@ async def watching(browser, store, **options):
         errors = []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("dialog", lambda dialog: dialog.accept())
-        await page.goto(link(store))
+        await page.goto(Run(store).dashboard_url())
         await expect(page.locator("#progress-chart .point").first).to_be_visible()
         yield page
         assert errors == []

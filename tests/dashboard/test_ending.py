@@ -6,10 +6,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from coral_mcp import text
+from coral_mcp import Run, text
 from coral_mcp.analysis.status import status
 from coral_mcp.concurrency import in_thread
-from coral_mcp.dashboard.link import link
 from coral_mcp.run import control, doorbell, roster
 from tests.support.browser import chromium
 from tests.support.runs import coral_json, started, write_task
@@ -59,9 +58,9 @@ async def test_every_tab_of_the_readme_run_ends_equal_to_status(context, tmp_pat
     with started(*command, cwd=tmp_path) as server, await in_thread(server.store) as store:
         names = [agent.name for agent in store.agents.all()]
         roster.pause(store, names)  # Until the tabs are open.
-        overview = await tab(context, link(store))
+        overview = await tab(context, Run(store).dashboard_url())
         # More than the six connections that a browser makes to one server.
-        hidden = [await tab(context, link(store), "agents", hidden=True) for _ in range(6)]
+        hidden = [await tab(context, Run(store).dashboard_url(), "agents", hidden=True) for _ in range(6)]
         await expect(overview.locator(STATE)).to_have_text("running")
         roster.resume(store, names)
         assert await in_thread(server.process.wait, 200) == 0
@@ -80,7 +79,7 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
     folder = tmp_path / "run"
     with started("serve", task, "--run-dir", folder, "--sandbox", "process", cwd=tmp_path) as server:
         store = await in_thread(server.store)
-        pages = [await tab(context, link(store))]
+        pages = [await tab(context, Run(store).dashboard_url())]
         await in_thread(control.stop, store)
     with store, started("dashboard", folder, cwd=tmp_path) as viewer:
         await expect_status(pages[0], status(store))
@@ -122,7 +121,7 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
 
 def stalled_browser(store):
     """Opens an event stream and never reads it."""
-    address = urlsplit(link(store))
+    address = urlsplit(Run(store).dashboard_url())
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
     connection.connect((address.hostname, address.port))

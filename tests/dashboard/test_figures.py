@@ -6,8 +6,8 @@ import re
 import anyio
 import pytest
 
+from coral_mcp import Run
 from coral_mcp.analysis.trust import trust
-from coral_mcp.dashboard.link import link
 from coral_mcp.run import corrections
 from coral_mcp.store.scores import Final
 from tests.run.test_export import add, run_of
@@ -43,7 +43,7 @@ async def test_every_list_can_be_read_to_its_end_and_lineage_and_trust_agree_wit
                 store.notices.add_message("ann", "operator", f"Letter {index}.")
             store.notes.supersede([store.notes.get(1)], note)
         page = await browser.new_page()
-        await page.goto(link(store))
+        await page.goto(Run(store).dashboard_url())
         await expect(page.locator("#improving")).to_contain_text(re.compile(r"\ds ago\s+The last record was a5"))
         await expect(page.locator("#trust.warn")).to_contain_text("caveat")
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
+from coral_mcp import Run
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.dashboard.link import link
 from coral_mcp.server.http import serve_dashboard
 from coral_mcp.store.store import Store
 from tests.dashboard.test_browser import visit
@@ -59,8 +59,8 @@ async def browsing(page, store):
     send, receive = anyio.create_memory_object_stream(1)
     with send, receive:
         async with task_group() as tasks:
-            tasks.start_soon(serve_dashboard, store, 0, send.send_nowait)
-            await page.goto(link(store, await receive.receive()))
+            tasks.start_soon(serve_dashboard, Run(store), 0, send.send_nowait)
+            await page.goto(Run(store).dashboard_url(await receive.receive()))
             await expect(page.locator("main")).to_be_visible()
             yield
             await page.goto("about:blank")
@@ -91,7 +91,7 @@ async def test_a_run_fits_a_phone_with_short_scores_that_tell_records_apart(page
             )
         await ann.call("write_note", title="Annealing beats restarts on every seed", body="Try it.")
         await ann.call("publish_skill", name="polish-radii", description="Solves for the radii", instructions="Run it.")
-        await page.goto(link(live.store))
+        await page.goto(live.run.dashboard_url())
         shown = ["2.635983085", "2.635983084", "2.12346", "1.97091", "1"]
         await expect(page.locator("#leaders td.number")).to_have_text(shown)
         for address in (
@@ -157,7 +157,7 @@ async def test_after_a_void_of_a_teams_record_every_page_agrees_with_status(page
         await pool.until(pool.store.meetings.current)
         await pool.play(lambda: pool.store.meetings.get(1).ended)
         assert pool.store.attempts.get(3).score == 8
-        await page.goto(link(pool.store))
+        await page.goto(pool.live.run.dashboard_url())
         await expect(page.locator("#cards .big").first).to_have_text("8")
         await visit(page, "#/attempt?id=a3")
         await page.get_by_role("button", name="Void").click()

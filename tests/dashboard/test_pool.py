@@ -2,6 +2,7 @@
 
 import pytest
 
+from coral_mcp import Run
 from coral_mcp.analysis.views import Views
 from coral_mcp.dashboard import pages
 from coral_mcp.dashboard.report import write_report
@@ -56,13 +57,13 @@ def test_a_run_that_does_not_co_evolve_has_no_such_page_and_can_share_a_report(s
         assert "Co-evolution" not in pages.render(Views(plain), "overview", {})
         with pytest.raises(CoralError, match="does not co-evolve"):
             pages.render(Views(plain), "coevolution", {})
-    write_report([plain.folder, store.folder], tmp_path / "report.html")
+    write_report([Run(plain), Run(store)], tmp_path / "report.html")
     assert "These runs are of different tasks" in (tmp_path / "report.html").read_text()
 
 
 def test_a_report_compares_streams_and_draws_their_pools(store, tmp_path):
     with evolved.empty_stream(tmp_path, dreams=False) as other:
-        write_report([store.folder, other.folder], tmp_path / "report.html")
+        write_report([Run(store), Run(other)], tmp_path / "report.html")
     page = rendered(tmp_path / "report.html")
     expected = ("<td>Mean reward</td><td>0.500</td><td>-</td>", "no dreams", "0.90 (2)", "Who taught whom", "└ ann-2")
     assert [words for words in (*expected, "<td>d4</td>", "&lt;img id=planted") if words not in page] == []

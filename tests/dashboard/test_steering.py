@@ -6,7 +6,6 @@ import anyio
 import pytest
 
 from coral_mcp.concurrency import in_thread
-from coral_mcp.dashboard.link import link
 from coral_mcp.run import roster
 from tests.dashboard.test_browser import visit, watching
 from tests.support.browser import chromium
@@ -53,7 +52,7 @@ async def test_times_are_in_the_zone_of_the_browser(page, live):
 
 
 async def test_a_cut_token_leaves_the_good_one_and_the_bare_address_says_how_to_get_in(page, live):
-    for cut in (link(live.store)[:-9], link(live.store).split("=")[0] + "="):
+    for cut in (live.run.dashboard_url()[:-9], live.run.dashboard_url().split("=")[0] + "="):
         await page.goto("about:blank")
         await page.goto(cut)
         await expect(page.locator("#cards")).to_be_visible()
