@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from coral_mcp.analysis import influence
-from coral_mcp.analysis.axes import Clock, Meter
-from coral_mcp.analysis.spend import spend_of
+from coral_mcp.analysis import lineage
+from coral_mcp.analysis.progress import CumulativeCost, RunningTime
+from coral_mcp.analysis.rows import spend_of
 from coral_mcp.analysis.stream import stream_measures
 from coral_mcp.store.history import Step
 from coral_mcp.store.store import Store
@@ -21,14 +21,14 @@ Json = dict[str, Any]
 def measures(store: Store) -> Json:
     if store.problems.count():
         return stream_measures(store)
-    run = _Run(store)
+    run = _RunMeasures(store)
     brands = sorted(set(run.brand_of.values()))
     return {
         "all": run.group(None),
         "brands": {brand: run.group(brand) for brand in brands},
         "since_record": run.since_record(),
         "largest_gains": run.largest_gains(),
-        "transfers": influence.transfers(run.attempts, run.crossed),
+        "transfers": lineage.transfers(run.attempts, run.crossed),
     }
 
 
@@ -45,22 +45,22 @@ def _median(values: Iterable[float]) -> float | None:
     return statistics.median(listed) if (listed := list(values)) else None
 
 
-class _Run:
+class _RunMeasures:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._task = task = store.tasks.first()
         self._steps = store.history.steps(task.name)
-        self._clock = Clock(store.history.periods())
+        self._clock = RunningTime(store.history.periods())
         self._charges = store.history.charges()
         self._spent = store.spend.subtotals(in_flight=not store.folder.is_held())
         self._reads = store.history.knowledge_reads()
         self._written = store.history.written()
-        self._overlaps = influence.overlaps(store.history.titles(task.name))
+        self._overlaps = lineage.title_overlaps(store.history.titles(task.name))
         self.brand_of = {agent.name: agent.brand for agent in store.agents.all()}
         self.attempts = [step for step in self._steps if step.counted and step.status != "pending"]
-        self.crossed = influence.crossings(self._steps, influence.Bases(store.history.uncounted(task.name)))
-        self._takers = influence.first_takers(self.attempts, self.crossed)
-        self._informed = influence.informed(self.attempts, self._reads)
+        self.crossed = lineage.built_on_peers(self._steps, lineage.ParentResolver(store.history.uncounted(task.name)))
+        self._takers = lineage.first_reuses(self.attempts, self.crossed)
+        self._informed = lineage.submitted_after_reading(self.attempts, self._reads)
         self._submissions = sorted(step.submitted for step in self.attempts)
         records = (step for step in self._steps if step.record)
         self._gains = {new.number: (new.merit or 0) - (old.merit or 0) for old, new in pairwise(records)}
@@ -112,7 +112,7 @@ class _Run:
 
     def _milestones(self, steps: Sequence[Step], brand: str | None) -> Json:
         """A brand's are in its own attempts and cost. The whole run's can be reached by the seed."""
-        meter = Meter(each for each in self._charges if brand in (None, each.brand))
+        meter = CumulativeCost(each for each in self._charges if brand in (None, each.brand))
         seed = [step for step in self._steps if step.number == self._task.seed and brand is None]
 
         def first_at(merit: float) -> Json | None:

@@ -5,8 +5,7 @@ from typing import Any
 
 from coral_mcp.analysis import stream
 from coral_mcp.analysis.competence import competence
-from coral_mcp.analysis.held_out import held_out
-from coral_mcp.analysis.spend import spend_by_brand, spend_of
+from coral_mcp.analysis.rows import held_out, spend_by_brand, spend_of
 from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt

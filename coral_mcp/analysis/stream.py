@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from coral_mcp.analysis.rewards import reward_for
-from coral_mcp.analysis.spend import spend_of
+from coral_mcp.analysis.rows import spend_of
 from coral_mcp.errors import CoralError
 from coral_mcp.store import coevolved
 from coral_mcp.store.coevolved import Answered

@@ -1,14 +1,17 @@
 """What a reader of a run's best score should know before believing it."""
 
+import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Literal
 
 from coral_mcp import text
 from coral_mcp.store import coevolved
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
 
 # On held-out grading, the best attempt has collapsed if it loses more than this share of its gain, or of its score.
 MAX_LOSS_OF_GAIN = 0.5
@@ -94,3 +97,62 @@ def _collapse(store: Store) -> str | None:
     allowed = min(allowed, MAX_LOSS_OF_GAIN * gain) if gain > 0 else allowed
     noise = 2 * math.hypot(best.spread or 0, final.spread or 0) / math.sqrt(best.repeats)
     return f"{lead}, but {final.score:.6g} held out.{compared}" if loss > max(allowed, noise) else None
+
+
+# Whether the scores of two runs mean the same.
+
+
+Conditions = Mapping[str, object]
+"""What a score depends on, by the name that a reader sees. The values are only compared, since some are hidden."""
+
+
+def conditions(store: Store) -> Conditions:
+    if count := store.problems.count():
+        problems = [store.problems.get(number) for number in range(1, count + 1)]
+        return {
+            "task": ("stream", coevolved.stream_name(store)),
+            "problems": [(each.name, each.definition, each.worst, each.best) for each in problems],
+            "graders or seeds": [
+                _of_task(store, store.tasks.get(each.task)) for each in problems if each.kind == "task" and each.task
+            ],
+        }
+    return _of_task(store, store.tasks.first())
+
+
+def _of_task(store: Store, task: Task) -> Conditions:
+    spec = task.spec
+    return {
+        "task": (spec.name, spec.description),
+        "direction": task.direction,
+        "seed": store.attempts.get(task.seed).tree,
+        "grader files": _digests(task.grader),
+        "grader options": spec.grader.options,
+        "grader settings": spec.grader.model_dump(exclude={"path", "options", "workers", "show_output"}),
+        "limits": spec.limits.model_dump(exclude={"note", "skill"}),
+        "environment": (spec.requirements, spec.image, spec.setup, _digests(task.folder / "image")),
+        # Data folders can be very large, so only their listings are compared.
+        "data": {
+            name: {file: path.stat().st_size for file, path in _files(Path(folder)).items()}
+            for name, folder in spec.data.items()
+        },
+    }
+
+
+def differences(one: Conditions, other: Conditions) -> list[str]:
+    if one.keys() != other.keys():  # Only one of them is a stream.
+        return ["task"]
+    return [name for name in one if one[name] != other[name]]
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {str(name): path for path in found if "__pycache__" not in (name := path.relative_to(folder)).parts}
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {name: _digest(path) for name, path in _files(folder).items()}
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

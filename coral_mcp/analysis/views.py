@@ -8,18 +8,15 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from coral_mcp.analysis import stream
-from coral_mcp.analysis.ancestry import PathStep, path_to, ranked_descendants
-from coral_mcp.analysis.comparison import Conditions, conditions
-from coral_mcp.analysis.held_out import held_out
 from coral_mcp.analysis.leaderboard import answer_rows, leaderboard
+from coral_mcp.analysis.lineage import Lineage, PathStep, lineage, path_to, ranked_descendants
 from coral_mcp.analysis.measures import measures
+from coral_mcp.analysis.progress import ProgressSummary, progress, timeline
+from coral_mcp.analysis.rows import held_out
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
-from coral_mcp.analysis.timeline import timeline
-from coral_mcp.analysis.trust import Trust, inherited_from, trust
+from coral_mcp.analysis.trust import Conditions, Trust, conditions, inherited_from, trust
 from coral_mcp.concurrency import in_thread
 from coral_mcp.dashboard import pool
-from coral_mcp.dashboard.lineage import Lineage, lineage
-from coral_mcp.dashboard.progress import Story, progress
 from coral_mcp.grading.graded import graded_diff, graded_files
 from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
@@ -136,7 +133,7 @@ class Views:
         finals = [final.score for final in self._store.scores.finals().values() if final.score is not None]
         return [*self._store.history.record_and_leading_scores(task.name, _LEADING_SCORES), *finals]
 
-    def progress(self, task: Task) -> tuple[dict[str, Any], Story]:
+    def progress(self, task: Task) -> tuple[dict[str, Any], ProgressSummary]:
         return progress(self._store, task)
 
     def timeline(self) -> dict[str, list[Any]]:

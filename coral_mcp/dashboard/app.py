@@ -1,6 +1,11 @@
-"""The dashboard's routes. The static files hold nothing of the run, and all else takes the operator's token."""
+"""Keeps other sites out, and tells the browser to trust nothing but this server's own files.
+
+There is no cookie: a browser would send one to every port of the host, and with another site's requests too.
+"""
 
 import hmac
+import ipaddress
+import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -8,19 +13,63 @@ from urllib.parse import parse_qsl
 
 import anyio
 from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Mount, Route, request_response
 from starlette.staticfiles import StaticFiles
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coral_mcp.dashboard import actions, pages
-from coral_mcp.dashboard.guard import Guard
-from coral_mcp.dashboard.plotting import plotly_script
-from coral_mcp.dashboard.updates import Updates
+from coral_mcp.dashboard.rendering import plotly_script
+from coral_mcp.dashboard.updates import EventStreams
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.log import log
 from coral_mcp.run.run import Run
+
+# Plotly adds its rules to an empty style element, and this is the hash of nothing.
+_EMPTY = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_HEADERS = {
+    "Content-Security-Policy": (
+        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY}; img-src data:; connect-src 'self';"
+        " base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",
+    "X-Frame-Options": "DENY",
+}
+
+
+class SecurityMiddleware:
+    def __init__(self, app: ASGIApp, bound: str) -> None:
+        self._app = app
+        # Beyond loopback any Host is right, and the token is the guard.
+        names = {"127.0.0.1", "localhost", "[::1]", f"[{bound}]" if ":" in bound else bound}
+        self._names = names if ipaddress.ip_address(bound).is_loopback else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                headers.setdefault("Cache-Control", "no-cache")
+            await send(message)
+
+        refusal = PlainTextResponse("Open the dashboard by the link that 'coral-mcp dashboard' prints.", 403)
+        await (self._app if self._is_own(Headers(scope=scope)) else refusal)(scope, receive, send_guarded)
+
+    def _is_own(self, headers: Headers) -> bool:
+        host = headers.get("host", "")
+        if self._names is not None and re.sub(r":\d+$", "", host) not in self._names:
+            return False
+        return headers.get("origin") in (None, f"http://{host}", f"https://{host}")
+
+
+# The dashboard's routes. The static files hold nothing of the run, and all else takes the operator's token.
+
 
 PATH = "/dashboard"
 """Where the server mounts the dashboard."""
@@ -37,7 +86,7 @@ class Dashboard:
         self._authorization = f"Bearer {token}".encode()
         # Its own threads, so that no page delays an agent, and no slow page delays the stop button.
         self._reading, self._steering = anyio.CapacityLimiter(THREADS), anyio.CapacityLimiter(1)
-        self._updates = Updates(run.views, self._html)
+        self._updates = EventStreams(run.views, self._html)
         routes = [
             Route("/api/pages/{name}", self._private(self._page)),
             Route("/api/actions/{name}", self._private(self._action), methods=["POST"]),
@@ -46,8 +95,10 @@ class Dashboard:
             Mount("/", StaticFiles(directory=STATIC, html=True, check_dir=False)),
         ]
         handlers = {CoralError: _refusal, Refused: _refusal, Exception: _fault}
-        self._app = Guard(Starlette(routes=routes, exception_handlers=handlers), bound)
-        self.welcome = Guard(request_response(lambda request: FileResponse(STATIC / "welcome.html")), bound)
+        self._app = SecurityMiddleware(Starlette(routes=routes, exception_handlers=handlers), bound)
+        self.welcome = SecurityMiddleware(
+            request_response(lambda request: FileResponse(STATIC / "welcome.html")), bound
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._updates.note_request()

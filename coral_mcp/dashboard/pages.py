@@ -11,11 +11,11 @@ from markupsafe import Markup
 
 from coral_mcp import text
 from coral_mcp.analysis import competence_tables
+from coral_mcp.analysis.rows import fetch_page, slice_page
 from coral_mcp.analysis.tables import fraction, tables
 from coral_mcp.analysis.views import Views
-from coral_mcp.dashboard import markup
-from coral_mcp.dashboard.paging import fetch_page, slice_page
-from coral_mcp.dashboard.scores import ScoreFormat, metric
+from coral_mcp.dashboard import rendering
+from coral_mcp.dashboard.rendering import ScoreFormat, metric
 from coral_mcp.errors import CoralError
 from coral_mcp.store.attempts import View
 from coral_mcp.store.snapshots import Files
@@ -114,7 +114,7 @@ def _file_browser(views: Views, files: Files, query: Query) -> Values:
         if entry.size > MAX_FILE_BYTES or b"\0" in (data := views.read_file(files, path)):
             content = f"A binary or very large file, of {text.size(entry.size)}."
         else:
-            content = text.cut(data.decode(errors="replace"), markup.MAX_TEXT)
+            content = text.cut(data.decode(errors="replace"), rendering.MAX_TEXT)
     return {"files": slice_page(query, sorted(files.items()), "files", MAX_FILES), "content": content}
 
 
@@ -249,9 +249,9 @@ _TEMPLATES.filters |= {
     "plural": text.plural,
     "printable": text.printable,
     "one_line": text.one_line,
-    "markdown": markup.markdown,
-    "diff_lines": markup.diff_lines,
-    "picture": markup.picture,
+    "markdown": rendering.markdown,
+    "diff_lines": rendering.diff_lines,
+    "picture": rendering.picture,
     "gain": lambda value: "" if value is None else f"{value:+.4g}",
     # The browser fills this in, in its own time zone.
     "local_time": lambda timestamp: Markup('<time data-at="{}"></time>').format(timestamp),

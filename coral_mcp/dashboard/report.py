@@ -17,13 +17,10 @@ import jinja2
 
 from coral_mcp import __version__, text
 from coral_mcp.analysis import competence_tables, tables
-from coral_mcp.analysis.ancestry import PathStep
-from coral_mcp.analysis.comparison import differences
-from coral_mcp.analysis.trust import Trust
+from coral_mcp.analysis.lineage import PathStep
+from coral_mcp.analysis.trust import Trust, differences
 from coral_mcp.analysis.views import Views
-from coral_mcp.dashboard.markup import picture
-from coral_mcp.dashboard.plotting import plotly_script
-from coral_mcp.dashboard.scores import ScoreFormat
+from coral_mcp.dashboard.rendering import ScoreFormat, picture, plotly_script
 from coral_mcp.errors import CoralError
 from coral_mcp.run.run import Run
 from coral_mcp.store.attempts import Attempt

@@ -35,7 +35,7 @@ MAX_HIDDEN_STREAMS = 2
 _log = logging.getLogger(__name__)
 
 
-class Updates:
+class EventStreams:
     def __init__(self, views: Views, render: Callable[[str], Awaitable[str]]) -> None:
         self._views = views
         self._render = render

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from coral_mcp import text
-from coral_mcp.analysis.ancestry import descendants_of
+from coral_mcp.analysis.lineage import descendants_of
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.grading import standing

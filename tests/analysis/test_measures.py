@@ -3,8 +3,8 @@
 import pytest
 
 from coral_mcp.analysis.measures import measures
+from coral_mcp.analysis.progress import timeline
 from coral_mcp.analysis.tables import tables
-from coral_mcp.analysis.timeline import timeline
 from coral_mcp.grading import standing
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store

@@ -1,7 +1,8 @@
 import pytest
 
-from coral_mcp.analysis.timeline import timeline
-from coral_mcp.dashboard import lineage, markup, progress
+from coral_mcp.analysis import lineage, progress
+from coral_mcp.analysis.progress import timeline
+from coral_mcp.dashboard import rendering
 from coral_mcp.store.spend import Charge, Tokens
 from tests.support.live import live_run
 
@@ -47,7 +48,7 @@ async def test_the_charts_tell_the_run_as_it_was_and_keep_every_record_when_thin
 
 
 def test_a_note_keeps_its_markdown_and_loses_what_could_run_or_load():
-    shown = markup.markdown("**b** <i>x</i> ![p](http://127.0.0.1/p) [j](javascript:1) [d](data:,1) [t](#token=1)")
+    shown = rendering.markdown("**b** <i>x</i> ![p](http://127.0.0.1/p) [j](javascript:1) [d](data:,1) [t](#token=1)")
     assert "<strong>b</strong> &lt;i&gt;" in shown
     assert "<img" not in shown
     assert shown.count("href=") == shown.count('href="http://127.0.0.1/p" rel="noopener noreferrer"') == 1

@@ -1,7 +1,11 @@
 """Turns what agents wrote into things that a page can hold without running or loading anything."""
 
 import base64
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 from markdown_it import MarkdownIt
 from markupsafe import Markup
@@ -75,3 +79,49 @@ def _marked(old: str, new: str) -> list[DiffLine]:
         DiffLine(kind, line[:start], line[start : len(line) - end], line[len(line) - end :])
         for kind, line in (("removed", old), ("added", new))
     ]
+
+
+# Shortens scores for display, but never so far that two records or leaders look the same.
+
+
+DIGITS = 6
+ALL_DIGITS = 17
+_LONG_NUMBER = re.compile(r"(?<![\w.])-?\d{1,16}\.\d{7,}(?:e[-+]\d\d?)?(?!\w|\.\d)")
+
+
+class ScoreFormat:
+    def __init__(self, rivals: Iterable[float]) -> None:
+        self._rivals = sorted(rivals)
+
+    def __call__(self, score: float | None, least: int = DIGITS) -> str:
+        """With the fewest significant digits that tell it from its nearest rivals. Whole digits are all kept."""
+        if score is None:
+            return text.score(score)
+        below, above = bisect_left(self._rivals, score), bisect_right(self._rivals, score)
+        nearest = [*self._rivals[max(below - 1, 0) : below], *self._rivals[above : above + 1]]
+        whole = len(f"{abs(score):.0f}")
+        for digits in range(max(least, whole) if whole < ALL_DIGITS else least, ALL_DIGITS):
+            rounded = f"{score:.{digits}g}"
+            if all(f"{rival:.{digits}g}" != rounded for rival in nearest):
+                return text.score(float(rounded))
+        return text.score(score)
+
+    def within(self, sentence: str) -> str:
+        """For an event or caveat, which was written with every digit."""
+        return _LONG_NUMBER.sub(lambda number: self(float(number[0])), sentence)
+
+
+def metric(value: object) -> str:
+    return ScoreFormat(())(value) if isinstance(value, float) else str(value)
+
+
+# Plotly's JavaScript bundle, from the installed package, so that charts need no network.
+
+
+@cache
+def plotly_script() -> str:
+    # Importing Plotly is slow, and most runs never draw a chart.
+    from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
+
+    script: str = get_plotlyjs()
+    return script
