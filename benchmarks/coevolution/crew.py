@@ -11,8 +11,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from benchmarks.coevolution.member import Member
 from benchmarks.coevolution.world import World
-from coral_mcp.agents.preparation import Kit
-from coral_mcp.agents.site import Site
+from coral_mcp.agents.context import RunContext
+from coral_mcp.agents.images import AgentImage
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.server.stdio import REVISION
 from coral_mcp.store.store import Store
@@ -20,7 +20,7 @@ from coral_mcp.store.store import Store
 _MORE = re.compile(r'\n\[There is more: call again with cursor="(\d+)"\.\]$')
 
 
-async def play(world: World, site: Site, kits: Mapping[str, Kit]) -> None:
+async def play(world: World, site: RunContext, kits: Mapping[str, AgentImage]) -> None:
     """Until it is cancelled. The store says only whose turn it is."""
     store, seats = site.store, dict[str, tuple[Member, Client]]()
     url = await in_thread(lambda: store.settings.url)

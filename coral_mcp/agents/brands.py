@@ -10,17 +10,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from coral_mcp import locations, text
-from coral_mcp.agents import templates
-from coral_mcp.agents.faults import Phrases
-from coral_mcp.agents.providers import (
-    NAME,
-    Access,
-    HomePath,
-    Inside,
-    Variable,
-    provider_files,
-)
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway import templates
+from coral_mcp.gateway.faults import Phrases
+from coral_mcp.gateway.providers import NAME, HomePath, ModelAccess, SandboxLogin, Variable, provider_files
 from coral_mcp.sandbox.protocol import Program
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.quantities import AnyCase, Capitals, Text
@@ -38,7 +31,7 @@ Template = Annotated[Text, AfterValidator(partial(templates.check, known=LAUNCH_
 InstallLine = Annotated[Text, AfterValidator(partial(templates.check, known=("package", "version")))]
 
 
-class Brand(Access):
+class Brand(ModelAccess):
     description: Text
     package: Text | None = None
     """The npm package of the CLI."""
@@ -129,7 +122,7 @@ class ChosenBrand(Brand):
     subscription: bool = False
     login: str | None = Field(default=None, repr=False)
     """What goes in the login file inside the sandbox."""
-    inside: Inside | None = None
+    inside: SandboxLogin | None = None
     passed_env: dict[str, str] = Field(default_factory=dict)
     """The user's variables that the CLI gets too."""
     provider: dict[str, str] = Field(default_factory=dict)

@@ -4,16 +4,16 @@ import signal
 from typing import Protocol
 
 from coral_mcp.agents.brands import Brand
-from coral_mcp.agents.endings import Ending
+from coral_mcp.agents.monitor import TurnMonitor
 from coral_mcp.agents.relay import Relay
-from coral_mcp.agents.turn import Turn
+from coral_mcp.agents.status import ExitReason
 from coral_mcp.guest.relay import Launch
 
 
 class Driver(Protocol):
     """Runs one turn."""
 
-    ending: Ending | None
+    ending: ExitReason | None
     """Why the turn ended, where the protocol says more than an exit code can."""
 
     async def run(self, launch: Launch) -> int | None:
@@ -26,8 +26,8 @@ class Driver(Protocol):
 class CommandLineDriver:
     """The prompt is among the launch's arguments, and the program exits when its turn ends."""
 
-    def __init__(self, brand: Brand, relay: Relay, turn: Turn) -> None:
-        self.ending: Ending | None = None
+    def __init__(self, brand: Brand, relay: Relay, turn: TurnMonitor) -> None:
+        self.ending: ExitReason | None = None
         self._brand = brand
         self._relay = relay
         self._turn = turn
@@ -39,7 +39,7 @@ class CommandLineDriver:
         await self._relay.interrupt(signal.Signals[self._brand.interrupt])
 
 
-def open_driver(brand: Brand, relay: Relay, turn: Turn, prompt: str, conversation: str | None) -> Driver:
+def open_driver(brand: Brand, relay: Relay, turn: TurnMonitor, prompt: str, conversation: str | None) -> Driver:
     """Blocks. `conversation` is the one to resume."""
     if brand.protocol == "cli":
         return CommandLineDriver(brand, relay, turn)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from coral_mcp.agents.reported import Usage
-from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.transcript import TranscriptEntry
+from coral_mcp.gateway.meter import ReportedUsage
 
 _MAX_BLOCKS = 100
 _MAX_FIGURE = 1e12
@@ -17,11 +17,11 @@ _STATUS = re.compile(r"""\b(?:status(?: ?code)?|code|HTTP)[\\"':= ]{1,6}([45]\d\
 Event = dict[str, Any]
 
 
-def plain(line: str) -> list[Entry]:
-    return [Entry("text", line)]
+def plain(line: str) -> list[TranscriptEntry]:
+    return [TranscriptEntry("text", line)]
 
 
-def _parse(read: Callable[[Event], Iterator[Entry]], line: str) -> list[Entry]:
+def _parse(read: Callable[[Event], Iterator[TranscriptEntry]], line: str) -> list[TranscriptEntry]:
     try:
         event = json.loads(line)
         return list(read(event)) if isinstance(event, dict) else plain(line)
@@ -29,18 +29,18 @@ def _parse(read: Callable[[Event], Iterator[Entry]], line: str) -> list[Entry]:
         return plain(line)
 
 
-def _claude(event: Event) -> Iterator[Entry]:
+def _claude(event: Event) -> Iterator[TranscriptEntry]:
     """The `stream-json` output of Claude Code."""
     match event:
         case {"type": "system", "subtype": "init", "session_id": str(conversation)}:
-            yield Entry("conversation", conversation)
+            yield TranscriptEntry("conversation", conversation)
             yield from _claude_servers(event.get("mcp_servers"))
         case {"type": "system", "subtype": "api_retry"}:
             status = event.get("error_status")
             how = f"{status or 'no answer'}, {event.get('error')}"
             yield _failure(f"A model request failed ({how}) and is tried again.", status)
         case {"type": "system", "subtype": "compact_boundary"}:
-            yield Entry("status", "The conversation was compacted.")
+            yield TranscriptEntry("status", "The conversation was compacted.")
         case {"type": "assistant" | "user", "message": {"content": list(blocks)}}:
             for block in blocks[:_MAX_BLOCKS]:
                 yield from _claude_block(block)
@@ -48,40 +48,42 @@ def _claude(event: Event) -> Iterator[Entry]:
             yield from _claude_result(event)
 
 
-def _claude_result(event: Event) -> Iterator[Entry]:
+def _claude_result(event: Event) -> Iterator[TranscriptEntry]:
     if isinstance(by_model := event.get("modelUsage"), dict) and by_model:
         keys = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
         sent, received, read, written = (sum(_count(each, key) for each in by_model.values()) for key in keys)
-        used = _used(Usage(sent, received, read, written, _figure(event, "total_cost_usd"), cumulative=True))
+        used = _used(ReportedUsage(sent, received, read, written, _figure(event, "total_cost_usd"), cumulative=True))
         yield replace(used, ends_turn=event.get("is_error") is not True)
     if event.get("is_error") is True:  # Its `subtype` says `success` even after an API error.
         said = event.get("result") or event.get("errors") or event.get("terminal_reason")
         yield _failure(str(said), event.get("api_error_status"))
 
 
-def _claude_servers(servers: object) -> Iterator[Entry]:
+def _claude_servers(servers: object) -> Iterator[TranscriptEntry]:
     match servers:
         case [{"name": "coral", "status": "failed" | "needs-auth"}]:
-            yield Entry("error", "The CLI could not connect to the MCP server, so it has none of the run's tools.")
+            yield TranscriptEntry(
+                "error", "The CLI could not connect to the MCP server, so it has none of the run's tools."
+            )
 
 
-def _claude_block(block: object) -> Iterator[Entry]:
+def _claude_block(block: object) -> Iterator[TranscriptEntry]:
     match block:
         case {"type": "text", "text": str(said)} if said:
-            yield Entry("text", said)
+            yield TranscriptEntry("text", said)
         case {"type": "thinking", "thinking": str(thought)} if thought:
-            yield Entry("thinking", thought)
+            yield TranscriptEntry("thinking", thought)
         case {"type": "tool_use", "name": str(name), "input": arguments}:
             yield _call(name.removeprefix("mcp__coral__"), arguments)
         case {"type": "tool_result", "content": content, **rest}:
-            yield Entry("tool_result", _content(content), failed=rest.get("is_error") is True)
+            yield TranscriptEntry("tool_result", _content(content), failed=rest.get("is_error") is True)
 
 
-def _codex(event: Event) -> Iterator[Entry]:
+def _codex(event: Event) -> Iterator[TranscriptEntry]:
     """The output of `codex exec --json`."""
     match event:
         case {"type": "thread.started", "thread_id": str(conversation)}:
-            yield Entry("conversation", conversation)
+            yield TranscriptEntry("conversation", conversation)
         case {"type": "item.started", "item": {"type": "command_execution", "command": command}}:
             yield _call("shell", {"command": command})
         case {"type": "item.started", "item": {"type": "mcp_tool_call", "tool": str(name), **rest}}:
@@ -93,90 +95,94 @@ def _codex(event: Event) -> Iterator[Entry]:
         case {"type": "turn.completed", "usage": usage}:
             cached = _count(usage, "cached_input_tokens")
             sent = max(_count(usage, "input_tokens") - cached, 0)
-            yield _used(Usage(sent, _count(usage, "output_tokens"), cached, cumulative=True))
+            yield _used(ReportedUsage(sent, _count(usage, "output_tokens"), cached, cumulative=True))
 
 
-def _codex_item(item: Event) -> Iterator[Entry]:
+def _codex_item(item: Event) -> Iterator[TranscriptEntry]:
     failed = item.get("status") == "failed"
     match item:
         case {"type": "agent_message", "text": str(said)} if said:
-            yield Entry("text", said)
+            yield TranscriptEntry("text", said)
         case {"type": "reasoning", "text": str(thought)} if thought:
-            yield Entry("thinking", thought)
+            yield TranscriptEntry("thinking", thought)
         case {"type": "command_execution", "aggregated_output": output}:
-            yield Entry("tool_result", _content(output), failed=failed)
+            yield TranscriptEntry("tool_result", _content(output), failed=failed)
         case {"type": "mcp_tool_call"}:
-            yield Entry("tool_result", _content(item.get("result") or item.get("error")), failed=failed)
+            yield TranscriptEntry("tool_result", _content(item.get("result") or item.get("error")), failed=failed)
         case {"type": "file_change" | "web_search" as name}:
             yield _call(name, item.get("changes") or item.get("query"))
         case {"type": "error", "message": str(said)}:  # A warning: the turn goes on.
-            yield Entry("status", said)
+            yield TranscriptEntry("status", said)
 
 
-def _gemini(event: Event) -> Iterator[Entry]:
+def _gemini(event: Event) -> Iterator[TranscriptEntry]:
     """The `stream-json` output of Gemini CLI."""
     match event:
         case {"type": "init", "session_id": str(conversation)}:
-            yield Entry("conversation", conversation)
+            yield TranscriptEntry("conversation", conversation)
         case {"type": "message", "role": "assistant", "content": str(said)} if said:
-            yield Entry("text", said)
+            yield TranscriptEntry("text", said)
         case {"type": "tool_use", "tool_name": str(name)}:
             yield _call(name.removeprefix("mcp_coral_"), event.get("parameters"))
         case {"type": "tool_result"}:
             output = _content(event.get("output") or event.get("error"))
-            yield Entry("tool_result", output, failed=event.get("status") == "error")
+            yield TranscriptEntry("tool_result", output, failed=event.get("status") == "error")
         case {"type": "error", "message": str(said)}:
-            yield Entry("status", said) if event.get("severity") == "warning" else _failure(said)
+            yield TranscriptEntry("status", said) if event.get("severity") == "warning" else _failure(said)
         case {"type": "result"}:
             yield from _gemini_result(event)
 
 
-def _gemini_result(event: Event) -> Iterator[Entry]:
+def _gemini_result(event: Event) -> Iterator[TranscriptEntry]:
     stats = event.get("stats")
     if total := _count(stats, "total_tokens"):
         sent, cached = _count(stats, "input_tokens"), _count(stats, "cached")
         received = max(total - sent, _count(stats, "output_tokens"))  # Only the total holds its thinking.
-        yield _used(Usage(max(sent - cached, 0), received, cached))
+        yield _used(ReportedUsage(max(sent - cached, 0), received, cached))
     if event.get("status") == "error":
         yield _failure(_content(event.get("error")))
 
 
-def _opencode(event: Event) -> Iterator[Entry]:
+def _opencode(event: Event) -> Iterator[TranscriptEntry]:
     """The output of `opencode run --format json`. It has no opening event, so each step names the conversation."""
     match event:
         case {"type": "step_start", "sessionID": str(conversation)}:
-            yield Entry("conversation", conversation)
+            yield TranscriptEntry("conversation", conversation)
         case {"type": "text" | "reasoning" as kind, "part": {"text": str(said)}} if said:
-            yield Entry("text" if kind == "text" else "thinking", said)
+            yield TranscriptEntry("text" if kind == "text" else "thinking", said)
         case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
             yield _call(name.removeprefix("coral_"), state.get("input"))
             output = _content(state.get("output") or state.get("error"))
-            yield Entry("tool_result", output, failed=state.get("status") == "error")
+            yield TranscriptEntry("tool_result", output, failed=state.get("status") == "error")
         case {"type": "step_finish", "part": {"tokens": dict(tokens), **rest}}:
             received, cache = _count(tokens, "output") + _count(tokens, "reasoning"), tokens.get("cache")
             cost = _figure(rest, "cost") or None  # It gives 0 for a model whose price it does not know.
-            yield _used(Usage(_count(tokens, "input"), received, _count(cache, "read"), _count(cache, "write"), cost))
+            yield _used(
+                ReportedUsage(_count(tokens, "input"), received, _count(cache, "read"), _count(cache, "write"), cost)
+            )
         case {"type": "error", "error": {"data": dict(data), **rest}}:
             yield _failure(f"{rest.get('name')}: {_content(data)}", data.get("statusCode"))
         case {"type": "error"}:
             yield _failure(str(event.get("error")))
 
 
-def _call(tool: str, arguments: object) -> Entry:
-    return Entry("tool_call", json.dumps(arguments, ensure_ascii=False), tool)
+def _call(tool: str, arguments: object) -> TranscriptEntry:
+    return TranscriptEntry("tool_call", json.dumps(arguments, ensure_ascii=False), tool)
 
 
-def _failure(said: str, status: object = None) -> Entry:
+def _failure(said: str, status: object = None) -> TranscriptEntry:
     if isinstance(status, int) and 400 <= status < 600:
-        return Entry("error", said, status=status)
+        return TranscriptEntry("error", said, status=status)
     found = _STATUS.search(said[:2000])
-    return Entry("error", said, status=int(found[1]) if found else None)
+    return TranscriptEntry("error", said, status=int(found[1]) if found else None)
 
 
-def _used(usage: Usage) -> Entry:
+def _used(usage: ReportedUsage) -> TranscriptEntry:
     sent = usage.input + usage.cache_read + usage.cache_write
     so_far = " so far" if usage.cumulative else ""
-    return Entry("status", f"Used {sent:,} tokens of input and {usage.output:,} of output{so_far}.", usage=usage)
+    return TranscriptEntry(
+        "status", f"Used {sent:,} tokens of input and {usage.output:,} of output{so_far}.", usage=usage
+    )
 
 
 def _figure(figures: object, key: str) -> float | None:
@@ -201,7 +207,7 @@ def _content(content: object) -> str:
     return ""
 
 
-PARSERS: dict[str, Callable[[str], list[Entry]]] = {
+PARSERS: dict[str, Callable[[str], list[TranscriptEntry]]] = {
     "claude": partial(_parse, _claude),
     "codex": partial(_parse, _codex),
     "gemini": partial(_parse, _gemini),

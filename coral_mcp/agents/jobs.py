@@ -10,7 +10,7 @@ import anyio
 from pydantic import BaseModel, Field, ValidationError
 
 from coral_mcp import pauses, text
-from coral_mcp.agents.inbox import AgentInbox
+from coral_mcp.agents.context import AgentInbox
 from coral_mcp.concurrency import in_thread
 from coral_mcp.guest.jobs import MAX_COMMAND, MAX_JOBS
 from coral_mcp.sandbox.channel import Garbled
@@ -22,7 +22,7 @@ MAX_UNREAD = 10
 _SIGNALLED = 128
 
 
-class Job(BaseModel):
+class BackgroundJob(BaseModel):
     """See `coral_mcp.guest.jobs.Job`. The agent can forge one, which misleads only itself."""
 
     id: int
@@ -46,7 +46,7 @@ class Job(BaseModel):
 
 @dataclass
 class _Tracked:
-    job: Job
+    job: BackgroundJob
     overdue: bool
     """It has outlasted a wait."""
     by_agent: bool | None = None
@@ -70,7 +70,7 @@ class BackgroundJobs:
 
     async def on_report(self, payload: bytes) -> None:
         try:
-            job = Job.model_validate_json(payload)
+            job = BackgroundJob.model_validate_json(payload)
         except ValidationError:
             raise Garbled from None
         tracked = self._running.get(job.id)

@@ -1,24 +1,117 @@
-"""The one launcher: from a brand and an agent to the command, variables and files of one start of its CLI."""
+"""What a population file can change about one agent's CLI."""
 
 import shlex
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
-from coral_mcp.agents import templates
-from coral_mcp.agents.brands import Brand, ChosenBrand
-from coral_mcp.agents.options import AgentOptions
-from coral_mcp.agents.variables import reserved_variables, with_proxy
+from pydantic import Field
+
+from coral_mcp.agents.brands import LAUNCH_VALUES, Brand, ChosenBrand
+from coral_mcp.errors import CoralError
+from coral_mcp.gateway import templates
+from coral_mcp.gateway.providers import Variable
 from coral_mcp.guest import hook
 from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
+from coral_mcp.task.quantities import Text, Texts
+from coral_mcp.task.yaml_file import Settings
+
+
+class AgentOptions(Settings):
+    """All of it is plain text, not templates. The run stores it, so it is no place for a secret."""
+
+    arguments: Texts = ()
+    """After the brand's own, and before those that start or resume."""
+    env: dict[Variable, Text] = Field(default_factory=dict)
+    values: dict[Variable, Text] = Field(default_factory=dict)
+    """In place of the brand's `values`."""
+
+    def stored(self) -> str:
+        """Equal options give equal text, by which a resumed run knows its agents."""
+        ordered = AgentOptions(
+            arguments=self.arguments, env=dict(sorted(self.env.items())), values=dict(sorted(self.values.items()))
+        )
+        return "" if self == AgentOptions() else ordered.model_dump_json(exclude_defaults=True)
+
+    @classmethod
+    def from_stored(cls, stored: str) -> "AgentOptions":
+        return cls.model_validate_json(stored or "{}")
+
+
+# The variables that the run sets for every CLI, and what happens when a brand or population file sets them too.
+
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+_RESERVED = {
+    "HOME": "the agent's own home, which holds its settings and conversations",
+    "PWD": "the agent's workspace",
+    "CORAL_URL": "the address of the MCP server",
+    "CORAL_TOKEN": "the agent's token",
+}
+
+
+def reserved_variables(home: str, workspace: str, mcp_url: str, token: str) -> dict[str, str]:
+    # Some CLIs, such as OpenCode, take their working folder from PWD instead of asking the system.
+    return {"HOME": home, "PWD": workspace, "CORAL_URL": mcp_url, "CORAL_TOKEN": token}
+
+
+def with_proxy(env: Mapping[str, str], egress_url: str) -> dict[str, str]:
+    """Point the CLI at the egress proxy, unless `env` names another. Loopback always bypasses the proxy."""
+    given = {name.lower(): value for name, value in env.items() if name.lower() in (*_PROXIES, "no_proxy")}
+    chosen = (dict.fromkeys(("http_proxy", "https_proxy"), egress_url) if egress_url else {}) | given
+    # Programs disagree on which letter case wins, so both get the same value.
+    merged = chosen | {name.upper(): value for name, value in chosen.items()} | dict(env)
+    if chosen:
+        for name in ("no_proxy", "NO_PROXY"):
+            hosts = filter(None, map(str.strip, merged.get(name, "").split(",")))
+            merged[name] = "*" if merged.get(name) == "*" else ",".join(dict.fromkeys((*hosts, *_LOOPBACK)))
+    return merged
+
+
+def check_brand_variables(env: Mapping[str, str], values: Mapping[str, str], source: str) -> None:
+    """Like `check_variables`, for templates. One may repeat the run's own value, as `HOME: "{{ home }}"` does."""
+    samples = {name: f"http://localhost/{name}" for name in LAUNCH_VALUES}
+    ours = reserved_variables(samples["home"], samples["workspace"], samples["mcp_url"], token="")
+    for name, template in env.items():
+        if name in _RESERVED or name.lower() in _PROXIES:
+            value = templates.render(template, {**samples, "values": values})
+            if value and value != ours.get(name):
+                check_variables({name: value}, source)
+
+
+def check_variables(env: Mapping[str, str], source: str) -> None:
+    """Refuse a variable that could not take effect. `source` is where the user wrote it."""
+    for name, value in env.items():
+        if name in _RESERVED:
+            raise CoralError(f"{source} sets {name}, which is always {_RESERVED[name]}. Remove it.")
+        if name.lower() in _PROXIES and value and not _is_loopback(value):
+            raise CoralError(
+                f"{source} sets {name} to a proxy that the agent cannot reach, since its sandbox has no network. "
+                "Remove it, and export HTTPS_PROXY or HTTP_PROXY where you start coral-mcp: "
+                "model requests and allowed hosts then go through that proxy."
+            )
+
+
+def _is_loopback(proxy: str) -> bool:
+    try:
+        return urlsplit(proxy if "//" in proxy else f"//{proxy}").hostname in _LOOPBACK
+    except ValueError:
+        return False
+
+
+# The one launcher: from a brand and an agent to the command, variables and files of one start of its CLI.
+
 
 _HOOK = ".coral/hook.py"
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class LaunchEnvironment:
     """Paths and addresses as the CLI sees them."""
 
     home: str
@@ -31,7 +124,7 @@ class Surroundings:
     """The egress proxy."""
 
 
-def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, brief: str | None) -> Launch:
+def plan_launch(brand: Brand, agent: Agent, where: LaunchEnvironment, prompt: str, brief: str | None) -> Launch:
     chosen = brand if isinstance(brand, ChosenBrand) else ChosenBrand.model_construct(**dict(brand))
     options = AgentOptions.from_stored(agent.options)
     fill = partial(templates.render, values=_values(chosen, agent, where, options) | {"prompt": prompt})
@@ -57,7 +150,7 @@ def plan_launch(brand: Brand, agent: Agent, where: Surroundings, prompt: str, br
     return _with_login(launch, chosen, where)
 
 
-def _values(brand: ChosenBrand, agent: Agent, where: Surroundings, options: AgentOptions) -> dict[str, object]:
+def _values(brand: ChosenBrand, agent: Agent, where: LaunchEnvironment, options: AgentOptions) -> dict[str, object]:
     return asdict(where) | {
         "conversation": agent.conversation or "",
         "model": agent.model or brand.default_model or "",
@@ -69,7 +162,7 @@ def _values(brand: ChosenBrand, agent: Agent, where: Surroundings, options: Agen
     }
 
 
-def _with_login(launch: Launch, brand: ChosenBrand, where: Surroundings) -> Launch:
+def _with_login(launch: Launch, brand: ChosenBrand, where: LaunchEnvironment) -> Launch:
     """People pass run folders around. So the CLI holds its login in a second home, in scratch space, with links to
     all that has to last. A link the other way would not do: a CLI replaces its login file when it renews it."""
     if brand.login is None or (inside := brand.inside) is None:

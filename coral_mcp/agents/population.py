@@ -11,12 +11,11 @@ from pydantic import Field
 
 from coral_mcp import text
 from coral_mcp.agents.brands import brand_file, keep_brand, read_brand
-from coral_mcp.agents.discovery import default_model
-from coral_mcp.agents.options import AgentOptions
-from coral_mcp.agents.providers import NAME
-from coral_mcp.agents.readers import Wanted
-from coral_mcp.agents.variables import check_brand_variables, check_variables
+from coral_mcp.agents.launch import AgentOptions, check_brand_variables, check_variables
 from coral_mcp.errors import CoralError, Refused
+from coral_mcp.gateway.cli_settings.host import ModelChoice
+from coral_mcp.gateway.discovery import default_model
+from coral_mcp.gateway.providers import NAME
 from coral_mcp.store.agents import Agent, check_name
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.quantities import Count, Text
@@ -32,7 +31,7 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
-class Member:
+class AgentSpec:
     brand: str
     """The brand's name."""
     model: str | None = None
@@ -46,12 +45,12 @@ class Member:
     """The brand's, if it was named by its path."""
 
     @classmethod
-    def of(cls, agent: Agent) -> "Member":
+    def of(cls, agent: Agent) -> "AgentSpec":
         return cls(agent.brand, agent.model, agent.persona, agent.options)
 
     @property
-    def model_choice(self) -> Wanted:
-        return Wanted(self.brand, self.model or "", tuple(AgentOptions.from_stored(self.options).arguments))
+    def model_choice(self) -> ModelChoice:
+        return ModelChoice(self.brand, self.model or "", tuple(AgentOptions.from_stored(self.options).arguments))
 
 
 class _Line(Settings):
@@ -67,7 +66,7 @@ class _Population(Settings):
     agents: tuple[_Line, ...]
 
 
-def parse_agents(written: str, run: RunFolder | None = None) -> list[Member]:
+def parse_agents(written: str, run: RunFolder | None = None) -> list[AgentSpec]:
     """One entry for each agent. With a run, its own copies of brands are known too."""
     items = [written] if _is_file(written) else written.split(",")
     members = [member for item in items if item.strip() for member in _item(item.strip(), run)]
@@ -79,17 +78,17 @@ def parse_agents(written: str, run: RunFolder | None = None) -> list[Member]:
     return members
 
 
-def file_of(member: Member, run: RunFolder | None) -> Path:
+def file_of(member: AgentSpec, run: RunFolder | None) -> Path:
     return member.file or brand_file(member.brand, run)
 
 
-def keep_brands(run: RunFolder, members: Sequence[Member]) -> None:
+def keep_brands(run: RunFolder, members: Sequence[AgentSpec]) -> None:
     """Blocks. From then on the run knows these members' brands by name."""
     for name, file in {member.brand: file_of(member, run) for member in members}.items():
         keep_brand(run, name, file)
 
 
-def _check_distinct(members: Sequence[Member]) -> None:
+def _check_distinct(members: Sequence[AgentSpec]) -> None:
     names = [member.name.lower() for member in members if member.name]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise CoralError(f"Two agents are named '{twice}'. Give each a name of its own.")
@@ -99,7 +98,7 @@ def _check_distinct(members: Sequence[Member]) -> None:
             raise CoralError(f"Two different brands are named '{member.brand}'. Rename the file of one.")
 
 
-def _item(item: str, run: RunFolder | None) -> list[Member]:
+def _item(item: str, run: RunFolder | None) -> list[AgentSpec]:
     shown = text.one_line(item, 80)
     match = _ITEM.fullmatch(item[:400] if "/" not in item else item[:4000])
     if not match or not match["brand"]:
@@ -133,7 +132,7 @@ def _path(written: str, folder: Path) -> Path:
 
 def _member(
     written: str, model: str | None, folder: Path, run: RunFolder | None, arguments: tuple[str, ...] = ()
-) -> Member:
+) -> AgentSpec:
     file = _path(written, folder) if _is_yaml(written) else None
     name = (file.stem if file else written).lower()
     source = file or brand_file(name, run)
@@ -147,11 +146,11 @@ def _member(
         model = default_model(name, brand, arguments, run)
     if model is not None and not _MODEL.fullmatch(model):
         raise CoralError(f"For {name}, '{text.one_line(model, 80)}' is no model name. {_FORM}")
-    return Member(name, model, file=file)
+    return AgentSpec(name, model, file=file)
 
 
-def _population(file: YamlFile, run: RunFolder | None) -> list[Member]:
-    members: list[Member] = []
+def _population(file: YamlFile, run: RunFolder | None) -> list[AgentSpec]:
+    members: list[AgentSpec] = []
     for index, line in enumerate(file.as_model(_Population).agents):
         try:
             members += [_described(line, file.path.parent, run)] * line.count
@@ -160,7 +159,7 @@ def _population(file: YamlFile, run: RunFolder | None) -> list[Member]:
     return members
 
 
-def _described(line: _Line, folder: Path, run: RunFolder | None) -> Member:
+def _described(line: _Line, folder: Path, run: RunFolder | None) -> AgentSpec:
     member = _member(line.brand, line.model, folder, run, tuple(line.options.arguments))
     brand = read_brand(file_of(member, run))
     if line.name is not None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import anyio
 
 from coral_mcp import text
-from coral_mcp.agents.endings import Ending
+from coral_mcp.agents.status import ExitReason
 from coral_mcp.concurrency import in_thread
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
@@ -24,7 +24,7 @@ STOPS = 5
 """In a row, with no return to its limits in between. The last one parks the agent."""
 
 
-class Quota:
+class DiskQuota:
     """It outlasts the agent's sandboxes, so that ending one forgets nothing."""
 
     def __init__(self, store: Store, workspace_of: Callable[[Agent], Workspace], name: str) -> None:
@@ -40,14 +40,14 @@ class Quota:
         self._looked = self._measured = self._stopped = -math.inf
         self._cost = 0.0
 
-    async def until_passed(self) -> Ending:
+    async def until_passed(self) -> ExitReason:
         """Run this only while the agent has a sandbox."""
         while True:
             await anyio.sleep(max(self._looked + LOOK_SECONDS - time.monotonic(), 0))
             if ending := await in_thread(self.look):
                 return ending
 
-    def look(self) -> Ending | None:
+    def look(self) -> ExitReason | None:
         """Blocks. Asking the disk for its free space is cheap, so that decides when to walk the folders."""
         self._looked, free = time.monotonic(), self._store.rate_limits.free_disk()
         self._room, self._free = self._room - max(self._free - free, 0), free
@@ -64,7 +64,7 @@ class Quota:
         finally:
             self._measured, self._cost = time.monotonic(), time.thread_time() - began
 
-    def _measure(self, free: int) -> Ending | None:
+    def _measure(self, free: int) -> ExitReason | None:
         store, agent = self._store, self._store.agents.get(self._name)
         spec = store.tasks.get(agent.task).spec
         used = self._workspace_of(agent).disk_use()
@@ -84,9 +84,9 @@ class Quota:
         limit = f"its reserve of {text.size(reserve)} (limits.disk_reserve)"
         return self._stop(f"workspace and home grew to {text.size(used)}, while the disk is down to {limit}")
 
-    def _stop(self, why: str) -> Ending:
+    def _stop(self, why: str) -> ExitReason:
         self._stops, self._stopped = self._stops + 1, time.monotonic()
         if self._stops < STOPS:
             # Its turn is cut short before its work is counted, so keeping to its limits until now stands for that.
-            return Ending("limited", why, progress=self._stops == 1)
-        return Ending("refused", f"its {why}. Make room, then 'coral-mcp agents resume {self._name}'.")
+            return ExitReason("limited", why, progress=self._stops == 1)
+        return ExitReason("refused", f"its {why}. Make room, then 'coral-mcp agents resume {self._name}'.")

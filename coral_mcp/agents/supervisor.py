@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import anyio
 
-from coral_mcp.agents.kits import Kits
-from coral_mcp.agents.minder import Minder
-from coral_mcp.agents.preparation import Kit
-from coral_mcp.agents.roll import OFF_DUTY, Roll
-from coral_mcp.agents.site import Site
+from coral_mcp.agents.context import RunContext
+from coral_mcp.agents.images import AgentImage
+from coral_mcp.agents.runner import AgentRunner, ImageCache
+from coral_mcp.agents.status import INACTIVE, AgentStatus
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.store.store import Store
 
@@ -21,16 +20,16 @@ class _Post:
     scope: anyio.CancelScope
 
 
-async def supervise(site: Site, ready: Mapping[str, Kit]) -> None:
+async def supervise(site: RunContext, ready: Mapping[str, AgentImage]) -> None:
     """Never returns. Cancelling it ends the agents' sandboxes."""
-    kits = Kits(site, ready)
+    kits = ImageCache(site, ready)
     posts: dict[str, _Post] = {}
     homes: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
-    async def mind(roll: Roll, scope: anyio.CancelScope) -> None:
+    async def mind(roll: AgentStatus, scope: anyio.CancelScope) -> None:
         with scope:
             async with homes[roll.name]:  # Its last sandbox must be gone first.
-                await Minder(site, kits, roll).mind()
+                await AgentRunner(site, kits, roll).mind()
 
     async with task_group() as tasks:
         with site.store.changes.watch("orders") as watch:
@@ -46,10 +45,10 @@ async def supervise(site: Site, ready: Mapping[str, Kit]) -> None:
                 await watch.changed()
 
 
-def _rolls(store: Store) -> list[tuple[Roll, bool]]:
+def _rolls(store: Store) -> list[tuple[AgentStatus, bool]]:
     with store.transaction():  # A state and its count of orders must belong together.
         return [
-            (Roll(store, agent, store.supervision.of(agent.name).orders), agent.state not in OFF_DUTY)
+            (AgentStatus(store, agent, store.supervision.of(agent.name).orders), agent.state not in INACTIVE)
             for agent in store.agents.all()
             if agent.spawned
         ]

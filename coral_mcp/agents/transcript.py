@@ -8,24 +8,26 @@ from pathlib import Path
 from typing import Literal
 
 from coral_mcp import text
-from coral_mcp.agents.reported import Usage
+from coral_mcp.gateway.meter import ReportedUsage
 
 MAX_TEXT = 20_000
 MAX_FILE = 256 << 20
 
-Kind = Literal["prompt", "conversation", "text", "thinking", "tool_call", "tool_result", "error", "stderr", "status"]
+EntryKind = Literal[
+    "prompt", "conversation", "text", "thinking", "tool_call", "tool_result", "error", "stderr", "status"
+]
 
 
 @dataclass(frozen=True)
-class Entry:
-    kind: Kind
+class TranscriptEntry:
+    kind: EntryKind
     text: str
     """For `conversation`, the CLI's own id. For `tool_call`, the arguments as JSON."""
     tool: str = ""
     failed: bool = False
     status: int | None = None
     """On an `error`: the HTTP status of a failed model request, where the CLI shows it."""
-    usage: Usage | None = None
+    usage: ReportedUsage | None = None
     """On a `status` entry."""
     ends_turn: bool = False
     """The model is done, although the CLI may stay to wait for its background commands."""
@@ -38,7 +40,7 @@ class Transcript:
         self._token = token
         self._conversation = ""
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, entries: Iterable[TranscriptEntry]) -> None:
         """Blocks. A full file becomes `NAME.jsonl.1`, in place of the one before."""
         self._file.parent.mkdir(exist_ok=True)
         with self._file.open("ab") as stream:
@@ -56,13 +58,13 @@ class Transcript:
             stream.seek(max(end - 1, 0))
             return stream.read(1) in (b"", b"\n")
 
-    def _is_news(self, entry: Entry) -> bool:
+    def _is_news(self, entry: TranscriptEntry) -> bool:
         """Some CLIs name their conversation at every step."""
         known = self._conversation
         self._conversation = {"conversation": entry.text, "prompt": ""}.get(entry.kind, known)
         return entry.kind != "conversation" or entry.text != known
 
-    def _line(self, entry: Entry) -> str:
+    def _line(self, entry: TranscriptEntry) -> str:
         # People pass transcripts around, and an agent that prints its environment prints its token.
         said = text.cut(text.storable(entry.text.replace(self._token, "[token]")), MAX_TEXT)
         extras = {"tool": text.one_line(entry.tool), "failed": entry.failed}

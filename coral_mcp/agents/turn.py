@@ -1,139 +1,173 @@
-"""One start of a CLI, up to its exit: records what it prints, and keeps what the supervisor needs to know."""
+"""What an agent is told when its CLI starts."""
 
-import re
-import time
-from collections.abc import Callable
-
-from anyio import to_thread
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand
-from coral_mcp.agents.faults import Fault, ModelReply, diagnose
-from coral_mcp.agents.formats import PARSERS
-from coral_mcp.agents.inbox import AgentInbox
-from coral_mcp.agents.replies import Replies
-from coral_mcp.agents.reported import Usage
-from coral_mcp.agents.roll import Roll
-from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.context import RunContext
+from coral_mcp.agents.drivers import Driver, open_driver
+from coral_mcp.agents.images import AgentImage
+from coral_mcp.agents.launch import plan_launch
+from coral_mcp.agents.monitor import TurnMonitor
+from coral_mcp.agents.sandbox import AgentSandbox
+from coral_mcp.agents.status import AgentStatus, ExitReason, ResumeCause, after_fault
+from coral_mcp.agents.transcript import TranscriptEntry
+from coral_mcp.agents.watchdogs import NOT_CONNECTED, Watchdog, Watchdogs
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.gateway import templates
+from coral_mcp.gateway.meter import record_usage
+from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.store import Store
 
-# It becomes an argument of the next launch.
-_CONVERSATION = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
-_LAST_LINES = 20
-"""Plain output mixes a model's words with the CLI's errors, so only its end can say why the CLI exited."""
+MAX_ERRAND = 50_000
+"""Bytes. A prompt is one argument of a command, and systems limit those."""
+
+
+@dataclass(frozen=True)
+class TurnPrompt:
+    prompt: str = ""
+    brief: str | None = None
+    """Only for a new conversation."""
+
+
+def build_prompt(site: RunContext, brand: Brand, agent: Agent, cause: ResumeCause) -> TurnPrompt:
+    """Blocks. The notices in the prompt count as delivered only once `AgentInbox.confirm_prompt` says so."""
+    if not brand.takes_prompts:
+        return TurnPrompt()
+    if site.duty.on_call:
+        return _errand(site, brand, agent, cause)
+    notices = site.inbox(agent.name).take_for_prompt(warm_up=True)
+    values = {
+        "name": agent.name,
+        "cause": cause,
+        "warm_up": text.duration(notices.warm_up_left) if notices.warm_up_left else "",
+        "notes": notices.notes_enabled,
+        "notices": notices.text,
+    }
+    if agent.conversation and brand.resumes:
+        return TurnPrompt(_render("resume.md", values).strip())
+    brief = _brief(site, agent)
+    values |= {"brief": "" if brand.instructions else brief, "recap": "" if notices.first_prompt else site.recap(agent)}
+    return TurnPrompt(_render("start.md", values).strip(), brief)
+
+
+def _errand(site: RunContext, brand: Brand, agent: Agent, cause: ResumeCause) -> TurnPrompt:
+    errand = site.duty.errand(agent) or "You have no step now."
+    if len(errand.encode()) > MAX_ERRAND:
+        errand = "A long step waits for you. Call read_step, and reply with answer_step."
+    brief = None if agent.conversation and brand.resumes else _brief(site, agent)
+    values = {
+        "name": agent.name,
+        "errand": errand,
+        "cause": cause,
+        "fresh": brief is not None,
+        "brief": "" if brand.instructions else brief,
+        "notices": site.inbox(agent.name).take_for_prompt(warm_up=False).text,
+    }
+    return TurnPrompt(_render("errand.md", values).strip(), brief)
+
+
+def _brief(site: RunContext, agent: Agent) -> str:
+    """In the instruction file, a persona outlasts the CLI's own compaction of the conversation."""
+    brief = site.brief(agent)
+    return _render("persona.md", {"brief": brief.rstrip(), "persona": agent.persona}) if agent.persona else brief
+
+
+def _render(name: str, values: Mapping[str, object]) -> str:
+    return templates.render((Path(__file__).with_name("prompts") / name).read_text(encoding="utf-8"), values)
+
+
+# Takes one agent through one turn: launches its CLI, watches it, and says how it ended.
+
+
+STEADY_SECONDS = 300
+"""A turn that submitted nothing still made progress if it used tools and lasted this long."""
 
 
 class Turn:
-    def __init__(
-        self, store: Store, inbox: AgentInbox, agent: Agent, brand: Brand, roll: Roll, on_usage: Callable[[Usage], None]
-    ) -> None:
-        self.topic = f"turn:{agent.name}"
-        """Announced at each model reply, when the prompt is heard, and when the model is done."""
-        self.began = self.last_sign = time.time()
-        self.model = agent.model or brand.default_model or ""
-        self.replies = Replies(agent.model, brand.phrases)
-        self.heard = False
-        """The model has answered the prompt."""
-        self.acted = brand.plain_output
-        """It used a tool, or its output would not show that."""
-        self.model_done = False
-        """The CLI has said that the model ended its turn."""
-        self.cut_short = False
-        self.conversation_lost = False
-        self.last_words = ""
-        self._store = store
-        self._inbox = inbox
-        self._name = agent.name
-        self._brand = brand
+    def __init__(self, site: RunContext, roll: AgentStatus, kit: AgentImage, station: AgentSandbox) -> None:
+        self._site = site
+        self._store = site.store
         self._roll = roll
-        self._conversation = ""
-        self._printed_fault: Fault | None = None
-        self._lines_since_fault = 0
-        self._ended_in_error = False
-        self._warned = False
-        self._on_usage = on_usage
+        self._name = roll.name
+        self._inbox = site.inbox(roll.name)
+        self._kit = kit
+        self._station = station
+        self._called_off: ExitReason | None = None
 
-    async def on_line(self, stream: str, line: str) -> None:
-        self.show_life()
-        if line.strip():
-            await to_thread.run_sync(self._record_line, stream, line)
+    async def work(self, cause: ResumeCause, at_work_since: float) -> ExitReason:
+        before = await in_thread(self._work_done)
+        await self._station.jobs.begin_turn()
+        turn, lookouts, launch, driver = await in_thread(self._begin, cause, at_work_since)
+        with self._station.traffic.listening(turn.on_reply):
+            async with task_group() as tasks:
+                for lookout in lookouts.all(at_work_since):
+                    tasks.start_soon(self._call_off_when, lookout, turn, driver)
+                code = await driver.run(launch)
+                tasks.cancel_scope.cancel()
+        self._station.jobs.end_turn(acted=turn.acted)
+        ending = self._ending(turn, code, lookouts.connected, driver.ending)
+        steady = turn.acted and lookouts.connected and turn.last_sign - turn.began >= STEADY_SECONDS
+        progress = steady or await in_thread(self._work_done) > before
+        answered = turn.replies.answered or (turn.acted and turn.heard and not turn.replies.seen)
+        return await in_thread(self._close, turn, replace(ending, progress=progress, answered=answered))
 
-    def show_life(self) -> None:
-        self.last_sign = time.time()
+    def _begin(self, cause: ResumeCause, at_work_since: float) -> tuple[TurnMonitor, Watchdogs, Launch, Driver]:
+        store, brand = self._store, self._kit.brand
+        self._inbox.begin_turn(at_work_since)
+        agent = store.agents.get(self._name)
+        opening = build_prompt(self._site, brand, agent, cause)
+        if opening.prompt:
+            self._roll.transcript.add([TranscriptEntry("prompt", opening.prompt)])
+        news = "resumed its conversation" if opening.prompt and opening.brief is None else "started"
+        self._roll.enter("working", news="" if cause == "next_errand" else news)
+        on_usage = partial(record_usage, store, self._name, self._kit.credential)
+        turn = TurnMonitor(store, self._inbox, agent, brand, self._roll, on_usage)
+        spec = store.tasks.get(agent.task).spec
+        lookouts = Watchdogs(self._site, self._name, self._kit, spec, turn, self._station.traffic)
+        launch = plan_launch(brand, agent, self._station.surroundings, opening.prompt, opening.brief)
+        resumed = agent.conversation if opening.brief is None else None
+        return turn, lookouts, launch, open_driver(brand, self._station.relay, turn, opening.prompt, resumed)
 
-    def on_reply(self, reply: ModelReply) -> None:
-        self.last_sign = time.time()
-        self.replies.add(reply)
-        if reply.status < 400:
-            self._printed_fault = None
-        self._store.changes.announce([self.topic])
+    async def _call_off_when(self, lookout: Watchdog, turn: TurnMonitor, driver: Driver) -> None:
+        if (ending := await lookout()) and not turn.cut_short:
+            turn.cut_short, self._called_off = True, ending
+            await driver.interrupt()
 
-    def fault(self, code: int | None) -> Fault | None:
-        """Why the model gave out, if it did. The gateway's word comes first, since an agent can print anything."""
-        # Some CLIs take a reply that broke off for a whole one, and exit as if all were well.
-        return self.replies.fault or (self._printed_fault if code != 0 or self._ended_in_error else None)
+    def _ending(self, turn: TurnMonitor, code: int | None, connected: bool, reported: ExitReason | None) -> ExitReason:
+        called_off = self._called_off
+        if passed := self._station.relay.passed_limit:
+            given = self._station.resources
+            limit = text.size(given.memory) if passed == "memory" else f"{given.processes:,} processes and threads"
+            return ExitReason("limited", f"sandbox went past the limit of {limit} (agent_limits.{passed})")
+        if code is None:
+            return ExitReason("failed", self._station.relay.lost or "its sandbox ended")
+        if called_off and not (called_off.kind == "stalled" and turn.replies.fault):  # It may sleep out a limit.
+            return called_off
+        if reported:
+            return reported
+        if code in self._kit.brand.finished_codes:
+            return ExitReason("finished", turn.last_words)
+        if turn.conversation_lost:
+            return ExitReason("failed", "could not resume its conversation", afresh=True)
+        if fault := turn.replies.fault if called_off else turn.fault(code):
+            return after_fault(fault, self._name, self._kit)
+        how = f"exited with code {code}" if code else "ended its turn"
+        how = f"{NOT_CONNECTED}, and {how}" if turn.heard and not connected else how
+        return ExitReason("failed" if code else "exited", f"{how}: {turn.last_words}" if turn.last_words else how)
 
-    def hear(self) -> None:
-        """Blocks. Until now, the prompt's notices would wait again after a failure or a kill."""
-        if not self.heard:
-            self.heard = True
-            self._inbox.confirm_prompt()
-            self._store.changes.announce([self.topic])
+    def _close(self, turn: TurnMonitor, ending: ExitReason) -> ExitReason:
+        if turn.replies.answered or ending.kind in ("exited", "finished"):
+            turn.hear()
+        completed = self._inbox.end_turn(exited=ending.kind == "exited")
+        if completed == "handed_over":
+            return replace(ending, progress=True, afresh=True)
+        if completed == "warmed_up":
+            return replace(ending, kind="interrupted", progress=True)
+        return ending
 
-    def warn(self, warning: str) -> None:
-        """Blocks. Once, since a CLI retries for minutes and an agent could flood the log."""
-        if not self._warned:
-            self._warned = True
-            self._store.events.add("warning", warning, self._name)
-
-    def keep_conversation(self, conversation: str) -> None:
-        """Blocks. The first one that a turn names is the one to resume."""
-        if not self._conversation:
-            self._conversation = conversation
-            self._roll.keep_conversation(conversation)
-
-    def _record_line(self, stream: str, line: str) -> None:
-        self.record(PARSERS[self._brand.events](line) if stream == "stdout" else [Entry("stderr", line)])
-
-    def record(self, entries: list[Entry]) -> None:
-        """Blocks."""
-        self._roll.transcript.add(entries)
-        for entry in entries:
-            self._follow(entry)
-            self._look_for_trouble(entry)
-
-    def _follow(self, entry: Entry) -> None:
-        if entry.kind == "conversation" and _CONVERSATION.fullmatch(entry.text):
-            self.keep_conversation(entry.text)
-        if entry.usage:
-            self._on_usage(entry.usage)
-        if entry.ends_turn and self.heard:
-            self.model_done = True
-            self._store.changes.announce([self.topic])
-        elif entry.kind in ("text", "thinking", "tool_call"):
-            self.model_done = False
-        if entry.kind == "tool_call":
-            self.acted, self._printed_fault = True, None
-        # Some CLIs print a failed request as if the model had said it.
-        if entry.kind == "tool_call" or (entry.kind in ("text", "thinking") and not self.replies.fault):
-            self._ended_in_error = False
-            self.hear()
-
-    def _look_for_trouble(self, entry: Entry) -> None:
-        if entry.kind not in ("text", "error", "stderr"):
-            return
-        self.last_words = text.one_line(entry.text[:2000], 300)
-        if (sign := self._brand.lost_conversation) and not (self._conversation or self.replies.answered):
-            self.conversation_lost |= sign in entry.text
-        if self._brand.takes_prompts and (entry.kind != "text" or self._brand.plain_output):
-            self._note_fault(diagnose(entry.status, entry.text, self._brand.phrases))
-        if entry.kind == "error":
-            self._ended_in_error = True
-            if not (self.cut_short or self.conversation_lost):
-                self.warn(self.last_words)
-
-    def _note_fault(self, fault: Fault | None) -> None:
-        self._lines_since_fault = 0 if fault else self._lines_since_fault + 1
-        if fault or (self._brand.plain_output and self._lines_since_fault >= _LAST_LINES):
-            self._printed_fault = fault
+    def _work_done(self) -> int:
+        return self._store.attempts.count_by_agent().get(self._name, 0) + self._site.duty.done(self._name)

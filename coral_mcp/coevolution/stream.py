@@ -1,6 +1,6 @@
 """Co-evolution on a stream: one team for each problem, and sandboxes only for those at work."""
 
-from coral_mcp.agents.roll import OFF_DUTY
+from coral_mcp.agents.status import INACTIVE
 from coral_mcp.coevolution import census, lifecycle, rounds
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.formulas import TEAM_SIZE
@@ -29,7 +29,7 @@ def rest_the_idle(context: Context, sitting: Sitting | None) -> None:
     if sitting and sitting.meeting.phase != "verify":
         at_work.update(sitting.present)
     for agent in context.store.agents.all():
-        if agent.spawned and agent.name not in at_work and agent.state not in OFF_DUTY:
+        if agent.spawned and agent.name not in at_work and agent.state not in INACTIVE:
             context.store.supervision.order(agent.name, "resting")
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import anyio
 
-from coral_mcp.agents.judge import judge_for
 from coral_mcp.cluster.address import HERE
 from coral_mcp.cluster.harness import Cluster, ClusterHarness
 from coral_mcp.cluster.link import Link, Unreachable
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.gateway.judge import judge_for
 from coral_mcp.grading.answers import AnswerHarness
 from coral_mcp.grading.assembly import assemble
 from coral_mcp.grading.protocol import AnyHarness

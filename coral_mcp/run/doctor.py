@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from coral_mcp import text
-from coral_mcp.agents import discovery
 from coral_mcp.agents.brands import Brand, brand_files, load_brand
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.gateway import discovery
 from coral_mcp.run import gpu_plan
 from coral_mcp.run.awake import keep_awake
 from coral_mcp.run.source_files import SourceFiles
@@ -163,10 +163,10 @@ def _brand(name: str, brand: Brand, sandbox: str | None, recipe: Recipe) -> list
         else:
             findings.append(Finding("cli", name, False, f"'{program.command}' is not on your PATH.", program.hint))
     if brand.uses_a_model:
-        found = discovery.at_hand(name, brand)
+        found = discovery.available_credentials(name, brand)
         choose = "Choose with --auth key or --auth subscription." if len(found) > 1 else ""
-        fix = choose if found else discovery.how_to_get(name, brand)
-        said = f"Found {' and '.join(found) or 'none'}. {discovery.not_used(name, brand)}".rstrip()
+        fix = choose if found else discovery.setup_advice(name, brand)
+        said = f"Found {' and '.join(found) or 'none'}. {discovery.unused_settings(name, brand)}".rstrip()
         findings.append(Finding("credential", name, bool(found), said, fix))
     return findings
 

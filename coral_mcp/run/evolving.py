@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import AgentSpec
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.settings import evolution_of, revised
 from coral_mcp.errors import CoralError, Refused
@@ -25,7 +25,7 @@ def configure(store: Store, changes: Mapping[str, Any] | None) -> None:
         store.settings.coevolution = revised(evolution_of(store), changes).model_dump()
 
 
-def check_population(store: Store, wanted: list[Member]) -> None:
+def check_population(store: Store, wanted: list[AgentSpec]) -> None:
     rules = evolution_of(store)
     if rules and rules.max_size and len(wanted) > rules.max_size:
         raise CoralError(f"The pool has {len(wanted)} agents, and max_size is {rules.max_size}. Change one of them.")
@@ -62,7 +62,7 @@ class _Host:
             return None
 
     def spawn(self, like: Agent, persona: str, start_from: Attempt | None) -> Agent:
-        (agent,) = members.spawn(self._store, [Member(like.brand, like.model, persona, like.options)])
+        (agent,) = members.spawn(self._store, [AgentSpec(like.brand, like.model, persona, like.options)])
         if start_from:
             self._workspaces.reset(agent, self._store.tasks.get(agent.task), start_from)
         return agent

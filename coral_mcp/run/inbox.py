@@ -13,7 +13,7 @@ from typing import Literal
 import anyio
 
 from coral_mcp import pauses, text
-from coral_mcp.agents.inbox import PromptNotices
+from coral_mcp.agents.context import PromptNotices
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
 from coral_mcp.grading.record import Grade

@@ -13,17 +13,16 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from coral_mcp import pauses
-from coral_mcp.agents.billing import keep_providers
-from coral_mcp.agents.choices import choices_of, revised
+from coral_mcp.agents.context import RunContext
 from coral_mcp.agents.duty import NoDuty
-from coral_mcp.agents.population import Member, parse_agents
-from coral_mcp.agents.preparation import Kit, prepare
-from coral_mcp.agents.site import Site
+from coral_mcp.agents.images import AgentImage, keep_providers, prepare
+from coral_mcp.agents.population import AgentSpec, parse_agents
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.cluster.harness import Cluster
 from coral_mcp.coevolution import engine
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.choices import choices_of, revised
 from coral_mcp.grading import jobs
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run import (
@@ -57,7 +56,7 @@ _CLOSING_SECONDS = 10
 
 Front = Callable[[socket.socket], AbstractAsyncContextManager[object]]
 """Answers requests on the socket for as long as its context is open."""
-Crew = Callable[[Site, Mapping[str, Kit]], Coroutine[Any, Any, None]]
+Crew = Callable[[RunContext, Mapping[str, AgentImage]], Coroutine[Any, Any, None]]
 """Runs the spawned agents until it is cancelled."""
 
 
@@ -160,12 +159,12 @@ class Server:
             await outlast(_grade_held_out, store)
             tasks.cancel_scope.cancel()
 
-    async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, Kit]) -> None:
+    async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, AgentImage]) -> None:
         """Until the run is over."""
         store = self.store
         context = await in_thread(evolving.context_of, store, self.workspaces, self.presence)
         duty = StepDuty(store, self.workspaces, context.on_stream) if context else NoDuty()
-        site = Site(
+        site = RunContext(
             store,
             backend,
             self.presence,
@@ -248,7 +247,7 @@ async def _grade_held_out(store: Store) -> None:
         await store.changes.until(partial(jobs.all_done, store), "attempts")
 
 
-def _save_config(store: Store, config: RunConfig, wanted: list[Member]) -> None:
+def _save_config(store: Store, config: RunConfig, wanted: list[AgentSpec]) -> None:
     settings = store.settings
     with store.transaction():
         settings.budget = replace(settings.budget, **config.budget_changes())

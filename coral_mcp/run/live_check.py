@@ -14,21 +14,20 @@ from typing import Any
 import anyio
 
 from coral_mcp import text
-from coral_mcp.agents.choices import choices_of, revised
-from coral_mcp.agents.endings import fix_for
-from coral_mcp.agents.faults import MEANINGS, ModelReply, fault_of, quote
-from coral_mcp.agents.interrupts import NOT_CONNECTED
-from coral_mcp.agents.judge import judge_for
-from coral_mcp.agents.population import Member, parse_agents
-from coral_mcp.agents.preparation import Kit, prepare
-from coral_mcp.agents.prices import how_to_price
-from coral_mcp.agents.probe import OUTPUT_TOKENS, QUESTION, ProbeMeter
-from coral_mcp.agents.roll import Roll
-from coral_mcp.agents.shift import Shift
-from coral_mcp.agents.site import Site
-from coral_mcp.agents.station import Station, open_station
+from coral_mcp.agents.context import RunContext
+from coral_mcp.agents.images import AgentImage, prepare
+from coral_mcp.agents.population import AgentSpec, parse_agents
+from coral_mcp.agents.sandbox import AgentSandbox, open_sandbox
+from coral_mcp.agents.status import AgentStatus, fix_for
+from coral_mcp.agents.turn import Turn
+from coral_mcp.agents.watchdogs import NOT_CONNECTED
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.choices import choices_of, revised
+from coral_mcp.gateway.faults import MEANINGS, ModelReply, describe_error, fault_of
+from coral_mcp.gateway.judge import judge_for
+from coral_mcp.gateway.meter import OUTPUT_TOKENS, QUESTION, ProbeMeter
+from coral_mcp.gateway.prices import how_to_price
 from coral_mcp.run import address, bench, members
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.create import create_run
@@ -93,7 +92,7 @@ async def check_live(
             await in_thread(_open, store, config.agent_changes())
             run = Run(store)
             async with bench.backend_for(store, config.sandbox or "auto") as backend, serve_http(run, listener):
-                site = Site(
+                site = RunContext(
                     store,
                     backend,
                     run._presence,
@@ -122,11 +121,11 @@ def _open(store: Store, choices: Mapping[str, Any]) -> None:
     store.settings.set_state("running")
 
 
-async def _check_agents(site: Site, wanted: Sequence[Member], progress: Progress) -> list[Check]:
+async def _check_agents(site: RunContext, wanted: Sequence[AgentSpec], progress: Progress) -> list[Check]:
     store, room, checks = site.store, anyio.Semaphore(_AT_ONCE), dict[int, Check]()
     task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
 
-    async def check(place: int, agent: Agent, kit: Kit) -> None:
+    async def check(place: int, agent: Agent, kit: AgentImage) -> None:
         async with room:
             progress(f"Checking {agent.name}")
             checks[place] = await _check_agent(site, agent, kit)
@@ -147,19 +146,19 @@ async def _check_agents(site: Site, wanted: Sequence[Member], progress: Progress
     return [checks[place] for place in sorted(checks)]
 
 
-def _spawn(store: Store, member: Member) -> Agent:
+def _spawn(store: Store, member: AgentSpec) -> Agent:
     with store.transaction():
         return members.spawn(store, [member])[0]
 
 
-async def _check_agent(site: Site, agent: Agent, kit: Kit) -> Check:
+async def _check_agent(site: RunContext, agent: Agent, kit: AgentImage) -> Check:
     credential = kit.credential
     check = Check(agent.name, agent.brand, agent.model, account=credential.account if credential else "")
     if not kit.brand.takes_prompts:
         return replace(check, ok=True)
     meter = partial(ProbeMeter, model=agent.model, subscription=bool(credential and credential.subscription))
     try:
-        async with open_station(site, agent.name, kit, meter) as station:
+        async with open_sandbox(site, agent.name, kit, meter) as station:
             outcome = await _first_outcome(site, agent, kit, station)
     except CoralError as error:
         outcome = str(error)
@@ -172,10 +171,12 @@ async def _check_agent(site: Site, agent: Agent, kit: Kit) -> Check:
     return await in_thread(_with_cost, site.store, agent.name, check)
 
 
-async def _first_outcome(site: Site, agent: Agent, kit: Kit, station: Station) -> ModelReply | str | None:
+async def _first_outcome(
+    site: RunContext, agent: Agent, kit: AgentImage, station: AgentSandbox
+) -> ModelReply | str | None:
     """The reply that the gateway saw, or else what went wrong, or None if the CLI itself showed an answer."""
     store, metered = site.store, bool(kit.credential and kit.credential.metered)
-    roll = await in_thread(lambda: Roll(store, agent, store.supervision.of(agent.name).orders))
+    roll = await in_thread(lambda: AgentStatus(store, agent, store.supervision.of(agent.name).orders))
     outcomes: list[ModelReply | str | None] = []
 
     def end_with(outcome: ModelReply | str | None) -> None:
@@ -198,19 +199,19 @@ async def _first_outcome(site: Site, agent: Agent, kit: Kit, station: Station) -
             tasks.start_soon(end_at_time_limit)
             if not metered and kit.brand.events != "plain":
                 tasks.start_soon(end_after_first_words)
-            ending = await Shift(site, roll, kit, station).work("restarted", time.time())
+            ending = await Turn(site, roll, kit, station).work("restarted", time.time())
             answered = not metered and ending.kind in ("exited", "finished")
             end_with(None if answered else f"Its CLI got no answer from a model: {ending.reason}")
     return outcomes[0]
 
 
-def _with_reply(check: Check, reply: ModelReply, kit: Kit) -> Check:
+def _with_reply(check: Check, reply: ModelReply, kit: AgentImage) -> Check:
     check = replace(check, model=reply.model, status=reply.status, ok=reply.status < 300)
     if check.ok:
         return check
     fault = fault_of(reply, kit.brand.phrases)
     fix = f"{MEANINGS[fault.kind][0].upper()}{MEANINGS[fault.kind][1:]}. {fix_for(fault, kit)}." if fault else ""
-    return replace(check, error=quote(reply.status, reply.error), fix=fix)
+    return replace(check, error=describe_error(reply.status, reply.error), fix=fix)
 
 
 async def _check_judge(store: Store, spec: JudgeSpec) -> Check:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from coral_mcp.agents.preparation import Kit
+from coral_mcp.agents.images import AgentImage
 from coral_mcp.concurrency import in_thread
 from coral_mcp.run import gpu_plan
 from coral_mcp.run.awake import keep_awake
@@ -34,7 +34,13 @@ def _specs(store: Store) -> list[TaskSpec]:
 
 
 async def check_sandbox(
-    store: Store, backend: Backend, kits: Mapping[str, Kit], gpus: GpuPlan, progress: Progress, *, grades_here: bool
+    store: Store,
+    backend: Backend,
+    kits: Mapping[str, AgentImage],
+    gpus: GpuPlan,
+    progress: Progress,
+    *,
+    grades_here: bool,
 ) -> list[str]:
     """Returns lines for the banner. It uses an environment that the run needs anyway, so it builds nothing more."""
     if kits:
@@ -61,7 +67,7 @@ async def storage_notes(store: Store) -> list[str]:
 
 
 @asynccontextmanager
-async def awake_for(kits: Mapping[str, Kit]) -> AsyncIterator[list[str]]:
+async def awake_for(kits: Mapping[str, AgentImage]) -> AsyncIterator[list[str]]:
     """Gives lines for the banner. A server that only waits for clients lets the machine sleep."""
     if not kits:
         yield []

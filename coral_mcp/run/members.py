@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from coral_mcp.agents.choices import choices_of
-from coral_mcp.agents.population import MAX_AGENTS, Member, keep_brands
-from coral_mcp.agents.preparation import check_consent, check_host
+from coral_mcp.agents.images import check_consent, check_host
+from coral_mcp.agents.population import MAX_AGENTS, AgentSpec, keep_brands
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.choices import choices_of
 from coral_mcp.run.copies import separate_from_original
 from coral_mcp.run.doorbell import ring
 from coral_mcp.run.gpu_plan import check_room
@@ -55,13 +55,13 @@ def invite(store: Store, name: str, brand: str | None, workspace: Path | None) -
     return agent
 
 
-def spawned_members(store: Store) -> list[Member]:
+def spawned_members(store: Store) -> list[AgentSpec]:
     """Those that must be ready before a run resumes. The others are prepared if and when they start."""
     ready = (agent for agent in _spawned(store) if agent.state not in ("paused", "removed", "parked"))
-    return [replace(Member.of(agent), name=agent.name) for agent in ready]
+    return [replace(AgentSpec.of(agent), name=agent.name) for agent in ready]
 
 
-def add(store: Store, members: Sequence[Member]) -> list[Agent]:
+def add(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     """Spawn more agents, in a live or a stopped run. All or nothing."""
     sandbox, choices = store.settings.sandbox, choices_of(store)
     try:
@@ -87,7 +87,7 @@ def add(store: Store, members: Sequence[Member]) -> list[Agent]:
     return added
 
 
-def enlist(store: Store, members: Sequence[Member]) -> None:
+def enlist(store: Store, members: Sequence[AgentSpec]) -> None:
     """Make the spawned agents match `members`. Those that go keep their work, and come back first."""
     with store.transaction():
         spare = sorted(_spawned(store), key=lambda agent: agent.state == "removed")
@@ -112,7 +112,7 @@ def revive(store: Store) -> None:
                 store.supervision.order(agent.name, "starting")
 
 
-def spawn(store: Store, members: Sequence[Member]) -> list[Agent]:
+def spawn(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     """Call this in a transaction."""
     _check_names(store, members)
     task, added = store.tasks.first(), []
@@ -127,15 +127,15 @@ def spawn(store: Store, members: Sequence[Member]) -> list[Agent]:
     return added
 
 
-def _check_names(store: Store, members: Sequence[Member]) -> None:
+def _check_names(store: Store, members: Sequence[AgentSpec]) -> None:
     for member in members:
         if member.name and (known := store.agents.find(member.name)):
             raise CoralError(f"The run already has an agent {known.name}, of brand {known.brand}. Choose another name.")
 
 
-def _fits(agent: Agent, member: Member) -> bool:
+def _fits(agent: Agent, member: AgentSpec) -> bool:
     if member.name is None:
-        return Member.of(agent) == member
+        return AgentSpec.of(agent) == member
     return (agent.name.lower(), agent.brand) == (member.name.lower(), member.brand)
 
 

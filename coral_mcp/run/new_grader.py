@@ -4,9 +4,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from coral_mcp.agents.judge import judge_for
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.judge import judge_for
 from coral_mcp.grading import measure
 from coral_mcp.run import bench
 from coral_mcp.run.create import create_run

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.choices import choices_of
-from coral_mcp.agents.population import Member
-from coral_mcp.agents.preparation import check_version, prepare
+from coral_mcp.agents.images import check_version, prepare
+from coral_mcp.agents.population import AgentSpec
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.choices import choices_of
 from coral_mcp.run.copies import separate_from_original
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.outage import is_outage
@@ -59,7 +59,7 @@ def _drop_bad_versions(store: Store) -> None:
         store.settings.choices = choices.model_copy(update={"versions": good}).model_dump()
 
 
-async def startable(store: Store, backend: Backend, wanted: Sequence[Member], progress: Progress) -> list[Member]:
+async def startable(store: Store, backend: Backend, wanted: Sequence[AgentSpec], progress: Progress) -> list[AgentSpec]:
     """Leave out agents that have never worked and cannot start. The supervisor parks them, with the reason.
 
     An agent that has worked stays in, so that a key which is merely not exported stops the resume at once.

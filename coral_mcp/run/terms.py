@@ -6,21 +6,20 @@ from dataclasses import replace
 
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand, read_brand
-from coral_mcp.agents.choices import choices_of
-from coral_mcp.agents.dialler import host_proxy
-from coral_mcp.agents.egress import reach_of
-from coral_mcp.agents.hosts import Reach
-from coral_mcp.agents.population import Member, file_of
-from coral_mcp.agents.preparation import Kit, credential_for
-from coral_mcp.agents.prices import Bill, Prices, how_to_price, is_alias
+from coral_mcp.agents.images import AgentImage, credential_for
+from coral_mcp.agents.population import AgentSpec, file_of
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.allowlist import Allowlist
+from coral_mcp.gateway.choices import choices_of
+from coral_mcp.gateway.egress import allowlist_of, host_proxy
+from coral_mcp.gateway.prices import Prices, Usage, how_to_price, is_alias
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store
 
 
-def check_terms(store: Store, members: Sequence[Member]) -> list[str]:
+def check_terms(store: Store, members: Sequence[AgentSpec]) -> list[str]:
     """Blocks. Returns lines for the banner, and refuses a cost budget that could not hold."""
-    typed, budget, reach = choices_of(store).prices, store.settings.budget, reach_of(store)
+    typed, budget, reach = choices_of(store).prices, store.settings.budget, allowlist_of(store)
     branded = [(each, read_brand(file_of(each, store.folder))) for each in members]
     paid = [(each, brand) for each, brand in branded if brand.takes_prompts]
     mute = [each.brand for each, brand in branded if not brand.takes_prompts]
@@ -38,7 +37,7 @@ def check_terms(store: Store, members: Sequence[Member]) -> list[str]:
     return [*lines, _limit_line(budget), _network_line(reach)] if paid else lines
 
 
-def cost_caveats(store: Store, kits: Mapping[str, Kit]) -> list[str]:
+def cost_caveats(store: Store, kits: Mapping[str, AgentImage]) -> list[str]:
     """Blocks. Returns lines for the banner, which `status` repeats."""
     capped = store.settings.budget.max_cost is not None
     lines = [line for name, kit in kits.items() for line in _caveats(name, kit, capped)]
@@ -51,14 +50,14 @@ def _price_past_requests(store: Store, prices: Prices) -> list[str]:
     unknown = []
     with store.transaction():
         for number, charge in store.spend.unpriced().items():
-            if (cost := prices.cost(charge.model, Bill(charge.tokens))) is None:
+            if (cost := prices.cost(charge.model, Usage(charge.tokens))) is None:
                 unknown.append(charge.model)
             else:
                 store.spend.settle(number, replace(charge, cost=cost))
     return unknown
 
 
-def _unpriced_model(store: Store, member: Member, brand: Brand) -> str | None:
+def _unpriced_model(store: Store, member: AgentSpec, brand: Brand) -> str | None:
     choices, model = choices_of(store), member.model or brand.default_model
     prices = Prices(choices.prices)
     with suppress(CoralError):  # Preparing the agent reports it.
@@ -77,7 +76,7 @@ def _limit_line(budget: Budget) -> str:
     return "Only the time limit caps spending. --max-cost would cap it in dollars."
 
 
-def _network_line(reach: Reach) -> str:
+def _network_line(reach: Allowlist) -> str:
     opened = [*["any public host (the web is on)"] * reach.web, *map(str, reach.patterns)]
     if not opened:
         return "They reach only this server and their own model."
@@ -85,7 +84,7 @@ def _network_line(reach: Reach) -> str:
     return f"Besides this server and their own model, they may reach {', '.join(opened)}{way}."
 
 
-def _caveats(name: str, kit: Kit, capped: bool) -> list[str]:
+def _caveats(name: str, kit: AgentImage, capped: bool) -> list[str]:
     credential, lines = kit.credential, []
     if credential and credential.subscription:
         lines += [f"{name} is on a subscription, so its cost is the API-price equivalent, not a bill."]

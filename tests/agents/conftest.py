@@ -3,7 +3,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from coral_mcp.agents import endings, interrupts, minder, station
+from coral_mcp.agents import runner, sandbox, status, watchdogs
 from coral_mcp.sandbox.protocol import Recipe
 from coral_mcp.sandbox.select import open_backend
 from coral_mcp.store.folder import RunFolder
@@ -15,14 +15,14 @@ from tests.support.bench import Bench
 async def bench(tmp_path, monkeypatch):
     @asynccontextmanager
     async def open_station(site, name, kit):
-        async with station.open_station(site, name, kit) as opened:
+        async with sandbox.open_sandbox(site, name, kit) as opened:
             bench.stations[name] = opened
             yield opened
 
-    monkeypatch.setattr(endings, "BACK_OFF", (0.01, 0.02))
-    monkeypatch.setattr(endings, "OUTAGE_PAUSES", (0.01, 0.02))
-    monkeypatch.setattr(interrupts, "CONFIRM_SECONDS", 0.05)
-    monkeypatch.setattr(minder, "open_station", open_station)
+    monkeypatch.setattr(status, "BACK_OFF", (0.01, 0.02))
+    monkeypatch.setattr(status, "OUTAGE_PAUSES", (0.01, 0.02))
+    monkeypatch.setattr(watchdogs, "CONFIRM_SECONDS", 0.05)
+    monkeypatch.setattr(runner, "open_station", open_station)
     folder = RunFolder.new("test", tmp_path / "run")
     backend = await open_backend("process", secrets.token_hex(8), [folder.path])
     with Store(folder) as store:

@@ -10,7 +10,7 @@ import pytest
 
 from coral_mcp.agents import acp_driver
 from coral_mcp.agents.brands import Brand, read_brand
-from coral_mcp.agents.preparation import Kit
+from coral_mcp.agents.images import AgentImage
 from coral_mcp.errors import CoralError
 from tests.support.bench import BRIEF
 
@@ -26,7 +26,7 @@ class Agent:
     def add(self, *turns, model=None, **keys):
         """Each turn is Python for the stand-in. After the last, it is busy until it is cancelled."""
         brand = Brand(description="A stand-in", command="python", arguments=("agent.py",), protocol="acp", **keys)
-        self.bench.kit = Kit(brand, self.bench.kit.environment, None)
+        self.bench.kit = AgentImage(brand, self.bench.kit.environment, None)
         self.folder = self.bench.add(model=model)
         shutil.copy(Path(__file__).parents[1] / "support/stand_in_acp.py", self.folder / "agent.py")
         for number, script in enumerate(turns, 1):
@@ -207,7 +207,7 @@ async def test_what_only_the_operator_can_mend_parks_the_agent_at_once(agent, sc
 
 async def test_every_other_failure_is_named_and_tried_again(agent, monkeypatch):
     monkeypatch.setattr(acp_driver, "INITIALIZE_SECONDS", 3)
-    monkeypatch.setattr("coral_mcp.agents.endings.BACK_OFF", (0.01,) * 9)
+    monkeypatch.setattr("coral_mcp.agents.status.BACK_OFF", (0.01,) * 9)
     failures = {
         "sys.exit('Unknown option --acp')": "exited with code 1: Unknown option --acp",
         "def new(): return {'session': 1}": "NewSessionResponse does not follow the Agent Client Protocol",

@@ -3,8 +3,8 @@
 import pytest
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.discovery import find_credential
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.discovery import find_credential
 from tests.support import runs
 
 LOGIN = """

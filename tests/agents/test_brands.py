@@ -6,13 +6,12 @@ from dataclasses import replace
 import pytest
 
 from coral_mcp.agents.brands import ChosenBrand, brand_file, brand_files, load_brand, read_brand
-from coral_mcp.agents.launch import Surroundings, plan_launch
-from coral_mcp.agents.options import AgentOptions
+from coral_mcp.agents.launch import AgentOptions, LaunchEnvironment, plan_launch
 from coral_mcp.errors import CoralError
 from coral_mcp.store.agents import Agent
 
 TRICKY = """--help {{ model_key }} {% raw %} ${HOME} $(id) "' \\"""
-WHERE = Surroundings("/home", "/work", "/tmp", "http://127.0.0.1:1/mcp", "http://127.0.0.1:2", "placeholder")
+WHERE = LaunchEnvironment("/home", "/work", "/tmp", "http://127.0.0.1:1/mcp", "http://127.0.0.1:2", "placeholder")
 
 
 def agent(model=None, conversation=None):

@@ -11,9 +11,9 @@ import anyio
 import pytest
 
 from coral_mcp.agents.brands import brand_file, load_brand
-from coral_mcp.agents.discovery import at_hand, find_credential, how_to_get
-from coral_mcp.agents.providers import Access, provider_files
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.discovery import available_credentials, find_credential, setup_advice
+from coral_mcp.gateway.providers import ModelAccess, provider_files
 from tests.support import runs
 from tests.support.clis import coral, ran_offline, require_cli
 from tests.support.gateways import http_server
@@ -66,7 +66,7 @@ def test_with_a_key_and_a_login_the_operator_must_say_which_pays(home, monkeypat
         find("codex")
     assert find("codex", "key").key == "made-up-key"
     assert find("codex", "subscription").url.host == "chatgpt.com"
-    assert at_hand("codex", load_brand("codex")) == [
+    assert available_credentials("codex", load_brand("codex")) == [
         "the API key in OPENAI_API_KEY, at https://api.openai.com",
         f"the ChatGPT login in {home}/.codex/auth.json, at https://chatgpt.com",
     ]
@@ -84,7 +84,7 @@ GOOGLE_LOGIN = {".gemini/oauth_creds.json": '{"refresh_token": "made-up"}'}
 
 def test_an_individual_google_login_is_not_offered_and_its_refusal_names_the_cause(tmp_path, home, monkeypatch):
     runs.write_files(home, GOOGLE_LOGIN)
-    assert at_hand("gemini", load_brand("gemini")) == []
+    assert available_credentials("gemini", load_brand("gemini")) == []
     runs.write_task(tmp_path / "task")
     flags, env = ("--sandbox=process", "--agents=gemini", "--auth=subscription"), {"HOME": str(home), "PATH": str(home)}
     done = runs.coral("run", "task", *flags, cwd=tmp_path, env=env, check=False)
@@ -108,10 +108,10 @@ def test_a_login_is_not_copied_into_a_sandbox_unasked(tmp_path, home, flags):
 @pytest.mark.parametrize("content", ["", "{}", '{"OPENAI_API_KEY": null}', '{"tokens": {"access_token": "a\\nb"}}'])
 def test_a_file_with_no_usable_token_is_no_login(home, content):
     runs.write_files(home, {".codex/auth.json": content})
-    assert at_hand("codex", load_brand("codex")) == []
+    assert available_credentials("codex", load_brand("codex")) == []
     with pytest.raises(CoralError) as caught:
         find("codex")
-    assert how_to_get("codex", load_brand("codex")) in str(caught.value)
+    assert setup_advice("codex", load_brand("codex")) in str(caught.value)
 
 
 @pytest.mark.anyio
@@ -135,7 +135,7 @@ async def test_agents_that_share_a_login_renew_it_once(home):
     sent = []
 
     async def request():
-        sent.append(await find_credential("codex", Access(credential=spec)).headers())
+        sent.append(await find_credential("codex", ModelAccess(credential=spec)).headers())
 
     async with anyio.create_task_group() as group:
         for _ in range(5):

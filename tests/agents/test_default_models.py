@@ -3,7 +3,7 @@
 import pytest
 
 from coral_mcp.agents.brands import brand_files, load_brand
-from coral_mcp.agents.prices import Prices, is_alias
+from coral_mcp.gateway.prices import Prices, is_alias
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import runs

@@ -7,11 +7,11 @@ from ipaddress import ip_address
 import anyio
 import pytest
 
-from coral_mcp.agents.egress import Egress
-from coral_mcp.agents.exchange import HUNG_UP
-from coral_mcp.agents.hosts import Reach
 from coral_mcp.analysis.status import status
 from coral_mcp.cli import output
+from coral_mcp.gateway.allowlist import Allowlist
+from coral_mcp.gateway.egress import EgressProxy
+from coral_mcp.gateway.exchange import HUNG_UP
 from coral_mcp.store.refusals import MAX_REFUSAL_KINDS
 from tests.support.gateways import http_server, listening, new_store, without_proxies
 
@@ -49,7 +49,7 @@ async def proxy(store, *allowed, web=False):
         return answer.decode()
 
     ask.looked_up = []
-    egress = Egress(Reach(web=web).plus(allowed), partial(store.refusals.add, "one"), resolve)
+    egress = EgressProxy(Allowlist(web=web).plus(allowed), partial(store.refusals.add, "one"), resolve)
     async with listening(egress.serve) as port:
         yield ask
 

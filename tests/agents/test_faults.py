@@ -6,9 +6,10 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from coral_mcp.agents import endings, interrupts
-from coral_mcp.agents.endings import Ending, Patience
-from coral_mcp.agents.faults import Phrases, diagnose, fault_of, own_failure, reset_in
+from coral_mcp.agents import status as endings
+from coral_mcp.agents import watchdogs
+from coral_mcp.agents.status import Backoff, ExitReason
+from coral_mcp.gateway.faults import Phrases, diagnose, fault_of, own_failure, reset_in
 from tests.support.bench import BRAND, BUSY, UNTIL_RELEASED
 
 pytestmark = pytest.mark.anyio
@@ -65,12 +66,12 @@ def test_a_reset_time_is_read_in_its_usual_forms():
 
 
 def test_an_outage_never_parks_and_a_named_time_is_kept_within_reason():
-    patience = Patience()
-    steps = [patience.next_step(Ending("delayed", "down")) for _ in range(1000)]
+    patience = Backoff()
+    steps = [patience.next_step(ExitReason("delayed", "down")) for _ in range(1000)]
     assert {step.state for step in steps} == {"waiting"}
     assert steps[0].pause < steps[1].pause < steps[-1].pause == 300
-    assert patience.next_step(Ending("delayed", "limit", answered=True, wait=42)).pause == 42
-    assert patience.next_step(Ending("delayed", "limit", wait=1e9)).pause == endings.LONGEST_WAIT
+    assert patience.next_step(ExitReason("delayed", "limit", answered=True, wait=42)).pause == 42
+    assert patience.next_step(ExitReason("delayed", "limit", wait=1e9)).pause == endings.LONGEST_WAIT
 
 
 @pytest.mark.parametrize(("status", "fix"), [(401, "log in again"), (402, "Add credit"), (404, "model's name")])
@@ -146,7 +147,7 @@ async def test_a_cli_that_repeats_a_failing_request_without_end_is_made_to_wait(
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        for _ in range(interrupts.MAX_FAILURES):
+        for _ in range(watchdogs.MAX_FAILURES):
             bench.reply(502)
         await bench.until_all_done()
     assert (bench.agent.state, bench.conversations) == ("finished", ["new", "talk-1"])

@@ -7,8 +7,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from coral_mcp.agents.formats import PARSERS
-from coral_mcp.agents.reported import Usage
-from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.transcript import TranscriptEntry
+from coral_mcp.gateway.meter import ReportedUsage
 
 claude = PARSERS["claude"]
 
@@ -36,14 +36,14 @@ VALUES = st.recursive(
 
 def test_an_api_failure_is_an_error_although_its_subtype_says_success():
     line = json.dumps({"type": "result", "subtype": "success", "is_error": True, "result": "Invalid API key"})
-    assert claude(line) == [Entry("error", "Invalid API key")]
+    assert claude(line) == [TranscriptEntry("error", "Invalid API key")]
 
 
 def test_a_failed_tool_result_keeps_its_text_and_names_its_images():
     content = [{"type": "text", "text": "No."}, {"type": "image", "source": {"data": "AAAA"}}]
     block = {"type": "tool_result", "content": content, "is_error": True}
     line = json.dumps({"type": "user", "message": {"content": [block]}})
-    assert claude(line) == [Entry("tool_result", "No.\n[image]", failed=True)]
+    assert claude(line) == [TranscriptEntry("tool_result", "No.\n[image]", failed=True)]
 
 
 @given(st.builds(lambda block: json.dumps({"type": "user", "message": {"content": [block]}}), VALUES) | st.text())
@@ -71,10 +71,10 @@ USED = {
 @pytest.mark.parametrize(
     ("events", "usage"),
     [
-        ("claude", Usage(140, 20, 60, cost=0.5, cumulative=True)),
-        ("codex", Usage(70, 10, 30, cumulative=True)),
-        ("gemini", Usage(70, 15, 30)),
-        ("opencode", Usage(70, 15, 30)),
+        ("claude", ReportedUsage(140, 20, 60, cost=0.5, cumulative=True)),
+        ("codex", ReportedUsage(70, 10, 30, cumulative=True)),
+        ("gemini", ReportedUsage(70, 15, 30)),
+        ("opencode", ReportedUsage(70, 15, 30)),
     ],
 )
 def test_usage_counts_each_token_once(events, usage):
@@ -85,7 +85,7 @@ def test_usage_counts_each_token_once(events, usage):
 @pytest.mark.parametrize("forged", ["NaN", "-5", "1e999", "9" * 400, '"7"', "[]", "null"], ids=lambda each: each[:5])
 def test_a_forged_figure_counts_as_none(events, forged):
     line = re.sub(r"(?<=: )[\d.]+", forged, json.dumps(USED[events]))
-    assert all(replace(entry.usage, cumulative=False) == Usage() for entry in PARSERS[events](line))
+    assert all(replace(entry.usage, cumulative=False) == ReportedUsage() for entry in PARSERS[events](line))
 
 
 @pytest.mark.parametrize(

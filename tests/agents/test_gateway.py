@@ -6,8 +6,8 @@ import threading
 import anyio
 import pytest
 
-from coral_mcp.agents import gateway
-from coral_mcp.agents.faults import ModelReply
+from coral_mcp.gateway import client as gateway
+from coral_mcp.gateway.faults import ModelReply
 from tests.support.gateways import KEY, agent_client, http_server, new_store, without_proxies
 
 pytestmark = pytest.mark.anyio

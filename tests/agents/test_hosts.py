@@ -4,8 +4,8 @@ from ipaddress import ip_address
 
 import pytest
 
-from coral_mcp.agents.hosts import Reach, is_public, parse_pattern, parse_target
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.allowlist import Allowlist, is_public, parse_pattern, parse_target
 
 CLOSED = """
     127.0.0.1 127.9.9.9 0.0.0.0 10.1.2.3 172.17.0.1 192.168.1.1 169.254.169.254 100.64.0.1 198.18.0.1 192.0.0.192
@@ -53,6 +53,6 @@ def test_a_bad_pattern_is_refused_with_the_form(typed):
     ],
 )
 def test_what_a_pattern_opens(allowed, target, address, opens):
-    reach = Reach(web=True) if allowed == "web" else Reach().plus(allowed.split())
+    reach = Allowlist(web=True) if allowed == "web" else Allowlist().plus(allowed.split())
     target = parse_target(target)
     assert (reach.lists(target) and reach.admits(target, ip_address(address))) == opens

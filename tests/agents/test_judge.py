@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from coral_mcp.agents.judge import judge_for
-from coral_mcp.agents.prices import Prices
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.judge import judge_for
+from coral_mcp.gateway.prices import Prices
 from coral_mcp.store.settings import Budget
 from coral_mcp.task import scaffold
 from coral_mcp.task.load import load_task

@@ -10,15 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coral_mcp.agents.exchange import Rejection
-from coral_mcp.agents.meter import Meter
-from coral_mcp.agents.model_replies import Reading
-from coral_mcp.agents.model_requests import read_request
-from coral_mcp.agents.prices import Bill, Prices
-from coral_mcp.agents.reported import Usage, record_usage
 from coral_mcp.analysis.status import status
 from coral_mcp.cli import output
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.exchange import Rejection
+from coral_mcp.gateway.meter import Meter, ReportedUsage, record_usage
+from coral_mcp.gateway.prices import Prices, Usage
+from coral_mcp.gateway.replies import ReplyParser
+from coral_mcp.gateway.requests import read_request
 from coral_mcp.run import budget
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.spend import Charge, Tokens
@@ -116,7 +115,7 @@ async def test_a_reply_is_charged_at_its_usage(store, wire, path, reply, charged
 
 @given(st.integers(1, 300))
 def test_usage_is_found_however_the_stream_is_cut_into_pieces(size):
-    reading, data = Reading("messages"), REPLIES["messages streamed"][2]
+    reading, data = ReplyParser("messages"), REPLIES["messages streamed"][2]
     for start in range(0, len(data), size):
         reading.feed(data[start : start + size])
     assert (reading.complete, astuple(reading.bill.tokens)) == (True, CLAUDE_CHARGE[1])
@@ -132,10 +131,10 @@ JUNK = st.recursive(
 
 @given(JUNK, st.sampled_from(["messages", "responses", "chat", "gemini"]))
 def test_no_reply_gives_a_negative_count(junk, api):
-    reading = Reading(api)
+    reading = ReplyParser(api)
     reading.feed(stream({"usage": junk}, junk))
     reading.end()
-    assert min(astuple((reading.bill or Bill()).tokens)) >= 0
+    assert min(astuple((reading.bill or Usage()).tokens)) >= 0
 
 
 async def test_a_request_that_is_cut_off_is_counted_as_an_estimate(store):
@@ -151,7 +150,7 @@ def test_usage_in_another_makers_form_is_estimated_and_not_free(store):
     meter = Meter(store, store.agents.get("one"), "bedrock", Prices({"m": "1,10"}), web=False)
     tab = meter.open(meter.read("/model/m/invoke", b'{"messages": []}'.ljust(4000)))
     reply = {"choices": [{"message": {"content": "x" * 400}}], "usage": {"prompt_tokens": 900, "completion_tokens": 90}}
-    reading = Reading(tab.request.api)
+    reading = ReplyParser(tab.request.api)
     reading.feed(json.dumps(reply).encode())
     meter.settle(tab, reading, seconds=0)
     assert charges(store) == [Charge("m", Tokens(1000, output=100), pytest.approx(0.002), True)]
@@ -160,7 +159,7 @@ def test_usage_in_another_makers_form_is_estimated_and_not_free(store):
 def test_reasoning_that_is_cut_off_unseen_is_estimated_by_its_time(store):
     meter = Meter(store, store.agents.get("one"), "openai", Prices({"m": "1,10"}), web=False)
     body = json.dumps({"model": "m", "input": ""}).encode().ljust(4000)
-    meter.settle(meter.open(meter.read("/responses", body)), Reading("responses"), seconds=60)
+    meter.settle(meter.open(meter.read("/responses", body)), ReplyParser("responses"), seconds=60)
     assert charges(store) == [Charge("m", Tokens(1000, output=3000), pytest.approx(0.031), True)]
 
 
@@ -298,17 +297,17 @@ def test_a_bad_price_is_refused_with_the_form(typed):
     ("named", "asked"), [("M", "m"), ("local/m", "m"), ("m", "org/m"), ("opus", "claude-opus-4-5")]
 )
 def test_a_given_price_finds_its_model_and_charges_the_cache_as_input(named, asked):
-    assert Prices({named: "1,10"}).cost(asked, Bill(Tokens(10**6, 10**6, 10**6, 10**6))) == 13
+    assert Prices({named: "1,10"}).cost(asked, Usage(Tokens(10**6, 10**6, 10**6, 10**6))) == 13
 
 
 def test_running_totals_from_a_cli_are_counted_once_and_add_up_by_agent_and_brand(store):
     store.settings.choices = {"prices": {"blue-default": "1,10"}}
     for conversation, tokens, cost in [("a", 100, 1.0), ("a", 0, None), ("a", 300, 2.5), ("b", 400, 3.0)]:
         store.agents.update("one", conversation=conversation)
-        record_usage(store, "one", None, Usage(input=tokens, cost=cost, cumulative=True))
-    record_usage(store, "two", None, Usage(output=-5, cost=-9.0))
+        record_usage(store, "one", None, ReportedUsage(input=tokens, cost=cost, cumulative=True))
+    record_usage(store, "two", None, ReportedUsage(output=-5, cost=-9.0))
     for _ in range(2):
-        record_usage(store, "three", None, Usage(output=100_000))
+        record_usage(store, "three", None, ReportedUsage(output=100_000))
     found = status(store)
     assert {each["name"]: each["spend"]["cost"] for each in found["agents"]} == {"one": 5.5, "two": 0, "three": 2}
     assert output.spend_fields(found) == [

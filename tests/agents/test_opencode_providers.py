@@ -5,8 +5,8 @@ import json
 import pytest
 
 from coral_mcp.agents.brands import load_brand
+from coral_mcp.agents.images import credential_for
 from coral_mcp.agents.population import parse_agents
-from coral_mcp.agents.preparation import credential_for
 from coral_mcp.errors import CoralError
 from tests.support import runs
 from tests.support.clis import coral, require_cli

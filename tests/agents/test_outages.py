@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from coral_mcp.agents.kits import Kits
+from coral_mcp.agents.runner import ImageCache
 from coral_mcp.errors import EngineAway
 from coral_mcp.store import outage
 
@@ -21,14 +21,14 @@ async def test_exits_on_a_full_disk_do_not_park_an_agent(bench, monkeypatch):
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), EngineAway("It has gone.")])
 async def test_an_agent_that_cannot_be_started_for_an_outage_is_tried_until_it_can(bench, monkeypatch, error):
-    kit_of, errors = Kits.of, [error] * 4
+    kit_of, errors = ImageCache.of, [error] * 4
 
     async def failing(*arguments):
         if errors:
             raise errors.pop()
         return await kit_of(*arguments)
 
-    monkeypatch.setattr(Kits, "of", failing)
+    monkeypatch.setattr(ImageCache, "of", failing)
     bench.add()
     await bench.supervise()
     assert (bench.agent.state, errors) == ("finished", [])

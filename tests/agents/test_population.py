@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.population import Member, parse_agents
+from coral_mcp.agents.population import AgentSpec, parse_agents
 from coral_mcp.errors import CoralError
 from tests.support import runs
 from tests.support.backends import require
@@ -12,11 +12,11 @@ from tests.support.backends import require
 @pytest.mark.parametrize(
     ("written", "members"),
     [
-        ("claude-code/opus:2,tuner", [Member("claude-code", "opus")] * 2 + [Member("tuner")]),
-        (" Tuner:2 , ", [Member("tuner")] * 2),
-        ("claude-code/org/model:7b", [Member("claude-code", "org/model:7b")]),
-        ("claude-code/model-v1:0", [Member("claude-code", "model-v1:0")]),
-        ("claude-code/model:7:2", [Member("claude-code", "model:7")] * 2),
+        ("claude-code/opus:2,tuner", [AgentSpec("claude-code", "opus")] * 2 + [AgentSpec("tuner")]),
+        (" Tuner:2 , ", [AgentSpec("tuner")] * 2),
+        ("claude-code/org/model:7b", [AgentSpec("claude-code", "org/model:7b")]),
+        ("claude-code/model-v1:0", [AgentSpec("claude-code", "model-v1:0")]),
+        ("claude-code/model:7:2", [AgentSpec("claude-code", "model:7")] * 2),
     ],
 )
 def test_only_a_final_positive_integer_is_a_count(written, members):
@@ -65,8 +65,8 @@ def test_a_population_file_gives_each_agent_its_model_persona_and_options(tmp_pa
           - brand: mine.yaml
     """
     first, second, sceptic, mine, tuner = parse_agents(f"{population(tmp_path, text)},tuner")
-    assert first == second == Member("opencode", "qwen3:8b", options='{"values":{"context_tokens":"32000"}}')
-    assert sceptic == Member("codex", load_brand("codex").default_model, "Doubt {{ all }}.", name="sceptic")
+    assert first == second == AgentSpec("opencode", "qwen3:8b", options='{"values":{"context_tokens":"32000"}}')
+    assert sceptic == AgentSpec("codex", load_brand("codex").default_model, "Doubt {{ all }}.", name="sceptic")
     assert (mine.brand, mine.file, tuner.brand) == ("mine", tmp_path / "mine.yaml", "tuner")
 
 

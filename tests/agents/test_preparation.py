@@ -2,11 +2,11 @@ import os
 
 import pytest
 
-from coral_mcp.agents.choices import Choices
+from coral_mcp.agents.images import prepare
 from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.population import parse_agents
-from coral_mcp.agents.preparation import prepare
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.choices import Choices
 from coral_mcp.sandbox.protocol import Environment, Gap
 from coral_mcp.task.spec import NetworkSpec, TaskSpec
 from tests.agents.test_brands import WHERE, agent

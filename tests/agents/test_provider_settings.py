@@ -18,11 +18,11 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.discovery import find_credential
-from coral_mcp.agents.model_replies import Reading
-from coral_mcp.agents.prices import Bill
-from coral_mcp.agents.signers import SigningError
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway.discovery import find_credential
+from coral_mcp.gateway.prices import Usage
+from coral_mcp.gateway.replies import ReplyParser
+from coral_mcp.gateway.tokens import SigningError
 from coral_mcp.store.spend import Tokens
 from tests.support import clouds, runs
 
@@ -183,7 +183,7 @@ async def test_a_provider_file_of_the_users_serves_a_bundled_brand(find):
     ],
 )
 def test_a_clouds_model_ids_have_its_prices(find, env, model, dollars):
-    assert find(env).prices({}).cost(model, Bill(Tokens(1000, output=1000))) == pytest.approx(dollars)
+    assert find(env).prices({}).cost(model, Usage(Tokens(1000, output=1000))) == pytest.approx(dollars)
 
 
 @seed(1)
@@ -192,7 +192,7 @@ def test_a_clouds_model_ids_have_its_prices(find, env, model, dollars):
 def test_a_bedrock_stream_is_read_however_it_is_cut_and_whatever_follows(size, junk):
     start = {"type": "message_start", "message": {"usage": {"input_tokens": 7}}}
     data = clouds.chunk(start) + clouds.exception("modelStreamErrorException", "It broke.") + junk
-    reading = Reading("messages")
+    reading = ReplyParser("messages")
     for at in range(0, len(data), size):
         reading.feed(data[at : at + size])
     reading.end()

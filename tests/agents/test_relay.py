@@ -12,8 +12,8 @@ import pytest
 from anyio.abc import SocketAttribute
 
 from coral_mcp.agents import relay as relay_module
-from coral_mcp.agents.exchange import pipe_to
 from coral_mcp.agents.relay import Relay
+from coral_mcp.gateway.exchange import pipe_to
 from coral_mcp.guest.frames import PREFIX, pack
 from coral_mcp.guest.tunnels import CHUNK, MAX_CONNECTIONS, WINDOW
 from coral_mcp.sandbox.protocol import Recipe, Resources, Spec

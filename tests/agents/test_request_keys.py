@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from coral_mcp.agents.model_requests import read_request
+from coral_mcp.gateway.requests import read_request
 from tests.support.gateways import agent_client, http_server, new_store
 
 pytestmark = pytest.mark.anyio

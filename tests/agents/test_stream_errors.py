@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from coral_mcp.agents.faults import fault_of
+from coral_mcp.gateway.faults import fault_of
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store

@@ -6,8 +6,8 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from coral_mcp.agents import endings, interrupts, minder
-from coral_mcp.agents.roll import Roll
+from coral_mcp.agents import runner, status, watchdogs
+from coral_mcp.agents.status import AgentStatus
 from coral_mcp.errors import SandboxError
 from coral_mcp.run import members, roster
 from tests.support.bench import BRAND, BRIEF, BUSY, FINISH, SILENT, UNTIL_RELEASED
@@ -171,7 +171,7 @@ async def test_an_operators_message_is_as_urgent_as_a_heartbeat(bench):
 
 @pytest.mark.parametrize("hook", [True, False])
 async def test_a_long_command_is_cut_short_for_a_heartbeat_only_without_a_hook(bench, monkeypatch, hook):
-    monkeypatch.setattr(interrupts, "INTERRUPT_AFTER", 0.01)
+    monkeypatch.setattr(watchdogs, "INTERRUPT_AFTER", 0.01)
     bench.kit = replace(bench.kit, brand=BRAND.model_copy(update={"hook": hook}))
     bench.add("echo busy; sleep 1; touch completed")
     bench.store.notices.add("one", "heartbeat", "pivot", "Turn.")
@@ -219,7 +219,7 @@ async def test_waiting_is_no_stall(bench, wait):
 
 @pytest.mark.parametrize(("turn", "patience"), [(BUSY, 0.01), ("echo I have no tools", 60)])
 async def test_an_agent_that_never_connects_is_noticed(bench, monkeypatch, turn, patience):
-    monkeypatch.setattr(interrupts, "CONNECT_SECONDS", patience)
+    monkeypatch.setattr(watchdogs, "CONNECT_SECONDS", patience)
     bench.add(then=turn)
     await bench.supervise()
     assert bench.agent.state == "parked"
@@ -227,7 +227,7 @@ async def test_an_agent_that_never_connects_is_noticed(bench, monkeypatch, turn,
 
 
 async def test_an_agent_that_connects_is_left_alone(bench, monkeypatch):
-    monkeypatch.setattr(interrupts, "CONNECT_SECONDS", 0.01)
+    monkeypatch.setattr(watchdogs, "CONNECT_SECONDS", 0.01)
     bench.add(f"({UNTIL_RELEASED}) > /dev/null; echo busy; sleep 0.2")
     async with bench.supervising():
         await bench.until(conversation="talk-1")
@@ -238,7 +238,7 @@ async def test_an_agent_that_connects_is_left_alone(bench, monkeypatch):
 
 
 async def test_a_conversation_that_keeps_crashing_is_given_up_before_the_agent_is(bench, monkeypatch):
-    monkeypatch.setattr(endings, "FRESH_AFTER", 2)
+    monkeypatch.setattr(status, "FRESH_AFTER", 2)
     bench.add("exit 1", "exit 1")
     await bench.supervise()
     assert bench.conversations == ["new", "talk-1", "new"]
@@ -259,8 +259,8 @@ async def test_a_sandbox_engine_that_is_away_parks_nobody(bench, monkeypatch):
 
 
 async def test_a_fault_in_one_minder_or_one_brand_stops_no_other_agent(bench, monkeypatch):
-    open_station = minder.open_station
-    monkeypatch.setattr(minder, "open_station", lambda *given: 1 / 0 if given[1] == "one" else open_station(*given))
+    open_station = runner.open_station
+    monkeypatch.setattr(runner, "open_station", lambda *given: 1 / 0 if given[1] == "one" else open_station(*given))
     bench.add()
     bench.add(name="two")
     bench.add(name="three", brand="no-such-brand")
@@ -308,7 +308,7 @@ async def test_an_agent_is_excused_while_its_cli_sits_out_a_rate_limit(bench, mo
 
 async def test_a_conversation_that_began_before_an_order_is_not_kept(bench):
     bench.add()
-    roll = Roll(bench.store, bench.agent, bench.store.supervision.of("one").orders)
+    roll = AgentStatus(bench.store, bench.agent, bench.store.supervision.of("one").orders)
     bench.store.supervision.order("one", "starting")
     roll.keep_conversation("about-the-last-problem")
     assert bench.agent.conversation is None

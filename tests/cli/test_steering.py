@@ -3,7 +3,7 @@ import json
 import httpx2
 import pytest
 
-from coral_mcp.agents.transcript import Entry, Transcript
+from coral_mcp.agents.transcript import Transcript, TranscriptEntry
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.transcripts import Tail
 from tests.support.live import connect
@@ -41,7 +41,7 @@ def test_logs_follows_every_agent_until_the_run_stops(tmp_path):
             coral("stop", cwd=tmp_path)
             assert logs.process.wait(30) == 0
     Transcript(RunFolder(server.folder).transcript("tuner-1"), "token").add(
-        [Entry("tool_call", "\x1b[2J\nfake", "Bash")]
+        [TranscriptEntry("tool_call", "\x1b[2J\nfake", "Bash")]
     )
     assert coral("logs", "-n", 1, cwd=tmp_path).stdout.endswith(" tuner-1 calls Bash: \\x1b[2J\n    fake\n")
     lines = coral("logs", "tuner-2", "--json", cwd=tmp_path).stdout.splitlines()
@@ -53,7 +53,7 @@ def test_a_tail_gives_each_whole_line_once_across_a_cut_line_and_a_rotation(tmp_
     file, tail = folder.transcript("ann"), Tail(folder, "ann")
     transcript = Transcript(file, "token")
     assert tail.read() == []
-    transcript.add([Entry("text", f"{count} {'x' * 9000}") for count in range(100)])
+    transcript.add([TranscriptEntry("text", f"{count} {'x' * 9000}") for count in range(100)])
     assert [line.text.split()[0] for line in tail.read(2)] == ["98", "99"]
     with file.open("a") as stream:
         stream.write('{"time": 1, "kind": "text", ')
@@ -62,5 +62,5 @@ def test_a_tail_gives_each_whole_line_once_across_a_cut_line_and_a_rotation(tmp_
         stream.write('"text": "late"}\n')
     assert [line.text for line in tail.read()] == ["late"]
     file.rename(f"{file}.1")
-    transcript.add([Entry("text", "new")])
+    transcript.add([TranscriptEntry("text", "new")])
     assert [line.text for line in tail.read()] == ["new"]

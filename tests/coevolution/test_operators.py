@@ -6,7 +6,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from coral_mcp.agents.population import Member as Spawned
+from coral_mcp.agents.population import AgentSpec as Spawned
 from coral_mcp.coevolution import census, engine, lessons, open_ended
 from coral_mcp.coevolution.formulas import Member
 from coral_mcp.coevolution.operators import NEW, Bounds, review

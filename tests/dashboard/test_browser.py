@@ -7,8 +7,8 @@ import pytest
 from anyio.abc import SocketAttribute
 
 from coral_mcp import Run
-from coral_mcp.agents.roll import Roll
-from coral_mcp.agents.transcript import Entry
+from coral_mcp.agents.status import AgentStatus
+from coral_mcp.agents.transcript import TranscriptEntry
 from coral_mcp.concurrency import task_group
 from tests.support.browser import chromium
 from tests.support.live import live_run
@@ -82,7 +82,9 @@ async def test_the_operator_watches_an_attempt_arrive_reads_its_diff_and_steers(
 
         await page.locator("#summary .who").first.click()
         await page.get_by_label("Message").fill("Try eight")
-        Roll(live.store, live.store.agents.get("ann"), 0).transcript.add([Entry("text", "Thinking aloud")])
+        AgentStatus(live.store, live.store.agents.get("ann"), 0).transcript.add(
+            [TranscriptEntry("text", "Thinking aloud")]
+        )
         await expect(page.locator("#transcript")).to_contain_text("Thinking aloud")
         await ann.score(3, title="Arrives while typing")
         await expect(page.locator("#best")).to_contain_text("Arrives while typing")
@@ -127,7 +129,9 @@ async def test_hostile_markup_is_inert_on_every_page_even_without_the_content_po
             files = [{"path": name, "content": marked}]
             await ann.call("publish_skill", name="trick", description="evil", instructions=marked, files=files)
             await ann.call("send_message", to="operator", body=marked)
-            Roll(live.store, live.store.agents.get("ann"), 0).transcript.add([Entry("tool_call", marked, tool=tags)])
+            AgentStatus(live.store, live.store.agents.get("ann"), 0).transcript.add(
+                [TranscriptEntry("tool_call", marked, tool=tags)]
+            )
             live.store.notices.add("ann", "heartbeat", tags, marked)
             async with watching(browser, live.store, bypass_csp=True) as page:
                 for address in (

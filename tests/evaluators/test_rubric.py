@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from coral_mcp.agents import judge
 from coral_mcp.errors import CoralError
+from coral_mcp.gateway import judge
 from coral_mcp.run import corrections, graders
 from coral_mcp.run.validate import validate
 from coral_mcp.store.folder import RunFolder

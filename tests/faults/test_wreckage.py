@@ -10,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from coral_mcp import Run
-from coral_mcp.agents.transcript import Entry, Transcript
+from coral_mcp.agents.transcript import Transcript, TranscriptEntry
 from coral_mcp.cli import main
 from coral_mcp.errors import EngineAway, Refused
 from coral_mcp.grading import harness, queue
@@ -74,7 +74,7 @@ def test_half_a_line_of_a_transcript_does_not_swallow_the_next(tmp_path):
     folder = RunFolder(tmp_path)
     folder.transcript("ada").parent.mkdir()
     folder.transcript("ada").write_text('{"time": 1, "ki')
-    Transcript(folder.transcript("ada"), "token").add([Entry("text", "Back again")])
+    Transcript(folder.transcript("ada"), "token").add([TranscriptEntry("text", "Back again")])
     assert [line.text for line in Tail(folder, "ada").read()] == ["Back again"]
 
 

@@ -14,15 +14,16 @@ from types import SimpleNamespace
 import anyio
 
 from coral_mcp import locations
-from coral_mcp.agents import faults, formats, model_replies, model_requests
-from coral_mcp.agents.acp_messages import Messages
+from coral_mcp.agents import formats
+from coral_mcp.agents.acp_driver import MessageHandler
 from coral_mcp.agents.brands import Brand
-from coral_mcp.agents.exchange import Rejection
-from coral_mcp.agents.faults import Phrases
 from coral_mcp.agents.population import parse_agents
 from coral_mcp.agents.relay import Relay
 from coral_mcp.agents.transcript import Transcript
 from coral_mcp.errors import CoralError, Refused
+from coral_mcp.gateway import faults, replies, requests
+from coral_mcp.gateway.exchange import Rejection
+from coral_mcp.gateway.faults import Phrases
 from coral_mcp.grading import outcome
 from coral_mcp.grading.candidate import Candidate, Failed
 from coral_mcp.grading.guests import Guest
@@ -169,7 +170,7 @@ def events(data):
 
 def acp(data):
     entries = []
-    messages = Messages(SimpleNamespace(record=entries.extend))
+    messages = MessageHandler(SimpleNamespace(record=entries.extend))
     messages.prompted = True
     for line in data.decode(errors="replace").split("\n"):
         json.dumps(messages.read(line))
@@ -181,7 +182,7 @@ def acp(data):
 def model_reply(data):
     for api in ("messages", "responses", "chat", "gemini"):
         for whole in (data, b"data: " + data.replace(b"\n", b"\n\ndata: ")):
-            reading = model_replies.Reading(api)
+            reading = replies.ReplyParser(api)
             reading.feed(whole[:20])
             reading.feed(whole[20:])
             reading.end()
@@ -197,7 +198,7 @@ def model_request(data):
         ("gemini", data[:200].decode("ascii", errors="ignore")),
     ):
         with suppress(Rejection):
-            assert model_requests.read_request(wire, target, data, web=False).output_limit > 0
+            assert requests.read_request(wire, target, data, web=False).output_limit > 0
 
 
 def path(data):

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 from click.testing import CliRunner
 
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import AgentSpec
 from coral_mcp.cli import main
 from coral_mcp.guest.launch import landlock
 from coral_mcp.run import members
@@ -87,7 +87,7 @@ def test_an_invitation_to_a_copy_does_not_lead_to_the_original(store):
 
 def test_a_run_that_holds_an_agent_with_no_key_and_a_refused_version_resumes(store, tmp_path):
     with store.transaction():
-        members.spawn(store, [Member("claude-code", "sonnet")])
+        members.spawn(store, [AgentSpec("claude-code", "sonnet")])
         store.settings.choices = {"versions": {"no-such-brand": "1"}}
     found = coral_json("resume", "run", "--max-attempts=3", cwd=tmp_path, env=ENV)
     assert store.attempts.used() == 3

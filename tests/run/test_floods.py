@@ -8,7 +8,7 @@ import anyio
 import httpx2
 import pytest
 
-from coral_mcp.agents import endings, quota
+from coral_mcp.agents import quota, status
 from coral_mcp.concurrency import task_group
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox import watch
@@ -34,7 +34,7 @@ HOLD_40MB = "python -c 'import time; held = b\"x\" * (40 << 20); time.sleep(60)'
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(endings, "BACK_OFF", (0.01,) * 9)
+    monkeypatch.setattr(status, "BACK_OFF", (0.01,) * 9)
     monkeypatch.setattr(quota, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(quota, "IDLE_SHARE", 10)
     monkeypatch.setattr(watch, "SOONEST", 0.05)
@@ -164,8 +164,8 @@ async def test_an_agent_that_clears_up_after_each_stop_is_never_parked(tmp_path,
     monkeypatch.setattr(quota, "BUSY_SHARE", 0)
     async with live_run(tmp_path, agent_limits={"files": "1MB"}) as live:
         junk = (await live.join("ann")).workspace / "junk"
-        held, patience = quota.Quota(live.store, Workspaces(live.store).get, "ann"), endings.Patience()
-        for _ in range(len(endings.BACK_OFF) + 1):
+        held, patience = quota.DiskQuota(live.store, Workspaces(live.store).get, "ann"), status.Backoff()
+        for _ in range(len(status.BACK_OFF) + 1):
             junk.write_bytes(os.urandom(2 << 20))
             assert patience.next_step(held.look()).state != "parked"
             junk.unlink()

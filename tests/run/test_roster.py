@@ -4,7 +4,7 @@ import os
 import httpx2
 import pytest
 
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import AgentSpec
 from coral_mcp.errors import CoralError
 from coral_mcp.run import members, roster
 from coral_mcp.run.create import create_run
@@ -28,21 +28,21 @@ def states(store):
 
 
 def test_a_changed_population_keeps_names_personas_and_pauses(store):
-    sceptic = Member("codex", "m", "A sceptic.", json.dumps({"effort": "high"}), "codex-1")
-    members.enlist(store, [Member("codex", "m"), sceptic, Member("tuner")])
+    sceptic = AgentSpec("codex", "m", "A sceptic.", json.dumps({"effort": "high"}), "codex-1")
+    members.enlist(store, [AgentSpec("codex", "m"), sceptic, AgentSpec("tuner")])
     stored = store.agents.get("codex-1")
     assert (stored.persona, stored.options) == (sceptic.persona, sceptic.options)
     roster.pause(store, ["codex-2"])
-    members.enlist(store, [Member("codex", "m"), Member("tuner"), Member("tuner")])
+    members.enlist(store, [AgentSpec("codex", "m"), AgentSpec("tuner"), AgentSpec("tuner")])
     assert states(store) == {"codex-1": "removed", "codex-2": "paused", "tuner-1": "starting", "tuner-2": "starting"}
 
 
 def test_a_change_with_one_bad_name_changes_nothing(store):
-    members.add(store, [Member("tuner")])
+    members.add(store, [AgentSpec("tuner")])
     with pytest.raises(CoralError, match="Did you mean 'tuner-1'"):
         roster.remove(store, ["tuner-1", "tuner-7"])
     with pytest.raises(CoralError, match="already has an agent tuner-1"):
-        members.add(store, [Member("tuner", name="fresh"), Member("tuner", name="TUNER-1")])
+        members.add(store, [AgentSpec("tuner", name="fresh"), AgentSpec("tuner", name="TUNER-1")])
     assert states(store) == {"tuner-1": "starting"}
 
 

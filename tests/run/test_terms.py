@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from coral_mcp.agents.population import Member
+from coral_mcp.agents.population import AgentSpec
 from coral_mcp.analysis.status import status
 from coral_mcp.errors import CoralError
 from coral_mcp.run.terms import check_terms
@@ -134,10 +134,15 @@ def store(tmp_path, monkeypatch):
 
 
 def test_an_unknown_price_and_a_missing_limit_are_said_and_a_cap_without_a_price_is_refused(store):
-    members = [Member("opencode", "novel"), Member("claude-code", "opus"), Member("codex"), Member("gemini")]
+    members = [
+        AgentSpec("opencode", "novel"),
+        AgentSpec("claude-code", "opus"),
+        AgentSpec("codex"),
+        AgentSpec("gemini"),
+    ]
     price, limit, network = check_terms(store, members)
     assert ("--price novel=" in price, "no limit" in limit, "only this server" in network) == (True, True, True)
-    assert check_terms(store, [Member("tuner")]) == []
+    assert check_terms(store, [AgentSpec("tuner")]) == []
     store.settings.budget = Budget(max_cost=1)
     with pytest.raises(CoralError, match="--price novel="):
         check_terms(store, members)

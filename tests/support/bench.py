@@ -9,11 +9,11 @@ from pathlib import Path
 import anyio
 
 from coral_mcp.agents.brands import Brand
-from coral_mcp.agents.faults import ModelReply
-from coral_mcp.agents.preparation import Kit
-from coral_mcp.agents.site import Site
+from coral_mcp.agents.context import RunContext
+from coral_mcp.agents.images import AgentImage
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.concurrency import task_group
+from coral_mcp.gateway.faults import ModelReply
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run.brief import recap
 from coral_mcp.run.inbox import Inbox
@@ -46,7 +46,7 @@ class Bench:
     def __init__(self, store, backend, environment):
         self.store = store
         self.presence = Presence(store.changes)
-        self.site = Site(
+        self.site = RunContext(
             store,
             backend,
             self.presence,
@@ -56,7 +56,7 @@ class Bench:
             lambda agent: BRIEF,
             partial(recap, store),
         )
-        self.kit = Kit(BRAND, environment, None)
+        self.kit = AgentImage(BRAND, environment, None)
         self.stations = {}
         """The latest of each agent."""
         self.task = None

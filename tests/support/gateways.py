@@ -10,12 +10,11 @@ import anyio
 import httpx2
 from anyio.abc import SocketAttribute
 
-from coral_mcp.agents.credentials import Credential
-from coral_mcp.agents.gateway import Gateway
-from coral_mcp.agents.meter import Meter
-from coral_mcp.agents.prices import Prices
-from coral_mcp.agents.providers import Provider
-from coral_mcp.agents.traffic import Traffic
+from coral_mcp.gateway.client import Gateway, Traffic
+from coral_mcp.gateway.credentials import Credential
+from coral_mcp.gateway.meter import Meter
+from coral_mcp.gateway.prices import Prices
+from coral_mcp.gateway.providers import Provider
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task

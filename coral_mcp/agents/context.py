@@ -1,0 +1,83 @@
+"""What the supervisor needs of an agent's inbox. `run/inbox.py` implements it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from coral_mcp.agents.duty import Duty, NoDuty
+from coral_mcp.agents.images import AgentImage
+from coral_mcp.heartbeat.presence import Presence
+from coral_mcp.sandbox.protocol import Backend
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.notices import Notice
+from coral_mcp.store.store import Store
+from coral_mcp.workspace.protocol import Workspace
+
+
+@dataclass(frozen=True)
+class PromptNotices:
+    """What the inbox adds to the prompt that opens a turn."""
+
+    text: str
+    first_prompt: bool
+    warm_up_left: float | None
+    notes_enabled: bool
+
+
+class AgentInbox(Protocol):
+    """Methods block unless they are async. The topic `notices:NAME` announces a change to what is waiting."""
+
+    def waiting(self) -> list[Notice]: ...
+
+    def post_message(self, sender: str, body: str) -> None: ...
+
+    def check_in_seconds(self) -> float:
+        """How long the agent may go without submitting before it is reminded."""
+
+    def begin_turn(self, at_work_since: float) -> None:
+        """Finish what an earlier turn left: return its unread notices, and complete a hand-over that is done."""
+
+    def take_for_prompt(self, *, warm_up: bool) -> PromptNotices:
+        """Take the waiting notices. With `warm_up`, an agent's first prompt starts the task's warm-up."""
+
+    def confirm_prompt(self) -> None:
+        """The model has read the prompt. Without this, its notices are delivered again."""
+
+    def end_turn(self, *, exited: bool) -> Literal["handed_over", "warmed_up"] | None:
+        """Return what the agent completed by ending its turn, if it `exited` of its own accord."""
+
+    def warm_up_left(self) -> float | None:
+        """Seconds, or None if the agent is not warming up."""
+
+    async def finish_warm_up(self) -> None:
+        """Wait until the warm-up's time is over, and tell the agent."""
+
+    def request_hand_over(self) -> None:
+        """Ask the agent to sum up its work, so that it can start a new conversation."""
+
+    async def wait_for_hand_over(self, at_work_since: float) -> None:
+        """Return once a requested hand-over is written or overdue."""
+
+    def start_afresh(self) -> None:
+        """Drop the agent's conversation, for any reason. This completes a hand-over that is under way."""
+
+
+# What the supervisor needs of the run.
+
+
+@dataclass(frozen=True)
+class RunContext:
+    store: Store
+    backend: Backend
+    presence: Presence
+    inbox: Callable[[str], AgentInbox]
+    workspace_of: Callable[[Agent], Workspace]
+    """It blocks."""
+    mcp_address: tuple[str, int]
+    brief: Callable[[Agent], str]
+    """What `read_task` returns. It blocks."""
+    recap: Callable[[Agent], str] = lambda agent: ""
+    """An agent's own work so far, for a new conversation. It blocks."""
+    cost_caveats: Callable[[Mapping[str, AgentImage]], list[str]] = lambda kits: []
+    """Records what the operator should know of these brands' cost figures, and returns it. It blocks."""
+    duty: Duty = field(default_factory=NoDuty)

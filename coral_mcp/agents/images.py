@@ -1,0 +1,236 @@
+"""Everything that can be checked or built before an agent starts, and so before anything is spent."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from anyio import to_thread
+
+from coral_mcp import text
+from coral_mcp.agents.brands import VERSION, Brand, ChosenBrand, load_brand, read_brand
+from coral_mcp.agents.population import AgentSpec, file_of, keep_brands
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import CoralError
+from coral_mcp.gateway.choices import Choices, choices_of
+from coral_mcp.gateway.cli_settings.host import ModelChoice, own_prefix
+from coral_mcp.gateway.credentials import Credential
+from coral_mcp.gateway.discovery import find_credential
+from coral_mcp.sandbox import process, programs
+from coral_mcp.sandbox.needs import recipe_for
+from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.store import Store
+from coral_mcp.task.spec import TaskSpec
+
+
+@dataclass(frozen=True)
+class AgentImage:
+    """What the agents of one brand and model are launched with."""
+
+    brand: Brand
+    environment: Environment
+    credential: Credential | None
+    model_choice: ModelChoice | None = None
+    """What its credential was chosen for. None for a brand that uses no model."""
+
+
+@dataclass(frozen=True)
+class PreparedAgents:
+    images: Mapping[str, AgentImage]
+    """A brand's first is under its name. Each further model can have another provider, and so has a kit too."""
+    banner: list[str]
+    """Lines for the start of a run. They name each credential, and hold none."""
+
+
+async def prepare(
+    backend: Backend,
+    spec: TaskSpec,
+    members: Sequence[AgentSpec],
+    progress: Progress,
+    choices: Choices,
+    run: RunFolder | None = None,
+) -> PreparedAgents:
+    """With a run, its copies of the user's own brands are used, and it keeps those that it lacks."""
+    found = await to_thread.run_sync(_brands, members, choices, run)
+    web = spec.network.web if choices.web is None else choices.web
+    wanted = _labelled(members)
+    credentials = {label: await _credential(each, found[each.brand], choices, run) for label, each in wanted.items()}
+    banner = _credential_lines(wanted, credentials)
+    banner += _version_lines(backend, found, choices)
+    banner += _check_isolation(backend.name, backend.gaps, found, choices.allow_unsandboxed)
+    environments = {
+        name: await backend.prepare(recipe_for(spec, "agent", brand.programs), progress)
+        for name, brand in found.items()
+    }
+    kits = {}
+    for label, each in wanted.items():
+        brand = await to_thread.run_sync(_chosen, found[each.brand], credential := credentials[label], web)
+        kits[label] = AgentImage(brand, environments[each.brand], credential, each if credential else None)
+    if run:
+        await to_thread.run_sync(keep_brands, run, members)
+    return PreparedAgents(kits, banner)
+
+
+def _labelled(members: Sequence[AgentSpec]) -> dict[str, ModelChoice]:
+    labelled: dict[str, ModelChoice] = {}
+    for each in dict.fromkeys(member.model_choice for member in members):
+        labels = (each.brand, f"{each.brand}/{each.model}", f"{each.brand}/{each.model} ({len(labelled) + 1})")
+        labelled[next(label for label in labels if label not in labelled)] = each
+    return labelled
+
+
+def credential_for(wanted: ModelChoice, brand: Brand, auth: str | None, run: RunFolder | None) -> Credential | None:
+    """Blocks, and uses no network."""
+    if not brand.uses_a_model:
+        return None
+    return find_credential(wanted.brand, brand, auth, wanted.model, run, wanted.arguments)
+
+
+def _read_brands(members: Sequence[AgentSpec], run: RunFolder | None) -> dict[str, Brand]:
+    return {member.brand: read_brand(file_of(member, run)) for member in members}
+
+
+def _brands(members: Sequence[AgentSpec], choices: Choices, run: RunFolder | None) -> dict[str, Brand]:
+    brands = _read_brands(members, run)
+    for name, version in choices.versions.items():
+        check_version(name, brands.get(name) or load_brand(name, run), version)
+        if name in brands:
+            brands[name] = brands[name].model_copy(update={"version": version})
+    return brands
+
+
+def check_version(name: str, brand: Brand, version: str) -> None:
+    if brand.version is None:
+        raise CoralError(f"--agent-version names {name}, which has no version to change. Leave it out.")
+    if not VERSION.fullmatch(version):
+        raise CoralError(f"'{text.one_line(version, 60)}' is no version. Write one such as {name}={brand.version}.")
+
+
+def check_host(members: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
+    """Raise `CoralError` if this process lacks a credential or a CLI that the members need. Blocks, builds nothing."""
+    brands = _read_brands(members, run)
+    for wanted in _labelled(members).values():
+        credential_for(wanted, brand := brands[wanted.brand], choices.auth, run)
+        if sandbox in ("bubblewrap", "process"):
+            programs.check(brand.programs)
+
+
+def check_consent(members: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
+    """Raise `CoralError` if the members need `--allow-unsandboxed`, and the run was not given it. Blocks."""
+    if sandbox == "process":  # The other back ends always hide the user's files.
+        _check_isolation(sandbox, process.host_gaps(), _read_brands(members, run), choices.allow_unsandboxed)
+
+
+def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choices) -> list[str]:
+    changed = [name for name in brands if name in choices.versions]
+    if backend.name == "docker":
+        return [f"{name} runs at version {choices.versions[name]}, as --agent-version asks." for name in changed]
+    return [f"{name} is the one on your PATH: --agent-version applies to Docker images only." for name in changed]
+
+
+def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBrand:
+    fields: dict[str, Any] = dict(brand)
+    fields |= {"web": web, "subscription": bool(credential and credential.subscription)}
+    if credential:
+        spec = credential.spec
+        fields |= {"provider": {"name": spec.name, "wire": spec.wire, **spec.values}, "passed_env": credential.env}
+        fields |= {"default_model": spec.model or brand.default_model}
+    if credential and credential.login and (inside := credential.login.spec.inside):
+        fields |= {"login": json.dumps(credential.login.content()), "inside": inside}
+    return ChosenBrand.model_construct(**fields)
+
+
+async def _credential(wanted: ModelChoice, brand: Brand, choices: Choices, run: RunFolder | None) -> Credential | None:
+    if (credential := await in_thread(credential_for, wanted, brand, choices.auth, run)) is None:
+        return None
+    if credential.metered:
+        await credential.headers()  # A login that has run out shows now.
+    client = await to_thread.run_sync(credential.client)  # Bad proxy or CA settings show now, not at the first request.
+    await client.aclose()
+    return credential
+
+
+def _credential_lines(wanted: Mapping[str, ModelChoice], credentials: Mapping[str, Credential | None]) -> list[str]:
+    """One for each brand, or for each of its models where they differ."""
+    lines: list[str] = []
+    for name in dict.fromkeys(each.brand for each in wanted.values()):
+        own = [(each.model, credentials[label]) for label, each in wanted.items() if each.brand == name]
+        alike = len({_credential_line(name, credential) for _, credential in own}) == 1
+        lines += (_credential_line(name if alike else f"{name}/{model}", credential) for model, credential in own)
+    return list(dict.fromkeys(lines))
+
+
+def _credential_line(name: str, credential: Credential | None) -> str:
+    if credential is None:
+        return f"{name} uses no credential."
+    if not credential.metered:
+        return f"{name} uses {credential.source}. A copy of that login enters its sandboxes, where agents can read it."
+    if credential.subscription:
+        line = f"{name} uses {credential.account}. The login is passed to no sandbox."
+    elif credential.key or credential.signer or credential.more_headers:
+        line = f"{name} is billed to {credential.account}. The key is passed to no sandbox."
+    else:
+        line = f"{name} uses {credential.account}."
+    return f"{line} {credential.unused_note}".rstrip()
+
+
+def _check_isolation(sandbox: str, gaps: Sequence[Gap], brands: Mapping[str, Brand], allowed: bool) -> list[str]:
+    gap = next((gap for gap in gaps if gap.promise == "files"), None)
+    names = ", ".join(name for name, brand in brands.items() if brand.acts_without_asking)
+    if gap is None or not names:
+        return []
+    if not allowed:
+        raise CoralError(
+            f"{names} runs commands without asking, and the {sandbox} sandbox cannot keep it from your files "
+            f"here: {gap.text.rstrip('.')}. Start Docker or install bubblewrap, or accept the risk with "
+            "--allow-unsandboxed."
+        )
+    return [f"{names} runs commands without asking and can reach your files, as --allow-unsandboxed permits."]
+
+
+# Remembers who is billed for each brand, so that resuming in another shell cannot change that unnoticed.
+
+
+class _Account(TypedDict):
+    provider: str
+    host: str
+    subscription: bool
+    words: str
+
+
+def keep_providers(store: Store, kits: Iterable[AgentImage]) -> None:
+    """Blocks. Raises `CoralError` if a brand's provider is not the one that the run had, and nobody asked for that."""
+    with store.transaction():
+        known: dict[str, _Account] = dict(store.settings.providers)
+        earlier, auth = dict(known), choices_of(store).auth
+        for kit in kits:
+            if kit.credential and (wanted := kit.model_choice):
+                # Under a reader, each model can have its own provider.
+                name = " ".join((wanted.brand, wanted.model, *wanted.arguments)) if kit.brand.reader else wanted.brand
+                known[name] = _account(kit.credential)
+                _check(wanted.brand, earlier.get(name, known[name]), known[name], auth)
+        store.settings.providers = known
+
+
+def _account(credential: Credential) -> _Account:
+    host = "localhost" if credential.is_local else credential.url.host
+    return _Account(
+        provider=credential.spec.name, host=host, subscription=credential.subscription, words=credential.account
+    )
+
+
+def _check(brand: str, old: _Account, new: _Account, auth: str | None) -> None:
+    variable, paying = f"{own_prefix(brand)}_PROVIDER", "subscription" if new["subscription"] else "key"
+    if old["subscription"] != new["subscription"]:
+        accepted, how = auth == paying, f"resume with --auth {paying}"
+    else:
+        same = (old["provider"], old["host"]) == (new["provider"], new["host"])
+        accepted = same or os.environ.get(variable, "").strip().lower() == new["provider"]
+        how = f"run 'export {variable}={new['provider']}'"
+    if not accepted:
+        raise CoralError(
+            f"In this run {brand} has used {old['words']}, but your current settings choose {new['words']}. "
+            f"Restore the earlier settings, or to accept the change, {how}."
+        )

@@ -1,0 +1,264 @@
+"""Charges the model requests of one agent, or of the judge, to the run, and refuses an agent's past the cost budget."""
+
+import json
+import math
+import threading
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from coral_mcp import text
+from coral_mcp.gateway.choices import choices_of
+from coral_mcp.gateway.credentials import Credential
+from coral_mcp.gateway.exchange import Rejection
+from coral_mcp.gateway.prices import Prices, Usage, how_to_price
+from coral_mcp.gateway.replies import ReplyParser, count
+from coral_mcp.gateway.requests import Json, ModelRequest, read_request
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.spend import Charge, Tokens
+from coral_mcp.store.store import Store
+
+CHARACTERS_PER_TOKEN = 4
+TOKENS_PER_SECOND = 50
+"""A model that reasons unseen is taken to write this fast."""
+PRESUMED_SECONDS = 10
+"""How long a request is taken to have run when the server was killed."""
+MAX_KEY_WARNINGS = 5
+
+
+class Unpriced(Rejection):
+    """The run has a cost cap, and the request's model has no price."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(400, message)
+
+
+@dataclass(frozen=True)
+class PendingCharge:
+    """A request that has its row."""
+
+    number: int
+    request: ModelRequest
+
+
+class Meter:
+    """Every method blocks. With no agent it is the judge's, which grades what is pending even past the cap."""
+
+    max_written = math.inf
+    """A reply is cut off after this many characters."""
+
+    def __init__(
+        self,
+        store: Store,
+        agent: Agent | None,
+        wire: str,
+        prices: Prices,
+        *,
+        web: bool,
+        extra_keys: Collection[str] = (),
+    ) -> None:
+        self._store = store
+        self._agent = agent.name if agent else None
+        self._name, self._brand = (agent.name, agent.brand) if agent else ("operator", "judge")
+        self._wire = wire
+        self._prices = prices
+        self._web = web
+        self._extra_keys = extra_keys
+        self._removed: set[str] = set()
+        self._largest_context = 0
+        self._guessed: set[str] = set()
+
+    def capped(self) -> bool:
+        return self._cap() is not None
+
+    def _cap(self) -> float | None:
+        return self._store.settings.budget.max_cost if self._agent else None
+
+    def read(self, target: str, body: bytes) -> ModelRequest:
+        try:
+            request = read_request(self._wire, target, body, web=self._web, extra_keys=self._extra_keys)
+        except Rejection as rejection:
+            self._store.refusals.add(self._name, "a model request", str(rejection))
+            raise
+        for key in sorted(set(request.removed) - self._removed)[: max(MAX_KEY_WARNINGS - len(self._removed), 0)]:
+            self._removed.add(key)
+            news = f"sends the unknown key '{text.one_line(key, 60)}' in model requests, and the gateway removes it."
+            advice = "To pass it on, list it under credential.extra_keys in a brand file."
+            self._store.events.add_once("warning", f"{news} {advice}", self._name)
+        return request
+
+    def open(self, request: ModelRequest) -> PendingCharge:
+        """Rejects with status 400, which no CLI tries again."""
+        estimate = self._charge(request, ReplyParser(request.api), PRESUMED_SECONDS)
+        cap = self._cap()
+        if cap is not None and self._store.spend.total() >= cap:
+            raise Rejection(400, f"The run's cost budget of {text.dollars(cap)} is spent.")
+        if cap is not None and estimate.cost is None:
+            reason = (
+                f"The price of {request.model} is unknown, so --max-cost cannot hold. {how_to_price(request.model)}"
+            )
+            self._store.refusals.add(self._name, "a model request", reason)
+            raise Unpriced(reason)
+        return PendingCharge(self._store.spend.begin(self._name, self._brand, estimate), request)
+
+    def cancel(self, tab: PendingCharge) -> None:
+        self._store.spend.cancel(tab.number)
+
+    def settle(self, tab: PendingCharge, reading: ReplyParser, seconds: float) -> None:
+        reading.end()
+        if reading.error and not (reading.bill or reading.written):
+            self.cancel(tab)
+            return
+        charge = self._charge(tab.request, reading, seconds)
+        self._largest_context = max(self._largest_context, charge.tokens.context)
+        with self._store.transaction():
+            warn_if_unpriced(self._store, self._agent, charge)
+            self._store.spend.settle(tab.number, charge)
+        if charge.model not in self._guessed and (earlier := self._prices.predecessor(charge.model)):
+            self._guessed.add(charge.model)
+            news = f"uses {charge.model}, whose price is unknown, so its cost is estimated at that of {earlier}."
+            _warn_of_price(self._store, self._agent, news, charge.model)
+
+    def _charge(self, request: ModelRequest, reading: ReplyParser, seconds: float) -> Charge:
+        bill = reading.bill or Usage()
+        if not reading.complete:
+            bill = replace(bill, tokens=self._estimate(request, bill.tokens, reading.written, seconds))
+        bill = replace(bill, terms={**request.terms, **bill.terms})
+        model = self._prices.billed(request.model, reading.model)
+        earlier = self._prices.predecessor(model)
+        cost = self._prices.cost(earlier or model, bill)
+        return Charge(model, bill.tokens, cost, estimated=bool(earlier) or not reading.complete)
+
+    def _estimate(self, request: ModelRequest, seen: Tokens, written: int, seconds: float) -> Tokens:
+        sent = len(request.body) // CHARACTERS_PER_TOKEN + self._largest_context * request.refers_back
+        unseen = min(int(seconds) * TOKENS_PER_SECOND, request.output_limit)
+        output = max(seen.output, written // CHARACTERS_PER_TOKEN, unseen)
+        return replace(seen if seen.context else Tokens(sent), output=output)
+
+
+def warn_if_unpriced(store: Store, agent: str | None, charge: Charge) -> None:
+    """Once for each model, so call this before the charge is stored."""
+    if charge.cost is None and not store.spend.has_unpriced(charge.model):
+        news = f"uses {text.one_line(charge.model, 80)}, whose price is unknown, so the run's cost leaves it out."
+        _warn_of_price(store, agent, news, charge.model)
+
+
+def _warn_of_price(store: Store, agent: str | None, news: str, model: str) -> None:
+    store.events.add_once("warning", f"{'' if agent else 'The judge '}{news} {how_to_price(model)}", agent)
+
+
+# Counts a CLI's own figures where the gateway cannot see its requests.
+
+
+_TOKEN_KINDS = ("input", "cache_read", "cache_write", "output")
+
+
+@dataclass(frozen=True)
+class ReportedUsage:
+    """A CLI's own account of what it used. The four counts of tokens do not overlap."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+    cost: float | None = None
+    """In US dollars."""
+    cumulative: bool = False
+    """The figures cover the whole conversation, resumes included, and not just what followed the last ones."""
+
+
+def record_usage(store: Store, name: str, credential: Credential | None, usage: ReportedUsage) -> None:
+    """Blocks. Call it with every report: it ignores those of an agent that the gateway meters."""
+    if credential and credential.metered:
+        return
+    agent, prices = store.agents.get(name), Prices(choices_of(store).prices)
+    model = agent.model or f"{agent.brand}-default"
+    prices.knows(model)  # Loads the list before the database is locked.
+    figures: dict[str, float] = {kind: count(asdict(usage), kind) for kind in _TOKEN_KINDS}
+    figures["cost"] = usage.cost if usage.cost and 0 < usage.cost < 1e9 else 0
+    with store.transaction():
+        if usage.cumulative:
+            figures = _since_last(store, agent, figures)
+        if not any(figures.values()):
+            return
+        tokens = Tokens(*(int(figures[kind]) for kind in _TOKEN_KINDS))
+        # A CLI reports a cost of 0 for a model that it does not know.
+        own = figures["cost"] and not prices.given(model)
+        charge = Charge(model, tokens, figures["cost"] if own else prices.cost(model, Usage(tokens)), estimated=True)
+        warn_if_unpriced(store, name, charge)
+        store.spend.add_reported(name, agent.brand, charge)
+
+
+def _since_last(store: Store, agent: Agent, totals: dict[str, float]) -> dict[str, float]:
+    if not any(totals.values()):  # A turn that failed at once.
+        return totals
+    before = store.spend.swap_reported_totals(agent.name, agent.conversation or "", totals)
+    if any(totals[key] < figure for key, figure in before.items()):  # The CLI has begun to count afresh.
+        return totals
+    return {key: figure - before.get(key, 0) for key, figure in totals.items()}
+
+
+# Lets one request of a CLI through, cut down to a few tokens, to find out whether its model answers.
+
+
+QUESTION = "Reply with the word OK, and nothing else."
+OUTPUT_TOKENS = 256
+"""Some models fail a request whose limit leaves them no room to reason."""
+_SHORT_BLOCK = 300
+_SHORT_REQUEST = 2000
+_MAX_TRIALS = 12
+_TOOL_KEYS = ("tools", "tool_choice", "toolConfig")
+
+
+class ProbeMeter(Meter):
+    """The first request to the agent's own model keeps its address, headers and settings. Later ones are refused."""
+
+    max_written = 8 * OUTPUT_TOKENS
+
+    def __init__(self, *arguments: Any, model: str | None, subscription: bool, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._named = (model or "").rpartition("/")[2].lower()
+        self._subscription = subscription
+        self._questions = threading.Semaphore(1)
+        self._trials = threading.Semaphore(_MAX_TRIALS)
+
+    def read(self, target: str, body: bytes) -> ModelRequest:
+        request = super().read(target, body)
+        if request.free:
+            return request
+        # On a cloud, Claude Code first asks models for one token each, and picks among those that answer.
+        if request.output_limit == 1 and len(request.body) < _SHORT_REQUEST and self._trials.acquire(blocking=False):
+            return replace(request, free=True)
+        # A side request, such as for a title, offers no tools and goes to another model.
+        is_own = self._named in request.model.lower() or b'"tools"' in request.body.replace(b'"tools":[]', b"")
+        if not (is_own and self._questions.acquire(blocking=False)):
+            raise Rejection(400, "This is a check, which lets only one request through.")
+        small = _cut_down(request, json.loads(request.body), self._subscription)
+        return replace(request, body=json.dumps(small).encode(), output_limit=OUTPUT_TOKENS, refers_back=False)
+
+
+def _cut_down(request: ModelRequest, body: Json, subscription: bool) -> Json:
+    def without(*keys: str) -> Json:
+        return {key: value for key, value in body.items() if key not in (*keys, *_TOOL_KEYS)}
+
+    messages = [{"role": "user", "content": QUESTION}]
+    if request.api == "gemini":
+        config = body.get("generationConfig")
+        config = (config if isinstance(config, dict) else {}) | {"maxOutputTokens": OUTPUT_TOKENS}
+        contents = [{"role": "user", "parts": [{"text": QUESTION}]}]
+        return without("systemInstruction") | {"contents": contents, "generationConfig": config}
+    if request.api == "converse":
+        said = [{"role": "user", "content": [{"text": QUESTION}]}]
+        return {"messages": said, "inferenceConfig": {"maxTokens": OUTPUT_TOKENS}}
+    if request.api == "responses":
+        asked = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": QUESTION}]}]
+        limit = {} if subscription else {"max_output_tokens": OUTPUT_TOKENS}  # ChatGPT's endpoint refuses a limit.
+        return without() | {"input": asked} | ({"instructions": QUESTION} if body.get("instructions") else {}) | limit
+    if request.api == "chat":
+        key = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
+        return without("parallel_tool_calls", "max_completion_tokens", "n") | {"messages": messages, key: OUTPUT_TOKENS}
+    # The short blocks of the system prompt name the CLI, and a subscription is served only with them.
+    blocks = body["system"] if isinstance(body.get("system"), list) else []
+    system = [block for block in blocks if len(json.dumps(block)) <= _SHORT_BLOCK]
+    small = without("system", "thinking", "context_management") | {"messages": messages, "max_tokens": OUTPUT_TOKENS}
+    return small | ({"system": system} if system else {})
