@@ -1,10 +1,36 @@
-"""The socket that a run is served on."""
+"""Keeps a copy of a run folder from disturbing the run that it was copied from."""
 
+import os
+import secrets
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 from coral_mcp.errors import CoralError
-from coral_mcp.run.copies import separate_from_original
+from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
+
+
+def separate_from_original(store: Store) -> None:
+    """Give a run that is at a new path its own id, and a copy its own port. Call it before using either.
+
+    A back end removes every sandbox that has its run's id. A copy also has the original's tokens, so on the same port
+    it would take over the original's clients. A run that was only moved keeps its port, for its own clients.
+    """
+    here = str(store.folder.path)
+    with store.transaction():
+        if (before := store.settings.path) == here:
+            return
+        store.settings.id = secrets.token_hex(8)
+        store.settings.path = here
+        original = RunFolder(Path(before or here)).database
+        if os.path.isfile(original) and not original.samefile(store.folder.database):
+            store.settings.port = 0
+            store.settings.url = None
+
+
+# The socket that a run is served on.
+
 
 LOOPBACK = "127.0.0.1"
 _EVERY_ADDRESS = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -42,3 +68,29 @@ def _listen(host: str, port: int) -> socket.socket:
     )
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+# Tells a running server that a command has written to its database.
+
+
+def notify_server(store: Store) -> None:
+    if store.folder.is_held() and (port := store.settings.notify_port):
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as bell, suppress(OSError):
+            bell.sendto(b"!", ("127.0.0.1", port))
+
+
+async def listen_for_changes(store: Store) -> None:
+    """Never returns."""
+    import anyio  # Commands that only ring start faster without it.
+    from anyio.abc import SocketAttribute
+
+    async with await anyio.create_udp_socket(local_host="127.0.0.1") as bell:
+        port = bell.extra(SocketAttribute.local_port)
+
+        def publish() -> None:
+            store.settings.notify_port = port
+
+        await anyio.to_thread.run_sync(publish)
+        while True:
+            store.changes.announce()
+            await bell.receive()

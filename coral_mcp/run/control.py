@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
-from coral_mcp.run.doorbell import ring
+from coral_mcp.run.address import notify_server
 from coral_mcp.run.inbox import send_message
 from coral_mcp.store.notices import OPERATOR
 from coral_mcp.store.store import Store
@@ -22,7 +22,7 @@ def say(store: Store, to: str, body: str) -> str:
     with store.transaction():
         if not (names := send_message(store, OPERATOR, to, body)):
             raise CoralError("Every agent was removed, so nothing was sent. 'coral-mcp agents add' adds one.")
-    ring(store)
+    notify_server(store)
     sent = f"Sent to {', '.join(names)}."
     if run_state(store)[0] == "stopped":
         return f"{sent} It is delivered once the run is resumed."
@@ -36,7 +36,7 @@ def request_stop(store: Store) -> bool:
     if not store.folder.is_held():
         return False
     store.settings.stop_requested = time.time()
-    ring(store)
+    notify_server(store)
     return True
 
 
@@ -60,5 +60,5 @@ def unpause(store: Store, config: "RunConfig | None" = None) -> bool:
         store.settings.running_since = time.time()
         store.settings.set_state("running")
         store.events.add("run", "Resumed by the operator.")
-    ring(store)
+    notify_server(store)
     return True

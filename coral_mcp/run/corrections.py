@@ -1,8 +1,11 @@
-"""How the operator corrects scores: `void` and `regrade`. Both keep the history, and tell the agents."""
+"""A void strikes out files, whoever sends them. Attempts are copies if the grader is given the same files for both."""
 
+import hashlib
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from coral_mcp import text
@@ -11,12 +14,80 @@ from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.grading import standing
 from coral_mcp.grading.graded import before_regrade
-from coral_mcp.run import data_folders, voids
-from coral_mcp.run.doorbell import ring
+from coral_mcp.grading.protected import restore
+from coral_mcp.run import task_changes
+from coral_mcp.run.address import notify_server
+from coral_mcp.run.grading import write_best
 from coral_mcp.run.inbox import Announcer
-from coral_mcp.run.results import write_best
 from coral_mcp.store.attempts import SEED, Attempt
+from coral_mcp.store.snapshots import Snapshots
 from coral_mcp.store.store import Store
+
+COPY_REASON = "It has the same files as a void attempt."
+"""The operator's own reason may describe the original, which the copy's author may not be allowed to see."""
+
+
+def mark_void(store: Store, attempt: Attempt, reason: str) -> Attempt:
+    store.scores.set_aside(attempt, "void", reason)
+    feedback = f"The operator struck this attempt out. {reason}".strip()
+    gone = replace(unscored(attempt), status="void", feedback=feedback, graded=attempt.graded or time.time())
+    store.attempts.save_grade(gone, store.attempts.details(attempt.number))
+    store.events.add("warning", f"{attempt.id} is struck out. {reason}".strip(), attempt.agent)
+    return gone
+
+
+def unscored(attempt: Attempt) -> Attempt:
+    return replace(attempt, score=None, merit=None, record=False, metrics={}, repeats=1, spread=None, regrade_turn=None)
+
+
+def all_void(store: Store, task: str) -> list[Attempt]:
+    return [each for each in store.attempts.listed(store.scores.void()) if each.task == task]
+
+
+def void_with_files(store: Store, task: str, tree: str) -> list[Attempt]:
+    """The void attempts that have these files."""
+    if not store.tasks.get(task).spec.grader.protected:
+        return [each for each in store.attempts.with_tree(task, tree) if each.status == "void"]
+    identity = _identity(store, task)
+    return [each for each in all_void(store, task) if identity(each.tree) == identity(tree)]
+
+
+def copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """The other attempts with the same files, in any state. The seed is never one."""
+    found: list[Attempt] = []
+    for task in {each.task for each in attempts}:
+        trees = {each.tree for each in attempts if each.task == task}
+        if store.tasks.get(task).spec.grader.protected:
+            identity = _identity(store, task)
+            wanted = set(map(identity, trees))
+            found += [each for each in store.attempts.each() if each.task == task and identity(each.tree) in wanted]
+        else:
+            found += [each for tree in trees for each in store.attempts.with_tree(task, tree)]
+    given = {each.number for each in attempts}
+    copies = (each for each in found if each.number not in given and each.agent != SEED)
+    return sorted(copies, key=lambda each: each.number)
+
+
+def _identity(store: Store, name: str) -> Callable[[str], str]:
+    task = store.tasks.get(name)
+    seed, protected = store.attempts.get(task.seed).tree, tuple(task.spec.grader.protected)
+
+    def identity(tree: str) -> str:
+        # An attempt that edits protected paths alone is void for that edit. The seed's files are not at fault.
+        digest = _digest(store.snapshots, tree, seed, protected)
+        return tree if digest == _digest(store.snapshots, seed, seed, protected) else digest
+
+    return identity
+
+
+@lru_cache(maxsize=1 << 16)
+def _digest(snapshots: Snapshots, tree: str, seed: str, protected: tuple[str, ...]) -> str:
+    graded, _ = restore(snapshots.files(tree), snapshots.files(seed), protected)
+    return hashlib.sha256(repr([(path, entry.mode, entry.oid) for path, entry in graded.items()]).encode()).hexdigest()
+
+
+# How the operator corrects scores: `void` and `regrade`. Both keep the history, and tell the agents.
+
 
 if TYPE_CHECKING:
     from coral_mcp.task.task import TaskSource
@@ -32,10 +103,10 @@ def void(store: Store, references: Sequence[str], reason: str, *, descendants: b
         if any(each.agent == SEED for each in chosen):
             raise CoralError("The seed cannot be struck out. Fix the grader, and use 'coral-mcp regrade'.")
         if descendants:
-            family = descendants_of(store, [*chosen, *voids.copies_of(store, chosen)])
+            family = descendants_of(store, [*chosen, *copies_of(store, chosen)])
             chosen += [store.attempts.get(each.number) for each in family]
         struck = _strike(store, chosen, reason)
-    ring(store)
+    notify_server(store)
     if run_state(store)[0] == "stopped":
         write_best(store)
     return struck
@@ -50,14 +121,14 @@ def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str],
         if not references and not top:
             everything = (store.attempts.get(each.number) for each in store.attempts.outline(task.name))
             chosen = [each for each in everything if each.status != "void" and not each.trial]
-            data_folders.accept_changes(store, task)
+            task_changes.accept_data_changes(store, task)
         before_regrade(store, task, source.spec.grader.protected, {each.number for each in chosen})
         store.tasks.revise(task, source)
         # A void attempt comes back with its copies. New protected paths can make more copies of those that stay void.
         restored = [each for each in chosen if each.status == "void"]
-        chosen += [each for each in voids.copies_of(store, restored) if each.status == "void"]
+        chosen += [each for each in copies_of(store, restored) if each.status == "void"]
         numbers = {each.number for each in chosen}
-        staying = [each for each in voids.all_void(store, task.name) if each.number not in numbers]
+        staying = [each for each in all_void(store, task.name) if each.number not in numbers]
         struck = {each.number for each in _strike(store, staying, "")}
         chosen = [each for each in chosen if each.number not in struck]
         for each in (*store.attempts.pending(), *store.attempts.to_regrade(-1)):
@@ -67,24 +138,24 @@ def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str],
         in_line = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
         for turn, each in enumerate(in_line):
             store.scores.set_aside(each, "regrade", text.one_line(reason, MAX_REASON))
-            waiting = replace(voids.unscored(each), status="pending", feedback="", regrade_turn=turn)
+            waiting = replace(unscored(each), status="pending", feedback="", regrade_turn=turn)
             store.attempts.save_grade(waiting, store.attempts.details(each.number))
         store.events.add("run", f"Regrading {text.plural(len(in_line), 'attempt')}.")
         Announcer(store).grader_updated(text.one_line(reason, MAX_REASON))
-    ring(store)
+    notify_server(store)
     return len(in_line)
 
 
 def _strike(store: Store, chosen: Sequence[Attempt], reason: str) -> list[Attempt]:
     """Strike out these attempts and their copies. Returns those that were not void already."""
     named = list({each.number: each for each in chosen if each.status != "void"}.values())
-    copies = [each for each in voids.copies_of(store, chosen) if each.status != "void"]
-    for attempts, why in ((named, reason), (copies, voids.COPY_REASON)):
+    copies = [each for each in copies_of(store, chosen) if each.status != "void"]
+    for attempts, why in ((named, reason), (copies, COPY_REASON)):
         for each in attempts:
-            voids.strike(store, each, why)
+            mark_void(store, each, why)
     for task in {each.task for each in (*named, *copies)}:
         standing.replay(store, task)
-    for attempts, why in ((named, reason), (copies, voids.COPY_REASON.rstrip("."))):
+    for attempts, why in ((named, reason), (copies, COPY_REASON.rstrip("."))):
         for task in {each.task for each in attempts}:
             Announcer(store).voided(task, [each for each in attempts if each.task == task], why)
     return [*named, *copies]

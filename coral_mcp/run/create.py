@@ -1,4 +1,4 @@
-"""Makes a run folder from a task."""
+"""Starts a run with an earlier run's notes and skills."""
 
 import secrets
 import tempfile
@@ -11,16 +11,20 @@ from coral_mcp.agents.population import parse_agents
 from coral_mcp.coevolution.settings import Evolution, revised
 from coral_mcp.errors import CoralError
 from coral_mcp.run.config import RunConfig
-from coral_mcp.run.inherit import inherit
 from coral_mcp.run.leaks import check_leaks
 from coral_mcp.run.source_files import SourceFiles, record_ignored
-from coral_mcp.store import file_system
+from coral_mcp.store import file_system, notes
 from coral_mcp.store.attempts import SEED
+from coral_mcp.store.authors import inherited, is_inherited
+from coral_mcp.store.earlier_run import read_knowledge
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.origin import find_origin
 from coral_mcp.store.paths import check_no_clash
 from coral_mcp.store.problems import Problem
+from coral_mcp.store.redaction import RedactedSnapshots, redact
 from coral_mcp.store.settings import Sharing
+from coral_mcp.store.skills import MANIFEST, Skill
+from coral_mcp.store.snapshots import Entry, Snapshots
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
 from coral_mcp.task.datasets import obtain
@@ -29,6 +33,46 @@ from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.streams.tasks import task_of
 from coral_mcp.task.task import TaskSource
+
+
+def _inherit_knowledge(store: Store, earlier: RunFolder) -> None:
+    knowledge, name = read_knowledge(earlier), text.one_line(earlier.path.name, 100)
+    source = f"Inherited from the earlier run {name}, of the task {text.one_line(knowledge.task, 100)}"
+    for number, entries in knowledge.notes.items():
+        _copy_note(store, entries, _mark(f"{source}, where it was n{number}"))
+    for skill in knowledge.skills:
+        _copy_skill(store, RedactedSnapshots(earlier.snapshots), skill, _mark(source))
+    store.settings.knowledge_from = str(earlier.path)
+    skills = {skill.name for skill in knowledge.skills}
+    counts = f"{text.plural(len(knowledge.notes), 'note')} and {text.plural(len(skills), 'skill')}"
+    store.events.add("run" if knowledge.notes or knowledge.skills else "warning", f"Inherited {counts} from {name}.")
+
+
+def _mark(source: str) -> str:
+    return f"> {source}. The ids, agents and scores that it mentions are that run's, not this one's."
+
+
+def _copy_note(store: Store, entries: Sequence[notes.Entry], mark: str) -> None:
+    first, *added = entries
+    marked = all(is_inherited(entry.agent) for entry in entries)
+    body = first.body if marked else f"{mark}\n\n{first.body}"
+    note = store.notes.create(inherited(first.agent), redact(first.title), redact(body))
+    for entry in added:
+        store.notes.add_to(note, inherited(entry.agent), redact(entry.title), redact(entry.body))
+
+
+def _copy_skill(store: Store, snapshots: Snapshots, skill: Skill, mark: str) -> None:
+    author, ending = inherited(skill.agent), "" if is_inherited(skill.agent) else f"\n{mark}\n"
+    files = {}
+    for path, entry in snapshots.files(skill.tree).items():
+        data = snapshots.read(entry.oid) + (ending.encode() if path == MANIFEST else b"")
+        files[path] = Entry(entry.mode, store.snapshots.add_blob(data), len(data))
+    tree, instructions = store.snapshots.add_tree(files), redact(f"{skill.instructions}\n{ending}".strip())
+    copy = store.skills.publish(author, skill.name, redact(skill.description), instructions, tree, None)
+    store.snapshots.commit(f"skill-{copy.id}", tree, None, author, f"{copy.name}, version {copy.version}")
+
+
+# Makes a run folder from a task.
 
 
 def checked_task(task: TaskSource | Stream | str | Path, config: RunConfig) -> TaskSource | Stream:
@@ -71,7 +115,7 @@ def create_run(
                 store.settings.sharing = _sharing(source.spec)
                 add_task(store, source, overlay)
             if earlier:
-                inherit(store, earlier)
+                _inherit_knowledge(store, earlier)
     except BaseException:
         folder.discard()
         raise

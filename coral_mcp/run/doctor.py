@@ -14,8 +14,8 @@ from coral_mcp.agents.brands import Brand, brand_files, load_brand
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError, SandboxError
 from coral_mcp.gateway import discovery
-from coral_mcp.run import gpu_plan
-from coral_mcp.run.awake import keep_awake
+from coral_mcp.run import preflight
+from coral_mcp.run.preflight import keep_awake
 from coral_mcp.run.source_files import SourceFiles
 from coral_mcp.sandbox import checks, programs
 from coral_mcp.sandbox.gpu_pool import GpuPool
@@ -113,7 +113,11 @@ async def _gpus(sandbox: str, task: TaskSpec | None, recipe: Recipe, progress: P
         async with AsyncExitStack() as stack:
             pool = GpuPool(await open_backend(sandbox, f"doctor-{secrets.token_hex(8)}", ()))
             stack.push_async_callback(pool.close)
-            plan = await gpu_plan.plan(pool, [task], 1, grades_here=True, begun=False) if task else gpu_plan.GpuPlan()
+            plan = (
+                await preflight.allocate_gpus(pool, [task], 1, grades_here=True, begun=False)
+                if task
+                else preflight.GpuPlan()
+            )
             machine = await pool.describe()
             if not pool.total:
                 return [Finding("machine", "gpus", False, machine, _NONE_USABLE)] if pool.installed else []

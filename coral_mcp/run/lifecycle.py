@@ -1,10 +1,10 @@
-"""A run from start to stop. Starting and resuming are the same thing: carry on from what the database says."""
+"""Keeps a run resumable: neither a flag that fails nor an agent that cannot start may stand in the way later."""
 
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,10 +12,11 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from coral_mcp import pauses
+from coral_mcp import pauses, text
+from coral_mcp.agents.brands import load_brand
 from coral_mcp.agents.context import RunContext
 from coral_mcp.agents.duty import NoDuty
-from coral_mcp.agents.images import AgentImage, keep_providers, prepare
+from coral_mcp.agents.images import AgentImage, check_version, keep_providers, prepare
 from coral_mcp.agents.population import AgentSpec, parse_agents
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.cluster.harness import Cluster
@@ -25,32 +26,107 @@ from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import choices_of, revised
 from coral_mcp.grading import jobs
 from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run import (
-    address,
-    bench,
-    budget,
-    doorbell,
-    evolving,
-    graders,
-    machine,
-    members,
-    results,
-    running_time,
-    stdio_clients,
-    terms,
-)
+from coral_mcp.run import address, budget, evolving, grading, members, preflight, stdio_clients
+from coral_mcp.run.address import separate_from_original
 from coral_mcp.run.brief import brief, recap
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.inbox import Inbox, put_back_unconfirmed, watch_idle_agents
-from coral_mcp.run.resuming import flags_undone_on_failure, startable
 from coral_mcp.run.source_files import ignored_files_note
 from coral_mcp.run.steps import StepDuty
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
-from coral_mcp.store.outage import outlast
-from coral_mcp.store.settings import StopReason
+from coral_mcp.store.outage import is_outage, outlast
+from coral_mcp.store.settings import ALIVE_INTERVAL, StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
+
+_FLAGS = (
+    "budget",
+    "choices",
+    "sharing",
+    "coevolution",
+    "spawning",
+    "sandbox",
+    "grade_on",
+    "grade_slots",
+    "host",
+    "port",
+    "url",
+)
+"""The settings that flags change."""
+
+
+@contextmanager
+def flags_undone_on_failure(store: Store) -> Iterator[None]:
+    """If a resume fails before the run opens, restore the settings that it had. Blocks."""
+    settings = store.settings
+    began = settings.running_since
+    _drop_bad_versions(store)
+    separate_from_original(store)  # Or a copy would get the original's address back.
+    before = {name: getattr(settings, name) for name in _FLAGS}
+    try:
+        yield
+    except Exception as error:
+        if began and settings.running_since == began and not is_outage(error):
+            with store.transaction():
+                for name, value in before.items():
+                    setattr(settings, name, value)
+        raise
+
+
+def _drop_bad_versions(store: Store) -> None:
+    """Release 0.1.0 stored a refused `--agent-version`, and no flag clears one."""
+    choices, good = choices_of(store), {}
+    for name, version in choices.versions.items():
+        with suppress(CoralError):
+            check_version(name, load_brand(name, store.folder), version)
+            good[name] = version
+    if good != choices.versions:
+        store.settings.choices = choices.model_copy(update={"versions": good}).model_dump()
+
+
+async def startable(store: Store, backend: Backend, wanted: Sequence[AgentSpec], progress: Progress) -> list[AgentSpec]:
+    """Leave out agents that have never worked and cannot start. The supervisor parks them, with the reason.
+
+    An agent that has worked stays in, so that a key which is merely not exported stops the resume at once.
+    """
+    untried = await in_thread(lambda: {each.name for each in store.agents.all() if each.connected is None})
+    spec, choices = await in_thread(lambda: (store.tasks.first().spec, choices_of(store)))
+    unable = set()
+    for kind, member in {each.model_choice: each for each in wanted if each.name in untried}.items():
+        try:
+            await prepare(backend, spec, [member], progress, choices, store.folder)
+        except CoralError:
+            unable.add(kind)
+    return [each for each in wanted if not (each.name in untried and each.model_choice in unable)]
+
+
+# Keeps the record of a run's running time true while a server holds it.
+
+
+_LOOK_SECONDS = 1.0
+_WORTH_TELLING = 2.0
+
+
+async def _record_running_time(store: Store) -> None:
+    """Never returns. Writes down each pause soon after it, and now and then that the server is alive."""
+    recorded = 0
+    while True:
+        with anyio.move_on_after(ALIVE_INTERVAL):
+            while len(pauses.since(0)) == recorded:  # noqa: ASYNC110 - A thread finds the pauses.
+                await anyio.sleep(_LOOK_SECONDS)
+        recorded = len(pauses.since(0))
+        await in_thread(_record, store)
+
+
+def _record(store: Store) -> None:
+    with store.transaction():
+        if (paused := store.settings.update_period()) >= _WORTH_TELLING:
+            store.events.add("run", f"The server was suspended for {text.duration(paused)}, which is not running time.")
+
+
+# A run from start to stop. Starting and resuming are the same thing: carry on from what the database says.
+
 
 _CLOSING_SECONDS = 10
 
@@ -93,7 +169,7 @@ class Server:
                     if self.for_stdio_clients:
                         self.for_stdio_clients()
                     async with task_group() as tasks:
-                        tasks.start_soon(outlast, doorbell.listen, store)
+                        tasks.start_soon(outlast, address.listen_for_changes, store)
                         tasks.start_soon(outlast, _cancel_on_stop_request, store, tasks.cancel_scope)
                         await self._work(listener, partial(fronts.start, self._serve_front, listener, stopped))
                         tasks.cancel_scope.cancel()
@@ -127,30 +203,34 @@ class Server:
         # A resumed run keeps its back end: a silent fallback to a weaker one would make its scores less trustworthy.
         sandbox = config.sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
         async with (
-            bench.backend_for(store, sandbox) as backend,
-            bench.cluster_for(store, backend, config.grade_on, config.grade_slots) as cluster,
+            grading.open_run_backend(store, sandbox) as backend,
+            grading.open_cluster(store, backend, config.grade_on, config.grade_slots) as cluster,
             AsyncExitStack() as held,
             task_group() as tasks,
         ):
             await in_thread(_save_config, store, config, wanted)
             if not config.agents:
                 wanted = await startable(store, backend, wanted, progress)
-            notes = await in_thread(terms.check_terms, store, wanted)
-            gpus = await machine.plan_gpus(store, backend, len(wanted), grades_here=not cluster)
+            notes = await in_thread(preflight.check_spending, store, wanted)
+            gpus = await preflight.plan_gpus(store, backend, len(wanted), grades_here=not cluster)
             prepared = await prepare(
                 backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder
             )
             await in_thread(keep_providers, store, prepared.images.values())
-            notes += await machine.check_sandbox(
+            notes += await preflight.check_sandbox(
                 store, backend, prepared.images, gpus, progress, grades_here=not cluster
             )
-            notes += await machine.storage_notes(store)
-            notes += await held.enter_async_context(machine.awake_for(prepared.images))
+            notes += await preflight.storage_notes(store)
+            notes += await held.enter_async_context(preflight.awake_for(prepared.images))
             await _start_grading(store, backend, cluster, tasks, progress)
-            await (in_thread(members.enlist, store, wanted) if config.agents else in_thread(members.revive, store))
+            await (
+                in_thread(members.set_population, store, wanted)
+                if config.agents
+                else in_thread(members.restart_agents, store)
+            )
             await in_thread(_mark_running, store)
-            tasks.start_soon(outlast, running_time.keep, store)
-            self.notes = [*prepared.banner, *notes, *await in_thread(terms.cost_caveats, store, prepared.images)]
+            tasks.start_soon(outlast, _record_running_time, store)
+            self.notes = [*prepared.banner, *notes, *await in_thread(preflight.cost_caveats, store, prepared.images)]
             await open_front()
             self.opened.set()
             if self.for_stdio_clients:
@@ -173,7 +253,7 @@ class Server:
             server,
             partial(brief, store),
             partial(recap, store),
-            partial(terms.cost_caveats, store),
+            partial(preflight.cost_caveats, store),
             duty,
         )
         async with task_group() as tasks:
@@ -223,12 +303,12 @@ async def _start_grading(
     if await in_thread(store.problems.count):
         checked = await in_thread(_tasks_to_check, store)
         for task in checked:
-            await graders.current_harness(store, backend, task.name, progress, cluster)
-        tasks.start_soon(outlast, graders.keep_grading_a_stream, store, backend, lambda line: None, cluster)
+            await grading.current_harness(store, backend, task.name, progress, cluster)
+        tasks.start_soon(outlast, grading.keep_grading_a_stream, store, backend, lambda line: None, cluster)
     else:
         checked = [await in_thread(store.tasks.first)]
-        harness = await graders.current_harness(store, backend, checked[0].name, progress, cluster)
-        tasks.start_soon(outlast, graders.keep_grading, store, backend, harness, progress, cluster)
+        harness = await grading.current_harness(store, backend, checked[0].name, progress, cluster)
+        tasks.start_soon(outlast, grading.keep_grading, store, backend, harness, progress, cluster)
     for task in checked:
         await _grade_seed(store, task, progress)
 
@@ -243,7 +323,7 @@ def _tasks_to_check(store: Store) -> list[Task]:
 async def _grade_held_out(store: Store) -> None:
     """The agents have gone by now, so none can watch the held-out grading."""
     if await in_thread(lambda: store.tasks.first().spec.grader.final and not store.problems.count()):
-        await in_thread(results.ask_for_finals, store)
+        await in_thread(grading.queue_final_gradings, store)
         await store.changes.until(partial(jobs.all_done, store), "attempts")
 
 
@@ -264,7 +344,7 @@ async def _grade_seed(store: Store, task: Task, progress: Progress) -> None:
     if (await in_thread(store.attempts.get, number)).status in ("pending", "grader_error"):
         progress("Grading the seed")
         await in_thread(store.attempts.requeue, number)
-    seed = await bench.graded(store, number)
+    seed = await grading.wait_for_grade(store, number)
     note = await in_thread(ignored_files_note, store, task) if seed.score is None else ""
     if seed.status == "grader_error":
         log = (await in_thread(store.attempts.details, number)).log
@@ -305,4 +385,4 @@ def _mark_stopped(store: Store, reason: StopReason) -> None:
         store.settings.end_period()
         store.settings.set_state("stopped", reason)
         store.settings.stopped_at = time.time()
-    results.write_best(store)
+    grading.write_best(store)

@@ -28,7 +28,7 @@ from coral_mcp.gateway.faults import MEANINGS, ModelReply, describe_error, fault
 from coral_mcp.gateway.judge import judge_for
 from coral_mcp.gateway.meter import OUTPUT_TOKENS, QUESTION, ProbeMeter
 from coral_mcp.gateway.prices import how_to_price
-from coral_mcp.run import address, bench, members
+from coral_mcp.run import address, grading, members
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.create import create_run
 from coral_mcp.run.inbox import Inbox
@@ -91,7 +91,7 @@ async def check_live(
         with Store(folder) as store, folder.held(), address.bind(store, None, 0) as listener:
             await in_thread(_open, store, config.agent_changes())
             run = Run(store)
-            async with bench.backend_for(store, config.sandbox or "auto") as backend, serve_http(run, listener):
+            async with grading.open_run_backend(store, config.sandbox or "auto") as backend, serve_http(run, listener):
                 site = RunContext(
                     store,
                     backend,

@@ -1,6 +1,6 @@
 """Admits agents to a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +8,8 @@ from coral_mcp.agents.images import check_consent, check_host
 from coral_mcp.agents.population import MAX_AGENTS, AgentSpec, keep_brands
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import choices_of
-from coral_mcp.run.copies import separate_from_original
-from coral_mcp.run.doorbell import ring
-from coral_mcp.run.gpu_plan import check_room
-from coral_mcp.run.terms import check_terms
+from coral_mcp.run.address import notify_server, separate_from_original
+from coral_mcp.run.preflight import check_gpu_capacity, check_spending
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.agents import Agent, new_token
 from coral_mcp.store.store import Store
@@ -51,7 +49,7 @@ def invite(store: Store, name: str, brand: str | None, workspace: Path | None) -
             store.agents.update(name, state="outside", token=new_token())  # The revoked one stays revoked.
         agent = admit(store, name, brand, workspace)
     store.settings.invited = True
-    ring(store)
+    notify_server(store)
     return agent
 
 
@@ -71,11 +69,11 @@ def add(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     except CoralError as error:
         advice = "Flags such as --auth go with 'coral-mcp resume --agents', on a stopped run."
         raise CoralError(f"Nothing was added. {error} {advice}") from None
-    terms = check_terms(store, members)
+    terms = check_spending(store, members)
     with store.transaction():
         if sum(agent.state != "removed" for agent in _spawned(store)) + len(members) > MAX_AGENTS:
             raise CoralError(f"A run takes up to {MAX_AGENTS} agents. Remove some first.")
-        check_room(store, len(spawned_members(store)) + len(members))
+        check_gpu_capacity(store, len(spawned_members(store)) + len(members))
         _check_names(store, members)
         keep_brands(store.folder, members)  # After the checks, since it may replace a brand that agents use.
         added = spawn(store, members)
@@ -83,11 +81,11 @@ def add(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
             store.events.add("agent", "was added", agent.name)
         for line in terms:
             store.events.add("run", line)
-    ring(store)
+    notify_server(store)
     return added
 
 
-def enlist(store: Store, members: Sequence[AgentSpec]) -> None:
+def set_population(store: Store, members: Sequence[AgentSpec]) -> None:
     """Make the spawned agents match `members`. Those that go keep their work, and come back first."""
     with store.transaction():
         spare = sorted(_spawned(store), key=lambda agent: agent.state == "removed")
@@ -104,7 +102,7 @@ def enlist(store: Store, members: Sequence[AgentSpec]) -> None:
         spawn(store, new)
 
 
-def revive(store: Store) -> None:
+def restart_agents(store: Store) -> None:
     """A run that resumes gives every agent another go, but for those that the operator paused or removed."""
     with store.transaction():
         for agent in _spawned(store):
@@ -146,3 +144,47 @@ def _spawned(store: Store) -> list[Agent]:
 def _working_in(store: Store, workspace: Path | None) -> Agent | None:
     path = workspace.resolve() if workspace else None
     return next((each for each in store.agents.all() if store.agents.workspace(each).path == path), None)
+
+
+# Changes who works on a run, live or stopped, from any process. The supervisor follows the rows.
+
+
+def pause(store: Store, names: Sequence[str]) -> list[Agent]:
+    """A spawned agent's sandbox ends, and an outside client's submissions are refused."""
+    return _order(store, names, "paused", _to_pause)
+
+
+def resume(store: Store, names: Sequence[str]) -> list[Agent]:
+    """Also for a spawned agent that is parked, waiting, finished or removed."""
+    return _order(store, names, "resumed", _to_resume)
+
+
+def remove(store: Store, names: Sequence[str]) -> list[Agent]:
+    """Its token stops working. Its attempts, notes and workspace stay."""
+    return _order(store, names, "removed", lambda agent: "removed")
+
+
+def _to_pause(agent: Agent) -> str:
+    if agent.state == "removed":
+        raise CoralError(f"{agent.name} was removed, so there is nothing to pause.")
+    return "paused"
+
+
+def _to_resume(agent: Agent) -> str:
+    if agent.spawned:
+        return agent.state if agent.state == "working" else "starting"
+    if agent.state == "removed":
+        raise CoralError(f"{agent.name}'s token is revoked. 'coral-mcp invite --name {agent.name}' gives it a new one.")
+    return "outside"
+
+
+def _order(store: Store, names: Sequence[str], done: str, state_for: Callable[[Agent], str]) -> list[Agent]:
+    """All or nothing."""
+    with store.transaction():
+        for name in names:
+            agent = store.agents.get(name)
+            if (state := state_for(agent)) != agent.state:
+                store.supervision.order(agent.name, state)
+                store.events.add("agent", f"was {done}", agent.name)
+    notify_server(store)
+    return [store.agents.get(name) for name in names]

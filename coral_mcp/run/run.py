@@ -339,21 +339,21 @@ class Run:
 
     def pause_agents(self, *names: str) -> list[Agent]:
         """A spawned agent's sandbox ends, and an outside client's submissions are refused."""
-        from coral_mcp.run import roster
+        from coral_mcp.run import members
 
-        return roster.pause(self._store, names)
+        return members.pause(self._store, names)
 
     def resume_agents(self, *names: str) -> list[Agent]:
         """This also restarts a spawned agent that is parked, waiting, finished or removed."""
-        from coral_mcp.run import roster
+        from coral_mcp.run import members
 
-        return roster.resume(self._store, names)
+        return members.resume(self._store, names)
 
     def remove_agents(self, *names: str) -> list[Agent]:
         """Their tokens stop working. Their attempts, notes and workspaces stay."""
-        from coral_mcp.run import roster
+        from coral_mcp.run import members
 
-        return roster.remove(self._store, names)
+        return members.remove(self._store, names)
 
     # Correcting and checking scores.
 
@@ -375,7 +375,7 @@ class Run:
         """Take in the task's current grader, and grade these attempts again, by default all. Returns how many."""
         from coral_mcp.run import corrections
         from coral_mcp.run.background import run_blocking
-        from coral_mcp.run.new_grader import checked_source
+        from coral_mcp.run.validate import checked_source
 
         for each in attempt_ids:
             self.attempt(each)
@@ -390,19 +390,19 @@ class Run:
         self, top: int | None = None, *, sandbox: str | None = None, progress: Progress = _quiet
     ) -> list[dict[str, Any]]:
         """Give the leading attempts their held-out grading now. Returns the rows of `coral-mcp final --json`."""
-        from coral_mcp.run.doorbell import ring
-        from coral_mcp.run.results import ask_for_finals
+        from coral_mcp.run.address import notify_server
+        from coral_mcp.run.grading import queue_final_gradings
 
-        ask_for_finals(self._store, top)
-        ring(self._store)
+        queue_final_gradings(self._store, top)
+        notify_server(self._store)
         self._grade_outstanding(sandbox, progress)
         return self.views.held_out()
 
     def _grade_outstanding(self, sandbox: str | None, progress: Progress) -> None:
         from coral_mcp.run.background import run_blocking
-        from coral_mcp.run.graders import grade_what_is_owed
+        from coral_mcp.run.grading import grade_outstanding
 
-        run_blocking(partial(grade_what_is_owed, self._store, sandbox, progress), self._store.folder.server_log)
+        run_blocking(partial(grade_outstanding, self._store, sandbox, progress), self._store.folder.server_log)
         if left := self._store.attempts.count_to_regrade():
             raise CoralError(
                 f"The cost budget is spent, with {left:,} left to regrade. "

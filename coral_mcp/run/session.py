@@ -15,7 +15,7 @@ from coral_mcp.coevolution import attendance
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
 from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run import bench, knowledge, submit
+from coral_mcp.run import grading, knowledge, submit
 from coral_mcp.run.brief import brief
 from coral_mcp.run.heartbeats import Heartbeat
 from coral_mcp.run.inbox import Inbox, send_message
@@ -111,7 +111,7 @@ class AgentSession:
     async def _wait_for_grade(self, attempt: Attempt, seconds: float) -> Attempt:
         if attempt.status == "pending" and seconds:
             with self.waiting(seconds):
-                return await bench.graded(self.store, attempt.number)
+                return await grading.wait_for_grade(self.store, attempt.number)
         return attempt
 
     def _report(self, attempt: Attempt) -> AttemptReport:

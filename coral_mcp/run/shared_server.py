@@ -14,7 +14,7 @@ from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
 from coral_mcp.run import evolving
 from coral_mcp.run.create import create_run
-from coral_mcp.run.seed_changes import note_seed_as_left, seed_has_changed
+from coral_mcp.run.task_changes import note_seed_as_left, seed_has_changed
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import Stream

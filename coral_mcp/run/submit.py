@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from coral_mcp import text
 from coral_mcp.coevolution.steps import DRAFTING
 from coral_mcp.errors import Refused
-from coral_mcp.run import budget, voids
+from coral_mcp.run import budget, corrections
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.scope import scope_of
 from coral_mcp.run.source_files import bounds_of
@@ -55,11 +55,11 @@ def submit(
         tree, scan = snapshot(store, workspaces, agent, edits, chosen)
         with store.transaction():
             _check_may_be_graded(store, agent)
-            void = voids.with_files(store, agent.task, tree)
+            void = corrections.void_with_files(store, agent.task, tree)
             same = next(filter(scope.sees, void or _reusable(store, agent.task, tree)), None)
             attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree, trial)
             if void and not same:  # The void attempt is one that this agent may not see, so it gets its own.
-                attempt = voids.strike(store, replace(attempt, counted=False), voids.COPY_REASON)
+                attempt = corrections.mark_void(store, replace(attempt, counted=False), corrections.COPY_REASON)
             elif not (same or trial):
                 on_added(attempt)
             if not attempt.trial:
@@ -84,7 +84,7 @@ def snapshot(
 
 def for_team(store: Store, author: str, title: str, parent: Attempt, tree: str) -> Attempt:
     """Only the run's budget can refuse a team's attempt: the limits on its author are not the team's."""
-    if same := voids.with_files(store, parent.task, tree) or _reusable(store, parent.task, tree):
+    if same := corrections.void_with_files(store, parent.task, tree) or _reusable(store, parent.task, tree):
         return same[0]
     budget.check_open(store)
     return _insert(store, author, title, parent, tree, trial=False)

@@ -1,24 +1,72 @@
-"""Grades a task's seed in a run that is thrown away, and warns of what would spoil a real one."""
+"""Grades the seed again, to see whether its score holds still."""
 
+import math
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from coral_mcp import text
 from coral_mcp.analysis.status import attempt_for_operator
 from coral_mcp.cluster.harness import Cluster
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.grading import measure
+from coral_mcp.gateway.judge import judge_for
+from coral_mcp.grading import interruptions, measure
 from coral_mcp.grading.protocol import AnyHarness
 from coral_mcp.grading.queue import Queue
-from coral_mcp.run import steadiness
-from coral_mcp.run.bench import backend_for, cluster_for, graded, harness_for
+from coral_mcp.run import grading
 from coral_mcp.run.create import create_run
+from coral_mcp.run.grading import harness_for, open_cluster, open_run_backend, wait_for_grade
 from coral_mcp.run.source_files import SourceFiles, ignored_files_note
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.store import Store
+from coral_mcp.task.readers import read_task
+from coral_mcp.task.spec import GraderSpec
 from coral_mcp.task.task import TaskSource
+
+_MAX_EXTRA_SECONDS = 30
+"""Seconds that the check may add unasked."""
+
+
+def _extra_runs(grader: GraderSpec, asked: int | None, seconds: float, progress: Progress) -> int:
+    if asked:
+        return asked - 1
+    if grader.repeats > 1:  # The attempt shows its spread already.
+        return 0
+    if grader.judge or seconds > _MAX_EXTRA_SECONDS:
+        why = "each grading is paid for" if grader.judge else f"that took {text.duration(seconds)}"
+        progress(f"The seed was graded once, since {why}. To see whether its score varies, add --runs 3.")
+        return 0
+    return 2 if seconds <= _MAX_EXTRA_SECONDS / 2 else 1
+
+
+async def _repeat_scores(harness: AnyHarness, tree: str, count: int) -> list[float | None]:
+    found: list[float | None] = []
+    retries = interruptions.Retries(timed=bool(harness.task.spec.grader.timed))
+    while len(found) < count:
+        async with harness.prepare() as sandboxes:
+            outcome = await interruptions.grade(sandboxes, tree, "search")
+        if not retries.wanted(outcome):
+            found.append(outcome.score)
+    return found
+
+
+def _noise_warnings(found: list[float | None]) -> list[str]:
+    scored = [score for score in found if score is not None]
+    if scored and len(scored) < len(found):
+        failed = f"{len(found) - len(scored)} of {len(found)} gradings"
+        return [f"The seed got no score in {failed}. Fix what fails by chance, or good attempts will be lost."]
+    if not scored or math.isclose(min(scored), max(scored), rel_tol=1e-12):
+        return []
+    return [
+        f"The seed's score varies between runs, from {min(scored):.10g} to {max(scored):.10g}, so luck can set a "
+        "record. Fix the random seeds, or set grader.repeats (and grader.timed, if the score is a time)."
+    ]
+
+
+# Grades a task's seed in a run that is thrown away, and warns of what would spoil a real one.
 
 
 async def validate(
@@ -34,7 +82,7 @@ async def validate(
         folder = await in_thread(create_run, source, Path(scratch, "run"), solution, temporary=True)
         with Store(folder) as store:
             task = store.tasks.first()
-            async with backend_for(store, sandbox) as backend, cluster_for(store, backend, grade_on) as cluster:
+            async with open_run_backend(store, sandbox) as backend, open_cluster(store, backend, grade_on) as cluster:
                 needs_seed = solution and (task.spec.grader.protected or measure.applies(task.spec))
                 seed = await in_thread(_plain_seed, store, source, solution) if needs_seed else None
                 harness = await harness_for(store, backend, task, progress, cluster, seed)
@@ -42,14 +90,14 @@ async def validate(
                     await _measure_seed(store, harness, seed, progress)
                 began = time.monotonic()
                 harness = await grade_pending(store, backend, harness, cluster, seed)
-                attempt = await graded(store, task.seed)
+                attempt = await wait_for_grade(store, task.seed)
                 scores = [attempt.score]
                 if attempt.score is not None:
-                    count = steadiness.further_runs(task.spec.grader, runs, time.monotonic() - began, progress)
-                    scores += await steadiness.scores(harness, attempt.tree, count)
+                    count = _extra_runs(task.spec.grader, runs, time.monotonic() - began, progress)
+                    scores += await _repeat_scores(harness, attempt.tree, count)
             warnings = [event.text for event in store.events.after(0) if event.kind == "warning"]
             warnings += filter(None, [await in_thread(ignored_files_note, store, task)])
-            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings + steadiness.warnings(scores)}
+            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings + _noise_warnings(scores)}
             return attempt_for_operator(store, attempt) | checks
 
 
@@ -79,3 +127,50 @@ def _plain_seed(store: Store, source: TaskSource, solution: Path | None) -> str:
     """Protected paths come from here, so that a solution is graded as an attempt would be."""
     files = SourceFiles(source, (*source.hidden, store.folder.path), solution)
     return store.snapshots.add_tree(files.read(store.snapshots.add_blob, source.seed).files)
+
+
+# Fetches a fixed grader for a run, having seen it work.
+
+
+TAKEN = ("grader", "objectives", "references")
+"""Agents have worked to the rest of the task, so that stays as it was."""
+
+
+async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> TaskSource:
+    """Leaves the grader staged in the run, for `begin_regrade`."""
+    if await in_thread(store.problems.count):
+        raise CoralError(
+            "A stream cannot be regraded, since its pool has learnt from the grades. Use 'coral-mcp void'."
+        )
+    task = await in_thread(store.tasks.first)
+    source = await in_thread(read_task, reference or str(task.source))
+    if source.spec.direction != task.direction:
+        raise CoralError(f"{source.file} would {source.spec.direction} the score, unlike this run. Start a new run.")
+    source = replace(source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in TAKEN}))
+    if judge := source.spec.grader.judge:  # The trial below knows nothing of this run's cost budget.
+        await in_thread(judge_for, store, judge)
+    sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
+    with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
+        folder = await in_thread(
+            create_run,
+            replace(source, spec=measure.carried_over(task.spec, source.spec)),
+            Path(scratch, "run"),
+            temporary=True,
+        )
+        with Store(folder) as trial:
+            await _try_on_the_seed(trial, sandbox, await in_thread(lambda: store.settings.grade_on), progress)
+            await in_thread(store.tasks.stage_grader, task, trial.tasks.first().grader)
+            return replace(source, spec=measure.carried_over(trial.tasks.first().spec, source.spec))
+
+
+async def _try_on_the_seed(trial: Store, sandbox: str, grade_on: str | None, progress: Progress) -> None:
+    task = trial.tasks.first()
+    progress("Trying the grader on the seed")
+    async with (
+        grading.open_run_backend(trial, sandbox) as backend,
+        grading.open_cluster(trial, backend, grade_on) as cluster,
+    ):
+        await grade_pending(trial, backend, await grading.harness_for(trial, backend, task, progress, cluster), cluster)
+    if trial.attempts.get(task.seed).status == "grader_error":
+        log = trial.attempts.details(task.seed).log
+        raise CoralError(f"The grader failed on the seed, so nothing was changed:\n{log}\nFix it, and try again.")

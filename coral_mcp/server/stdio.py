@@ -16,7 +16,7 @@ from mcp.server.stdio import stdio_server
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
-from coral_mcp.run import clients, doorbell, members
+from coral_mcp.run import address, clients, members
 from coral_mcp.run.shared_server import SharedServer
 from coral_mcp.server.delivery import CONNECTION_HEADER, LOST_REPLY_SECONDS
 from coral_mcp.server.protocol import BRIEF, Context, mcp_server, refusal
@@ -122,7 +122,7 @@ class Bridge:
             client = context.session.client_params
             brand = clients.brand_of(client.client_info.name) if client else None
             self._token = members.admit(self._store, self._name, brand, self._workspace).token
-            doorbell.ring(self._store)
+            address.notify_server(self._store)
         return self._store.settings.url or "", self._token
 
 

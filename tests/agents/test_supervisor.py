@@ -9,7 +9,7 @@ import pytest
 from coral_mcp.agents import runner, status, watchdogs
 from coral_mcp.agents.status import AgentStatus
 from coral_mcp.errors import SandboxError
-from coral_mcp.run import members, roster
+from coral_mcp.run import members
 from tests.support.bench import BRAND, BRIEF, BUSY, FINISH, SILENT, UNTIL_RELEASED
 from tests.support.runs import eventually
 
@@ -52,7 +52,7 @@ async def test_a_parked_agent_starts_again_with_its_conversation_when_the_run_re
     bench.add(*["exit 1"] * 3)
     await bench.supervise()
     assert bench.agent.state == "parked"
-    members.revive(bench.store)
+    members.restart_agents(bench.store)
     await bench.supervise()
     assert (bench.launches[3]["conversation"], bench.agent.state) == ("talk-1", "finished")
 
@@ -275,15 +275,15 @@ async def test_agents_are_added_paused_resumed_and_removed_while_they_run(bench)
     bench.set_task()
     async with bench.supervising():
         workspace = bench.add(then="rm -f alive; mkfifo alive; echo busy; exec sleep 600 >alive")
-        for times, order in enumerate((roster.pause, roster.remove), 1):
+        for times, order in enumerate((members.pause, members.remove), 1):
             await bench.until_busy(times)
             async with await anyio.open_file(workspace / "alive") as alive:
                 order(bench.store, ["one"])
                 assert await alive.read() == ""
-            if order is roster.pause:
-                members.revive(bench.store)
+            if order is members.pause:
+                members.restart_agents(bench.store)
                 assert bench.agent.state == "paused"
-                roster.resume(bench.store, ["ONE"])
+                members.resume(bench.store, ["ONE"])
     assert (bench.conversations, bench.agent.state) == (["new", "talk-1"], "removed")
 
 
@@ -291,7 +291,7 @@ async def test_resuming_an_agent_unparks_it(bench):
     bench.add(*["exit 1"] * 3)
     async with bench.supervising():
         await bench.until(state="parked")
-        roster.resume(bench.store, ["one"])
+        members.resume(bench.store, ["one"])
         await bench.until(state="finished")
 
 

@@ -21,7 +21,7 @@ from coral_mcp.cluster.harness import Cluster
 from coral_mcp.cluster.link import Link
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
-from coral_mcp.run import bench, graders, results
+from coral_mcp.run import grading
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
@@ -190,7 +190,7 @@ async def joined(cluster, folder):
 async def seed_score(link, source, folder, sandbox="process"):
     with Store(create_run(source, folder)) as store:
         task = store.tasks.first()
-        harness = await bench.harness_for(store, None, task, print, Cluster(store, link, sandbox, ()))
+        harness = await grading.harness_for(store, None, task, print, Cluster(store, link, sandbox, ()))
         outcome = await harness.grade(store.attempts.get(task.seed).tree, "search")
         return outcome.score, outcome.gaps
 
@@ -225,10 +225,10 @@ async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests
             write_files(folder, {"stream.jsonl": json.dumps(problem | {"function": "twice"})})
             with Store(create_run(load_stream(str(folder / "stream.jsonl")), folder / "run-stream")) as store:
                 store.attempts.requeue(0)
-                async with bench.backend_for(store, "process") as backend, task_group() as tasks:
+                async with grading.open_run_backend(store, "process") as backend, task_group() as tasks:
                     remote = Cluster(store, link, "process", ())
-                    tasks.start_soon(graders.keep_grading_a_stream, store, backend, print, remote)
-                    assert (await bench.graded(store, 0)).status != "grader_error"
+                    tasks.start_soon(grading.keep_grading_a_stream, store, backend, print, remote)
+                    assert (await grading.wait_for_grade(store, 0)).status != "grader_error"
                     tasks.cancel_scope.cancel()
                 assert "Graded on node" in store.attempts.details(0).log
 
@@ -262,10 +262,10 @@ async def test_the_held_out_grading_follows_the_run_to_a_local_cluster(cluster, 
     grader = {"options": {"worth": 1}, "final": {"options": {"worth": 2}}}
     task = write_task(folder / "task", grade=grade, limits=LIMITS, grader=grader)
     with Store(create_run(load_task(str(task)), folder / "run")) as store:
-        await graders.grade_what_is_owed(store, "process", print)
+        await grading.grade_outstanding(store, "process", print)
         store.settings.grade_on = cluster.local_address
-        results.ask_for_finals(store)
-        await graders.grade_what_is_owed(store, "process", print)
+        grading.queue_final_gradings(store)
+        await grading.grade_outstanding(store, "process", print)
         assert (store.attempts.get(0).score, store.scores.finals()[0].score) == (1, 2)
         assert "Graded on node" in store.scores.finals()[0].log
 
@@ -319,7 +319,7 @@ async def test_gradings_outlive_a_cut_connection_and_a_killed_node_and_count_onc
                 (nap,) = await in_thread(eventually, lambda: naps(cluster).get("two"), 120)
                 nap.kill()
                 await in_thread(eventually, lambda nap=nap: not nap.is_running())
-            attempts = [await bench.graded(store, number) for number in (1, 2)]
+            attempts = [await grading.wait_for_grade(store, number) for number in (1, 2)]
             assert [(each.score, each.counted) for each in attempts] == [(7, True), (8, True)]
             graded = [event.text[:2] for event in store.events.after(0) if event.kind in ("attempt", "record")]
             assert sorted(graded) == ["a0", "a1", "a2"]

@@ -9,7 +9,8 @@ import pytest
 from coral_mcp import Run, text
 from coral_mcp.analysis.status import status
 from coral_mcp.concurrency import in_thread
-from coral_mcp.run import control, doorbell, roster
+from coral_mcp.run import address as doorbell
+from coral_mcp.run import control, members
 from tests.support.browser import chromium
 from tests.support.runs import coral_json, started, write_task
 
@@ -57,12 +58,12 @@ async def test_every_tab_of_the_readme_run_ends_equal_to_status(context, tmp_pat
     command = ("run", "circle_packing", "--agents", "tuner:2", "--max-attempts", 6, "--sandbox", "process")
     with started(*command, cwd=tmp_path) as server, await in_thread(server.store) as store:
         names = [agent.name for agent in store.agents.all()]
-        roster.pause(store, names)  # Until the tabs are open.
+        members.pause(store, names)  # Until the tabs are open.
         overview = await tab(context, Run(store).dashboard_url())
         # More than the six connections that a browser makes to one server.
         hidden = [await tab(context, Run(store).dashboard_url(), "agents", hidden=True) for _ in range(6)]
         await expect(overview.locator(STATE)).to_have_text("running")
-        roster.resume(store, names)
+        members.resume(store, names)
         assert await in_thread(server.process.wait, 200) == 0
     found = await in_thread(coral_json, "status", server.folder, cwd=tmp_path)
     assert (found["state"], found["attempts"]) == ("stopped", 6)
@@ -114,7 +115,7 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
         with started("resume", folder, "--max-attempts", 1000, cwd=tmp_path) as server:
             await expect(pages[0].locator(STATE)).to_have_text("running")
             store.supervision.order(store.agents.all()[0].name, "parked")
-            doorbell.ring(store)
+            doorbell.notify_server(store)
             assert await in_thread(server.process.wait, 200) == 1
         await expect_everywhere("stopped", "no agent can go on")
 

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from coral_mcp.concurrency import in_thread
-from coral_mcp.run import roster
+from coral_mcp.run import members
 from tests.dashboard.test_browser import visit, watching
 from tests.support.browser import chromium
 from tests.support.live import live_run
@@ -104,7 +104,7 @@ async def test_a_message_to_a_removed_agent_is_refused_and_kept(page, live):
     await visit(page, "#/agents")
     await page.get_by_label("To", exact=True).select_option("gone")
     await page.get_by_label("Message").fill("Hello")
-    roster.remove(live.store, ["gone"])
+    members.remove(live.store, ["gone"])
     await expect(page.locator("#agents")).to_contain_text("removed")
     await page.get_by_role("button", name="Send").click()
     await expect(page.locator("#toast.failed")).to_contain_text("gone was removed")

@@ -9,7 +9,7 @@ import pytest
 
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway import judge
-from coral_mcp.run import corrections, graders
+from coral_mcp.run import corrections, grading
 from coral_mcp.run.validate import validate
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import Budget
@@ -122,10 +122,10 @@ async def test_a_regrade_stops_at_the_cost_budget_and_goes_on_with_more(tmp_path
         store.settings.budget = Budget(max_cost=store.spend.total() * 5.5 / 4)
         store.tasks.stage_grader(store.tasks.first(), live.task / "grader")
         corrections.begin_regrade(store, load_task(str(live.task)), (), None, "")
-        await graders.grade_what_is_owed(store, "process", lambda line: None)
+        await grading.grade_outstanding(store, "process", lambda line: None)
         assert (len(endpoint.requests), store.attempts.count_to_regrade()) == (6, 2)
         store.settings.budget = Budget(max_cost=1)
-        await graders.grade_what_is_owed(store, "process", lambda line: None)
+        await grading.grade_outstanding(store, "process", lambda line: None)
         assert [each.score for each in store.attempts.each()] == [7] * 4
 
 

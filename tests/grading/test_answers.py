@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from coral_mcp.coevolution.drafts import answer_in
 from coral_mcp.guest.kit.answers import canonical
-from coral_mcp.run.bench import backend_for, harness_for
 from coral_mcp.run.create import create_run
+from coral_mcp.run.grading import harness_for, open_run_backend
 from coral_mcp.store.snapshots import FILE, LINK, Entry
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import load_stream
@@ -117,7 +117,7 @@ async def test_code_scores_the_share_of_cases_passed(tmp_path, key, source):
     cases = [{"input": each, "output": 2 * each, "public": each == 21} for each in (21, 70001, -3, 0)]
     with run_of(tmp_path, cases=cases, **{key: "twice"}) as store:
         task = store.tasks.first()
-        async with backend_for(store, "process") as backend:
+        async with open_run_backend(store, "process") as backend:
             outcome = await grade(await harness_for(store, backend, task, print), "solution.py", source)
         assert outcome.score == 0.75, outcome
         assert "42" in task.spec.description

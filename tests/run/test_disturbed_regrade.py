@@ -8,9 +8,9 @@ import pytest
 from coral_mcp import Run, RunConfig
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.run import corrections, graders
+from coral_mcp.run import corrections, grading
 from coral_mcp.run.create import create_run
-from coral_mcp.run.new_grader import checked_source
+from coral_mcp.run.validate import checked_source
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.scores import Sample
 from coral_mcp.store.store import Store
@@ -54,7 +54,7 @@ async def test_a_regrade_that_resume_finishes_keeps_the_seed_first_in_the_order_
 
 
 async def test_a_command_that_is_grading_takes_up_a_grader_that_another_brings(tmp_path, monkeypatch):
-    harness_for = graders.current_harness
+    harness_for = grading.current_harness
 
     async def overtaken(store, *more):
         harness = await harness_for(store, *more)
@@ -64,9 +64,9 @@ async def test_a_command_that_is_grading_takes_up_a_grader_that_another_brings(t
                 begin(other, tmp_path / "task")
         return harness
 
-    monkeypatch.setattr(graders, "current_harness", overtaken)
+    monkeypatch.setattr(grading, "current_harness", overtaken)
     with new_store(tmp_path, grader={"workers": 1}) as store, anyio.fail_after(60):
-        await graders.grade_what_is_owed(store, "process", quiet)
+        await grading.grade_outstanding(store, "process", quiet)
         assert store.attempts.get(0).score == 7
 
 

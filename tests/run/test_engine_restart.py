@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import pytest
 
 from coral_mcp.run import members
-from coral_mcp.run.doorbell import ring
+from coral_mcp.run.address import notify_server
 from coral_mcp.run.submit import Edit, submit
 from coral_mcp.run.workspaces import Workspaces
 from tests.support.backends import require
@@ -63,7 +63,7 @@ def test_agents_and_grading_sit_out_an_engine_that_is_away(tmp_path, tmp_path_fa
             doorway.close()
             edits = [Edit("solution.py", solution(7))]
             late = submit(store, Workspaces(store), members.admit(store, "ada"), "Late", edits, "").attempt
-            ring(store)
+            notify_server(store)
             server.wait_for("Grading waits")
             eventually(lambda: "could not start" in store.agents.get("tuner-1").reason)
             before = store.attempts.used()

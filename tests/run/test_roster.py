@@ -6,7 +6,7 @@ import pytest
 
 from coral_mcp.agents.population import AgentSpec
 from coral_mcp.errors import CoralError
-from coral_mcp.run import members, roster
+from coral_mcp.run import members
 from coral_mcp.run.create import create_run
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.store.store import Store
@@ -29,18 +29,18 @@ def states(store):
 
 def test_a_changed_population_keeps_names_personas_and_pauses(store):
     sceptic = AgentSpec("codex", "m", "A sceptic.", json.dumps({"effort": "high"}), "codex-1")
-    members.enlist(store, [AgentSpec("codex", "m"), sceptic, AgentSpec("tuner")])
+    members.set_population(store, [AgentSpec("codex", "m"), sceptic, AgentSpec("tuner")])
     stored = store.agents.get("codex-1")
     assert (stored.persona, stored.options) == (sceptic.persona, sceptic.options)
-    roster.pause(store, ["codex-2"])
-    members.enlist(store, [AgentSpec("codex", "m"), AgentSpec("tuner"), AgentSpec("tuner")])
+    members.pause(store, ["codex-2"])
+    members.set_population(store, [AgentSpec("codex", "m"), AgentSpec("tuner"), AgentSpec("tuner")])
     assert states(store) == {"codex-1": "removed", "codex-2": "paused", "tuner-1": "starting", "tuner-2": "starting"}
 
 
 def test_a_change_with_one_bad_name_changes_nothing(store):
     members.add(store, [AgentSpec("tuner")])
     with pytest.raises(CoralError, match="Did you mean 'tuner-1'"):
-        roster.remove(store, ["tuner-1", "tuner-7"])
+        members.remove(store, ["tuner-1", "tuner-7"])
     with pytest.raises(CoralError, match="already has an agent tuner-1"):
         members.add(store, [AgentSpec("tuner", name="fresh"), AgentSpec("tuner", name="TUNER-1")])
     assert states(store) == {"tuner-1": "starting"}
@@ -49,13 +49,13 @@ def test_a_change_with_one_bad_name_changes_nothing(store):
 async def test_a_paused_client_cannot_submit_and_a_removed_ones_token_is_dead_for_good(tmp_path):
     async with live_run(tmp_path) as run:
         ada = await run.join("ada")
-        roster.pause(run.store, ["ada"])
+        members.pause(run.store, ["ada"])
         (ada.workspace / "new.txt").write_text("A change.")
         assert "paused you" in await ada.refused("submit_attempt", title="A try")
-        roster.resume(run.store, ["ada"])
+        members.resume(run.store, ["ada"])
         assert (await ada.score(2))["score"] == 2
         old = members.admit(run.store, "bob").token
-        roster.remove(run.store, ["bob"])
+        members.remove(run.store, ["bob"])
         async with httpx2.AsyncClient(trust_env=False) as http:
 
             async def refused(token):

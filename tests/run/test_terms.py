@@ -8,7 +8,7 @@ import pytest
 from coral_mcp.agents.population import AgentSpec
 from coral_mcp.analysis.status import status
 from coral_mcp.errors import CoralError
-from coral_mcp.run.terms import check_terms
+from coral_mcp.run.preflight import check_spending
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.spend import Charge, Tokens
@@ -140,18 +140,18 @@ def test_an_unknown_price_and_a_missing_limit_are_said_and_a_cap_without_a_price
         AgentSpec("codex"),
         AgentSpec("gemini"),
     ]
-    price, limit, network = check_terms(store, members)
+    price, limit, network = check_spending(store, members)
     assert ("--price novel=" in price, "no limit" in limit, "only this server" in network) == (True, True, True)
-    assert check_terms(store, [AgentSpec("tuner")]) == []
+    assert check_spending(store, [AgentSpec("tuner")]) == []
     store.settings.budget = Budget(max_cost=1)
     with pytest.raises(CoralError, match="--price novel="):
-        check_terms(store, members)
+        check_spending(store, members)
 
 
 def test_a_price_given_later_covers_earlier_requests(store):
     store.spend.add_reported("one", "red", Charge("novel", Tokens(output=10**6), None))
     store.settings.choices = {"prices": {"novel": "1,7"}}
-    check_terms(store, [])
+    check_spending(store, [])
     assert store.spend.total() == 7
 
 
@@ -160,4 +160,4 @@ def test_a_bad_host_in_a_task_is_refused_at_the_start(tmp_path):
         new_store(tmp_path, network={"allow": ["https://a.test"]}) as store,
         pytest.raises(CoralError, match="no host"),
     ):
-        check_terms(store, [])
+        check_spending(store, [])

@@ -3,7 +3,7 @@ import shutil
 import pygit2
 import pytest
 
-from coral_mcp.run import steadiness
+from coral_mcp.run import validate as steadiness
 from coral_mcp.run.validate import validate
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import GraderSpec
@@ -62,7 +62,7 @@ async def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_p
     assert "grader.repeats" in await warnings(noisy, runs=None)
     assert await warnings(noisy, runs=1) == ""
     assert await warnings(write_task(tmp_path / "steady"), runs=2) == ""
-    assert "no score in 1 of 3" in steadiness.warnings([1, None, 1])[0]
+    assert "no score in 1 of 3" in steadiness._noise_warnings([1, None, 1])[0]
 
 
 @pytest.mark.parametrize(
@@ -70,5 +70,5 @@ async def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_p
 )
 def test_a_paid_or_slow_seed_is_graded_again_only_on_request(grader, seconds):
     said = []
-    assert [steadiness.further_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
+    assert [steadiness._extra_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
     assert "--runs 3" in said[0]

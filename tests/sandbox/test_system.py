@@ -6,8 +6,8 @@ import uuid
 import pytest
 
 from coral_mcp.errors import CoralError, SandboxError
-from coral_mcp.run.bench import backend_for
 from coral_mcp.run.create import create_run
+from coral_mcp.run.grading import open_run_backend
 from coral_mcp.run.validate import validate
 from coral_mcp.sandbox.docker import engine, images
 from coral_mcp.sandbox.needs import recipe_for
@@ -46,7 +46,7 @@ async def test_a_dockerfile_and_set_up_are_built_once_and_a_failure_is_never_rem
     source, said = load_task(str(write_files(tmp_path, own))), []
     with Store(create_run(source, tmp_path / "coral-runs" / "one")) as store:
         recipe = recipe_for(store.tasks.first().spec, "candidate")
-        async with backend_for(store, "docker") as backend:
+        async with open_run_backend(store, "docker") as backend:
             for _ in range(2):
                 with pytest.raises(SandboxError, match=r"Install it under 'setup': no-such-cc"):
                     await backend.prepare(Recipe(system=System(programs=("no-such-cc",))), print)

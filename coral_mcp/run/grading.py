@@ -1,0 +1,248 @@
+"""Sets a run up for grading, and grades its seed."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from coral_mcp.cluster.address import HERE
+from coral_mcp.cluster.harness import Cluster, ClusterHarness
+from coral_mcp.cluster.link import Link, Unreachable
+from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.gateway.judge import judge_for
+from coral_mcp.grading import jobs
+from coral_mcp.grading.answers import AnswerHarness
+from coral_mcp.grading.assembly import assemble
+from coral_mcp.grading.graded import graded_files
+from coral_mcp.grading.protocol import AnyHarness
+from coral_mcp.grading.queue import Queue
+from coral_mcp.guest.kit.answers import ANSWER_GRADER
+from coral_mcp.run import task_changes
+from coral_mcp.run.address import separate_from_original
+from coral_mcp.run.inbox import Announcer
+from coral_mcp.run.source_files import ignored_files_note
+from coral_mcp.sandbox.gpu_pool import GpuPool
+from coral_mcp.sandbox.protocol import Backend, Progress
+from coral_mcp.sandbox.select import open_backend
+from coral_mcp.store.attempts import Attempt
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+from coral_mcp.store.write_files import write_files
+
+
+@asynccontextmanager
+async def open_run_backend(store: Store, name: str) -> AsyncIterator[GpuPool]:
+    await in_thread(separate_from_original, store)
+    hidden, owner = await in_thread(lambda: (_hidden(store), store.settings.id))
+    backend = GpuPool(await open_backend(name, owner, hidden))
+
+    def remember() -> None:
+        store.settings.sandbox = backend.name
+
+    try:
+        await in_thread(remember)
+        yield backend
+    except SandboxError as error:
+        task = await in_thread(store.tasks.first)
+        if task.spec.dockerfile and (note := await in_thread(ignored_files_note, store, task, str(error))):
+            raise SandboxError(f"{error}\n{note}") from None
+        raise
+    finally:
+        with anyio.CancelScope(shield=True):
+            await backend.close()
+
+
+def _hidden(store: Store) -> tuple[Path, ...]:
+    stream = store.settings.stream
+    paths = (*store.tasks.hidden(), *([Path(stream["file"])] if stream else []))
+    return (store.folder.path, *(path for path in paths if not stream or path.exists()))
+
+
+@asynccontextmanager
+async def open_cluster(
+    store: Store, backend: Backend, address: str | None = None, slots: int | None = None
+) -> AsyncIterator[Cluster | None]:
+    """By default the run's own, if it has one. A new choice is remembered once the cluster has answered."""
+    known = await in_thread(lambda: store.settings.grade_on)
+    address = address or known
+    async with AsyncExitStack() as stack:
+        cluster = None
+        if address != HERE:
+            link = Link(address, store.folder.server_log)
+            stack.push_async_callback(link.close)
+            try:
+                await link.nodes()
+            except Unreachable as error:
+                raise CoralError(f"{error} Start it, or give another --grade-on ('here' uses no cluster).") from None
+            cluster = await in_thread(lambda: Cluster(store, link, backend.name, _hidden(store)))
+        if slots or address != known:  # The slots that suited one place may swamp another.
+            await in_thread(_remember_cluster, store, address, slots)
+        yield cluster
+
+
+def _remember_cluster(store: Store, address: str, slots: int | None) -> None:
+    with store.transaction():
+        store.settings.grade_on, store.settings.grade_slots = address, slots
+
+
+def _remember_environment(store: Store, summary: str) -> None:
+    store.settings.environment = summary
+
+
+async def harness_for(
+    store: Store,
+    backend: Backend,
+    task: Task,
+    progress: Progress,
+    cluster: Cluster | None = None,
+    seed: str | None = None,
+) -> AnyHarness:
+    """Protected paths come from the tree `seed`, by default the task's own."""
+    if task.spec.grader.use == ANSWER_GRADER:
+        return AnswerHarness(task, store.snapshots)
+    judge = await in_thread(judge_for, store, task.spec.grader.judge) if task.spec.grader.judge else None
+    if judge:
+        progress(judge.banner)
+    seed = seed or (await in_thread(store.attempts.get, task.seed)).tree
+    ask = judge.ask if judge else None
+    if cluster:
+        remote = ClusterHarness(cluster, task, seed, ask)
+        await remote.check(progress)
+        await in_thread(_remember_environment, store, remote.environment)
+        return remote
+    if task.spec.limits.gpus and isinstance(backend, GpuPool):
+        await backend.reserve_for_grading(task.spec.limits.gpus)
+    harness = await assemble(backend, task, store.snapshots, seed, progress, ask)
+    await in_thread(_remember_environment, store, harness.environment.summary)
+    return harness
+
+
+async def wait_for_grade(store: Store, number: int) -> Attempt:
+    """Wait for an attempt's grade."""
+
+    def look() -> Attempt | None:
+        attempt = store.attempts.get(number)
+        return None if attempt.status == "pending" else attempt
+
+    return await store.changes.until(look, f"grade:{number}")
+
+
+# What a run leaves behind when it ends.
+
+
+def write_best(store: Store) -> None:
+    if store.problems.count():  # A stream has no one best attempt.
+        return
+    best = store.attempts.best(store.tasks.first().name)
+    files = graded_files(store, best) if best else {}
+    write_files(store.snapshots, store.folder.path, files, under=store.folder.best.name)
+
+
+def queue_final_gradings(store: Store, top: int | None = None) -> None:
+    """Queue the held-out grading of the leaders, and of the seed to compare them with."""
+    if store.problems.count():
+        raise CoralError("A stream has no held-out grading. 'coral-mcp status' gives its mean reward.")
+    task = store.tasks.first()
+    if (final := task.spec.grader.final) is None:
+        raise CoralError("The task has no held-out grading. Add 'grader.final' to it, then use 'coral-mcp regrade'.")
+    leaders = [each.number for each in store.attempts.ranked(task.name, top or final.top)]
+    store.scores.ask_for_finals([*leaders, *([task.seed] if store.attempts.get(task.seed).merit is not None else [])])
+
+
+# Keeps a queue running with the task's current grader, in a server or for one command.
+
+
+RETRY_SECONDS = 30
+FOLLOW_SECONDS = 0.25
+
+
+async def current_harness(
+    store: Store, backend: Backend, task: str, progress: Progress, cluster: Cluster | None = None
+) -> AnyHarness:
+    current = await in_thread(store.tasks.get, task)
+    await in_thread(task_changes.check_data_unchanged, store, current)
+    harness = await harness_for(store, backend, current, progress, cluster)
+    await in_thread(_note_gaps, store, backend, harness)
+    return harness
+
+
+def _note_gaps(store: Store, backend: Backend, harness: AnyHarness) -> None:
+    """A stream's are those of all its problems so far, and of the sandboxes that its agents work in."""
+    known = store.settings.gaps
+    earlier = [*known, *(gap.text for gap in backend.gaps)] if store.problems.count() else []
+    if (gaps := list(dict.fromkeys([*earlier, *harness.gaps]))) != known:
+        store.settings.gaps = gaps
+    # These do not put a score in doubt. Earlier ones are kept, since attempts that were graded then still name them.
+    limits = store.settings.limit_gaps
+    if new := [gap.text for gap in backend.gaps if gap.promise == "limits" and gap.text not in limits]:
+        store.settings.limit_gaps = [*limits, *new]
+
+
+async def keep_grading(
+    store: Store, backend: Backend, harness: AnyHarness, progress: Progress, cluster: Cluster | None = None
+) -> None:
+    """Never returns. When the grader or its settings change, gradings under way start again."""
+    while True:
+        slots = await in_thread(lambda: store.settings.grade_slots)
+        slots = slots or (harness.slots if isinstance(harness, ClusterHarness) else None)
+        spec, gpu_room = harness.task.spec, None
+        if spec.limits.gpus and not cluster and isinstance(backend, GpuPool):
+            gpu_room = partial(backend.gradings_at_once, spec.limits.gpus)
+            slots = slots or spec.grader.workers or backend.total // spec.limits.gpus
+        async with task_group() as tasks:
+            tasks.start_soon(Queue(store, harness, Announcer(store), slots, gpu_room).run)
+            await _until_revised(store, harness.task)
+            tasks.cancel_scope.cancel()
+        harness = await _once_possible(store, backend, harness.task.name, progress, cluster)
+
+
+async def keep_grading_a_stream(
+    store: Store, backend: Backend, progress: Progress, cluster: Cluster | None = None
+) -> None:
+    """Never returns. A problem has few gradings, so no sandbox is started ahead of need."""
+    while True:
+        (job, *_) = await store.changes.until(lambda: jobs.owed(store, None, 1), "attempts")
+        task = job.attempt.task
+        harness = await _once_possible(store, backend, task, progress, cluster)
+        await Queue(store, harness).drain()
+
+
+async def grade_outstanding(store: Store, sandbox: str | None, progress: Progress) -> None:
+    """Wait for the run's server to do it, or with none running, do it here."""
+    while store.folder.is_held() and not await in_thread(jobs.all_done, store):  # noqa: ASYNC110
+        await anyio.sleep(FOLLOW_SECONDS)  # Another process's commits wake nobody here.
+    if await in_thread(jobs.all_done, store):
+        return
+    with store.folder.held():
+        try:
+            task = await in_thread(store.tasks.first)
+            sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
+            async with (
+                open_run_backend(store, sandbox) as backend,
+                open_cluster(store, backend) as cluster,
+                task_group() as tasks,
+            ):
+                harness = await current_harness(store, backend, task.name, progress, cluster)
+                tasks.start_soon(keep_grading, store, backend, harness, progress, cluster)
+                await store.changes.until(lambda: jobs.all_done(store), "attempts")
+                tasks.cancel_scope.cancel()
+        finally:
+            write_best(store)
+
+
+async def _until_revised(store: Store, task: Task) -> None:
+    await store.changes.until(lambda: store.tasks.get(task.name) != task, "tasks")
+
+
+async def _once_possible(
+    store: Store, backend: Backend, task: str, progress: Progress, cluster: Cluster | None
+) -> AnyHarness:
+    while True:
+        try:
+            return await current_harness(store, backend, task, progress, cluster)
+        except CoralError as error:
+            await in_thread(store.events.add, "warning", f"Grading waits, since the grader cannot start. {error}")
+            await anyio.sleep(RETRY_SECONDS)

@@ -1,0 +1,145 @@
+"""Notices when a task's data folders have changed. A run does not copy them, and its scores depend on them."""
+
+import hashlib
+import os
+import shlex
+import stat
+from dataclasses import replace
+from pathlib import Path
+
+from coral_mcp.errors import CoralError
+from coral_mcp.run.source_files import SourceFiles
+from coral_mcp.run.workspaces import Workspaces
+from coral_mcp.store import diff
+from coral_mcp.store.agents import Agent
+from coral_mcp.store.snapshots import Files, blob_id
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import Task
+from coral_mcp.task.streams.load import Stream
+from coral_mcp.task.task import TaskSource
+
+_MOST_READ = 1024**3
+"""A larger folder is compared only by its files' names, sizes and times."""
+_NO_DATA = {".git", "__pycache__", ".DS_Store", "coral-runs"}
+
+
+def check_data_unchanged(store: Store, task: Task) -> None:
+    """The first call records the folders as they are."""
+    known = store.settings.data_digests[task.name]
+    found = {}
+    for name, path in task.spec.data.items():
+        folder, before = Path(path), known.get(name)
+        if folder.is_relative_to(task.folder):
+            continue
+        if not folder.is_dir():
+            raise CoralError(f"The data folder '{name}', {folder}, is gone. Put it back.")
+        files = _files(folder, store.folder.path)
+        stamps = _digest([(each, status.st_size, status.st_mtime_ns) for each, status in files.items()])
+        if before and before["stamps"] == stamps:
+            found[name] = before
+            continue
+        content = _content(folder, files)
+        found[name] = {"stamps": stamps, "content": content}
+        if before and (content is None or content != before["content"]):
+            regrade = f"grade every attempt on the new data: coral-mcp regrade {shlex.quote(str(store.folder.path))}"
+            otherwise = "start a new run." if store.problems.count() else regrade
+            raise CoralError(
+                f"The data folder '{name}', {folder}, has changed since the run's attempts were graded, so new scores "
+                f"would not compare with theirs. Put it back, or {otherwise}"
+            )
+    if found != known:
+        store.settings.data_digests[task.name] = found
+
+
+def accept_data_changes(store: Store, task: Task) -> None:
+    """For when every attempt is about to be graded again."""
+    store.settings.data_digests[task.name] = {}
+
+
+def _files(folder: Path, run: Path) -> dict[str, os.stat_result]:
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        folders[:] = sorted(name for name in folders if name not in _NO_DATA and Path(parent, name) != run)
+        for file in (Path(parent, name) for name in sorted(set(files) - _NO_DATA)):
+            try:
+                found[str(file.relative_to(folder))] = file.stat()
+            except OSError:  # A broken link holds no data.
+                continue
+    return {path: status for path, status in found.items() if stat.S_ISREG(status.st_mode)}
+
+
+def _content(folder: Path, files: dict[str, os.stat_result]) -> str | None:
+    if sum(status.st_size for status in files.values()) > _MOST_READ:
+        return None
+    return _digest([(path, _file_digest(folder / path)) for path in files])
+
+
+def _file_digest(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError:
+        return "unreadable"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+
+# Whether a task's seed is still the one that a run was started on.
+
+
+def seed_has_changed(store: Store, source: TaskSource | Stream, in_use: bool) -> bool:
+    """The edits of an agent whose workspace is the seed's folder are its work in this run, not a new seed.
+
+    While the run is `in_use`, every edit in that workspace is taken to be the agent's."""
+    if isinstance(source, Stream):
+        tasks = set(store.problems.tasks_from(1))
+        sources = [each.source for each in source.problems if each.source]
+        return any(each.spec.name not in tasks or seed_has_changed(store, each, in_use) for each in sources)
+    task = store.tasks.get(source.spec.name) if store.problems.count() else store.tasks.first()
+    try:
+        now = _seed_now(store, source)
+    except CoralError:  # It could be read when the run began.
+        return True
+    changed = [
+        source.seed / path for path in diff.changed(store.snapshots.files(store.attempts.get(task.seed).tree), now)
+    ]
+    if not changed or _files_digest(now) == store.settings.seed_as_left:
+        return False
+    agents_own = [path for agent, path in _working_in_seed(store, source) if in_use or _is_submitted(store, agent)]
+    return not all(any(map(path.is_relative_to, agents_own)) for path in changed)
+
+
+def note_seed_as_left(store: Store, source: TaskSource | Stream) -> None:
+    """For when a client leaves, so that its unsubmitted work can be told from the user's later edits."""
+    if isinstance(source, TaskSource) and _working_in_seed(store, source) and not seed_has_changed(store, source, True):
+        store.settings.seed_as_left = _files_digest(_seed_now(store, source))
+
+
+def _seed_now(store: Store, source: TaskSource) -> Files:
+    stream = store.settings.stream
+    hidden = {*source.hidden, *store.tasks.hidden(), store.folder.path, *([Path(stream["file"])] if stream else [])}
+    include = source.spec.include if stream else (*store.tasks.first().spec.include, *source.spec.include)
+    source = replace(source, spec=source.spec.model_copy(update={"include": include}))
+    return SourceFiles(source, hidden).read(blob_id, source.seed).files
+
+
+def _working_in_seed(store: Store, source: TaskSource) -> list[tuple[Agent, Path]]:
+    workspaces = ((agent, store.agents.workspace(agent)) for agent in store.agents.all())
+    lent = ((agent, each.path) for agent, each in workspaces if each.borrowed)
+    return [
+        (agent, path) for agent, path in lent if path.is_relative_to(source.seed) or source.seed.is_relative_to(path)
+    ]
+
+
+def _is_submitted(store: Store, agent: Agent) -> bool:
+    """Whether its workspace holds just its latest submission or checkout."""
+    workspace = store.agents.workspace(agent)
+    parent = store.snapshots.files(store.attempts.get(workspace.parent).tree)
+    workspaces = Workspaces(store)
+    return workspaces.get(agent).exists() and workspaces.live_files(agent).files == parent
+
+
+def _files_digest(files: Files) -> str:
+    return hashlib.sha256(ascii(sorted(files.items())).encode()).hexdigest()
