@@ -12,20 +12,20 @@ import click
 
 from benchmarks.faults import processes, rounds
 from benchmarks.faults.table import report
-from coral_mcp.sandbox.select import NAMES
+from coral_mcp.sandbox.backends import BACKENDS
 
 
 @click.command()
 @click.option("--kills", type=click.IntRange(1), default=20, help="In all. Each kind of fault comes at least once.")
 @click.option("--seed", default=1, help="Fixes the order of the faults, but not what the run is doing at the time.")
-@click.option("--sandbox", "chosen", type=click.Choice(NAMES), multiple=True, help="By default all that work.")
+@click.option("--sandbox", "chosen", type=click.Choice(BACKENDS), multiple=True, help="By default all that work.")
 def main(kills: int, seed: int, chosen: tuple[str, ...]) -> None:
     """Break a busy run at random, and check it after each recovery. Exits 1 if a check fails or none could be made."""
     if sys.platform != "linux":
         raise click.ClickException("The harness needs Linux.")
     confined = processes.confine(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    wanted = dict.fromkeys(chosen or NAMES)
+    wanted = dict.fromkeys(chosen or BACKENDS)
     skipped = {name: why for name in wanted if (why := rounds.why_not(name, confined))}
     usable = [name for name in wanted if name not in skipped]
     (work := Path(tempfile.mkdtemp(prefix="coral-faults-")).resolve()).chmod(0o755)

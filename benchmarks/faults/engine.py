@@ -11,9 +11,9 @@ import anyio
 import psutil
 
 from benchmarks.faults import disk, processes
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.docker import images
 from coral_mcp.sandbox.protocol import Recipe
-from coral_mcp.sandbox.select import open_backend
 
 _FLAGS = (
     *("--iptables=false", "--ip6tables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"),

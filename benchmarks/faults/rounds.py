@@ -14,7 +14,7 @@ import anyio
 from benchmarks.faults.arena import Arena, open_arena
 from benchmarks.faults.faults import FAULTS, RECOVERING, SERVER, Fault
 from benchmarks.faults.processes import Broken
-from coral_mcp.sandbox.select import probe
+from coral_mcp.sandbox.backends import probe
 
 _NEEDS_ROOT = "it takes root, and namespaces from 'unshare'"
 

@@ -8,7 +8,7 @@ from benchmarks.speed import grading, install, limit, pareto, reads
 from benchmarks.speed.served import large_run, new_run
 from benchmarks.speed.table import not_measured
 from coral_mcp.concurrency import task_group
-from coral_mcp.sandbox.select import probe
+from coral_mcp.sandbox.backends import probe
 
 SANDBOXES = ("bubblewrap", "process", "docker")
 _PER_BACK_END = {"submit": grading.submit, "throughput": grading.throughput, "workspace": grading.workspace}

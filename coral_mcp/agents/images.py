@@ -18,8 +18,8 @@ from coral_mcp.gateway.cli_settings.host import ModelChoice, own_prefix
 from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.discovery import find_credential
 from coral_mcp.sandbox import process, programs
-from coral_mcp.sandbox.needs import recipe_for
 from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress
+from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import TaskSpec

@@ -13,7 +13,7 @@ from coral_mcp import pauses, text
 from coral_mcp.agents.context import AgentInbox
 from coral_mcp.concurrency import in_thread
 from coral_mcp.guest.jobs import MAX_COMMAND, MAX_JOBS
-from coral_mcp.sandbox.channel import Garbled
+from coral_mcp.sandbox.channel import BadFrame
 from coral_mcp.store.store import Store
 
 SENDER = "background job"
@@ -72,7 +72,7 @@ class BackgroundJobs:
         try:
             job = BackgroundJob.model_validate_json(payload)
         except ValidationError:
-            raise Garbled from None
+            raise BadFrame from None
         tracked = self._running.get(job.id)
         if job.code is not None:
             if job.code <= _SIGNALLED:

@@ -15,8 +15,8 @@ from coral_mcp.gateway.exchange import HUNG_UP
 from coral_mcp.guest.frames import Header
 from coral_mcp.guest.relay import MAX_LINE, Launch
 from coral_mcp.guest.tunnels import CHUNK, MAX_CONNECTIONS, WINDOW
-from coral_mcp.sandbox import watch
-from coral_mcp.sandbox.channel import Channel, Closed, Garbled
+from coral_mcp.sandbox import monitor
+from coral_mcp.sandbox.channel import BadFrame, Channel, ChannelClosed
 from coral_mcp.sandbox.protocol import Sandbox
 
 Service = Callable[[ByteStream], Awaitable[None]]
@@ -49,9 +49,9 @@ class Tunnel(ByteStream):
             elif 0 < len(payload) <= CHUNK:
                 self._arrived.send_nowait(payload)
             else:
-                raise Garbled
+                raise BadFrame
         except (anyio.WouldBlock, anyio.ClosedResourceError) as error:
-            raise Garbled from error
+            raise BadFrame from error
 
     async def receive(self, max_bytes: int = CHUNK) -> bytes:
         if not self._rest:
@@ -172,14 +172,14 @@ class Relay:
                 group.cancel_scope.cancel()
 
     @property
-    def passed_limit(self) -> watch.Passed | None:
-        return watch.passed_limit(self._sandbox)
+    def passed_limit(self) -> monitor.ExceededLimit | None:
+        return monitor.passed_limit(self._sandbox)
 
     async def run(self, launch: Launch, on_line: OnLine, on_start: Callable[[], None] | None = None) -> int | None:
         """The child's exit code, or None if the relay was lost. With `on_start`, it takes input from that call on."""
         if self.lost:
             return None
-        watch.begin(self._sandbox)
+        monitor.begin(self._sandbox)
         self._child = child = _Child(on_line, anyio.Event())
         header = {"type": "start", "input": on_start is not None, "model": self._jobs.model if self._jobs else None}
         await self._send(header, json.dumps(launch).encode())
@@ -236,16 +236,16 @@ class Relay:
         """One task writes every frame, so that cancelling a connection never leaves half of one behind."""
         with suppress(anyio.ClosedResourceError):
             async for header, payload in self._to_write:
-                with suppress(Closed):  # The reader meets the same end, after the last lines.
+                with suppress(ChannelClosed):  # The reader meets the same end, after the last lines.
                     await self._channel.send(header, payload)
 
     async def _read(self) -> None:
         try:
             while not self.lost:
                 await self._handle(*await self._channel.receive())
-        except Garbled:
+        except BadFrame:
             self._lose("its relay broke the protocol")
-        except Closed:
+        except ChannelClosed:
             self._lose(await self._why_closed())
 
     async def _why_closed(self) -> str:
@@ -290,12 +290,12 @@ class Relay:
                 else:
                     await self._pace(max(len(payload), _FRAME_COST))
             case _:
-                raise Garbled
+                raise BadFrame
 
     def _open(self, number: int, index: int) -> None:
         # An honest relay keeps to the limit, but may open the next connection just before the last one is let go.
         if number in self._tunnels or self._serving >= 2 * MAX_CONNECTIONS:
-            raise Garbled
+            raise BadFrame
         tunnel = self._tunnels[number] = Tunnel(number, self._send)
         if self._jobs and index == self._jobs.proxy:
             self._lasting.add(number)

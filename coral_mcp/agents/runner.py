@@ -23,8 +23,8 @@ from coral_mcp.errors import CoralError, EngineAway, SandboxError
 from coral_mcp.gateway.choices import choices_of
 from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.log import log
-from coral_mcp.sandbox.needs import recipe_for
 from coral_mcp.sandbox.protocol import Recipe
+from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store import outage
 from coral_mcp.store.agents import Agent
 

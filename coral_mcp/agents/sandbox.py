@@ -24,8 +24,8 @@ from coral_mcp.gateway.egress import EgressProxy, allowlist_of
 from coral_mcp.gateway.exchange import pipe_to
 from coral_mcp.gateway.meter import Meter
 from coral_mcp.rates import Bucket
-from coral_mcp.sandbox.needs import sandbox_spec
 from coral_mcp.sandbox.protocol import Resources
+from coral_mcp.sandbox.specs import sandbox_spec
 from coral_mcp.store.store import Store
 
 

@@ -17,7 +17,7 @@ from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.trust import Conditions, Trust, conditions, inherited_from, trust
 from coral_mcp.concurrency import in_thread
 from coral_mcp.dashboard import pool
-from coral_mcp.grading.graded import graded_diff, graded_files
+from coral_mcp.grading.protected import graded_diff, graded_files
 from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, View

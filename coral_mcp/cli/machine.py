@@ -17,7 +17,7 @@ from coral_mcp.cli.signals import signals_interrupt
 if TYPE_CHECKING:
     from coral_mcp.run.doctor import Diagnosis
     from coral_mcp.run.live_check import Check, LiveReport
-    from coral_mcp.sandbox.protocol import Stored
+    from coral_mcp.sandbox.protocol import CachedItem
 
 _HEADINGS = {
     "sandbox": "Sandboxes",
@@ -184,8 +184,8 @@ def prune(older_than: float | None, everything: bool, dry_run: bool, as_json: bo
         output.say(f"Kept {len(in_use)} in use, {text.size(_size(in_use))}.")
 
 
-def _say_items(items: Sequence["Stored"], docker_error: str | None) -> None:
-    def last_use(item: "Stored") -> str:
+def _say_items(items: Sequence["CachedItem"], docker_error: str | None) -> None:
+    def last_use(item: "CachedItem") -> str:
         return "in use" if item.in_use else time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_used))
 
     if docker_error:
@@ -195,7 +195,7 @@ def _say_items(items: Sequence["Stored"], docker_error: str | None) -> None:
         output.say_table(("Kind", "Size", "Last used", "Name"), rows)
 
 
-def _size(items: Sequence["Stored"]) -> int:
+def _size(items: Sequence["CachedItem"]) -> int:
     return sum(item.size for item in items)
 
 

@@ -10,7 +10,7 @@ AUTO = "auto"
 _ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<host>\w[\w.-]{0,252})):(?P<port>\d{1,5})", re.ASCII)
 
 
-def checked(given: str) -> str:
+def parse_address(given: str) -> str:
     """Only what names an existing cluster passes: given `local` or nothing, Ray would start one."""
     address = given.strip().lower().removesuffix("/")
     if address in (HERE, AUTO) or endpoint(address):

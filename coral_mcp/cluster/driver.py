@@ -21,7 +21,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from coral_mcp.cluster import actors
-from coral_mcp.cluster.wire import Header, Lost, Wire, accepted, wire_on
+from coral_mcp.cluster.wire import ConnectionLost, Header, Wire, accepted, wire_on
 from coral_mcp.concurrency import in_thread, task_group
 
 _BROKEN = (RayError, ConnectionError, grpc.RpcError)
@@ -42,7 +42,7 @@ class _Driver:
 
     async def serve(self, connection: socket.socket) -> None:
         async with wire_on(connection) as wire:
-            with suppress(Lost, *_BROKEN):  # The server learns of it from the closed connection.
+            with suppress(ConnectionLost, *_BROKEN):  # The server learns of it from the closed connection.
                 request, _ = await wire.receive()
                 if request["op"] == "join":
                     await self._join(wire)
@@ -127,7 +127,7 @@ async def _call(method: Any, *arguments: object) -> Any:
 
 
 async def _until_closed(wire: Wire) -> None:
-    """The server sends nothing while it waits for room, so this raises `Lost` or never returns."""
+    """The server sends nothing while it waits for room, so this raises `ConnectionLost` or never returns."""
     await wire.receive_raw()
 
 

@@ -10,15 +10,19 @@ from typing import Self
 import anyio
 
 from coral_mcp import text
-from coral_mcp.cluster.demand import demand_of, describe, why_none
-from coral_mcp.cluster.link import Link, Unreachable
-from coral_mcp.cluster.order import Order, Shipment
-from coral_mcp.cluster.parcels import Parcels
-from coral_mcp.cluster.wire import Header, Lost, Wire
+from coral_mcp.cluster.client import (
+    ClusterClient,
+    ClusterUnreachable,
+    describe_reservation,
+    reservation_for,
+    why_no_node,
+)
+from coral_mcp.cluster.files import FileIndex, GradeRequest, TaskBundle
+from coral_mcp.cluster.wire import ConnectionLost, Header, Wire
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, SandboxError
-from coral_mcp.grading.harness import AskJudge, GraderDied
 from coral_mcp.grading.outcome import Outcome
+from coral_mcp.grading.two_sandboxes import AskJudge, GraderDied
 from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
@@ -38,11 +42,11 @@ _LOSSES_AT_START = 3
 class Cluster:
     """A run's cluster, for all its tasks."""
 
-    def __init__(self, store: Store, link: Link, sandbox: str, hidden: Sequence[Path]) -> None:
+    def __init__(self, store: Store, link: ClusterClient, sandbox: str, hidden: Sequence[Path]) -> None:
         self.store = store
         self.link = link
         self.sandbox = sandbox
-        self.parcels = Parcels(store.snapshots, hidden)
+        self.parcels = FileIndex(store.snapshots, hidden)
         self._warned: dict[str, float] = {}
 
     async def warn(self, warning: str) -> None:
@@ -68,8 +72,8 @@ class ClusterHarness:
         self._cluster = cluster
         self._seed_tree = seed_tree
         self._ask_judge = ask_judge
-        self._bundle = demand_of(task.spec.limits)
-        self._shipment: Shipment | None = None
+        self._bundle = reservation_for(task.spec.limits)
+        self._shipment: TaskBundle | None = None
         self._refusals: dict[str, tuple[str, float]] = {}
 
     async def check(self, progress: Progress) -> None:
@@ -78,11 +82,11 @@ class ClusterHarness:
         losses = 0
         while True:
             nodes = await self._cluster.link.nodes()
-            if why := why_none(self._bundle, nodes, refused):
+            if why := why_no_node(self._bundle, nodes, refused):
                 raise CoralError(why)
             try:
                 answer = await self._visit(None, "search", progress, refused)
-            except Lost:
+            except ConnectionLost:
                 if (losses := losses + 1) == _LOSSES_AT_START:
                     log = self._cluster.store.folder.server_log
                     raise CoralError(f"Nodes keep being lost as they start. {log} or Ray's logs say why.") from None
@@ -96,7 +100,9 @@ class ClusterHarness:
         for node, why in refused.items():
             await self._shun(node, why)
         where = self._cluster.link.address
-        progress(f"Grading on {where}, which has room for {text.plural(room, 'grading')} of {describe(self._bundle)}")
+        progress(
+            f"Grading on {where}, which has room for {text.plural(room, 'grading')} of {describe_reservation(self._bundle)}"
+        )
 
     def prepare(self) -> AbstractAsyncContextManager[Self]:
         """Nothing is reserved ahead of need, since others may share the cluster."""
@@ -107,9 +113,9 @@ class ClusterHarness:
         while len(starts) < MAX_STARTS:
             try:
                 answer = await self._visit(tree, phase, lambda line: None, None, starts.append)
-            except (Lost, Unreachable) as trouble:
+            except (ConnectionLost, ClusterUnreachable) as trouble:
                 lost = "A node or the connection to it was lost. Its gradings start again."
-                await self._cluster.warn(lost if isinstance(trouble, Lost) else f"Grading waits. {trouble}")
+                await self._cluster.warn(lost if isinstance(trouble, ConnectionLost) else f"Grading waits. {trouble}")
                 await anyio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
                 continue
             if answer and answer.header["op"] == "refused":
@@ -162,7 +168,7 @@ class ClusterHarness:
                 return None
             if placed["refusal"]:
                 return _Answer(placed["node"], {"op": "refused", "text": placed["refusal"]})
-            await wire.send(Order(task=shipment, gpus=placed["gpus"], tree=tree, phase=phase).model_dump())
+            await wire.send(GradeRequest(task=shipment, gpus=placed["gpus"], tree=tree, phase=phase).model_dump())
             header = await self._converse(wire, progress, lambda: on_start(placed["node"][:8]))
         if header["op"] == "changed":
             self._shipment = None
@@ -178,9 +184,9 @@ class ClusterHarness:
                 return
             while avoid.keys() <= self._shunned().keys():
                 try:
-                    if why := why_none(self._bundle, await self._cluster.link.nodes(), avoid):
+                    if why := why_no_node(self._bundle, await self._cluster.link.nodes(), avoid):
                         await self._cluster.warn(f"Grading waits. {why}")
-                except Unreachable:
+                except ClusterUnreachable:
                     break
                 await anyio.sleep(_LONGEST_PAUSE)
             tasks.cancel_scope.cancel()
@@ -216,9 +222,9 @@ class ClusterHarness:
         except CoralError as error:
             return {"error": str(error)}
 
-    def _pack(self) -> Shipment:
+    def _pack(self) -> TaskBundle:
         pack, spec = self._cluster.parcels.pack, self.task.spec
-        return Shipment(
+        return TaskBundle(
             sandbox=self._cluster.sandbox,
             spec_json=self.task.spec_json,
             grader=pack(self.task.grader),

@@ -1,6 +1,7 @@
-"""The program that grades for one run on one node. It ends, and removes the run's files, when Ray lets go of it."""
+"""What a node's coral-mcp must share with the server's."""
 
 import fcntl
+import functools
 import os
 import shutil
 import signal
@@ -13,12 +14,26 @@ from pathlib import Path
 
 import anyio
 
-from coral_mcp.cluster.version import version
+from coral_mcp import __version__, locations
 from coral_mcp.cluster.wire import accepted
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import cache
-from coral_mcp.sandbox.select import NAMES, open_backend
+from coral_mcp.sandbox.backends import BACKENDS, open_backend
+from coral_mcp.sandbox.cache import digest
+
+_RUN_ON_NODES = ("cluster", "grading", "guest", "sandbox", "store", "task")
+
+
+@functools.cache
+def version() -> str:
+    """With a digest of the code that grades, since two checkouts can differ under one number."""
+    files = [file for name in _RUN_ON_NODES for file in sorted((locations.PACKAGE / name).rglob("*.py"))]
+    files += [locations.PACKAGE / "grader.py", locations.PACKAGE / "charsets.py"]
+    return f"{__version__}+{digest(*(file.read_bytes() for file in files))[:8]}"
+
+
+# The program that grades for one run on one node. It ends, and removes the run's files, when Ray lets go of it.
 
 
 def main(wanted: str, *secrets: str) -> None:
@@ -36,10 +51,10 @@ def main(wanted: str, *secrets: str) -> None:
 
 
 async def _serve(control: socket.socket, depots: Path, hidden: Sequence[Path]) -> None:
-    from coral_mcp.cluster.workshop import Workshop  # Only now, so that the wrong version is refused whatever it lacks.
+    from coral_mcp.cluster.worker import Worker  # Only now, so that the wrong version is refused whatever it lacks.
 
     async with _private_folder(depots) as folder, AsyncExitStack() as backends, task_group() as tasks:
-        workshop = await in_thread(Workshop, folder, hidden, backends)
+        workshop = await in_thread(Worker, folder, hidden, backends)
         tasks.start_soon(_obey_signals, tasks.cancel_scope)
         async for connection in accepted(control):
             tasks.start_soon(workshop.serve, connection)
@@ -83,7 +98,7 @@ def _abandoned(depots: Path) -> list[Path]:
 
 
 async def _sweep(folder: Path) -> None:
-    for name in NAMES:
+    for name in BACKENDS:
         if await anyio.Path(folder, name).exists():
             with suppress(SandboxError):
                 await (await open_backend(name, folder.name, ())).close()

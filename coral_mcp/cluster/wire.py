@@ -16,7 +16,7 @@ _SIZES = struct.Struct("!IQ")
 _ENDS = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
-class Lost(Exception):
+class ConnectionLost(Exception):
     """The other end has gone."""
 
 
@@ -40,7 +40,7 @@ class Wire:
             async with self._sending:
                 await self._stream.send(data)
         except _ENDS:
-            raise Lost from None
+            raise ConnectionLost from None
 
     async def receive_raw(self) -> bytes:
         """One whole frame."""
@@ -48,7 +48,7 @@ class Wire:
             sizes = await self._incoming.receive_exactly(_SIZES.size)
             return sizes + await self._incoming.receive_exactly(sum(_SIZES.unpack(sizes)))
         except _ENDS:
-            raise Lost from None
+            raise ConnectionLost from None
 
 
 @asynccontextmanager

@@ -7,11 +7,11 @@ import anyio
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
-from coral_mcp.grading.guests import START_SECONDS, Allowance, Guest
-from coral_mcp.grading.outcome import Ended
+from coral_mcp.grading.guest import START_SECONDS, Guest, TimeBudget
+from coral_mcp.grading.outcome import GradingAborted
 from coral_mcp.guest.frames import Header
-from coral_mcp.sandbox import scratch, watch
-from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
+from coral_mcp.sandbox import monitor, scratch
+from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.store.snapshots import LINK, Files, Snapshots
 from coral_mcp.task.spec import TaskSpec
 
@@ -22,15 +22,15 @@ _NO_SPACE = b"No space left on device"
 _SIGNALS = {134: "aborted", 139: "hit a segmentation fault"}
 
 
-class Failed(Exception):
+class CandidateFailed(Exception):
     """The submitted code failed. The text is safe to show to its agent."""
 
 
 class Candidate:
     def __init__(self, guest: Guest, spec: TaskSpec, files: Files, *, has_input: bool = False) -> None:
-        self.clock = Allowance(spec.grader.timeout)
+        self.clock = TimeBudget(spec.grader.timeout)
         self.log: list[str] = []
-        """For the operator: what `Failed` had to leave out."""
+        """For the operator: what `CandidateFailed` had to leave out."""
         self._guest = guest
         self._spec = spec
         self._files = files
@@ -78,7 +78,7 @@ class Candidate:
                 with anyio.fail_after(START_SECONDS):
                     await self._guest.send(*batch)
                     reply, detail = await self._guest.receive()
-            except (Closed, Garbled, TimeoutError):
+            except (ChannelClosed, BadFrame, TimeoutError):
                 # Scratch space can be memory, and running out of memory leaves no reply.
                 size = sum(entry.size + _FILE_OVERHEAD for entry in self._files.values())
                 if 2 * size + 4 * _BATCH_BYTES > self._spec.limits.memory:
@@ -89,9 +89,9 @@ class Candidate:
             if reply.get("op") != "done":
                 raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
 
-    def _files_do_not_fit(self, limit: str) -> Ended:
+    def _files_do_not_fit(self, limit: str) -> GradingAborted:
         self._ran_out_of_disk = limit == "disk"
-        return Ended("crashed", f"The submitted files do not fit. {self._limit(limit)}")
+        return GradingAborted("crashed", f"The submitted files do not fit. {self._limit(limit)}")
 
     async def call(self, target: str, arguments: bytes, has_input: bool) -> bytes:
         if has_input and not self._given_input:
@@ -119,25 +119,29 @@ class Candidate:
         result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self.clock.spent - before}
         return result | {"timed_out": reply.get("timed_out") is True}, output
 
-    def too_much_output(self) -> Ended:
+    def too_much_output(self) -> GradingAborted:
         limit = text.size(self._spec.limits.output)
         return self._crashed(f"Your code printed more than {limit} (limits.output). Print less.")
 
     async def _ask(self, request: Header, payload: bytes, expected: str, what: str) -> tuple[Header, bytes]:
         if self._death:
-            raise Failed(self._death)
-        watch.begin(self._guest.sandbox)
+            raise CandidateFailed(self._death)
+        monitor.begin(self._guest.sandbox)
         try:
             with self.clock.spending():
                 reply, payload = await self._exchange(request, payload)
         except TimeoutError:
             limit = text.duration(self._spec.grader.timeout)
             advice = "Make it faster, or have it watch the clock and return its best answer in time."
-            raise Ended("timeout", f"Your code ran past its time limit of {limit} (grader.timeout). {advice}") from None
+            raise GradingAborted(
+                "timeout", f"Your code ran past its time limit of {limit} (grader.timeout). {advice}"
+            ) from None
         if reply.get("op") == "error":
             self._ran_out_of_disk |= reply.get("limit") == "disk"
             traceback = text.cut(payload.decode(errors="replace"), 20_000 if self.secret else 3000).rstrip()
-            raise Failed(self.for_agent(f"{what} failed:\n{traceback}\n{self._limit(reply.get('limit'))}".rstrip()))
+            raise CandidateFailed(
+                self.for_agent(f"{what} failed:\n{traceback}\n{self._limit(reply.get('limit'))}".rstrip())
+            )
         if reply.get("op") != expected:
             raise self._broke_protocol()
         return reply, payload
@@ -149,30 +153,30 @@ class Candidate:
             await freezer.resume()
             await self._guest.send(request, payload)
             reply = await self._guest.receive()
-        except TooLarge:
+        except FrameTooLarge:
             raise self._too_large() from None
-        except Garbled:
+        except BadFrame:
             raise self._broke_protocol() from None
-        except Closed:
+        except ChannelClosed:
             self._death = self.for_agent(self._obituary(await self._guest.sandbox.wait()))
             await self._guest.output(to_the_end=True)
-            raise Failed(self._death) from None
+            raise CandidateFailed(self._death) from None
         await (freezer.meter() if request["op"] == "run" else freezer.freeze())
         return reply
 
-    def _too_large(self) -> Ended:
+    def _too_large(self) -> GradingAborted:
         limit = text.size(self._spec.limits.result)
         return self._crashed(f"Your code returned more than {limit} (limits.result). Return less.")
 
-    def _broke_protocol(self) -> Ended:
+    def _broke_protocol(self) -> GradingAborted:
         return self._crashed("Your code wrote to a file descriptor that it had not opened. Return its answer instead.")
 
-    def _crashed(self, cause: str) -> Ended:
-        return Ended("crashed", self.for_agent(cause))
+    def _crashed(self, cause: str) -> GradingAborted:
+        return GradingAborted("crashed", self.for_agent(cause))
 
     def _obituary(self, code: int) -> str:
         self.log.append(f"The candidate's process ended with code {code}.")
-        if passed := watch.passed_limit(self._guest.sandbox):
+        if passed := monitor.passed_limit(self._guest.sandbox):
             what = "using too much memory" if passed == "memory" else "starting too many processes and threads"
             return f"Your code was killed for {what}. {self._limit(passed)}"
         if code == 137:

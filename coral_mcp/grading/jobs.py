@@ -8,7 +8,7 @@ from coral_mcp.task.spec import Phase
 
 
 @dataclass(frozen=True)
-class Job:
+class GradingJob:
     attempt: Attempt
     phase: Phase
 
@@ -18,11 +18,11 @@ class Job:
         return "operator" if self.phase == "final" or self.attempt.regrade_turn is not None else self.attempt.agent
 
 
-def owed(store: Store, task: str | None, regrades: int) -> list[Job]:
+def pending_jobs(store: Store, task: str | None, regrades: int) -> list[GradingJob]:
     """There may be a whole run to regrade, so only the first few of those are listed."""
     attempts = (*store.attempts.pending(), *_regrades(store, regrades))
-    jobs = [Job(each, "trial" if each.trial else "search") for each in attempts]
-    jobs += [Job(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
+    jobs = [GradingJob(each, "trial" if each.trial else "search") for each in attempts]
+    jobs += [GradingJob(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
     return [job for job in jobs if task in (None, job.attempt.task)]
 
 

@@ -13,7 +13,7 @@ def applies(spec: TaskSpec) -> bool:
     return spec.grader.use == "command"
 
 
-def keep(store: Store, task: Task, outcome: Outcome) -> Outcome:
+def save_measure(store: Store, task: Task, outcome: Outcome) -> Outcome:
     """Store the measure that a search grading reported, and return the outcome without it.
 
     That changes the task, so its harness must be built again. If the seed has no score the measure is empty, and

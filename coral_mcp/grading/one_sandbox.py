@@ -1,9 +1,8 @@
-"""One grading by another system's grader, which shares its sandbox with the candidate.
-
-Once the submitted files are in, the candidate can write every reply. So a `grader_error` is possible only before that.
-"""
+"""Turns a failed import into the flag that mends it."""
 
 import json
+import re
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,17 +14,47 @@ import anyio
 from coral_mcp import pauses, text
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import SandboxError
-from coral_mcp.grading import missing
 from coral_mcp.grading import outcome as outcomes
-from coral_mcp.grading.candidate import Candidate, Failed
-from coral_mcp.grading.guests import KEPT_OUTPUT, Guest, start_guest
-from coral_mcp.grading.outcome import Ended, Outcome
-from coral_mcp.sandbox.channel import Closed, Garbled, TooLarge
-from coral_mcp.sandbox.needs import sandbox_spec
+from coral_mcp.grading.candidate import Candidate, CandidateFailed
+from coral_mcp.grading.guest import KEPT_OUTPUT, Guest, start_guest
+from coral_mcp.grading.outcome import GradingAborted, Outcome
+from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.sandbox.protocol import Backend, Environment
+from coral_mcp.sandbox.specs import sandbox_spec
 from coral_mcp.store.snapshots import Snapshots
 from coral_mcp.store.tasks import Task
 from coral_mcp.task.spec import ForeignSpec, Phase
+
+_MISSING = re.compile(r"No module named \\?['\"]([A-Za-z]\w{0,60})((?:\.\w+)*)\\?['\"]", re.ASCII)
+_STAND_INS = ("openevolve", "shinka")
+_PACKAGES = {
+    "bs4": "beautifulsoup4",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "dotenv": "python-dotenv",
+    "PIL": "pillow",
+    "pywt": "PyWavelets",
+    "shinka": "shinka-evolve",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "yaml": "PyYAML",
+}
+
+
+def missing_module_advice(said: str) -> str:
+    """Empty unless `said` tells of a missing module."""
+    for module, inner in reversed(_MISSING.findall(said)):
+        if module.lower() == "coral":
+            return (
+                f"'coral{inner[:80]}' is a part of CORAL that has no stand-in here. Change the code not to import it."
+            )
+        if module not in sys.stdlib_module_names and (not inner or module in _STAND_INS):
+            flag = f"--with {_PACKAGES.get(module, module)}"
+            return f"The module '{module}' is not installed. If the task needs that package, start it with: {flag}"
+    return ""
+
+
+# One grading by another system's grader, which shares its sandbox with the candidate.
 
 
 @dataclass(frozen=True)
@@ -67,7 +96,7 @@ class OneSandboxHarness:
             if pauses.since(began):
                 raise SandboxError("The machine was suspended while the grader loaded.") from None
             return f"The grader took more than {text.duration(spec.grader.own_timeout)} to load."
-        except (Closed, Garbled, TooLarge):
+        except (ChannelClosed, BadFrame, FrameTooLarge):
             return f"The grader's process died as it loaded.\n{await guest.output(to_the_end=True)}"
         return None if reply.get("op") == "done" else detail.decode(errors="replace")
 
@@ -77,7 +106,7 @@ class _Broken:
     fault: str
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
-        return outcomes.grader_error(_lines(self.fault, missing.advice(self.fault)))
+        return outcomes.grader_error(_lines(self.fault, missing_module_advice(self.fault)))
 
 
 @dataclass(frozen=True)
@@ -112,9 +141,9 @@ class _Sandbox:
         try:
             await candidate.load(self.harness.snapshots)
             verdict = await candidate.call("The grading", json.dumps(request).encode(), False)
-        except Ended as ended:
+        except GradingAborted as ended:
             return ended.outcome
-        except Failed as failure:
+        except CandidateFailed as failure:
             return Outcome(failure="crashed", feedback=str(failure))
         return await in_thread(_outcome, verdict, candidate)
 
@@ -138,12 +167,12 @@ def _outcome(payload: bytes, candidate: Candidate) -> Outcome:
 
 def _with_advice(outcome: Outcome, candidate: Candidate) -> Outcome:
     """Some graders print a failed import and return 0, which is a failure too."""
-    advice = "" if outcome.score else missing.advice(_lines(outcome.log, outcome.output, outcome.feedback))
+    advice = "" if outcome.score else missing_module_advice(_lines(outcome.log, outcome.output, outcome.feedback))
     if not advice or outcome.failure == "timeout":
         return outcome
     said = "" if outcome.feedback == outcomes.UNUSABLE else outcome.feedback
     failed = replace(outcome, score=None, failure="crashed")
-    if candidate.secret and advice != missing.advice(_lines(outcome.output, outcome.feedback)):
+    if candidate.secret and advice != missing_module_advice(_lines(outcome.output, outcome.feedback)):
         # The module's name was only printed or raised, so it could spell out a hidden input.
         return replace(failed, feedback=said or candidate.withheld, log=_lines(outcome.log, advice))
     return replace(failed, feedback=_lines(said, advice))

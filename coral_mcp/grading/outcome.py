@@ -47,7 +47,7 @@ class Outcome:
     """Seconds for which the server or the node was suspended during the grading."""
 
 
-class Ended(Exception):
+class GradingAborted(Exception):
     """Ends a grading early, whatever the grader was going to say."""
 
     def __init__(self, failure: Failure, feedback: str) -> None:

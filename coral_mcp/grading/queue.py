@@ -10,12 +10,13 @@ import anyio
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import EngineAway, SandboxError
-from coral_mcp.grading import interruptions, jobs
-from coral_mcp.grading.harness import GraderDied
-from coral_mcp.grading.jobs import Job
+from coral_mcp.grading import harness as interruptions
+from coral_mcp.grading import jobs
+from coral_mcp.grading.harness import Harness, Sandboxes
+from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome, grader_error
-from coral_mcp.grading.protocol import AnyHarness, Sandboxes
-from coral_mcp.grading.record import GradeListener, record
+from coral_mcp.grading.record import GradeListener, record_grade
+from coral_mcp.grading.two_sandboxes import GraderDied
 from coral_mcp.log import log
 from coral_mcp.store import outage
 from coral_mcp.store.store import Store
@@ -27,11 +28,11 @@ REPLY_PAUSE = 0.02
 """Ending a pair and starting the next would take the processor from the reply that carries the grade."""
 
 
-class Queue:
+class GradingQueue:
     def __init__(
         self,
         store: Store,
-        harness: AnyHarness,
+        harness: Harness,
         listener: GradeListener | None = None,
         workers: int | None = None,
         gpu_room: Callable[[], int] | None = None,
@@ -43,7 +44,7 @@ class Queue:
         self._listener = listener
         self._timed = bool(harness.task.spec.grader.timed)
         self._workers = 1 if self._timed else workers or harness.task.spec.grader.workers or min(os.cpu_count() or 1, 4)
-        self._running: dict[int, Job] = {}
+        self._running: dict[int, GradingJob] = {}
         self._last_turn: dict[str, int] = {}
         self._backlog = False
         self._choosing = anyio.Lock()
@@ -61,7 +62,7 @@ class Queue:
             self._running[job.attempt.number] = job
             await self._grade_one(job)
 
-    async def _grade_one(self, job: Job | None = None) -> None:
+    async def _grade_one(self, job: GradingJob | None = None) -> None:
         async with AsyncExitStack() as sandboxes:
             pair = await self._start(sandboxes)
             job = job or await self._claim()
@@ -85,11 +86,11 @@ class Queue:
         while await in_thread(outage.is_full, self._store.folder.path):  # noqa: ASYNC110 - No event tells of room.
             await anyio.sleep(RECORD_PAUSE)
 
-    async def _record(self, job: Job, outcome: Outcome) -> None:
+    async def _record(self, job: GradingJob, outcome: Outcome) -> None:
         """A full disk or a held lock may pass, and the grade is worth keeping until then."""
         while True:
             try:
-                return await in_thread(record, self._store, job, outcome, self._harness, self._listener)
+                return await in_thread(record_grade, self._store, job, outcome, self._harness, self._listener)
             except sqlite3.OperationalError as error:
                 log.warning("Cannot record the grade of %s yet: %s", job.attempt.id, error)
                 await anyio.sleep(RECORD_PAUSE)
@@ -115,9 +116,9 @@ class Queue:
             pair = await self._start(sandboxes)
         return pair
 
-    async def _grade(self, job: Job, pair: Sandboxes | SandboxError, sandboxes: AsyncExitStack) -> Outcome:
+    async def _grade(self, job: GradingJob, pair: Sandboxes | SandboxError, sandboxes: AsyncExitStack) -> Outcome:
         result = await _try(pair, job)
-        pauses, retries = iter(RETRY_PAUSES), interruptions.Retries(timed=self._timed)
+        pauses, retries = iter(RETRY_PAUSES), interruptions.PauseRetries(timed=self._timed)
         while not isinstance(result, Outcome) or retries.wanted(result):
             if isinstance(result, Outcome):
                 log.warning("%s is graded again, since its grading was suspended", job.attempt.id)
@@ -131,27 +132,31 @@ class Queue:
             return result.outcome if isinstance(result, GraderDied) else grader_error(str(result))
         return result
 
-    async def _claim(self) -> Job:
+    async def _claim(self) -> GradingJob:
         async with self._choosing:
             job = await self._store.changes.until(self._choose, "attempts", "queue")
             self._running[job.attempt.number] = job
             self._last_turn[job.owner] = max(self._last_turn.values(), default=0) + 1
             return job
 
-    def _choose(self) -> Job | None:
+    def _choose(self) -> GradingJob | None:
         """Agents take turns: first those with the fewest gradings under way, then whoever has waited longest."""
         running = self._running.copy()
         if len(running) >= self._workers or (self._gpu_room and len(running) >= self._gpu_room()):
             return None
         busy = Counter(job.owner for job in running.values())
-        owed = jobs.owed(self._store, self._harness.task.name, self._workers)
+        owed = jobs.pending_jobs(self._store, self._harness.task.name, self._workers)
         waiting = [job for job in owed if job.attempt.number not in running]
         self._backlog = len(waiting) > 1
         return min(waiting, key=lambda job: (busy[job.owner], self._last_turn.get(job.owner, 0)), default=None)
 
 
-async def _try(pair: Sandboxes | SandboxError, job: Job) -> Outcome | SandboxError:
+async def _try(pair: Sandboxes | SandboxError, job: GradingJob) -> Outcome | SandboxError:
     try:
-        return pair if isinstance(pair, SandboxError) else await interruptions.grade(pair, job.attempt.tree, job.phase)
+        return (
+            pair
+            if isinstance(pair, SandboxError)
+            else await interruptions.grade_detecting_pauses(pair, job.attempt.tree, job.phase)
+        )
     except SandboxError as error:
         return error

@@ -1,4 +1,4 @@
-"""Writes a grade, and all that follows from it, in one transaction."""
+"""Works out every status and record again, after the operator has changed some scores."""
 
 import math
 import time
@@ -6,14 +6,43 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from coral_mcp import text
-from coral_mcp.grading import measure, standing
-from coral_mcp.grading.jobs import Job
+from coral_mcp.grading import measure
+from coral_mcp.grading.harness import Harness
+from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome
-from coral_mcp.grading.protocol import AnyHarness
-from coral_mcp.grading.repeats import Settled, settle
-from coral_mcp.store.attempts import SEED, Attempt, Details
+from coral_mcp.grading.repeats import CombinedOutcome, combine_repeats
+from coral_mcp.store.attempts import SEED, Attempt, Details, Status
 from coral_mcp.store.scores import Final
 from coral_mcp.store.store import Store
+
+
+def status_for(gain: float) -> Status:
+    return "improved" if gain > 0 else "tied" if gain == 0 else "regressed"
+
+
+def recompute_standings(store: Store, task: str) -> None:
+    """Judge each attempt as it would have been judged, in the order of their first grading."""
+    attempts = store.attempts.outline(task)
+    parents = {each.number: each.parent for each in attempts}
+    merits: dict[int, float] = {}
+    bests: dict[str, float] = {}
+    best = -math.inf
+    with store.transaction("attempts"):
+        for each in attempts:
+            if each.merit is None:
+                continue
+            ancestor = each.parent
+            while ancestor is not None and ancestor not in merits:
+                ancestor = parents[ancestor]
+            own = bests.get(each.agent, -math.inf)
+            status = status_for(each.merit - max(own, -math.inf if ancestor is None else merits[ancestor]))
+            if (status, each.merit > best) != (each.status, each.record):
+                store.attempts.set_standing(each.number, status, each.merit > best)
+            merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)
+
+
+# Writes a grade, and all that follows from it, in one transaction.
+
 
 ERRORS_BEFORE_PAUSE = 5
 
@@ -35,7 +64,9 @@ class GradeListener(Protocol):
         """The last attempt of a regrade got its new grade."""
 
 
-def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, listener: GradeListener | None) -> None:
+def record_grade(
+    store: Store, job: GradingJob, outcome: Outcome, harness: Harness, listener: GradeListener | None
+) -> None:
     """A job that needs more repeats stays owed, and so does one whose grader was replaced meanwhile."""
     with store.transaction("attempts"):
         attempt = store.attempts.get(job.attempt.number)
@@ -44,13 +75,13 @@ def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, listen
             store.changes.announce(["tasks"])  # If no doorbell rang, the old grader would go on for ever.
             return
         if owed and job.phase == "search":
-            outcome = measure.keep(store, harness.task, outcome)
-        if not owed or (settled := settle(store, job, outcome)) is None:
+            outcome = measure.save_measure(store, harness.task, outcome)
+        if not owed or (settled := combine_repeats(store, job, outcome)) is None:
             return
         if job.phase == "final":
             _record_final(store, attempt, settled)
             return
-        grade = _judge(store, attempt, settled)
+        grade = _rank(store, attempt, settled)
         gaps = harness.gaps if outcome.gaps is None else outcome.gaps
         graded = replace(grade.attempt, gaps=gaps, graded=attempt.graded or time.time(), regrade_turn=None)
         store.attempts.save_grade(graded, Details(outcome.output, outcome.private, outcome.log, outcome.picture))
@@ -58,14 +89,14 @@ def record(store: Store, job: Job, outcome: Outcome, harness: AnyHarness, listen
             _conclude_regrade(store, attempt.task, listener)
             return
         if attempt.graded is not None:  # A second try at the seed, which later attempts are judged against.
-            standing.replay(store, attempt.task)
+            recompute_standings(store, attempt.task)
         _log_grade(store, graded)
         _count_errors(store, graded)
         if graded.counted and listener:
             listener.graded(Grade(graded, grade.gain))
 
 
-def _judge(store: Store, attempt: Attempt, settled: Settled) -> Grade:
+def _rank(store: Store, attempt: Attempt, settled: CombinedOutcome) -> Grade:
     outcome = settled.outcome
     if outcome.failure == "grader_error":  # It is refunded, unless an earlier grading has used the budget.
         counted = attempt.counted and attempt.regrade_turn is not None
@@ -81,12 +112,10 @@ def _judge(store: Store, attempt: Attempt, settled: Settled) -> Grade:
     own_best = store.attempts.best(attempt.task, attempt.agent)
     gain = merit - max(_merit(store.attempts.scored_ancestor(attempt)), _merit(own_best))
     is_record = merit > _merit(store.attempts.best(attempt.task))
-    return Grade(
-        replace(attempt, status=standing.status_for(gain), score=outcome.score, merit=merit, record=is_record), gain
-    )
+    return Grade(replace(attempt, status=status_for(gain), score=outcome.score, merit=merit, record=is_record), gain)
 
 
-def _record_final(store: Store, attempt: Attempt, settled: Settled) -> None:
+def _record_final(store: Store, attempt: Attempt, settled: CombinedOutcome) -> None:
     outcome = settled.outcome
     status, log = outcome.failure or "scored", f"{outcome.log}\n{outcome.output}".strip()
     store.scores.save_final(
@@ -98,7 +127,7 @@ def _record_final(store: Store, attempt: Attempt, settled: Settled) -> None:
 
 def _conclude_regrade(store: Store, task: str, listener: GradeListener | None) -> None:
     if not store.attempts.to_regrade(1):
-        standing.replay(store, task)
+        recompute_standings(store, task)
         if listener:
             listener.regraded(task)
         store.events.add("run", "The regrading is done.")

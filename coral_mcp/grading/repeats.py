@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from coral_mcp.grading.jobs import Job
+from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.store.attempts import SEED
 from coral_mcp.store.scores import Sample
@@ -13,18 +13,18 @@ from coral_mcp.store.store import Store
 
 
 @dataclass(frozen=True)
-class Settled:
+class CombinedOutcome:
     outcome: Outcome
     repeats: int = 1
     spread: float | None = None
 
 
-def settle(store: Store, job: Job, outcome: Outcome) -> Settled | None:
+def combine_repeats(store: Store, job: GradingJob, outcome: Outcome) -> CombinedOutcome | None:
     """None while more gradings are needed. One failure fails the attempt."""
     task, number = store.tasks.get(job.attempt.task), job.attempt.number
     count = 1 if job.phase == "trial" else task.spec.grader.repeats
     if count == 1 or outcome.score is None:
-        return Settled(outcome)
+        return CombinedOutcome(outcome)
     store.scores.add_sample(number, job.phase, Sample(outcome.score, outcome.metrics))
     samples = store.scores.samples(number, job.phase)
     if len(samples) % count:
@@ -38,7 +38,7 @@ def settle(store: Store, job: Job, outcome: Outcome) -> Settled | None:
         leads = task.direction.gain(mean, best.score) > 0
     if leads and job.phase == "search" and len(samples) == count:
         return None
-    return Settled(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
+    return CombinedOutcome(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
 
 
 def _spread(scores: Sequence[float]) -> float | None:

@@ -7,7 +7,7 @@ from coral_mcp.coevolution import lessons, wording
 from coral_mcp.coevolution.settings import Evolution, evolution_of
 from coral_mcp.run import budget, prompts
 from coral_mcp.run.scope import scope_of
-from coral_mcp.sandbox.needs import data_variable
+from coral_mcp.sandbox.specs import data_variable
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import TaskSpec

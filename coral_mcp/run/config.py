@@ -51,7 +51,7 @@ def _shared(value: object) -> object:
 
 def _cluster_address(value: str) -> str:
     try:
-        return address.checked(value)
+        return address.parse_address(value)
     except CoralError as error:
         raise ValueError(str(error)) from None
 

@@ -12,9 +12,8 @@ from coral_mcp import text
 from coral_mcp.analysis.lineage import descendants_of
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
-from coral_mcp.grading import standing
-from coral_mcp.grading.graded import before_regrade
-from coral_mcp.grading.protected import restore
+from coral_mcp.grading import record
+from coral_mcp.grading.protected import before_regrade, restore_protected
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import notify_server
 from coral_mcp.run.grading import write_best
@@ -82,7 +81,7 @@ def _identity(store: Store, name: str) -> Callable[[str], str]:
 
 @lru_cache(maxsize=1 << 16)
 def _digest(snapshots: Snapshots, tree: str, seed: str, protected: tuple[str, ...]) -> str:
-    graded, _ = restore(snapshots.files(tree), snapshots.files(seed), protected)
+    graded, _ = restore_protected(snapshots.files(tree), snapshots.files(seed), protected)
     return hashlib.sha256(repr([(path, entry.mode, entry.oid) for path, entry in graded.items()]).encode()).hexdigest()
 
 
@@ -154,7 +153,7 @@ def _strike(store: Store, chosen: Sequence[Attempt], reason: str) -> list[Attemp
         for each in attempts:
             mark_void(store, each, why)
     for task in {each.task for each in (*named, *copies)}:
-        standing.replay(store, task)
+        record.recompute_standings(store, task)
     for attempts, why in ((named, reason), (copies, COPY_REASON.rstrip("."))):
         for task in {each.task for each in attempts}:
             Announcer(store).voided(task, [each for each in attempts if each.task == task], why)

@@ -18,10 +18,10 @@ from coral_mcp.run import preflight
 from coral_mcp.run.preflight import keep_awake
 from coral_mcp.run.source_files import SourceFiles
 from coral_mcp.sandbox import checks, programs
+from coral_mcp.sandbox.backends import BACKENDS, open_backend
 from coral_mcp.sandbox.gpu_pool import GpuPool
-from coral_mcp.sandbox.needs import recipe_for
-from coral_mcp.sandbox.protocol import Backend, Program, Progress, Recipe, System
-from coral_mcp.sandbox.select import NAMES, open_backend
+from coral_mcp.sandbox.protocol import Backend, Program, Progress, Recipe, SystemRecipe
+from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store import file_system
 from coral_mcp.store.folder import RUNS
 from coral_mcp.task import build_context
@@ -66,8 +66,8 @@ async def _diagnose(task: TaskSpec | None, place: Path, progress: Progress) -> D
     storage = await in_thread(_storage, place)
     # Sandboxes are not to blame for a folder that cannot hold a run.
     place = place if storage.ok else Path(tempfile.gettempdir())
-    smallest = Recipe(system=System(recipe.system.image))
-    tried = {name: await _sandbox(name, smallest, place, progress) for name in NAMES}
+    smallest = Recipe(system=SystemRecipe(recipe.system.image))
+    tried = {name: await _sandbox(name, smallest, place, progress) for name in BACKENDS}
     sandbox = next((name for name, (opened, _) in tried.items() if opened), None)
     findings = [*(finding for _, finding in tried.values()), storage, *await _sleep(), *await in_thread(_unused)]
     if sandbox and tried[sandbox][1].ok:
@@ -184,7 +184,7 @@ def _on_the_host(name: str, program: Program, path: str, *, used: bool) -> Findi
 
 
 def _image(name: str, recipe: Recipe) -> Finding:
-    from coral_mcp.sandbox.docker.built import still_to_build
+    from coral_mcp.sandbox.docker.images import still_to_build
 
     missing = still_to_build(recipe)
     found = f"The first run builds it, with {'; '.join(missing)}." if missing else "It is built."

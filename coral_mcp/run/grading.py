@@ -8,25 +8,24 @@ from pathlib import Path
 import anyio
 
 from coral_mcp.cluster.address import HERE
+from coral_mcp.cluster.client import ClusterClient, ClusterUnreachable
 from coral_mcp.cluster.harness import Cluster, ClusterHarness
-from coral_mcp.cluster.link import Link, Unreachable
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, SandboxError
 from coral_mcp.gateway.judge import judge_for
 from coral_mcp.grading import jobs
 from coral_mcp.grading.answers import AnswerHarness
-from coral_mcp.grading.assembly import assemble
-from coral_mcp.grading.graded import graded_files
-from coral_mcp.grading.protocol import AnyHarness
-from coral_mcp.grading.queue import Queue
+from coral_mcp.grading.harness import Harness, build_harness
+from coral_mcp.grading.protected import graded_files
+from coral_mcp.grading.queue import GradingQueue
 from coral_mcp.guest.kit.answers import ANSWER_GRADER
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import separate_from_original
 from coral_mcp.run.inbox import Announcer
 from coral_mcp.run.source_files import ignored_files_note
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
-from coral_mcp.sandbox.select import open_backend
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import Task
@@ -71,11 +70,11 @@ async def open_cluster(
     async with AsyncExitStack() as stack:
         cluster = None
         if address != HERE:
-            link = Link(address, store.folder.server_log)
+            link = ClusterClient(address, store.folder.server_log)
             stack.push_async_callback(link.close)
             try:
                 await link.nodes()
-            except Unreachable as error:
+            except ClusterUnreachable as error:
                 raise CoralError(f"{error} Start it, or give another --grade-on ('here' uses no cluster).") from None
             cluster = await in_thread(lambda: Cluster(store, link, backend.name, _hidden(store)))
         if slots or address != known:  # The slots that suited one place may swamp another.
@@ -99,7 +98,7 @@ async def harness_for(
     progress: Progress,
     cluster: Cluster | None = None,
     seed: str | None = None,
-) -> AnyHarness:
+) -> Harness:
     """Protected paths come from the tree `seed`, by default the task's own."""
     if task.spec.grader.use == ANSWER_GRADER:
         return AnswerHarness(task, store.snapshots)
@@ -115,7 +114,7 @@ async def harness_for(
         return remote
     if task.spec.limits.gpus and isinstance(backend, GpuPool):
         await backend.reserve_for_grading(task.spec.limits.gpus)
-    harness = await assemble(backend, task, store.snapshots, seed, progress, ask)
+    harness = await build_harness(backend, task, store.snapshots, seed, progress, ask)
     await in_thread(_remember_environment, store, harness.environment.summary)
     return harness
 
@@ -161,7 +160,7 @@ FOLLOW_SECONDS = 0.25
 
 async def current_harness(
     store: Store, backend: Backend, task: str, progress: Progress, cluster: Cluster | None = None
-) -> AnyHarness:
+) -> Harness:
     current = await in_thread(store.tasks.get, task)
     await in_thread(task_changes.check_data_unchanged, store, current)
     harness = await harness_for(store, backend, current, progress, cluster)
@@ -169,7 +168,7 @@ async def current_harness(
     return harness
 
 
-def _note_gaps(store: Store, backend: Backend, harness: AnyHarness) -> None:
+def _note_gaps(store: Store, backend: Backend, harness: Harness) -> None:
     """A stream's are those of all its problems so far, and of the sandboxes that its agents work in."""
     known = store.settings.gaps
     earlier = [*known, *(gap.text for gap in backend.gaps)] if store.problems.count() else []
@@ -182,7 +181,7 @@ def _note_gaps(store: Store, backend: Backend, harness: AnyHarness) -> None:
 
 
 async def keep_grading(
-    store: Store, backend: Backend, harness: AnyHarness, progress: Progress, cluster: Cluster | None = None
+    store: Store, backend: Backend, harness: Harness, progress: Progress, cluster: Cluster | None = None
 ) -> None:
     """Never returns. When the grader or its settings change, gradings under way start again."""
     while True:
@@ -193,7 +192,7 @@ async def keep_grading(
             gpu_room = partial(backend.gradings_at_once, spec.limits.gpus)
             slots = slots or spec.grader.workers or backend.total // spec.limits.gpus
         async with task_group() as tasks:
-            tasks.start_soon(Queue(store, harness, Announcer(store), slots, gpu_room).run)
+            tasks.start_soon(GradingQueue(store, harness, Announcer(store), slots, gpu_room).run)
             await _until_revised(store, harness.task)
             tasks.cancel_scope.cancel()
         harness = await _once_possible(store, backend, harness.task.name, progress, cluster)
@@ -204,10 +203,10 @@ async def keep_grading_a_stream(
 ) -> None:
     """Never returns. A problem has few gradings, so no sandbox is started ahead of need."""
     while True:
-        (job, *_) = await store.changes.until(lambda: jobs.owed(store, None, 1), "attempts")
+        (job, *_) = await store.changes.until(lambda: jobs.pending_jobs(store, None, 1), "attempts")
         task = job.attempt.task
         harness = await _once_possible(store, backend, task, progress, cluster)
-        await Queue(store, harness).drain()
+        await GradingQueue(store, harness).drain()
 
 
 async def grade_outstanding(store: Store, sandbox: str | None, progress: Progress) -> None:
@@ -239,7 +238,7 @@ async def _until_revised(store: Store, task: Task) -> None:
 
 async def _once_possible(
     store: Store, backend: Backend, task: str, progress: Progress, cluster: Cluster | None
-) -> AnyHarness:
+) -> Harness:
     while True:
         try:
             return await current_harness(store, backend, task, progress, cluster)

@@ -23,8 +23,8 @@ from coral_mcp.gateway.egress import allowlist_of, host_proxy
 from coral_mcp.gateway.prices import Prices, Usage, how_to_price, is_alias
 from coral_mcp.sandbox import checks
 from coral_mcp.sandbox.gpu_pool import GpuPool
-from coral_mcp.sandbox.needs import recipe_for, resources_for
 from coral_mcp.sandbox.protocol import Backend, Progress
+from coral_mcp.sandbox.specs import recipe_for, resources_for
 from coral_mcp.store import file_system
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store

@@ -13,9 +13,10 @@ from coral_mcp.cluster.harness import Cluster
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.judge import judge_for
-from coral_mcp.grading import interruptions, measure
-from coral_mcp.grading.protocol import AnyHarness
-from coral_mcp.grading.queue import Queue
+from coral_mcp.grading import harness as interruptions
+from coral_mcp.grading import measure
+from coral_mcp.grading.harness import Harness
+from coral_mcp.grading.queue import GradingQueue
 from coral_mcp.run import grading
 from coral_mcp.run.create import create_run
 from coral_mcp.run.grading import harness_for, open_cluster, open_run_backend, wait_for_grade
@@ -42,12 +43,12 @@ def _extra_runs(grader: GraderSpec, asked: int | None, seconds: float, progress:
     return 2 if seconds <= _MAX_EXTRA_SECONDS / 2 else 1
 
 
-async def _repeat_scores(harness: AnyHarness, tree: str, count: int) -> list[float | None]:
+async def _repeat_scores(harness: Harness, tree: str, count: int) -> list[float | None]:
     found: list[float | None] = []
-    retries = interruptions.Retries(timed=bool(harness.task.spec.grader.timed))
+    retries = interruptions.PauseRetries(timed=bool(harness.task.spec.grader.timed))
     while len(found) < count:
         async with harness.prepare() as sandboxes:
-            outcome = await interruptions.grade(sandboxes, tree, "search")
+            outcome = await interruptions.grade_detecting_pauses(sandboxes, tree, "search")
         if not retries.wanted(outcome):
             found.append(outcome.score)
     return found
@@ -102,17 +103,17 @@ async def validate(
 
 
 async def grade_pending(
-    store: Store, backend: Backend, harness: AnyHarness, cluster: Cluster | None, seed: str | None = None
-) -> AnyHarness:
+    store: Store, backend: Backend, harness: Harness, cluster: Cluster | None, seed: str | None = None
+) -> Harness:
     """Grade all that a run with no server owes. Returns the harness for the task's settings as they then are."""
     while True:
-        await Queue(store, harness).drain()
+        await GradingQueue(store, harness).drain()
         if (task := await in_thread(store.tasks.first)) == harness.task:
             return harness
         harness = await harness_for(store, backend, task, lambda line: None, cluster, seed)
 
 
-async def _measure_seed(store: Store, harness: AnyHarness, seed: str, progress: Progress) -> None:
+async def _measure_seed(store: Store, harness: Harness, seed: str, progress: Progress) -> None:
     """A solution is scored in the seed's quantity and unit, as an attempt would be."""
     progress("Grading the seed first, since its output fixes what is measured")
     async with harness.prepare() as sandboxes:
@@ -120,7 +121,7 @@ async def _measure_seed(store: Store, harness: AnyHarness, seed: str, progress: 
     if outcome.failure == "grader_error":
         note = await in_thread(ignored_files_note, store, harness.task, f"{outcome.output}\n{outcome.log}")
         raise CoralError(f"The grader failed on the seed:\n{outcome.log}\n{note}".rstrip())
-    await in_thread(measure.keep, store, harness.task, outcome)
+    await in_thread(measure.save_measure, store, harness.task, outcome)
 
 
 def _plain_seed(store: Store, source: TaskSource, solution: Path | None) -> str:

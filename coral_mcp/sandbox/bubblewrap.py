@@ -13,12 +13,12 @@ import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch import seccomp
-from coral_mcp.guest.launch.plan import Plan
+from coral_mcp.guest.launch.plan import LaunchPlan
 from coral_mcp.guest.launch.processes import read
-from coral_mcp.sandbox import gpus, watch
+from coral_mcp.sandbox import gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
-from coral_mcp.sandbox.protocol import Gap, Sandbox, Spec
-from coral_mcp.sandbox.view import Mount
+from coral_mcp.sandbox.mounts import Mount
+from coral_mcp.sandbox.protocol import Gap, Sandbox, SandboxSpec
 
 _SCRATCH = "/tmp/coral-scratch"
 _OLDEST_VERSION = (0, 8)
@@ -29,7 +29,7 @@ _ISOLATION = (
 )
 
 
-class Bubblewrap(HostBackend):
+class BubblewrapBackend(HostBackend):
     name = "bubblewrap"
 
     def __init__(self, hidden: Sequence[Path]) -> None:
@@ -42,7 +42,7 @@ class Bubblewrap(HostBackend):
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
-        return (Gap("limits", watch.gap(counts_processes=self._counts_processes)),)
+        return (Gap("limits", monitor.gap(counts_processes=self._counts_processes)),)
 
     def advice(self) -> str:
         """What most likely stops bwrap here, and the fix. Blocks."""
@@ -65,15 +65,15 @@ class Bubblewrap(HostBackend):
         return f"{need}: allow them, or choose another --sandbox."
 
     @asynccontextmanager
-    async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
+    async def start(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         limits = {"NPROC": spec.resources.processes} if self._counts_processes else {}
         gpu = await self._gpu_access(spec.resources)
         command = await anyio.to_thread.run_sync(self._wrapper, spec, gpu)
-        plan: Plan = {"scratch": _SCRATCH, "rlimits": limits, "hide_keys": seccomp.supported()}
+        plan: LaunchPlan = {"scratch": _SCRATCH, "rlimits": limits, "hide_keys": seccomp.supported()}
         async with self._launch(command, spec, plan, gpu) as sandbox:
             yield sandbox
 
-    def _wrapper(self, spec: Spec, gpu: gpus.Access) -> list[str]:
+    def _wrapper(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> list[str]:
         size = ["--size", str(spec.resources.disk)]
         scratch = [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
         mounts = self._mounts(spec, gpu)

@@ -13,7 +13,7 @@ from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import launcher
-from coral_mcp.sandbox.protocol import Backend, Environment, Spec
+from coral_mcp.sandbox.protocol import Backend, Environment, SandboxSpec
 
 _ELSEWHERE = "Choose a --run-dir on a local disk, or another --sandbox."
 _ENGINE = (
@@ -33,7 +33,9 @@ async def check_mount(backend: Backend, environment: Environment, place: Path) -
     folder = await in_thread(_offer, place, words)
     advice = (_ENGINE if backend.name == "docker" else "") + _ELSEWHERE
     try:
-        spec = Spec(environment, "probes:mount", launcher.MODEST, writable=(folder,), env={"CORAL_CHECK": str(folder)})
+        spec = SandboxSpec(
+            environment, "probes:mount", launcher.PROBE_RESOURCES, writable=(folder,), env={"CORAL_CHECK": str(folder)}
+        )
         try:
             await launcher.output(backend, spec)
         except SandboxError as error:
@@ -69,7 +71,7 @@ def _take_back(folder: Path, words: str, advice: str) -> None:
 
 async def check_gpus(backend: Backend, environment: Environment, count: int) -> str | None:
     """CUDA must start in a sandbox, and find its own GPUs only. Returns a warning if there is no library to try."""
-    spec = Spec(environment, "probes:cuda", replace(launcher.MODEST, gpus=count))
+    spec = SandboxSpec(environment, "probes:cuda", replace(launcher.PROBE_RESOURCES, gpus=count))
     where, fix = f"a {backend.name} sandbox", _CONTAINER_TOOLKIT if backend.name == "docker" else _DRIVER
     try:
         found = json.loads((await launcher.output(backend, spec)).splitlines()[-1])

@@ -15,7 +15,7 @@ from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import cache, gpus
 from coral_mcp.sandbox.process import gaps_with_gpus
-from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe, Sandbox, Spec
+from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe, Sandbox, SandboxSpec
 
 
 class GpuPool:
@@ -39,7 +39,7 @@ class GpuPool:
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
         return await self._inner.prepare(recipe, progress)
 
-    def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]:
+    def start(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
         """Waits for gradings to give GPUs back. Raises `SandboxError` if agents have all that they may."""
         return self._start_with_gpus(spec) if spec.resources.gpus else self._inner.start(spec)
 
@@ -70,7 +70,7 @@ class GpuPool:
         return max((self.total - self._with_agents) // count, 1)
 
     @asynccontextmanager
-    async def _start_with_gpus(self, spec: Spec) -> AsyncIterator[Sandbox]:
+    async def _start_with_gpus(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         count, machine = spec.resources.gpus, await self.describe()
         held = count if spec.for_agent else 0
         if count > (self.for_agents() - self._with_agents if spec.for_agent else self.total):

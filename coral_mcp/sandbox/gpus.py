@@ -39,7 +39,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Access:
+class GpuAccess:
     """What a sandbox on the host is given, so that it can use some GPUs."""
 
     devices: tuple[str, ...] = ()
@@ -110,7 +110,7 @@ def describe(gpus: Sequence[Gpu]) -> str:
     return f"{words}."
 
 
-def access(gpus: Sequence[Gpu], count: int, ids: Sequence[str]) -> Access:
+def access(gpus: Sequence[Gpu], count: int, ids: Sequence[str]) -> GpuAccess:
     """To the GPUs with these indexes or UUIDs, or with none given, to the first that are usable. Blocks."""
     chosen = [gpu for name in ids if (gpu := _named(gpus, name))] if ids else usable(gpus)[:count]
     if len(chosen) < count:
@@ -128,7 +128,7 @@ def access(gpus: Sequence[Gpu], count: int, ids: Sequence[str]) -> Access:
     shown = (*map(Path, _SYSFS), *files, *([Path(program)] if program else []))
     programs = (*([os.path.dirname(program)] if program else []), *filter(os.path.isdir, [_TOOLKIT]))
     uuids = tuple(gpu.uuid for gpu in chosen if gpu.uuid)
-    return Access(tuple(devices), tuple(filter(Path.exists, shown)), programs, libraries, uuids)
+    return GpuAccess(tuple(devices), tuple(filter(Path.exists, shown)), programs, libraries, uuids)
 
 
 def _nvidia_smi() -> str | None:

@@ -16,13 +16,14 @@ import anyio
 import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch.plan import Plan
-from coral_mcp.sandbox import gpus, host_system, launcher, ownership, programs, staging, venvs, view, watch
-from coral_mcp.sandbox.freezer import Freezer
-from coral_mcp.sandbox.protocol import Environment, Progress, Recipe, Resources, Sandbox, Spec
+from coral_mcp.guest.launch.plan import LaunchPlan
+from coral_mcp.sandbox import gpus, launcher, monitor, programs, venvs
+from coral_mcp.sandbox import mounts as ownership
+from coral_mcp.sandbox import mounts as view
+from coral_mcp.sandbox.channel import PipeReader, PipeWriter
+from coral_mcp.sandbox.monitor import LimitMonitor
+from coral_mcp.sandbox.protocol import Environment, FreezerClient, Progress, Recipe, Resources, Sandbox, SandboxSpec
 from coral_mcp.sandbox.scratch import SharedScratch
-from coral_mcp.sandbox.streams import Reader, Writer
-from coral_mcp.sandbox.watch import Watch
 
 _MEMORY_PER_BLAS_THREAD = 256 << 20
 _GRACE_SECONDS = 10
@@ -31,45 +32,45 @@ _GRACE_SECONDS = 10
 class HostBackend(ABC):
     def __init__(self, hidden: Sequence[Path]) -> None:
         """Blocks, so call it in a thread."""
-        self._hidden = view.secrets(hidden)
-        self._system = view.system()
-        self._staged = staging.stage()
+        self._hidden = view.hidden_paths(hidden)
+        self._system = view.system_paths()
+        self._staged = launcher.stage_guests()
         self._turn = itertools.count()
 
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
         environment = await venvs.prepare(recipe.requirements, progress)
-        environment = await anyio.to_thread.run_sync(host_system.stand_in, environment, recipe.system)
+        environment = await anyio.to_thread.run_sync(venvs.check_system, environment, recipe.system)
         return await anyio.to_thread.run_sync(programs.add, environment, recipe.programs)
 
     @abstractmethod
-    def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]: ...
+    def start(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]: ...
 
     @cached_property
     def _gpus(self) -> list[gpus.Gpu]:
         return gpus.installed()
 
-    async def _gpu_access(self, wanted: Resources) -> gpus.Access:
+    async def _gpu_access(self, wanted: Resources) -> gpus.GpuAccess:
         if not wanted.gpus:
-            return gpus.Access()
+            return gpus.GpuAccess()
         return await anyio.to_thread.run_sync(lambda: gpus.access(self._gpus, wanted.gpus, wanted.gpu_ids))
 
-    def _mounts(self, spec: Spec, gpu: gpus.Access) -> list[view.Mount]:
+    def _mounts(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> list[view.Mount]:
         base = [*self._system, self._staged, *spec.environment.read_only, *gpu.read_only]
-        mounts = view.mounts(spec, self._hidden, base)
+        mounts = view.plan_mounts(spec, self._hidden, base)
         if os.getuid() == 0:
-            ownership.take_back(mounts, self._hidden)
+            ownership.return_to_root(mounts, self._hidden)
         return mounts
 
     @asynccontextmanager
     async def _launch(
-        self, wrapper: Sequence[str], spec: Spec, plan: Plan, gpu: gpus.Access
+        self, wrapper: Sequence[str], spec: SandboxSpec, plan: LaunchPlan, gpu: gpus.GpuAccess
     ) -> AsyncIterator["_Child"]:
         # CUDA maps far more than it uses, which this limit would count. The watch counts only what is used.
-        if sys.platform == "linux" and not (gpu.devices and watch.supported()):
+        if sys.platform == "linux" and not (gpu.devices and monitor.supported()):
             plan = {**plan, "rlimits": {**plan["rlimits"], "DATA": spec.resources.memory}}
         if spec.resources.cpus and sys.platform == "linux":
             plan = {**plan, "cores": self._cores(spec.resources.cpus)}
-        path = dict.fromkeys((*spec.environment.path, *host_system.PATH, *gpu.programs))
+        path = dict.fromkeys((*spec.environment.path, *venvs.PATH, *gpu.programs))
         env = {"PATH": ":".join(path), **launcher.variables(plan["scratch"])}
         env |= gpu.variables(others_absent="walls" not in plan)
         env |= {**_blas_threads(spec.resources), **spec.env}
@@ -82,7 +83,7 @@ class HostBackend(ABC):
                 command = [*wrapper, *launcher.command(python, self._staged, spec, plan)]
                 child = _Child(command, env, plan, ours, control, spec.resources)
             try:
-                await launcher.ready(child)
+                await launcher.wait_until_ready(child)
                 yield child
             finally:
                 with anyio.CancelScope(shield=True):
@@ -107,7 +108,7 @@ class _Child:
         self,
         command: list[str],
         env: dict[str, str],
-        plan: Plan,
+        plan: LaunchPlan,
         lifeline: socket.socket,
         control: socket.socket,
         limits: Resources,
@@ -120,8 +121,8 @@ class _Child:
                 stdin, self.stdin = _pipe_in(theirs, ours)
                 stdout, self.stdout = _pipe_out(theirs, ours)
                 stderr, self.stderr = _pipe_out(theirs, ours)
-                orders = ours.enter_context(closing(Writer(os.dup(control.fileno()))))
-                self._echoes = ours.enter_context(closing(Reader(os.dup(control.fileno()))))
+                orders = ours.enter_context(closing(PipeWriter(os.dup(control.fileno()))))
+                self._echoes = ours.enter_context(closing(PipeReader(os.dup(control.fileno()))))
                 self._process = subprocess.Popen(
                     command,
                     stdin=stdin,
@@ -135,8 +136,8 @@ class _Child:
                 self._streams = ours.pop_all()
         except (OSError, ValueError) as error:
             raise SandboxError(f"The sandbox did not start: {error}") from error
-        self.watch = Watch(self._process.pid, limits, lambda: lifeline.shutdown(socket.SHUT_WR))
-        self.freezer = Freezer(orders.send, self._echoed)
+        self.watch = LimitMonitor(self._process.pid, limits, lambda: lifeline.shutdown(socket.SHUT_WR))
+        self.freezer = FreezerClient(orders.send, self._echoed)
 
     async def _echoed(self, order: bytes) -> None:
         while not (await self._echoes.receive()).endswith(order):
@@ -176,13 +177,13 @@ async def _exit_of(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-def _pipe_in(theirs: ExitStack, ours: ExitStack) -> tuple[int, Writer]:
+def _pipe_in(theirs: ExitStack, ours: ExitStack) -> tuple[int, PipeWriter]:
     reading, writing = os.pipe()
     theirs.callback(os.close, reading)
-    return reading, ours.enter_context(closing(Writer(writing)))
+    return reading, ours.enter_context(closing(PipeWriter(writing)))
 
 
-def _pipe_out(theirs: ExitStack, ours: ExitStack) -> tuple[int, Reader]:
+def _pipe_out(theirs: ExitStack, ours: ExitStack) -> tuple[int, PipeReader]:
     reading, writing = os.pipe()
     theirs.callback(os.close, writing)
-    return writing, ours.enter_context(closing(Reader(reading)))
+    return writing, ours.enter_context(closing(PipeReader(reading)))

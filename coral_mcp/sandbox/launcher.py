@@ -1,24 +1,66 @@
-"""The host's side of `coral_mcp.guest.launch`, which is the same for every back end."""
+"""The copy of the package that sandboxes see: the guests and the grader API, and no evaluator."""
 
+import compileall
 import contextlib
 import json
-from pathlib import PurePath
+import shutil
+import sys
+import tempfile
+from pathlib import Path, PurePath
+from py_compile import PycInvalidationMode
 
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from coral_mcp import text
+from coral_mcp import locations, text
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch import READY
-from coral_mcp.guest.launch.plan import Plan
-from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Sandbox, Spec
+from coral_mcp.guest.launch.plan import LaunchPlan
+from coral_mcp.sandbox import cache
+from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Sandbox, SandboxSpec
+
+
+def guest_sources() -> dict[str, bytes]:
+    """Each file by its path in the copy."""
+    package = locations.PACKAGE
+    files = [package / "grader.py", *sorted((package / "guest").rglob("*.py"))]
+    contents = {f"coral_mcp/{file.relative_to(package)}": file.read_bytes() for file in files}
+    return {"coral_mcp/__init__.py": b"", **contents}  # The real one holds the host's API.
+
+
+def stage_guests() -> Path:
+    """Return the folder to put on a guest's `sys.path`."""
+    files = guest_sources()
+    staged = cache.folder("guests") / cache.digest(sys.implementation.cache_tag, files)
+    if not staged.is_dir():
+        with cache.writing():
+            _write(files, staged)
+    return staged
+
+
+def _write(files: dict[str, bytes], staged: Path) -> None:
+    draft = Path(tempfile.mkdtemp(dir=staged.parent))
+    try:
+        for name, content in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)
+        compileall.compile_dir(draft, ddir=staged, quiet=2, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH)
+        draft.rename(staged)
+    except OSError:
+        shutil.rmtree(draft)
+        if not staged.is_dir():  # Otherwise another process got there first.
+            raise
+
+
+# The host's side of `coral_mcp.guest.launch`, which is the same for every back end.
+
 
 _START_SECONDS = 120
-MODEST = Resources(memory=1 << 30, disk=1 << 24, processes=64)
+PROBE_RESOURCES = Resources(memory=1 << 30, disk=1 << 24, processes=64)
 
 
-def command(python: str, staged: PurePath, spec: Spec, plan: Plan) -> list[str]:
-    whole: Plan = {"guest": spec.guest, "listeners": spec.listeners, **plan}
+def command(python: str, staged: PurePath, spec: SandboxSpec, plan: LaunchPlan) -> list[str]:
+    whole: LaunchPlan = {"guest": spec.guest, "listeners": spec.listeners, **plan}
     return [python, "-s", str(staged / "coral_mcp/guest/launch/__main__.py"), json.dumps(whole)]
 
 
@@ -26,7 +68,7 @@ def variables(scratch: str) -> dict[str, str]:
     return {"HOME": f"{scratch}/home", "TMPDIR": f"{scratch}/tmp", "LANG": "C.UTF-8"}
 
 
-async def ready(sandbox: Sandbox) -> None:
+async def wait_until_ready(sandbox: Sandbox) -> None:
     """Wait until the guest is confined, so that a broken sandbox is never blamed on the code inside it."""
     said = b""
     with anyio.move_on_after(_START_SECONDS):
@@ -34,23 +76,23 @@ async def ready(sandbox: Sandbox) -> None:
             if await sandbox.stdout.receive(1) == READY:
                 return
         said = await _drain(sandbox.stderr)
-    raise SandboxError(f"The sandbox did not start: {last_words(said) or 'it gave no reason'}")
+    raise SandboxError(f"The sandbox did not start: {output_tail(said) or 'it gave no reason'}")
 
 
-async def ask(backend: Backend, environment: Environment, guest: str) -> str:
+async def run_probe(backend: Backend, environment: Environment, guest: str) -> str:
     """Run one of our own short guests, and return what it printed."""
-    return await output(backend, Spec(environment, guest, MODEST))
+    return await output(backend, SandboxSpec(environment, guest, PROBE_RESOURCES))
 
 
-async def output(backend: Backend, spec: Spec) -> str:
+async def output(backend: Backend, spec: SandboxSpec) -> str:
     async with backend.start(spec) as sandbox:
         printed, said = await _drain(sandbox.stdout), await _drain(sandbox.stderr)
         if code := await sandbox.wait():
-            raise SandboxError(f"Python exited with code {code} in the sandbox: {last_words(said)}")
+            raise SandboxError(f"Python exited with code {code} in the sandbox: {output_tail(said)}")
     return printed.decode(errors="replace").strip()
 
 
-def last_words(output: bytes) -> str:
+def output_tail(output: bytes) -> str:
     return text.printable(output[-3000:].decode(errors="replace").strip())
 
 

@@ -15,14 +15,14 @@ import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch import landlock, seccomp
-from coral_mcp.guest.launch.plan import Plan, Walls
-from coral_mcp.sandbox import cache, gpus, watch
+from coral_mcp.guest.launch.plan import Confinement, LaunchPlan
+from coral_mcp.sandbox import cache, gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
-from coral_mcp.sandbox.protocol import Backend, Gap, Sandbox, Spec
+from coral_mcp.sandbox.protocol import Backend, Gap, Sandbox, SandboxSpec
 from coral_mcp.sandbox.scratch import SharedScratch
 
 
-class Process(HostBackend):
+class ProcessBackend(HostBackend):
     name = "process"
 
     def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
@@ -35,7 +35,7 @@ class Process(HostBackend):
         self._sweep()
 
     @asynccontextmanager
-    async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
+    async def start(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         gpu = await self._gpu_access(spec.resources)
         scratch, plan = await anyio.to_thread.run_sync(self._plan, spec, gpu)
         try:
@@ -50,8 +50,8 @@ class Process(HostBackend):
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(self._sweep)
 
-    def _plan(self, spec: Spec, gpu: gpus.Access) -> tuple[Path, Plan]:
-        walls: Walls = {
+    def _plan(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> tuple[Path, LaunchPlan]:
+        walls: Confinement = {
             "read_only": ["/proc"],
             "writable": [],
             "hidden": [],
@@ -95,7 +95,7 @@ def gaps(abi: int, filtered: bool, brokered: bool) -> tuple[Gap, ...]:
         found.append(Gap("network", "Agents can reach other hosts on the port numbers of their relay."))
     if abi < landlock.SIGNALS:
         found.append(Gap("processes", "Sandboxed code can signal your other processes, and outlive its sandbox."))
-    limits = f"{watch.gap(counts_processes=False)} Scratch space is limited for each file."
+    limits = f"{monitor.gap(counts_processes=False)} Scratch space is limited for each file."
     if sys.platform != "linux":
         limits = "Only the size of each file is limited: not memory, CPUs or the number of processes."
     return (*found, Gap("limits", limits))
@@ -103,7 +103,7 @@ def gaps(abi: int, filtered: bool, brokered: bool) -> tuple[Gap, ...]:
 
 def gaps_with_gpus(backend: Backend) -> tuple[Gap, ...]:
     """CUDA has to write in /proc, all of which Landlock must then open. Most containers protect the kernel's part."""
-    if isinstance(backend, Process) and os.access("/proc/sys/kernel/core_pattern", os.W_OK):
+    if isinstance(backend, ProcessBackend) and os.access("/proc/sys/kernel/core_pattern", os.W_OK):
         words = "Code with a GPU can change the kernel's settings, since the server is root. Run as an ordinary user."
         return (*backend.gaps, Gap("files", words))
     return backend.gaps

@@ -1,14 +1,53 @@
-"""What every back end provides."""
+"""The host's side of `coral_mcp.guest.launch.freezer`."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
-from coral_mcp.sandbox.freezer import Freezer
+from coral_mcp.guest.launch import freezer
+
+
+class FreezerClient:
+    """Stops and continues all of one sandbox. On a sandbox that has ended, its methods do nothing."""
+
+    def __init__(self, send: Callable[[bytes], Awaitable[None]], echoed: Callable[[bytes], Awaitable[None]]) -> None:
+        self._send = send
+        self._echoed = echoed
+        self._held: bytes | None = None
+
+    async def freeze(self) -> None:
+        """Return once every thread has stopped. A guest can put that off, so call it under a time limit."""
+        self._held = freezer.FREEZE
+        await self._order(freezer.FREEZE)
+
+    async def meter(self) -> None:
+        """As `freeze`, unless the guest has started processes. Those run on, and `resume` makes up for their work."""
+        self._held = freezer.METER
+        await self._order(freezer.METER)
+
+    async def resume(self) -> None:
+        """The guest goes on after a delay, which is as long as it has worked since `freeze` or `meter`."""
+        held, self._held = self._held, None
+        if held:
+            # A frozen guest can read no request too early, so there is nothing to wait for.
+            await self._order(freezer.RESUME if held == freezer.METER else freezer.RESUME_UNACKNOWLEDGED)
+
+    async def _order(self, kind: bytes) -> None:
+        order = kind + os.urandom(freezer.ORDER_SIZE - 1)
+        with suppress(anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            await self._send(order)
+            if kind != freezer.RESUME_UNACKNOWLEDGED:
+                await self._echoed(order)
+
+
+# What every back end provides.
+
 
 Progress = Callable[[str], None]
 """Takes a line that tells a waiting person what is going on. It may be called from any thread."""
@@ -36,7 +75,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class System:
+class SystemRecipe:
     """What a task wants below its Python packages. Only Docker can build it; the host can only be checked."""
 
     image: str | None = None
@@ -53,7 +92,7 @@ class Recipe:
 
     requirements: tuple[str, ...] = ()
     programs: tuple[Program, ...] = ()
-    system: System = System()
+    system: SystemRecipe = SystemRecipe()
 
 
 @dataclass(frozen=True)
@@ -83,7 +122,7 @@ class Resources:
 
 
 @dataclass(frozen=True)
-class Spec:
+class SandboxSpec:
     """One sandbox. It starts in an empty private scratch folder, and HOME and TMPDIR are scratch too."""
 
     environment: Environment
@@ -101,7 +140,7 @@ class Spec:
 
 
 @dataclass(frozen=True)
-class Stored:
+class CachedItem:
     """Something that a back end keeps between runs, or that a killed run left."""
 
     kind: Literal["image", "container", "environment"]
@@ -126,7 +165,7 @@ class Sandbox(Protocol):
         """Keep reading this too, or the guest may block."""
 
     @property
-    def freezer(self) -> Freezer:
+    def freezer(self) -> FreezerClient:
         """Use it only while nothing reads `stdout`, which may carry its acknowledgements."""
 
     async def wait(self) -> int:
@@ -146,7 +185,7 @@ class Backend(Protocol):
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
         """Install a recipe, or find it in the cache. A failure raises `SandboxError` and is not remembered."""
 
-    def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]:
+    def start(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
         """Leaving the context, even by cancellation, kills the guest and every descendant."""
 
     async def close(self) -> None:

@@ -1,44 +1,147 @@
-"""Lists and removes what runs leave behind: Docker's images and containers, and the host's environments."""
+"""Lists and removes the images and containers that runs have left in the engine."""
 
 import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import docker
+import docker.errors
 
 from coral_mcp import locations
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import cache, venvs
-from coral_mcp.sandbox.docker import engine, stored
-from coral_mcp.sandbox.protocol import Stored
+from coral_mcp.sandbox.docker import engine
+from coral_mcp.sandbox.docker.backend import OWNER_LABEL
+from coral_mcp.sandbox.docker.engine import failing_to
+from coral_mcp.sandbox.docker.task_dockerfile import STAGE_LABEL
+from coral_mcp.sandbox.protocol import CachedItem
+
+_OUR_TAG = re.compile(r"coral-mcp:(task|settings|base|setup|requirements|node|program|packages|guests)-[0-9a-f]{16}")
+_HOUR = 3600
+Record = dict[str, Any]
+
+
+def _find_in_engine(api: docker.APIClient) -> list[CachedItem]:
+    """In an order in which they can be removed: containers, then each image before those it is built on."""
+    with failing_to("list its images"):
+        containers = api.containers(all=True)
+        abandoned = [each for each in containers if _is_abandoned(each, containers)]
+        images = _images(api, {each["ImageID"] for each in containers if each not in abandoned})
+    return [*(CachedItem("container", each["Names"][0].lstrip("/"), 0, each["Created"]) for each in abandoned), *images]
+
+
+def _remove_from_engine(api: docker.APIClient, item: CachedItem) -> bool:
+    """False if it has come into use."""
+    with failing_to(f"remove {item.name}"):
+        try:
+            if item.kind == "container":
+                api.remove_container(item.name, v=True, force=True)
+                return True
+            with cache.unless_in_use(item.name) as free:
+                # The engine would take the tag off an image that has a second one, even under a container.
+                if not free or api.containers(all=True, filters={"ancestor": item.name}):
+                    return False
+                api.remove_image(item.name)
+        except docker.errors.APIError as error:
+            if error.status_code not in (404, 409):
+                raise
+            return error.status_code == 404
+    return True
+
+
+def _is_abandoned(container: Record, everything: list[Record]) -> bool:
+    labels = container.get("Labels") or {}
+    if OWNER_LABEL not in labels and engine.PIN_LABEL not in labels:
+        return False
+    if (lives := engine.server_lives(labels)) is not None:
+        return not lives
+    # A sandbox ends with its server. One that has only just been made may be about to start.
+    owned = [each for each in everything if (each.get("Labels") or {}).get(OWNER_LABEL) == labels.get(OWNER_LABEL)]
+    return OWNER_LABEL in labels and all(
+        each["State"] in ("exited", "dead") or (each["State"] == "created" and each["Created"] < time.time() - _HOUR)
+        for each in owned
+    )
+
+
+def _images(api: docker.APIClient, used: set[str]) -> list[CachedItem]:
+    found: list[tuple[CachedItem, list[str]]] = []
+    for image in api.images():
+        with suppress(docker.errors.NotFound):
+            found += _described(api, image)
+    needed = {each for item, line in found if item.in_use for each in line}
+    for image_id in used:
+        with suppress(docker.errors.NotFound):
+            needed |= {step["Id"] for step in api.history(image_id)}  # type: ignore[no-untyped-call]
+    last_used: dict[str, float] = {}
+    for item, line in found:  # To use an image is to use all that it is built on.
+        last_used |= {each: max(last_used.get(each, 0), item.last_used) for each in line}
+    found.sort(key=lambda each: -len(each[1]))
+    return [replace(item, in_use=line[0] in needed, last_used=last_used[line[0]]) for item, line in found]
+
+
+def _described(api: docker.APIClient, image: Record) -> Iterator[tuple[CachedItem, list[str]]]:
+    """The image under each of our names for it, with its id and those of its ancestors."""
+    tags = [tag.removeprefix("localhost/").removeprefix("docker.io/library/") for tag in _tags(image.get("RepoTags"))]
+    names = [tag for tag in tags if _OUR_TAG.fullmatch(tag)]
+    if tags and not names:
+        return
+    history = api.history(image["Id"])  # type: ignore[no-untyped-call]
+    added = next((at for at, step in enumerate(history) if at and _tags(step.get("Tags"))), len(history))
+    size, line = sum(step["Size"] for step in history[:added]), [image["Id"], *(step["Id"] for step in history[1:])]
+    if names:
+        tagged = (api.inspect_image(image["Id"]).get("Metadata") or {}).get("LastTagTime")  # type: ignore[no-untyped-call]
+        last_used = max(image["Created"], datetime.fromisoformat(tagged).timestamp() if tagged else 0)
+        for name in names:
+            yield CachedItem("image", name, size if name == names[0] else 0, last_used, _is_building(name)), line
+    elif _OUR_TAG.fullmatch(stage_of := (image.get("Labels") or {}).get(STAGE_LABEL, "")):
+        yield CachedItem("image", image["Id"], size, image["Created"], _is_building(stage_of)), line
+    elif history and re.search(r"COPY .* in /opt/coral/", history[0]["CreatedBy"]):  # Its next step failed, or runs.
+        yield CachedItem("image", image["Id"], size, image["Created"]), line
+
+
+def _tags(listed: list[str] | None) -> list[str]:
+    return [tag for tag in listed or () if tag != "<none>:<none>"]
+
+
+def _is_building(tag: str) -> bool:
+    with cache.unless_in_use(tag) as free:
+        return not free
+
+
+# Lists and removes what runs leave behind: Docker's images and containers, and the host's environments.
+
 
 WEEK = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
-class Outcome:
-    removed: list[Stored]
-    kept: list[Stored]
+class PruneResult:
+    removed: list[CachedItem]
+    kept: list[CachedItem]
     docker_error: str | None
     """Why the engine's part is missing."""
 
 
-def prune(unused_for: float, *, dry_run: bool) -> Outcome:
+def prune(unused_for: float, *, dry_run: bool) -> PruneResult:
     """Remove abandoned containers, and whatever else has not been used for that many seconds. Blocks."""
     removed, kept, cutoff = [], [], time.time() - unused_for
     with _engine() as (api, error):
-        for item in (*(stored.find(api) if api else ()), *_environments()):
+        for item in (*(_find_in_engine(api) if api else ()), *_environments()):
             if item.in_use or (item.last_used > cutoff and item.kind != "container"):
                 kept.append(item)
-            elif dry_run or (stored.remove(api, item) if api and item.kind != "environment" else _remove(item)):
+            elif dry_run or (
+                _remove_from_engine(api, item) if api and item.kind != "environment" else _remove_environment(item)
+            ):
                 removed.append(item)
             else:
                 kept.append(item)
-    return Outcome(removed, kept, error)
+    return PruneResult(removed, kept, error)
 
 
 @contextmanager
@@ -52,14 +155,14 @@ def _engine() -> Iterator[tuple[docker.APIClient | None, str | None]]:
         yield api, None
 
 
-def _environments() -> Iterator[Stored]:
+def _environments() -> Iterator[CachedItem]:
     commands = _running_commands()
     for folder in sorted(locations.cache().glob("environments/*")):
         if re.fullmatch("[0-9a-f]{16}", folder.name) and folder.is_dir() and not folder.is_symlink():
             with cache.unless_in_use(folder.name) as free:
                 last_used = max(folder.stat().st_mtime, cache.use_record(folder.name).stat().st_mtime)
             in_use = not free or os.fsencode(folder) in commands
-            yield Stored("environment", str(folder), _size(folder), last_used, in_use)
+            yield CachedItem("environment", str(folder), _size(folder), last_used, in_use)
 
 
 def _running_commands() -> bytes:
@@ -79,7 +182,7 @@ def _size(folder: Path) -> int:
     return total
 
 
-def _remove(environment: Stored) -> bool:
+def _remove_environment(environment: CachedItem) -> bool:
     folder = Path(environment.name)
     with cache.unless_in_use(folder.name) as free, cache.writing(), suppress(FileNotFoundError):
         if free:

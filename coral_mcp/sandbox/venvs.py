@@ -9,17 +9,19 @@ import sys
 import venv
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import anyio
 import anyio.to_thread
 from uv import find_uv_bin
 
+from coral_mcp import text
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest import probes
 from coral_mcp.sandbox import cache, indexes
-from coral_mcp.sandbox.launcher import last_words
-from coral_mcp.sandbox.protocol import Environment, Progress
+from coral_mcp.sandbox.launcher import output_tail
+from coral_mcp.sandbox.protocol import Environment, Progress, SystemRecipe
 
 # Written last, so a folder without it is a failed or interrupted install.
 _SUMMARY = "summary.txt"
@@ -78,14 +80,14 @@ async def _install(folder: Path, arguments: list[str]) -> None:
     if done.returncode:
         raise SandboxError(
             f"Could not install {', '.join(arguments[1:])}. Check the task's requirements, and your index and "
-            f"proxy settings. uv said:\n{last_words(done.stderr)}"
+            f"proxy settings. uv said:\n{output_tail(done.stderr)}"
         )
 
 
 async def _describe(folder: Path) -> None:
     done = await anyio.run_process([folder / "bin/python", "-I", probes.__file__], env={}, check=False)
     if done.returncode:
-        raise SandboxError(f"The Python in {folder} does not run: {last_words(done.stderr)}")
+        raise SandboxError(f"The Python in {folder} does not run: {output_tail(done.stderr)}")
     with cache.writing():
         draft = anyio.Path(folder / "summary.draft")
         await draft.write_bytes(done.stdout.strip())
@@ -96,3 +98,30 @@ def _interpreter() -> list[Path]:
     """The parts of the Python installation, whose prefix may be a home folder."""
     parts = [Path(sys.base_prefix, name) for name in ("bin", "lib", "lib64", "include")]
     return [part for part in parts if part.is_dir()]
+
+
+# A task's image and set-up commands, where sandboxes run on the host's own programs instead.
+
+
+PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+
+
+def check_system(environment: Environment, system: SystemRecipe) -> Environment:
+    """Set-up commands expect root and a machine to throw away, so they never run here."""
+    path = ":".join((*environment.path, *PATH))
+    if missing := [command for command in system.programs if not shutil.which(command, path=path)]:
+        raise SandboxError(_how_to_get(missing, system))
+    parts = {"image": system.image, "Dockerfile": system.dockerfile, "set-up commands": system.setup}
+    if unused := " and ".join(name for name, value in parts.items() if value):
+        gap = f"Only Docker can use the task's {unused}. This machine's own programs stand in, so scores may differ."
+        return replace(environment, gaps=(gap,))
+    return environment
+
+
+def _how_to_get(missing: list[str], system: SystemRecipe) -> str:
+    names = ", ".join(f"'{text.one_line(command)}'" for command in missing)
+    message = f"The task needs {names}, not found in {', '.join(PATH)}. Install that with your system's package manager"
+    if system.setup:
+        commands = text.one_line("; ".join(system.setup), 500)
+        return f"{message}, or use --sandbox docker, where the task's set-up runs: {commands}"
+    return f"{message}, or use --sandbox docker." if system.image or system.dockerfile else f"{message}."

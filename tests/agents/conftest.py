@@ -4,8 +4,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from coral_mcp.agents import runner, sandbox, status, watchdogs
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.protocol import Recipe
-from coral_mcp.sandbox.select import open_backend
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support.bench import Bench

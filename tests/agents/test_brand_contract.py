@@ -17,8 +17,8 @@ from coral_mcp import locations
 from coral_mcp.agents.brands import read_brand
 from coral_mcp.guest.launch import processes
 from coral_mcp.run import control
+from coral_mcp.sandbox.backends import BACKENDS
 from coral_mcp.sandbox.docker.backend import OWNER_LABEL
-from coral_mcp.sandbox.select import NAMES
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import runs
@@ -54,7 +54,7 @@ COPY_OUT = (
 
 def cells():
     for name, brand in SHIPPED.items():
-        for backend in NAMES if brand.takes_prompts else ():
+        for backend in BACKENDS if brand.takes_prompts else ():
             by_default = backend == DEFAULT_BACKENDS.get(name, "bubblewrap")
             yield pytest.param(name, backend, marks=() if by_default else pytest.mark.full)
 

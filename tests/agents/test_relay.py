@@ -16,8 +16,8 @@ from coral_mcp.agents.relay import Relay
 from coral_mcp.gateway.exchange import pipe_to
 from coral_mcp.guest.frames import PREFIX, pack
 from coral_mcp.guest.tunnels import CHUNK, MAX_CONNECTIONS, WINDOW
-from coral_mcp.sandbox.protocol import Recipe, Resources, Spec
-from coral_mcp.sandbox.select import open_backend
+from coral_mcp.sandbox.backends import open_backend
+from coral_mcp.sandbox.protocol import Recipe, Resources, SandboxSpec
 
 pytestmark = pytest.mark.anyio
 
@@ -59,7 +59,7 @@ async def echo(stream):
 async def real_relay(backend_name, *services):
     backend = await open_backend(backend_name, secrets.token_hex(8), [])
     environment = await backend.prepare(Recipe(), lambda line: None)
-    spec = Spec(environment, "relay", Resources(2 << 30, 1 << 26, 512), listeners=len(services))
+    spec = SandboxSpec(environment, "relay", Resources(2 << 30, 1 << 26, 512), listeners=len(services))
     try:
         async with backend.start(spec) as sandbox, Relay.over(sandbox, services) as relay:
             yield relay

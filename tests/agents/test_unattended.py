@@ -9,7 +9,7 @@ import docker
 import pytest
 
 from coral_mcp.sandbox.docker.backend import OWNER_LABEL
-from coral_mcp.sandbox.ownership import STAND_IN
+from coral_mcp.sandbox.mounts import CONTAINER_UID
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import runs
@@ -91,4 +91,6 @@ def test_a_bad_key_parks_one_agent_and_the_others_survive_a_rate_limit_and_kill_
         assert {row["agent"]: row["input"] for row in spent} == expected
     # An ordinary user can delete what is theirs. Root's containers run as a stand-in, so they leave nothing of root's.
     written = [*folder.path.glob("homes/**/*"), *folder.path.glob("workspaces/**/*")]
-    assert {path.lstat().st_uid for path in written if path.parent.parent != folder.path} == {os.getuid() or STAND_IN}
+    assert {path.lstat().st_uid for path in written if path.parent.parent != folder.path} == {
+        os.getuid() or CONTAINER_UID
+    }

@@ -5,7 +5,7 @@ import pytest
 from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.progress import timeline
 from coral_mcp.analysis.tables import tables
-from coral_mcp.grading import standing
+from coral_mcp.grading import record
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
@@ -57,7 +57,7 @@ def run(request, tmp_path):
             add(store, sign, *attempt)
         add(store, sign, "ann", 8, None, 2075, "Unlucky", status="grader_error", counted=0)
         add(store, sign, "ann", 8, 500, 2076, "Cheap", status="trial", trial=1, merit=None, counted=0)
-        standing.replay(store, "toy")
+        record.recompute_standings(store, "toy")
         tokens = dict.fromkeys(
             ("input", "cache_read", "cache_write", "output", "reasoning", "estimated", "in_flight"), 0
         )

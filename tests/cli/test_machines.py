@@ -8,10 +8,10 @@ import docker
 import pytest
 
 from coral_mcp.errors import CoralError
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.docker import engine
 from coral_mcp.sandbox.docker.backend import OWNER_LABEL
-from coral_mcp.sandbox.protocol import Environment, Resources, Spec
-from coral_mcp.sandbox.select import open_backend
+from coral_mcp.sandbox.protocol import Environment, Resources, SandboxSpec
 from coral_mcp.store import file_system
 from tests.support import runs
 from tests.support.backends import require
@@ -163,7 +163,7 @@ async def test_podman_gets_gpus_by_cdi_and_does_not_copy_hidden_files_into_their
     hidden = write_files(tmp_path / "grader", {"answers": "42"})
     backend = await open_backend("docker", "podman-test", [hidden])
     try:
-        spec = Spec(
+        spec = SandboxSpec(
             Environment("", "image"), "idle", Resources(1, 1, 1, gpus=1, gpu_ids=("GPU-5",)), writable=(tmp_path,)
         )
         sent = backend._config(spec)["HostConfig"]

@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from coral_mcp import locations
+from coral_mcp.cluster.client import ClusterClient
 from coral_mcp.cluster.harness import Cluster
-from coral_mcp.cluster.link import Link
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.run import grading
@@ -180,7 +180,7 @@ async def test_a_whole_task_travels_to_nodes_that_share_no_disk(cluster, folder,
 
 @asynccontextmanager
 async def joined(cluster, folder):
-    link = Link(cluster.address, folder / "driver.log")
+    link = ClusterClient(cluster.address, folder / "driver.log")
     try:
         yield link
     finally:

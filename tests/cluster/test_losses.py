@@ -5,8 +5,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
-from coral_mcp.cluster import harness, workshop
-from coral_mcp.cluster.wire import Lost, wire_on
+from coral_mcp.cluster import harness, worker
+from coral_mcp.cluster.wire import ConnectionLost, wire_on
 from coral_mcp.concurrency import task_group
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
@@ -26,7 +26,7 @@ class ShakyLink:
     async def ask(self, request):
         if self.breaks:
             self.breaks -= 1
-            raise Lost
+            raise ConnectionLost
         ours, theirs = socket.socketpair()
         async with wire_on(theirs.dup()) as placer:
             await placer.send({"node": "one", "gpus": [], "refusal": None})
@@ -41,20 +41,20 @@ async def test_code_that_brings_down_every_node_crashes_and_other_losses_do_not_
     async def bring_down(sandboxes, order):
         victims.append(order.tree)
         assert len(victims) <= 2
-        raise Lost
+        raise ConnectionLost
 
     monkeypatch.setattr(harness, "MAX_STARTS", 2)
     monkeypatch.setattr(harness, "_LONGEST_PAUSE", 0)
     (tmp_path / "node").mkdir()
     with Store(create_run(load_task(str(write_task(tmp_path / "task"))), tmp_path / "run")) as store:
         async with AsyncExitStack() as backends:
-            link = ShakyLink(workshop.Workshop(tmp_path / "node", (), backends), breaks=3)
+            link = ShakyLink(worker.Worker(tmp_path / "node", (), backends), breaks=3)
             tree = store.attempts.get(0).tree
             remote = harness.ClusterHarness(
                 harness.Cluster(store, link, "process", ()), store.tasks.first(), tree, None
             )
             assert (await remote.grade(tree, "search")).score is not None
-            monkeypatch.setattr(workshop, "_grade", bring_down)
+            monkeypatch.setattr(worker, "_grade", bring_down)
             outcome = await remote.grade(tree, "search")
     assert (outcome.failure, victims) == ("crashed", [tree, tree])
     assert "lost 2 times" in outcome.feedback

@@ -9,18 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from coral_mcp.cluster import address
-from coral_mcp.cluster.demand import Node, demand_of, why_none
-from coral_mcp.cluster.depot import Changed, Depot
-from coral_mcp.cluster.link import Link
-from coral_mcp.cluster.order import Shipment
-from coral_mcp.cluster.parcels import Parcels
-from coral_mcp.cluster.workshop import WithGpus
+from coral_mcp.cluster.client import ClusterClient, Node, reservation_for, why_no_node
+from coral_mcp.cluster.files import FileCache, FileChanged, FileIndex, TaskBundle
+from coral_mcp.cluster.worker import WithGpus
 from coral_mcp.errors import CoralError
 from coral_mcp.run.clients import invitation, public_url
-from coral_mcp.sandbox.docker.backend import Docker
-from coral_mcp.sandbox.needs import sandbox_spec
+from coral_mcp.sandbox.backends import open_backend
+from coral_mcp.sandbox.docker.backend import DockerBackend
 from coral_mcp.sandbox.protocol import Environment
-from coral_mcp.sandbox.select import open_backend
+from coral_mcp.sandbox.specs import sandbox_spec
 from coral_mcp.store.snapshots import FILE, Entry, Snapshots
 from coral_mcp.task.spec import GB, Limits, TaskSpec
 from tests.support.backends import require
@@ -32,27 +29,29 @@ SPEC = TaskSpec(name="toy", description="A toy.", direction="maximize")
 
 @pytest.mark.parametrize("given", [" RAY://Head:10001/", "ray://[::1]:1", "10.0.0.5:6379", "Auto", "here"])
 def test_an_address_is_taken_in_any_case(given):
-    assert address.checked(given) == given.strip().lower().rstrip("/")
+    assert address.parse_address(given) == given.strip().lower().rstrip("/")
 
 
 @pytest.mark.parametrize("given", ["", "local", "ray://head", "http://head:8265", "head:0", "head:70000", "-a:1"])
 def test_nothing_passes_that_would_make_ray_start_a_cluster(given):
     with pytest.raises(CoralError, match="ray://HOST:PORT"):
-        address.checked(given)
+        address.parse_address(given)
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(CoralError, match=r"coral-mcp\[ray\]"):
-        Link("auto", tmp_path / "log")
+        ClusterClient("auto", tmp_path / "log")
 
 
 def test_a_grading_reserves_its_limits_and_at_least_part_of_a_cpu():
-    assert demand_of(Limits()) == {"CPU": 1, "memory": 4 * GB}
-    assert demand_of(Limits(cpus=2.5, gpus=1, memory="1GB")) == {"CPU": 3, "GPU": 1, "memory": GB}
+    assert reservation_for(Limits()) == {"CPU": 1, "memory": 4 * GB}
+    assert reservation_for(Limits(cpus=2.5, gpus=1, memory="1GB")) == {"CPU": 3, "GPU": 1, "memory": GB}
     node = Node("id", "small", {"CPU": 3, "memory": 3 * GB})
-    assert node.room(demand_of(Limits(cpus=0.1, memory="1MB"))) == 30
-    assert "reserves 1 CPU, 4 GB of memory. The nodes have: 3 CPUs, 3 GB" in why_none(demand_of(Limits()), [node], {})
+    assert node.room(reservation_for(Limits(cpus=0.1, memory="1MB"))) == 30
+    assert "reserves 1 CPU, 4 GB of memory. The nodes have: 3 CPUs, 3 GB" in why_no_node(
+        reservation_for(Limits()), [node], {}
+    )
 
 
 async def test_a_container_gets_the_gpus_that_ray_assigned(tmp_path):
@@ -60,7 +59,7 @@ async def test_a_container_gets_the_gpus_that_ray_assigned(tmp_path):
     require("docker")
     spec = sandbox_spec(SPEC.model_copy(update={"limits": Limits(gpus=2)}), "candidate", Environment("", "image"))
     docker = await open_backend("docker", "test-gpus", ())
-    assert isinstance(docker, Docker)
+    assert isinstance(docker, DockerBackend)
     try:
         assigned = WithGpus(SimpleNamespace(start=docker._config), ("3", "5"))
         assert assigned.start(spec)["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] == ["3", "5"]
@@ -75,9 +74,9 @@ class Route:
 
     def __init__(self, folder, hidden=()):
         self.snapshots = Snapshots(folder / "snapshots")
-        self.parcels = Parcels(self.snapshots, hidden)
+        self.parcels = FileIndex(self.snapshots, hidden)
         (folder / "node").mkdir()
-        self.depot = Depot(folder / "node")
+        self.depot = FileCache(folder / "node")
         self.carried = 0
 
     async def fetch(self, request):
@@ -88,7 +87,7 @@ class Route:
     def shipment(self, folder):
         name = self.parcels.pack(folder)
         spec = SPEC.model_copy(update={"dockerfile": "Dockerfile"}).model_dump_json()
-        return Shipment(sandbox="process", spec_json=spec, grader=name, image=name, data={"set": name}, seed_tree="")
+        return TaskBundle(sandbox="process", spec_json=spec, grader=name, image=name, data={"set": name}, seed_tree="")
 
 
 async def test_a_folder_arrives_as_a_sandbox_would_see_it_and_each_file_travels_once(tmp_path):
@@ -116,7 +115,7 @@ async def test_a_file_that_changes_on_its_way_is_noticed(tmp_path):
     source, route = write_files(tmp_path / "source", {"data": "before"}), Route(tmp_path)
     stale = route.shipment(source)
     write_files(source, {"data": "now"})
-    with pytest.raises(Changed):
+    with pytest.raises(FileChanged):
         await route.depot.task(stale, route.fetch)
     task = await route.depot.task(route.shipment(source), route.fetch)
     assert (task.grader / "data").read_text() == "now"

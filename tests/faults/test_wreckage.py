@@ -13,7 +13,7 @@ from coral_mcp import Run
 from coral_mcp.agents.transcript import Transcript, TranscriptEntry
 from coral_mcp.cli import main
 from coral_mcp.errors import EngineAway, Refused
-from coral_mcp.grading import harness, queue
+from coral_mcp.grading import queue, two_sandboxes
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
@@ -103,7 +103,7 @@ async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):
 
 
 async def test_an_attempt_keeps_its_chance_however_often_the_engine_goes_under_it(tmp_path, monkeypatch):
-    grade, outages = harness.Pair.grade, [EngineAway("It has gone.")] * 5
+    grade, outages = two_sandboxes.SandboxPair.grade, [EngineAway("It has gone.")] * 5
 
     async def interrupted(*arguments):
         if outages:
@@ -112,13 +112,13 @@ async def test_an_attempt_keeps_its_chance_however_often_the_engine_goes_under_i
 
     monkeypatch.setattr(queue, "RETRY_PAUSES", (0, 0))
     async with live_run(tmp_path) as live:
-        monkeypatch.setattr(harness.Pair, "grade", interrupted)
+        monkeypatch.setattr(two_sandboxes.SandboxPair, "grade", interrupted)
         assert (await (await live.join("ada")).score(7))["score"] == 7
     assert not outages
 
 
 async def test_a_grading_that_fails_on_a_full_disk_is_repeated_once_there_is_room(tmp_path, monkeypatch):
-    grade, full, tries = harness.Pair.grade, [True] * 5, []
+    grade, full, tries = two_sandboxes.SandboxPair.grade, [True] * 5, []
 
     async def cramped(*arguments):
         tries.append("full" if full else "room")
@@ -127,6 +127,6 @@ async def test_a_grading_that_fails_on_a_full_disk_is_repeated_once_there_is_roo
     monkeypatch.setattr(queue, "RECORD_PAUSE", 0)
     async with live_run(tmp_path) as live:
         monkeypatch.setattr(outage, "is_full", lambda folder: full and full.pop())
-        monkeypatch.setattr(harness.Pair, "grade", cramped)
+        monkeypatch.setattr(two_sandboxes.SandboxPair, "grade", cramped)
         assert (await (await live.join("ada")).score(7))["score"] == 7
     assert tries == ["full", "room"]

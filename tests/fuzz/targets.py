@@ -25,12 +25,12 @@ from coral_mcp.gateway import faults, replies, requests
 from coral_mcp.gateway.exchange import Rejection
 from coral_mcp.gateway.faults import Phrases
 from coral_mcp.grading import outcome
-from coral_mcp.grading.candidate import Candidate, Failed
-from coral_mcp.grading.guests import Guest
+from coral_mcp.grading.candidate import Candidate, CandidateFailed
+from coral_mcp.grading.guest import Guest
 from coral_mcp.guest import values
 from coral_mcp.guest.frames import PREFIX, pack
-from coral_mcp.sandbox.channel import Channel, Closed, Garbled
-from coral_mcp.sandbox.freezer import Freezer
+from coral_mcp.sandbox.channel import BadFrame, Channel, ChannelClosed
+from coral_mcp.sandbox.protocol import FreezerClient
 from coral_mcp.store import paths
 from coral_mcp.store.patterns import Patterns
 from coral_mcp.store.snapshots import FILE, Entry
@@ -92,12 +92,12 @@ def sandbox_that_says(data):
         return 0
 
     streams = {"stdin": SimpleNamespace(send=nothing), "stdout": Said(data), "stderr": Said(b"")}
-    return SimpleNamespace(**streams, wait=nothing, freezer=Freezer(nothing, nothing))
+    return SimpleNamespace(**streams, wait=nothing, freezer=FreezerClient(nothing, nothing))
 
 
 async def channel(data):
     frames = Channel(sandbox_that_says(data), 1000)
-    with suppress(Closed, Garbled):
+    with suppress(ChannelClosed, BadFrame):
         while True:
             header, payload = await frames.receive()
             assert isinstance(header, dict)
@@ -141,9 +141,9 @@ async def candidate(data):
             result, _ = await asked.run(["true"], b"", None, has_input)
             storable(result)
             await asked.call("solution:run", b"", has_input)
-        except Failed as failure:
+        except CandidateFailed as failure:
             storable(str(failure))
-        except outcome.Ended:
+        except outcome.GradingAborted:
             pass
 
 

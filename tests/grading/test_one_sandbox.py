@@ -2,7 +2,7 @@ import zipfile
 
 import pytest
 
-from coral_mcp.grading.missing import advice
+from coral_mcp.grading.one_sandbox import missing_module_advice
 from coral_mcp.run.validate import validate
 from coral_mcp.task.load import load_task
 from tests.support.foreign import coral_task, openevolve_task, packaged_coral_task, shinka_task
@@ -121,8 +121,8 @@ async def test_a_missing_package_is_named_with_its_flag(tmp_path, make, file, st
 
 
 def test_the_advice_never_suggests_the_package_named_coral():
-    assert "--with" not in advice("No module named 'coral.hub'")
-    assert advice("No module named 'shinka.llm'").endswith("--with shinka-evolve")
+    assert "--with" not in missing_module_advice("No module named 'coral.hub'")
+    assert missing_module_advice("No module named 'shinka.llm'").endswith("--with shinka-evolve")
 
 
 def test_with_installs_a_package_but_not_the_coral_that_it_depends_on(tmp_path):

@@ -11,14 +11,14 @@ import pytest
 from coral_mcp.agents import quota, status
 from coral_mcp.concurrency import task_group
 from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.sandbox import watch
+from coral_mcp.sandbox import monitor
 from coral_mcp.store import allowances, events
 from tests.support.bench import STAND_IN
 from tests.support.live import live_run
 from tests.support.runs import eventually, write_files
 
 pytestmark = pytest.mark.anyio
-watched = pytest.mark.skipif(not watch.supported(), reason="Process trees are read from Linux's /proc")
+watched = pytest.mark.skipif(not monitor.supported(), reason="Process trees are read from Linux's /proc")
 
 BRAND = """
     description: A stand-in
@@ -37,8 +37,8 @@ def quick(monkeypatch):
     monkeypatch.setattr(status, "BACK_OFF", (0.01,) * 9)
     monkeypatch.setattr(quota, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(quota, "IDLE_SHARE", 10)
-    monkeypatch.setattr(watch, "SOONEST", 0.05)
-    monkeypatch.setattr(watch, "LATEST", 0.1)
+    monkeypatch.setattr(monitor, "SOONEST", 0.05)
+    monkeypatch.setattr(monitor, "LATEST", 0.1)
 
 
 def warnings(live):

@@ -10,7 +10,7 @@ import pytest
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import gpus
 from coral_mcp.sandbox.gpu_pool import GpuPool
-from coral_mcp.sandbox.protocol import Environment, Resources, Spec
+from coral_mcp.sandbox.protocol import Environment, Resources, SandboxSpec
 from tests.support import runs
 from tests.support.backends import require
 from tests.support.fake_machine import gpu_box, machine
@@ -138,7 +138,9 @@ async def test_gradings_wait_their_turn_and_two_runs_take_different_gpus(tmp_pat
     monkeypatch.setenv("CORAL_MCP_CACHE", str(tmp_path))
     monkeypatch.setattr(gpus, "installed", lambda: [gpus.Gpu(index, f"/dev/nvidia{index}") for index in "01"])
     recorder = SimpleNamespace(name="recorder", start=lambda spec: nullcontext(spec.resources.gpu_ids))
-    grading, agent = (Spec(Environment("", ""), "", Resources(1, 1, 1, gpus=1), for_agent=each) for each in (0, 1))
+    grading, agent = (
+        SandboxSpec(Environment("", ""), "", Resources(1, 1, 1, gpus=1), for_agent=each) for each in (0, 1)
+    )
     pool, started = GpuPool(recorder), []
     await pool.reserve_for_grading(1)
     async with pool.start(grading) as ours, GpuPool(recorder).start(grading) as theirs:

@@ -1,8 +1,8 @@
 import pytest
 
 from coral_mcp.errors import CoralError
-from coral_mcp.sandbox.needs import sandbox_spec
 from coral_mcp.sandbox.protocol import Environment, Resources
+from coral_mcp.sandbox.specs import sandbox_spec
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import GB, MB
 from tests.support.live import live_run

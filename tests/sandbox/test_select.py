@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.sandbox.select import open_backend, probe
+from coral_mcp.sandbox.backends import open_backend, probe
 
 pytestmark = pytest.mark.anyio
 
@@ -37,5 +37,5 @@ async def test_a_misspelt_name_gets_a_suggestion():
 
 
 async def test_the_docker_package_is_imported_only_when_needed():
-    script = "import sys, coral_mcp.sandbox.select; print('docker' in sys.modules)"
+    script = "import sys, coral_mcp.sandbox.backends; print('docker' in sys.modules)"
     assert (await anyio.run_process([sys.executable, "-c", script])).stdout == b"False\n"

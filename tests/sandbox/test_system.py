@@ -10,8 +10,8 @@ from coral_mcp.run.create import create_run
 from coral_mcp.run.grading import open_run_backend
 from coral_mcp.run.validate import validate
 from coral_mcp.sandbox.docker import engine, images
-from coral_mcp.sandbox.needs import recipe_for
-from coral_mcp.sandbox.protocol import Program, Recipe, System
+from coral_mcp.sandbox.protocol import Program, Recipe, SystemRecipe
+from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from tests.support.backends import require
@@ -49,7 +49,7 @@ async def test_a_dockerfile_and_set_up_are_built_once_and_a_failure_is_never_rem
         async with open_run_backend(store, "docker") as backend:
             for _ in range(2):
                 with pytest.raises(SandboxError, match=r"Install it under 'setup': no-such-cc"):
-                    await backend.prepare(Recipe(system=System(programs=("no-such-cc",))), print)
+                    await backend.prepare(Recipe(system=SystemRecipe(programs=("no-such-cc",))), print)
             attempt = await validate(source, None, "docker", print, runs=1)
             image = (await backend.prepare(recipe, said.append)).location
     with engine.connect() as api:

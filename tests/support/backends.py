@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from coral_mcp.sandbox.select import NAMES, probe
+from coral_mcp.sandbox.backends import BACKENDS, probe
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def require(name):
         pytest.skip(reason)
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture(params=BACKENDS)
 def backend_name(request):
     require(request.param)
     return request.param

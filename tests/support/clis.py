@@ -14,8 +14,8 @@ import pytest
 
 from coral_mcp import locations
 from coral_mcp.agents.brands import load_brand
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.protocol import Recipe
-from coral_mcp.sandbox.select import open_backend
 from tests.support.backends import require
 from tests.support.isolation import MANAGED_SETTINGS
 

@@ -12,10 +12,10 @@ import anyio
 import pytest
 
 from coral_mcp.guest import frames
-from coral_mcp.sandbox import staging
-from coral_mcp.sandbox.channel import Channel, Closed
-from coral_mcp.sandbox.protocol import Backend, Environment, Recipe, Resources, Spec
-from coral_mcp.sandbox.select import open_backend
+from coral_mcp.sandbox import launcher
+from coral_mcp.sandbox.backends import open_backend
+from coral_mcp.sandbox.channel import Channel, ChannelClosed
+from coral_mcp.sandbox.protocol import Backend, Environment, Recipe, Resources, SandboxSpec
 
 MB = 1 << 20
 RESOURCES = Resources(memory=1024 * MB, disk=32 * MB, processes=128)
@@ -29,7 +29,7 @@ class Stage:
     @contextlib.asynccontextmanager
     async def start(self, function, *arguments, resources=RESOURCES, **spec):
         """The function sees none of its module, so it imports what it needs. Paths arrive as text."""
-        async with self.backend.start(Spec(self.environment, "puppet", resources, **spec)) as sandbox:
+        async with self.backend.start(SandboxSpec(self.environment, "puppet", resources, **spec)) as sandbox:
             order = {"name": function.__name__, "arguments": [str(a) if isinstance(a, Path) else a for a in arguments]}
             await sandbox.stdin.send(frames.pack(order, textwrap.dedent(inspect.getsource(function)).encode()))
             yield sandbox
@@ -38,7 +38,7 @@ class Stage:
         async with self.start(function, *arguments, **spec) as sandbox:
             try:
                 return (await Channel(sandbox, 0).receive())[0]["result"]
-            except Closed:
+            except ChannelClosed:
                 said = (await drain(sandbox.stderr)).decode()
         pytest.fail(f"The guest failed: {said}")
 
@@ -50,8 +50,11 @@ class Stage:
 
 @contextlib.asynccontextmanager
 async def opened(name, *, hidden=(), recipe=None, owner=None):
-    files = {**staging.sources(), "coral_mcp/guest/puppet.py": Path(__file__).with_name("puppet.py").read_bytes()}
-    with mock.patch.object(staging, "sources", return_value=files):
+    files = {
+        **launcher.guest_sources(),
+        "coral_mcp/guest/puppet.py": Path(__file__).with_name("puppet.py").read_bytes(),
+    }
+    with mock.patch.object(launcher, "sources", return_value=files):
         backend = await open_backend(name, owner or uuid.uuid4().hex, hidden)
         try:
             yield Stage(backend, await backend.prepare(recipe or Recipe(), lambda _: None))

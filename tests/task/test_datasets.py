@@ -10,7 +10,7 @@ from coral_mcp import locations
 from coral_mcp.errors import CoralError
 from coral_mcp.run.create import create_run
 from coral_mcp.run.validate import validate
-from coral_mcp.sandbox.view import secrets
+from coral_mcp.sandbox.mounts import hidden_paths
 from coral_mcp.store.store import Store
 from coral_mcp.task.datasets import obtain
 from coral_mcp.task.load import load_task
@@ -64,7 +64,7 @@ def test_a_file_is_downloaded_once_and_only_when_a_run_is_created(source, tmp_pa
 
 def test_the_cache_is_hidden_from_the_sandboxes_of_other_tasks_too(source):
     cached = obtain(source.task.spec.grader).files["answer.txt"]
-    assert cached.parent in secrets([])
+    assert cached.parent in hidden_paths([])
 
 
 def test_a_damaged_copy_is_downloaded_again(source):

@@ -14,7 +14,7 @@ import socket
 import struct
 
 from coral_mcp.guest.launch import kernel, seccomp
-from coral_mcp.guest.launch.plan import Walls
+from coral_mcp.guest.launch.plan import Confinement
 
 _REQUEST = struct.Struct("QIIiIQ6Q")
 _RECEIVE, _ANSWER, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
@@ -25,7 +25,7 @@ _PATH_MAX = 4096
 class Broker:
     """Made before the fork. Then the child calls `offer`, and the parent `accept` and `serve`."""
 
-    def __init__(self, walls: Walls) -> None:
+    def __init__(self, walls: Confinement) -> None:
         self._walls = walls
         self._parent, self._child = socket.socketpair()
         self._requests = -1

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from coral_mcp.guest.launch import kernel
-from coral_mcp.guest.launch.plan import Walls
+from coral_mcp.guest.launch.plan import Confinement
 
 # The first version of the kernel's interface that governs each of these.
 TRUNCATION, TCP, SIGNALS, UNIX_SOCKETS = 3, 4, 6, 9
@@ -43,7 +43,7 @@ def version() -> int:
         return 0
 
 
-def restrict(walls: Walls, ports: list[int]) -> None:
+def restrict(walls: Confinement, ports: list[int]) -> None:
     abi = walls["landlock"]
     files = sum(rights for since, rights in _SINCE.items() if abi >= since)
     network = _BIND_TCP | _CONNECT_TCP if abi >= TCP else 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 
-class Walls(TypedDict):
+class Confinement(TypedDict):
     """What Landlock lets through, where no namespace does the hiding. The deepest entry for a path wins."""
 
     read_only: list[str]
@@ -18,7 +18,7 @@ class Walls(TypedDict):
     broker: bool
 
 
-class Plan(TypedDict, total=False):
+class LaunchPlan(TypedDict, total=False):
     guest: str
     scratch: str
     listeners: int
@@ -28,5 +28,5 @@ class Plan(TypedDict, total=False):
     """A socket for the freezer's orders. It comes with `lifeline`; without one, standard input and output serve."""
     rlimits: dict[str, int]
     cores: list[int]
-    walls: Walls
+    walls: Confinement
     hide_keys: bool

@@ -10,7 +10,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from coral_mcp.guest.launch import READY, kernel, landlock, seccomp
-from coral_mcp.guest.launch.plan import Plan, Walls
+from coral_mcp.guest.launch.plan import Confinement, LaunchPlan
 from coral_mcp.guest.launch.supervisor import Supervisor
 
 if TYPE_CHECKING:  # `broker` and `listeners` load `socket`, which a grading under bubblewrap or Docker does not need.
@@ -20,7 +20,7 @@ _LINUX = sys.platform == "linux"
 
 
 def main() -> None:
-    plan: Plan = json.loads(sys.argv.pop())
+    plan: LaunchPlan = json.loads(sys.argv.pop())
     for name in ("work", "home", "tmp"):
         os.makedirs(os.path.join(plan["scratch"], name), 0o700, exist_ok=True)
     if _LINUX:
@@ -41,7 +41,7 @@ def main() -> None:
     getattr(importlib.import_module(f"coral_mcp.guest.{module}"), function or "main")()
 
 
-def _broker(plan: Plan) -> Broker | None:
+def _broker(plan: LaunchPlan) -> Broker | None:
     if "walls" in plan and plan["walls"]["broker"]:
         from coral_mcp.guest.launch.broker import Broker
 
@@ -49,7 +49,7 @@ def _broker(plan: Plan) -> Broker | None:
     return None
 
 
-def _confine(plan: Plan, broker: Broker | None) -> None:
+def _confine(plan: LaunchPlan, broker: Broker | None) -> None:
     os.setsid()
     os.chdir(os.path.join(plan["scratch"], "work"))
     if _LINUX:
@@ -72,7 +72,7 @@ def _confine(plan: Plan, broker: Broker | None) -> None:
         resource.setrlimit(kind, (limit, limit))
 
 
-def _wall_in(walls: Walls, ports: list[int], broker: Broker | None) -> None:
+def _wall_in(walls: Confinement, ports: list[int], broker: Broker | None) -> None:
     if walls["landlock"]:
         landlock.restrict(walls, ports)
         if seccomp.supported():

@@ -9,7 +9,7 @@ from typing import Any
 from coral_mcp import text
 from coral_mcp.analysis.stream import refuse_best
 from coral_mcp.errors import CoralError
-from coral_mcp.grading.graded import graded_files
+from coral_mcp.grading.protected import graded_files
 from coral_mcp.run.export import lineage, table
 from coral_mcp.run.export.places import check_free, free_name, new_folder, write_new_file
 from coral_mcp.store.attempts import Attempt

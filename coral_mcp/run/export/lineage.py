@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.grading.graded import graded_files
+from coral_mcp.grading.protected import graded_files
 from coral_mcp.run.export.places import free_name
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.branch import Step, branch_exists, has_commit, write_branch

@@ -8,8 +8,8 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
-from coral_mcp.guest.launch.feed import COUNT, ORDER
-from coral_mcp.sandbox.streams import Writer
+from coral_mcp.guest.launch.supervisor import COUNT, ORDER
+from coral_mcp.sandbox.channel import PipeWriter
 
 _HEADER = struct.Struct(">BxxxI")
 _STDOUT, _STDERR = 1, 2
@@ -17,9 +17,9 @@ _MAX_UNREAD = 1 << 20
 
 
 class Input(ByteSendStream):
-    """Writes what `coral_mcp.guest.launch.feed` reads."""
+    """Writes what `coral_mcp.guest.launch.supervisor` reads."""
 
-    def __init__(self, connection: Writer) -> None:
+    def __init__(self, connection: PipeWriter) -> None:
         self._connection = connection
         self._closed = False
 

@@ -1,4 +1,4 @@
-"""Starts and removes containers."""
+"""Where Podman reads Docker's API differently."""
 
 import contextlib
 import os
@@ -15,12 +15,62 @@ import docker
 import docker.errors
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.sandbox import launcher, ownership, view
-from coral_mcp.sandbox.docker import attachment, engine, images, podman, usage
+from coral_mcp.sandbox import launcher
+from coral_mcp.sandbox import mounts as ownership
+from coral_mcp.sandbox import mounts as view
+from coral_mcp.sandbox.channel import PipeReader, PipeWriter
+from coral_mcp.sandbox.docker import attachment, engine, images
 from coral_mcp.sandbox.docker.engine import failing_to
-from coral_mcp.sandbox.freezer import Freezer
-from coral_mcp.sandbox.protocol import Environment, Gap, Progress, Recipe, Resources, Sandbox, Spec
-from coral_mcp.sandbox.streams import Reader, Writer
+from coral_mcp.sandbox.protocol import (
+    Environment,
+    FreezerClient,
+    Gap,
+    Progress,
+    Recipe,
+    Resources,
+    Sandbox,
+    SandboxSpec,
+)
+
+
+def _is_podman(info: dict[str, Any]) -> bool:
+    return "BuildahVersion" in info
+
+
+def _adapt_for_podman(host_config: dict[str, Any]) -> dict[str, Any]:
+    """The `HostConfig` that means to Podman what this one means to Docker."""
+    mounts = host_config["Mounts"]
+    for mount in mounts:
+        _check_paths(mount)
+    # By default it fills a tmpfs with the files below it, which here are the very ones to hide.
+    covers = {
+        mount["Target"]: "notmpcopyup,size={SizeBytes},mode={Mode:o}".format(**mount["TmpfsOptions"])
+        for mount in mounts
+        if mount["Type"] == "tmpfs"
+    }
+    return host_config | {
+        "Mounts": [mount for mount in mounts if mount["Type"] != "tmpfs"],
+        "Tmpfs": host_config["Tmpfs"] | covers,
+        "DeviceRequests": [_by_cdi(request) for request in host_config.get("DeviceRequests", ())],
+    }
+
+
+def _check_paths(mount: dict[str, Any]) -> None:
+    """It joins a mount's fields into one string, and splits that again."""
+    separators = ":" if mount["Type"] == "tmpfs" else ',"\n'
+    for path in (mount["Target"], mount.get("Source", "")):
+        if found := next((each for each in separators if each in path), None):
+            raise SandboxError(f"Podman cannot mount {path}, since it has {found!r} in it. Rename that folder.")
+
+
+def _by_cdi(request: dict[str, Any]) -> dict[str, Any]:
+    """It ignores any other kind of request for GPUs, without an error."""
+    names = request.get("DeviceIDs") or range(request["Count"])
+    return {"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={name}" for name in names]}
+
+
+# Starts and removes containers.
+
 
 OWNER_LABEL = "coral-mcp.owner"
 _SCRATCH = "/tmp/coral-scratch"
@@ -28,13 +78,13 @@ _KILLED = 137
 _LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPUs"}
 
 
-class Docker:
+class DockerBackend:
     name = "docker"
 
     def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
         """Blocks, so call it in a thread."""
         self._owner = owner
-        self._hidden = view.secrets(hidden)
+        self._hidden = view.hidden_paths(hidden)
         self._summaries: dict[str, str] = {}
         self._pinned: set[str] = set()
         self._api = engine.connect()
@@ -45,7 +95,7 @@ class Docker:
                 raise SandboxError("The engine runs Windows containers. Switch it to Linux containers.")
             self._sweep()
             on_failure.pop_all()
-        self._user = (os.getuid(), os.getgid()) if os.getuid() else (ownership.STAND_IN, ownership.STAND_IN)
+        self._user = (os.getuid(), os.getgid()) if os.getuid() else (ownership.CONTAINER_UID, ownership.CONTAINER_UID)
         features = self._info.get("SecurityOptions") or ()
         # SELinux keeps a container out of folders that lack its label, and relabelling would change the user's own.
         self._security = ["no-new-privileges", *(["label=disable"] if "name=selinux" in features else [])]
@@ -63,19 +113,19 @@ class Docker:
         async with images.built(self._api, recipe, self._user, progress) as image:
             if image not in self._pinned:
                 self._pinned.add(image)
-                await anyio.to_thread.run_sync(usage.pin, self._api, image, self._owner)
+                await anyio.to_thread.run_sync(engine.pin, self._api, image, self._owner)
         if image not in self._summaries:
-            self._summaries[image] = await launcher.ask(self, Environment("", image), "probes:inventory")
+            self._summaries[image] = await launcher.run_probe(self, Environment("", image), "probes:inventory")
         return Environment(self._summaries[image], image)
 
     @asynccontextmanager
-    async def start(self, spec: Spec) -> AsyncIterator[Sandbox]:
+    async def start(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         name = f"coral-{spec.guest.partition(':')[0]}-{secrets.token_hex(6)}"
         try:
             connection = await anyio.to_thread.run_sync(self._run, name, spec)
-            with closing(Reader(connection)) as incoming, closing(Writer(os.dup(connection))) as outgoing:
+            with closing(PipeReader(connection)) as incoming, closing(PipeWriter(os.dup(connection))) as outgoing:
                 container = _Container(self._api, name, incoming, outgoing)
-                await launcher.ready(container)
+                await launcher.wait_until_ready(container)
                 yield container
         finally:
             # If the engine is out of reach, the closed connection has ended the guest, and a sweep does the rest.
@@ -86,7 +136,7 @@ class Docker:
         with anyio.CancelScope(shield=True), closing(self._api), contextlib.suppress(SandboxError):
             await anyio.to_thread.run_sync(self._sweep)
 
-    def _run(self, name: str, spec: Spec) -> int:
+    def _run(self, name: str, spec: SandboxSpec) -> int:
         """Return the descriptor of the connection that carries the container's streams."""
         config = self._config(spec)
         with failing_to("start a container"):
@@ -102,8 +152,8 @@ class Docker:
         with closing(attached._response):
             yield attached.fileno()
 
-    def _config(self, spec: Spec) -> dict[str, Any]:
-        mounts = view.mounts(spec, self._hidden)
+    def _config(self, spec: SandboxSpec) -> dict[str, Any]:
+        mounts = view.plan_mounts(spec, self._hidden)
         user = self._user_for(mounts)
         variables = {**launcher.variables(_SCRATCH), **spec.env}
         if self._info.get("DefaultRuntime") == "nvidia" and not spec.resources.gpus:
@@ -116,7 +166,7 @@ class Docker:
             "User": f"{user[0]}:{user[1]}",
             "Hostname": "sandbox",
             "WorkingDir": "/",
-            "Labels": {OWNER_LABEL: self._owner, **usage.server_label()},
+            "Labels": {OWNER_LABEL: self._owner, **engine.server_label()},
             "StopSignal": "SIGKILL",  # The launcher ignores any other, which would hold up the engine's restart.
             "Healthcheck": {"Test": ["NONE"]},
             # With StdinOnce, the launcher sees the end of its input when the server dies.
@@ -134,14 +184,14 @@ class Docker:
                 **self._limits(spec.resources),
             },
         }
-        return config | {"HostConfig": podman.adapt(config["HostConfig"])} if podman.is_podman(self._info) else config
+        return config | {"HostConfig": _adapt_for_podman(config["HostConfig"])} if _is_podman(self._info) else config
 
     def _user_for(self, mounts: Sequence[view.Mount]) -> tuple[int, int]:
-        if self._user[0] != ownership.STAND_IN:
+        if self._user[0] != ownership.CONTAINER_UID:
             return self._user
         owners = (mount.source.stat() for mount in mounts if mount.access == "writable")
         user = next(((each.st_uid, each.st_gid or each.st_uid) for each in owners if each.st_uid), self._user)
-        ownership.lend(mounts, self._hidden, user)
+        ownership.give_to_container_user(mounts, self._hidden, user)
         return user
 
     def _limits(self, resources: Resources) -> dict[str, Any]:
@@ -170,11 +220,11 @@ class Docker:
     def _sweep(self) -> None:
         with failing_to("list its containers"):
             left = self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={self._owner}"})
-            left += self._api.containers(all=True, filters={"label": f"{usage.PIN_LABEL}={self._owner}"})
+            left += self._api.containers(all=True, filters={"label": f"{engine.PIN_LABEL}={self._owner}"})
         for container in left:
             self._remove(container["Id"])
         for image in self._pinned:
-            usage.note_use(self._api, image)
+            engine.note_use(self._api, image)
 
 
 def _is_desktop_on_linux(info: dict[str, Any]) -> bool:
@@ -192,13 +242,13 @@ def _mount(mount: view.Mount) -> dict[str, Any]:
 
 
 class _Container:
-    def __init__(self, api: docker.APIClient, name: str, incoming: Reader, outgoing: Writer) -> None:
+    def __init__(self, api: docker.APIClient, name: str, incoming: PipeReader, outgoing: PipeWriter) -> None:
         self._api = api
         self._name = name
         self._code: int | None = None
         self.stdin = attachment.Input(outgoing)
         self.stdout, self.stderr = attachment.split(incoming, self.stdin.sever)
-        self.freezer = Freezer(self.stdin.send_order, self.stdout.remove)
+        self.freezer = FreezerClient(self.stdin.send_order, self.stdout.remove)
 
     async def wait(self) -> int:
         if self._code is None:

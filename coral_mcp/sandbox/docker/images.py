@@ -8,7 +8,7 @@ import shlex
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from importlib import metadata
@@ -23,10 +23,10 @@ import jinja2
 
 from coral_mcp import text
 from coral_mcp.errors import SandboxError
-from coral_mcp.sandbox import cache, indexes, staging
-from coral_mcp.sandbox.docker import build_settings, task_dockerfile
+from coral_mcp.sandbox import cache, indexes, launcher
+from coral_mcp.sandbox.docker import build_settings, engine, task_dockerfile
 from coral_mcp.sandbox.docker.engine import failing_to
-from coral_mcp.sandbox.protocol import Program, Progress, Recipe, System
+from coral_mcp.sandbox.protocol import Program, Progress, Recipe, SystemRecipe
 from coral_mcp.task.dockerfile import Dockerfile
 
 PYTHON = "/opt/coral/venv/bin/python"
@@ -72,11 +72,11 @@ def layers(recipe: Recipe, user: tuple[int, int]) -> list[Layer]:
         chain.append(packages)
         if recipe.programs:  # Copied on top, so that a CLI is installed once for all tasks.
             chain.append(_layer("packages", top.tag, f"{top.contents} and the task's packages", [packages.tag], {}))
-    files = staging.sources() | _scripts("guests.sh")
+    files = launcher.guest_sources() | _scripts("guests.sh")
     return [*chain, _layer("guests", chain[-1].tag, "the sandbox's own programs", list(map(str, user)), files)]
 
 
-def _system_layers(system: System) -> list[Layer]:
+def _system_layers(system: SystemRecipe) -> list[Layer]:
     chain = [_own_layer(system.dockerfile)] if system.dockerfile else []
     own = chain[0].tag if chain else system.image
     base = own or os.environ.get("CORAL_MCP_BASE_IMAGE") or "debian:trixie-slim"
@@ -245,3 +245,14 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
     entry = tarfile.TarInfo(name)
     entry.size = len(content)
     archive.addfile(entry, io.BytesIO(content))
+
+
+# Which images exist already.
+
+
+def still_to_build(recipe: Recipe) -> list[str]:
+    """What each missing layer adds. The last layer, of guest programs, takes seconds and is left out."""
+    with closing(engine.connect()) as api, engine.failing_to("list its images"):
+        # Podman puts a registry's name before each.
+        tags = {tag.rpartition("/")[2] for image in api.images("coral-mcp") for tag in image.get("RepoTags") or ()}
+    return [layer.contents for layer in layers(recipe, (0, 0))[:-1] if layer.tag not in tags]

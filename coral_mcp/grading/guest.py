@@ -9,8 +9,8 @@ import anyio
 from coral_mcp.concurrency import task_group
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.frames import FLUSHED, Header
-from coral_mcp.sandbox.channel import Channel, Closed, Garbled
-from coral_mcp.sandbox.protocol import Backend, Sandbox, Spec
+from coral_mcp.sandbox.channel import BadFrame, Channel, ChannelClosed
+from coral_mcp.sandbox.protocol import Backend, Sandbox, SandboxSpec
 
 KEPT_OUTPUT = 32 * 1024
 """Bytes kept from each end of the output."""
@@ -38,7 +38,7 @@ class Guest:
         try:
             with anyio.fail_after(START_SECONDS):
                 await self.receive()
-        except (Closed, Garbled, TimeoutError):
+        except (ChannelClosed, BadFrame, TimeoutError):
             raise SandboxError(f"A sandbox did not start. {await self.output(to_the_end=True)}".strip()) from None
 
     @property
@@ -76,7 +76,7 @@ class Guest:
         self._more = anyio.Event()
 
 
-class Allowance:
+class TimeBudget:
     """Time that is spent in several stretches."""
 
     def __init__(self, seconds: float = math.inf) -> None:
@@ -95,7 +95,7 @@ class Allowance:
 
 
 @asynccontextmanager
-async def start_guest(backend: Backend, spec: Spec, max_payload: int) -> AsyncIterator[Guest]:
+async def start_guest(backend: Backend, spec: SandboxSpec, max_payload: int) -> AsyncIterator[Guest]:
     async with backend.start(spec) as sandbox, task_group() as tasks:
         guest = Guest(sandbox, max_payload)
         tasks.start_soon(guest.collect_output)

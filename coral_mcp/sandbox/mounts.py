@@ -1,16 +1,18 @@
 """Which of the host's files a sandbox sees."""
 
+import contextlib
 import glob
 import os
+import stat
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from coral_mcp import locations
 from coral_mcp.errors import SandboxError
-from coral_mcp.sandbox.protocol import Spec
+from coral_mcp.sandbox.protocol import SandboxSpec
 
 Access = Literal["read_only", "writable", "hidden"]
 
@@ -32,11 +34,11 @@ class Mount:
     """`path` with its links resolved."""
 
 
-def system() -> list[Path]:
+def system_paths() -> list[Path]:
     return [Path(path) for pattern in _SYSTEM for path in glob.glob(pattern) if Path(path).exists()]
 
 
-def secrets(hidden: Iterable[Path]) -> list[Path]:
+def hidden_paths(hidden: Iterable[Path]) -> list[Path]:
     """`hidden`, and all else that stays out of sight even where it lies in a visible folder."""
     paths = [*hidden, locations.PACKAGE, locations.SHIPPED, *_LOCAL_SETTINGS, *_installed_copies()]
     paths.append(locations.datasets())
@@ -52,7 +54,7 @@ def _installed_copies() -> Iterable[Path]:
     yield from locations.cache().glob("environments/*/lib/python3*/site-packages/coral_mcp")
 
 
-def mounts(spec: Spec, hidden: Sequence[Path], base: Iterable[Path] = ()) -> list[Mount]:
+def plan_mounts(spec: SandboxSpec, hidden: Sequence[Path], base: Iterable[Path] = ()) -> list[Mount]:
     """What to show and what to cover up again, outermost first. `base` is shown read-only as well.
 
     Paths are compared as text, since every start comes through here and `pathlib` would take milliseconds.
@@ -87,3 +89,49 @@ def _covers(mount: Mount, hidden: Sequence[Path]) -> Iterable[Mount]:
     for secret in hidden:
         if str(secret).startswith(prefix) and secret.exists():
             yield Mount(mount.path / secret.relative_to(mount.source), "hidden", secret)
+
+
+# A root server's folders, for sandboxes that have none of root's power over other users' files.
+
+
+CONTAINER_UID = 65532
+"""The user and group that a root server's containers run as. By convention it is nobody's account."""
+
+
+def give_to_container_user(mounts: Sequence[Mount], hidden: Sequence[Path], user: tuple[int, int]) -> None:
+    """Make root's folders usable by a container's user."""
+    for mount in mounts:
+        status = mount.source.stat()
+        closed = mount.access == "read_only" and status.st_uid == 0 and not status.st_mode & stat.S_IROTH
+        if closed and not any(folder in mount.source.parents for folder in hidden):
+            raise SandboxError(f"Containers do not run as root, and so cannot read {mount.path}. Use chmod -R a+rX.")
+        if closed or mount.access == "writable":
+            _transfer(mount.source, 0, user, hidden)
+
+
+def return_to_root(mounts: Sequence[Mount], hidden: Sequence[Path]) -> None:
+    """Undo `give_to_container_user`, for a run that carries on under another back end."""
+    for mount in mounts:
+        if mount.access != "hidden" and mount.source.stat().st_uid == CONTAINER_UID:
+            _transfer(mount.source, CONTAINER_UID, (0, 0), hidden)
+
+
+def _transfer(root: Path, old: int, new: tuple[int, int], hidden: Collection[Path]) -> None:
+    skipped = set(map(str, hidden))
+    try:
+        for path, folders, files, descriptor in os.fwalk(root):
+            folders[:] = [name for name in folders if f"{path}/{name}" not in skipped]
+            for name in (*folders, *files):
+                if f"{path}/{name}" not in skipped:
+                    _chown(name, descriptor, old, new)
+        _chown(str(root), None, old, new)
+    except (OSError, RecursionError) as error:
+        raise SandboxError(f"Cannot give {root} to the sandbox's user: {error}. Run as an ordinary user.") from error
+
+
+def _chown(name: str, folder: int | None, old: int, new: tuple[int, int]) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        # A file with a second name may also lie somewhere that is not the sandbox's.
+        if status.st_uid == old and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
+            os.chown(name, *new, dir_fd=folder, follow_symlinks=False)

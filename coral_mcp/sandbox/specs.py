@@ -4,18 +4,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from coral_mcp.sandbox.protocol import Environment, Program, Recipe, Resources, Spec, System
+from coral_mcp.sandbox.protocol import Environment, Program, Recipe, Resources, SandboxSpec, SystemRecipe
 from coral_mcp.task.spec import GB, TaskSpec
 
 Role = Literal["agent", "candidate", "grader"]
 _GUESTS: dict[Role, str] = {"agent": "relay", "candidate": "candidate", "grader": "grade"}
 
 
-def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> Spec:
+def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> SandboxSpec:
     """With the task's limits and data folders. Callers add what is theirs with `dataclasses.replace`."""
     folders = tuple(Path(path) for path in task.data.values())
     env = {data_variable(name): path for name, path in task.data.items()}
-    return Spec(
+    return SandboxSpec(
         environment, _GUESTS[role], resources_for(task, role), read_only=folders, env=env, for_agent=role == "agent"
     )
 
@@ -23,7 +23,7 @@ def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> Spec:
 def recipe_for(task: TaskSpec, role: Role, programs: tuple[Program, ...] = ()) -> Recipe:
     """Takes the spec of a run's task, whose `dockerfile` is the run's own copy."""
     own = task.grader.requirements if role == "grader" else ()
-    system = System(task.image, Path(task.dockerfile) if task.dockerfile else None, task.setup, task.programs)
+    system = SystemRecipe(task.image, Path(task.dockerfile) if task.dockerfile else None, task.setup, task.programs)
     return Recipe((*task.requirements, *own), programs, system)
 
 

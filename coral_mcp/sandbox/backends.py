@@ -9,20 +9,22 @@ import anyio.to_thread
 from coral_mcp import text
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import launcher
-from coral_mcp.sandbox.bubblewrap import Bubblewrap
-from coral_mcp.sandbox.process import Process
+from coral_mcp.sandbox.bubblewrap import BubblewrapBackend
+from coral_mcp.sandbox.process import ProcessBackend
 from coral_mcp.sandbox.protocol import Backend, Recipe
 
-NAMES = ("docker", "bubblewrap", "process")
+BACKENDS = ("docker", "bubblewrap", "process")
 """Strongest first, which is the order in which `auto` tries them."""
 
 
 async def open_backend(name: str, owner: str, hidden: Sequence[Path]) -> Backend:
-    """Open `auto` or one of `NAMES`, and remove what an earlier server of this `owner` left behind."""
+    """Open `auto` or one of `BACKENDS`, and remove what an earlier server of this `owner` left behind."""
     if name == "auto":
         return await _first_that_works(owner, hidden)
-    if name not in NAMES:
-        raise SandboxError(f"There is no sandbox '{text.one_line(name)}'. {text.did_you_mean(name, ('auto', *NAMES))}")
+    if name not in BACKENDS:
+        raise SandboxError(
+            f"There is no sandbox '{text.one_line(name)}'. {text.did_you_mean(name, ('auto', *BACKENDS))}"
+        )
     try:
         return await _open(name, owner, hidden)
     except SandboxError as error:
@@ -41,7 +43,7 @@ async def probe(name: str) -> str | None:
 
 async def _first_that_works(owner: str, hidden: Sequence[Path]) -> Backend:
     reasons = []
-    for name in NAMES:
+    for name in BACKENDS:
         try:
             return await open_backend(name, owner, hidden)
         except SandboxError as error:
@@ -53,21 +55,21 @@ async def _open(name: str, owner: str, hidden: Sequence[Path]) -> Backend:
     if name == "docker":
         return await anyio.to_thread.run_sync(_docker, owner, hidden)
     if name == "process":
-        return await _tried(await anyio.to_thread.run_sync(Process, owner, hidden))
-    backend = await anyio.to_thread.run_sync(Bubblewrap, hidden)
+        return await _tried(await anyio.to_thread.run_sync(ProcessBackend, owner, hidden))
+    backend = await anyio.to_thread.run_sync(BubblewrapBackend, hidden)
     return await _tried(backend, backend.advice)
 
 
 def _docker(owner: str, hidden: Sequence[Path]) -> Backend:
-    from coral_mcp.sandbox.docker.backend import Docker
+    from coral_mcp.sandbox.docker.backend import DockerBackend
 
-    return Docker(owner, hidden)
+    return DockerBackend(owner, hidden)
 
 
 async def _tried(backend: Backend, advice: Callable[[], str] = str) -> Backend:
     environment = await backend.prepare(Recipe(), lambda _: None)
     try:
-        await launcher.ask(backend, environment, "probes:nothing")
+        await launcher.run_probe(backend, environment, "probes:nothing")
     except SandboxError as error:
         raise SandboxError(f"{error}\n{await anyio.to_thread.run_sync(advice)}".strip()) from error
     return backend

@@ -1,21 +1,131 @@
-"""A node's copies of one run's folders and snapshots. Each file is fetched once."""
+"""What the server tells a node."""
 
 import hashlib
 import json
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import anyio
+from pydantic import BaseModel, ConfigDict
 
-from coral_mcp.cluster.order import Item, Shipment
 from coral_mcp.cluster.wire import Header
 from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import SandboxError
+from coral_mcp.sandbox import mounts
 from coral_mcp.sandbox.cache import digest
 from coral_mcp.store.snapshots import Entry, Snapshots
 from coral_mcp.store.tasks import Task
+from coral_mcp.task.spec import Phase
+
+
+class ListedFile(NamedTuple):
+    """One entry of a folder that travels."""
+
+    path: str
+    kind: Literal["folder", "file", "program", "link"]
+    content: str = ""
+    """A file's SHA-256, or a link's target."""
+    size: int = 0
+
+
+class TaskBundle(BaseModel):
+    """A task. Its folders are named by the hashes of their listings."""
+
+    model_config = ConfigDict(frozen=True)
+
+    sandbox: str
+    spec_json: str
+    grader: str
+    image: str | None
+    data: dict[str, str]
+    seed_tree: str
+
+
+class GradeRequest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    task: TaskBundle
+    gpus: tuple[str, ...]
+    tree: str | None
+    """With none, the node only shows that it can start the task's sandboxes."""
+    phase: Phase
+
+
+# The server's side of what travels: folders and snapshots, listed by content hash and read on request.
+
+
+class FileIndex:
+    """Every method blocks."""
+
+    def __init__(self, snapshots: Snapshots, hidden: Sequence[Path]) -> None:
+        self._snapshots = snapshots
+        self._hidden = frozenset(mounts.hidden_paths(hidden))
+        self._listings: dict[str, bytes] = {}
+        self._files: dict[str, Path] = {}
+
+    def pack(self, folder: Path) -> str:
+        """Returns the hash of its listing, which leaves out what a sandbox on this machine would not see."""
+        root = folder.resolve()
+        try:
+            items = list(_walk(root, self._hidden))
+        except OSError as error:
+            raise SandboxError(f"Cannot send {folder} to the cluster: {error}.") from None
+        self._files |= {item.content: root / item.path for item in items if item.size}
+        listing = json.dumps(items).encode()
+        name = hashlib.sha256(listing).hexdigest()
+        self._listings[name] = listing
+        return name
+
+    def answer(self, request: Header) -> bytes:
+        if request["op"] == "folder":
+            return self._listings[request["name"]]
+        if request["op"] == "pieces":
+            return b"".join(self._piece(*piece) for piece in request["pieces"])
+        if request["op"] == "tree":
+            return json.dumps(dict(self._snapshots.files(request["name"]))).encode()
+        return b"".join(map(self._snapshots.read, request["blobs"]))
+
+    def _piece(self, name: str, offset: int, size: int) -> bytes:
+        """If the file has changed or gone, the node finds that its hash is wrong."""
+        try:
+            with self._files[name].open("rb") as file:
+                return os.pread(file.fileno(), size, offset).ljust(size, b"\0")
+        except OSError:
+            return bytes(size)
+
+
+def _walk(root: Path, hidden: Collection[Path]) -> Iterator[ListedFile]:
+    folders = [root]
+    while folders:
+        for path in sorted(set(folders.pop().iterdir()).difference(hidden)):
+            name, status = str(path.relative_to(root)), path.lstat()
+            if stat.S_ISDIR(status.st_mode):
+                folders.append(path)
+                yield ListedFile(name, "folder")
+            elif stat.S_ISLNK(status.st_mode):
+                target = path.readlink()  # On a node the folder lies elsewhere.
+                yield ListedFile(
+                    name, "link", os.path.relpath(target, path.parent) if root in target.parents else str(target)
+                )
+            elif stat.S_ISREG(status.st_mode):
+                content = _hash(path, status.st_size, status.st_ctime_ns)
+                yield ListedFile(name, "program" if status.st_mode & stat.S_IXUSR else "file", content, status.st_size)
+
+
+@lru_cache(maxsize=200_000)
+def _hash(path: Path, size: int, changed: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+# A node's copies of one run's folders and snapshots. Each file is fetched once.
+
 
 Fetch = Callable[[Header], Awaitable[bytes]]
 Piece = tuple[str, int, int]
@@ -23,11 +133,11 @@ Piece = tuple[str, int, int]
 BATCH_BYTES = 8 * 1024 * 1024
 
 
-class Changed(Exception):
+class FileChanged(Exception):
     """A file on the server is no longer what its folder's listing says."""
 
 
-class Depot:
+class FileCache:
     def __init__(self, root: Path) -> None:
         self._root = root
         self._objects = root / "objects"
@@ -36,7 +146,7 @@ class Depot:
         self._known: set[str] = set()
         self._fetching = anyio.Lock()
 
-    async def task(self, shipment: Shipment, fetch: Fetch) -> Task:
+    async def task(self, shipment: TaskBundle, fetch: Fetch) -> Task:
         spec = json.loads(shipment.spec_json)
         spec["data"] = {name: str(self._root / "data" / listing) for name, listing in shipment.data.items()}
         folder = self._root / "tasks" / digest(shipment.grader, shipment.image)
@@ -69,7 +179,7 @@ class Depot:
         async with self._fetching:
             if str(target) in self._known:
                 return
-            items = [Item(*each) for each in json.loads(await fetch({"op": "folder", "name": name}))]
+            items = [ListedFile(*each) for each in json.loads(await fetch({"op": "folder", "name": name}))]
             sizes = {item.content: item.size for item in items if item.size and item.content not in self._known}
             pieces = (
                 (content, offset, min(size - offset, BATCH_BYTES))
@@ -92,9 +202,9 @@ class Depot:
         for content in contents:
             with (self._objects / content).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != content:
-                    raise Changed
+                    raise FileChanged
 
-    def _lay_out(self, items: Sequence[Item], target: Path) -> None:
+    def _lay_out(self, items: Sequence[ListedFile], target: Path) -> None:
         """A sandbox's user can read all of it. The depot itself is private."""
         draft = Path(tempfile.mkdtemp(dir=self._root))
         draft.chmod(0o755)

@@ -10,28 +10,26 @@ from pathlib import Path
 import anyio
 import pygit2
 
-from coral_mcp.cluster.depot import Changed, Depot
-from coral_mcp.cluster.order import Order, Shipment
-from coral_mcp.cluster.wire import Header, Lost, Wire, wire_on
+from coral_mcp.cluster.files import FileCache, FileChanged, GradeRequest, TaskBundle
+from coral_mcp.cluster.wire import ConnectionLost, Header, Wire, wire_on
 from coral_mcp.concurrency import task_group
 from coral_mcp.errors import CoralError, EngineAway, SandboxError
-from coral_mcp.grading import interruptions
-from coral_mcp.grading.assembly import SandboxedHarness, assemble
-from coral_mcp.grading.harness import GraderDied, Harness
-from coral_mcp.grading.protocol import Sandboxes
+from coral_mcp.grading import harness as interruptions
+from coral_mcp.grading.harness import SandboxedHarness, Sandboxes, build_harness
+from coral_mcp.grading.two_sandboxes import GraderDied, TwoSandboxHarness
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.process import gaps_with_gpus
-from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe, Sandbox, Spec
-from coral_mcp.sandbox.select import open_backend
+from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe, Sandbox, SandboxSpec
 
 _LAST_BREATH_SECONDS = 0.5
 
 
-class Workshop:
+class Worker:
     def __init__(self, folder: Path, hidden: Sequence[Path], backends: AsyncExitStack) -> None:
         self._folder = folder
         self._hidden = hidden
         self._closing = backends
-        self._depot = Depot(folder)
+        self._depot = FileCache(folder)
         self._backends: dict[str, Backend] = {}
         self._harnesses: dict[str, SandboxedHarness] = {}
         self._assembling = anyio.Lock()
@@ -39,8 +37,8 @@ class Workshop:
     async def serve(self, connection: socket.socket) -> None:
         """One order. The connection's end cancels it."""
         async with wire_on(connection) as wire, task_group() as tasks:
-            with suppress(Lost):
-                order = Order.model_validate((await wire.receive())[0])
+            with suppress(ConnectionLost):
+                order = GradeRequest.model_validate((await wire.receive())[0])
                 server = _Server(wire)
                 tasks.start_soon(server.listen, tasks.cancel_scope)
                 tasks.start_soon(server.pass_on_progress)
@@ -48,32 +46,36 @@ class Workshop:
                 await anyio.sleep_forever()
             tasks.cancel_scope.cancel()
 
-    async def _fulfil(self, order: Order, server: "_Server") -> Header:
+    async def _fulfil(self, order: GradeRequest, server: "_Server") -> Header:
         """The sandboxes have ended before it answers, so the next grading finds their room free."""
         try:
             harness = await self._harness(order.task, server)
             harness = replace(harness, backend=WithGpus(harness.backend, order.gpus)) if order.gpus else harness
-            harness = replace(harness, ask_judge=server.ask_judge) if isinstance(harness, Harness) else harness
+            harness = (
+                replace(harness, ask_judge=server.ask_judge) if isinstance(harness, TwoSandboxHarness) else harness
+            )
             if order.tree:
                 await self._depot.tree(order.tree, server.fetch)
             async with harness.prepare() as sandboxes:
                 await server.announce_start()
                 result = await _grade(sandboxes, order)
-        except Changed:
+        except FileChanged:
             return {"op": "changed"}
         except (SandboxError, OSError, pygit2.GitError) as error:
             self._harnesses.clear()  # Its image or folder may have been removed.
             return {"op": "refused", "text": str(error)}
         return result | {"gaps": harness.gaps, "environment": harness.environment.summary}
 
-    async def _harness(self, shipment: Shipment, server: "_Server") -> SandboxedHarness:
+    async def _harness(self, shipment: TaskBundle, server: "_Server") -> SandboxedHarness:
         key = shipment.model_dump_json()
         async with self._assembling:
             if key not in self._harnesses:
                 backend = await self._backend(shipment.sandbox)
                 task = await self._depot.task(shipment, server.fetch)
                 snapshots = self._depot.snapshots
-                self._harnesses[key] = await assemble(backend, task, snapshots, shipment.seed_tree, server.progress)
+                self._harnesses[key] = await build_harness(
+                    backend, task, snapshots, shipment.seed_tree, server.progress
+                )
             return self._harnesses[key]
 
     async def _backend(self, name: str) -> Backend:
@@ -89,11 +91,11 @@ async def _close(backend: Backend) -> None:
         await backend.close()
 
 
-async def _grade(sandboxes: Sandboxes, order: Order) -> Header:
+async def _grade(sandboxes: Sandboxes, order: GradeRequest) -> Header:
     if order.tree is None:
         return {"op": "ready"}
     try:
-        outcome = await interruptions.grade(sandboxes, order.tree, order.phase)
+        outcome = await interruptions.grade_detecting_pauses(sandboxes, order.tree, order.phase)
     except GraderDied as died:
         return {"op": "died", "outcome": asdict(died.outcome)}
     except EngineAway:
@@ -116,13 +118,13 @@ class _Server:
         self._lines: asyncio.Queue[str] = asyncio.Queue()
 
     async def listen(self, grading: anyio.CancelScope) -> None:
-        with suppress(Lost):
+        with suppress(ConnectionLost):
             while True:
                 self._replies.put_nowait(await self._wire.receive())
         grading.cancel()
 
     async def pass_on_progress(self) -> None:
-        with suppress(Lost):
+        with suppress(ConnectionLost):
             while True:
                 await self._wire.send({"op": "progress", "text": await self._lines.get()})
 
@@ -143,7 +145,7 @@ class _Server:
         return str(reply["text"])
 
     async def _ask(self, request: Header) -> tuple[Header, bytes]:
-        with suppress(Lost):  # Then `listen` is about to cancel this.
+        with suppress(ConnectionLost):  # Then `listen` is about to cancel this.
             await self._wire.send(request)
         return await self._replies.get()
 
@@ -166,7 +168,7 @@ class WithGpus:
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
         return await self.inner.prepare(recipe, progress)
 
-    def start(self, spec: Spec) -> AbstractAsyncContextManager[Sandbox]:
+    def start(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
         return self.inner.start(replace(spec, resources=replace(spec.resources, gpu_ids=self.devices)))
 
     async def close(self) -> None:

@@ -15,7 +15,7 @@ from typing import Literal
 from coral_mcp.guest.launch.processes import read
 from coral_mcp.sandbox.protocol import Resources, Sandbox
 
-Passed = Literal["memory", "processes"]
+ExceededLimit = Literal["memory", "processes"]
 SOONEST, LATEST = 0.5, 2.0
 """Seconds between looks, and `SOONEST` before the first."""
 _SHARE = 500
@@ -38,23 +38,23 @@ def gap(*, counts_processes: bool) -> str:
     return f"A sandbox's {what} checked only every {SOONEST:g} to {LATEST:g} seconds, so a burst can pass the limit."
 
 
-def passed_limit(sandbox: Sandbox) -> Passed | None:
+def passed_limit(sandbox: Sandbox) -> ExceededLimit | None:
     """The limit for which a watch ended this sandbox, if one did."""
     watch = getattr(sandbox, "watch", None)
-    return watch.passed if isinstance(watch, Watch) else None
+    return watch.passed if isinstance(watch, LimitMonitor) else None
 
 
 def begin(sandbox: Sandbox) -> None:
     """Call this before untrusted code runs. Until then a sandbox that waits costs nothing."""
-    if isinstance(watch := getattr(sandbox, "watch", None), Watch):
+    if isinstance(watch := getattr(sandbox, "watch", None), LimitMonitor):
         watch.begin()
 
 
-class Watch:
+class LimitMonitor:
     """In a thread of its own, so that a busy server does not look away."""
 
     def __init__(self, root: int, resources: Resources, end: Callable[[], None]) -> None:
-        self.passed: Passed | None = None
+        self.passed: ExceededLimit | None = None
         self._root = root
         self._resources = resources
         self._end = end
@@ -84,7 +84,7 @@ class Watch:
                 return
             pause = min(max((time.thread_time() - began) * _SHARE, SOONEST), LATEST)
 
-    def _look(self) -> Passed | None:
+    def _look(self) -> ExceededLimit | None:
         waiting, found, count = [str(self._root)], dict[str, str](), 0
         while waiting:
             if (process := waiting.pop()) in found or not (threads := _threads(process)):
