@@ -25,7 +25,7 @@ from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.log import log
 from coral_mcp.sandbox.protocol import Recipe
 from coral_mcp.sandbox.specs import recipe_for
-from coral_mcp.store import outage
+from coral_mcp.store import disk
 from coral_mcp.store.agents import Agent
 
 
@@ -106,7 +106,7 @@ class AgentRunner:
 
     async def _recover(self, error: Exception) -> None:
         reason = f"its supervision failed with {text.one_line(repr(error))}; see {self._store.folder.server_log.name}"
-        step = self._patience.next_step(ExitReason("unplaced" if outage.is_outage(error) else "failed", reason))
+        step = self._patience.next_step(ExitReason("unplaced" if disk.is_outage(error) else "failed", reason))
         with suppress(sqlite3.Error, OSError):  # A full disk may be the very cause.
             await in_thread(self._record, step)
         await anyio.sleep(step.pause or 1)
@@ -195,7 +195,7 @@ class AgentRunner:
 
     async def _settle(self, ending: ExitReason, sleep: Callable[[float], Awaitable[None]] = anyio.sleep) -> None:
         """Record an ending, and wait for as long as it calls for."""
-        if ending.kind in _OWN_DOING and await in_thread(outage.is_full, self._store.folder.path):
+        if ending.kind in _OWN_DOING and await in_thread(disk.is_full, self._store.folder.path):
             ending = ExitReason("unplaced", f"the run's disk is full, and it {ending.reason}")
         warming_up = await in_thread(self._inbox.warm_up_left)
         step = self._patience.next_step(ending, may_park=not (warming_up and ending.kind == "exited"))

@@ -7,12 +7,12 @@ from coral_mcp import text
 from coral_mcp.analysis.stream import Answer
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 FEEDBACK_IN_A_ROW = 160
 
 
-def leaderboard(task: Task, attempts: Iterable[Attempt]) -> dict[str, Any]:
+def leaderboard(task: StoredTask, attempts: Iterable[Attempt]) -> dict[str, Any]:
     return {"direction": task.direction.value, "attempts": [_row(attempt) for attempt in attempts]}
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import combinations, count
 from typing import Any
 
-from coral_mcp.store.attempts import SEED, Attempt, Outline
-from coral_mcp.store.history import Base, Read, Step
+from coral_mcp.store.attempts import SEED, Attempt, AttemptOutline
+from coral_mcp.store.history import GradedAttempt, KnowledgeRead, ParentAttempt
 from coral_mcp.store.search import STOP_WORDS
 from coral_mcp.store.search_terms import query_terms
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 
 class ParentResolver:
@@ -24,40 +24,40 @@ class ParentResolver:
 
     def __init__(self, uncounted: Iterable[tuple[int, str, int, str]]) -> None:
         self.authors: dict[int, str] = {}
-        self._behind: dict[int, Base] = {}
+        self._behind: dict[int, ParentAttempt] = {}
         for number, agent, parent, parent_agent in uncounted:
             self.authors[number] = agent
-            self._behind[number] = self._resolved(agent, Base(parent, parent_agent))
+            self._behind[number] = self._resolved(agent, ParentAttempt(parent, parent_agent))
 
-    def of_peer(self, agent: str, parent: Base) -> Base | None:
+    def of_peer(self, agent: str, parent: ParentAttempt) -> ParentAttempt | None:
         """None if the attempt builds on its agent's own work, or on the seed."""
         base = self._resolved(agent, parent)
         return None if base.agent in (SEED, agent) else base
 
-    def _resolved(self, agent: str, parent: Base) -> Base:
+    def _resolved(self, agent: str, parent: ParentAttempt) -> ParentAttempt:
         return self._behind.get(parent.number, parent) if parent.agent == agent else parent
 
 
-def built_on_peers(steps: Sequence[Step], bases: ParentResolver) -> dict[int, Base]:
+def built_on_peers(steps: Sequence[GradedAttempt], bases: ParentResolver) -> dict[int, ParentAttempt]:
     """The counted attempts that build on another agent's, each with that attempt."""
     authors = bases.authors | {step.number: step.agent for step in steps}
     return {
         step.number: base
         for step in steps
         if step.counted and step.status != "pending" and step.parent is not None
-        if (base := bases.of_peer(step.agent, Base(step.parent, authors.get(step.parent, SEED))))
+        if (base := bases.of_peer(step.agent, ParentAttempt(step.parent, authors.get(step.parent, SEED))))
     }
 
 
-def first_reuses(steps: Iterable[Step], crossed: Mapping[int, Base]) -> dict[int, Step]:
+def first_reuses(steps: Iterable[GradedAttempt], crossed: Mapping[int, ParentAttempt]) -> dict[int, GradedAttempt]:
     """For each attempt that a peer built on, the first attempt that did."""
-    first: dict[int, Step] = {}
+    first: dict[int, GradedAttempt] = {}
     for step in sorted(step for step in steps if step.number in crossed):
         first.setdefault(crossed[step.number].number, step)
     return first
 
 
-def submitted_after_reading(steps: Iterable[Step], reads: Iterable[Read]) -> set[int]:
+def submitted_after_reading(steps: Iterable[GradedAttempt], reads: Iterable[KnowledgeRead]) -> set[int]:
     """The attempts whose agent had read a note or used a skill since its previous one."""
     waiting: defaultdict[str, list[float]] = defaultdict(list)
     for read in reads:
@@ -86,7 +86,7 @@ def _vocabulary(text: str) -> set[str]:
     return {term for word in words for term in ([word] if word.isascii() else query_terms(word, ()))}
 
 
-def transfers(steps: Iterable[Step], crossed: Mapping[int, Base]) -> list[dict[str, object]]:
+def transfers(steps: Iterable[GradedAttempt], crossed: Mapping[int, ParentAttempt]) -> list[dict[str, object]]:
     """Who built on whom, the most fruitful first."""
     attempts: Counter[tuple[str, str]] = Counter()
     records: Counter[tuple[str, str]] = Counter()
@@ -123,7 +123,7 @@ def path_to(store: Store, last: Attempt) -> list[PathStep]:
     return steps
 
 
-def descendants_of(store: Store, attempts: Sequence[Attempt]) -> list[Outline]:
+def descendants_of(store: Store, attempts: Sequence[Attempt]) -> list[AttemptOutline]:
     family = {each.number for each in attempts}
     found = []
     for each in sorted(line for task in {each.task for each in attempts} for line in store.attempts.outline(task)):
@@ -155,7 +155,7 @@ class Lineage:
     """The same figures as `transfers` in the analysis."""
 
 
-def lineage(store: Store, task: Task) -> Lineage:
+def lineage(store: Store, task: StoredTask) -> Lineage:
     nodes = {each.number: each for each in sorted(store.attempts.outline(task.name))}
     best = store.attempts.best(task.name)
     steps = [step for step in path_to(store, best) if step.attempt.number in nodes] if best else []
@@ -177,12 +177,12 @@ def lineage(store: Store, task: Task) -> Lineage:
     return Lineage({"kind": "lineage", "nodes": points}, len(nodes), steps[::-1], transfers(graded, crossed))
 
 
-def _crosses(nodes: Mapping[int, Outline], node: Outline) -> bool:
+def _crosses(nodes: Mapping[int, AttemptOutline], node: AttemptOutline) -> bool:
     parent = None if node.parent is None else nodes.get(node.parent)
     return parent is not None and parent.agent not in (node.agent, SEED)
 
 
-def _nearest_shown(nodes: Mapping[int, Outline], shown: set[int]) -> dict[int, int | None]:
+def _nearest_shown(nodes: Mapping[int, AttemptOutline], shown: set[int]) -> dict[int, int | None]:
     """Each shown attempt's nearest shown ancestor. A parent's number is below its child's."""
     above: dict[int | None, int | None] = {}
     for number, node in nodes.items():

@@ -10,7 +10,7 @@ from coral_mcp.analysis import lineage
 from coral_mcp.analysis.progress import CumulativeCost, RunningTime
 from coral_mcp.analysis.rows import spend_of
 from coral_mcp.analysis.stream import stream_measures
-from coral_mcp.store.history import Step
+from coral_mcp.store.history import GradedAttempt
 from coral_mcp.store.store import Store
 
 NEAR = 0.01
@@ -32,12 +32,12 @@ def measures(store: Store) -> Json:
     }
 
 
-def _share(steps: Sequence[Step], test: Callable[[Step], object]) -> Json:
+def _share(steps: Sequence[GradedAttempt], test: Callable[[GradedAttempt], object]) -> Json:
     count = sum(1 for step in steps if test(step))
     return {"count": count, "of": len(steps), "share": count / len(steps) if steps else None}
 
 
-def _improved(step: Step) -> bool:
+def _improved(step: GradedAttempt) -> bool:
     return step.status == "improved"
 
 
@@ -110,7 +110,7 @@ class _RunMeasures:
             for each in found
         ]
 
-    def _milestones(self, steps: Sequence[Step], brand: str | None) -> Json:
+    def _milestones(self, steps: Sequence[GradedAttempt], brand: str | None) -> Json:
         """A brand's are in its own attempts and cost. The whole run's can be reached by the seed."""
         meter = CumulativeCost(each for each in self._charges if brand in (None, each.brand))
         seed = [step for step in self._steps if step.number == self._task.seed and brand is None]
@@ -135,7 +135,7 @@ class _RunMeasures:
             },
         }
 
-    def _split(self, steps: Sequence[Step], test: Callable[[Step], bool]) -> Json:
+    def _split(self, steps: Sequence[GradedAttempt], test: Callable[[GradedAttempt], bool]) -> Json:
         return {
             "attempts": _share(steps, test),
             "records": _share([step for step in steps if step.record], test),
@@ -143,7 +143,7 @@ class _RunMeasures:
             "others_improved": _share([step for step in steps if not test(step)], _improved),
         }
 
-    def _uptake(self, records: Sequence[Step]) -> Json:
+    def _uptake(self, records: Sequence[GradedAttempt]) -> Json:
         taken = [(record, self._takers[record.number]) for record in records if record.number in self._takers]
         order = self._submissions
         return {

@@ -10,9 +10,9 @@ from typing import Any
 
 from coral_mcp.analysis.lineage import ParentResolver
 from coral_mcp.store.attempts import SEED
-from coral_mcp.store.history import TICKS, Base, Charged, Sample
+from coral_mcp.store.history import TICKS_PER_SECOND, ChartSample, ParentAttempt, RequestCost
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 
 class RunningTime:
@@ -29,7 +29,7 @@ class RunningTime:
 
 
 class CumulativeCost:
-    def __init__(self, charges: Iterable[Charged]) -> None:
+    def __init__(self, charges: Iterable[RequestCost]) -> None:
         listed = list(charges)
         self._moments = [each.created for each in listed]
         self._totals = [0.0, *(round(total, 9) for total in accumulate(each.cost for each in listed))]
@@ -95,7 +95,7 @@ class ProgressSummary:
     """How many records one agent set on top of another's attempt, the commonest pair first."""
 
 
-def progress(store: Store, task: Task) -> tuple[dict[str, Any], ProgressSummary]:
+def progress(store: Store, task: StoredTask) -> tuple[dict[str, Any], ProgressSummary]:
     found, clock = store.history.sample(task.name, SPREAD, LATEST), RunningTime(store.history.periods())
     elapsed = store.settings.elapsed(live=store.folder.is_held())
     return _chart(task, found, clock), _story(
@@ -103,13 +103,13 @@ def progress(store: Store, task: Task) -> tuple[dict[str, Any], ProgressSummary]
     )
 
 
-def _chart(task: Task, found: Sample, clock: RunningTime) -> dict[str, Any]:
+def _chart(task: StoredTask, found: ChartSample, clock: RunningTime) -> dict[str, Any]:
     spent = [0.0, *accumulate(found.costs)]
 
     def place(moment: int) -> dict[str, float]:
         return {
             "count": bisect_right(found.counted, moment),
-            "seconds": round(clock(moment / TICKS), 3),
+            "seconds": round(clock(moment / TICKS_PER_SECOND), 3),
             "cost": round(spent[bisect_right(found.charged, moment)], 9),
         }
 
@@ -129,7 +129,9 @@ def _chart(task: Task, found: Sample, clock: RunningTime) -> dict[str, Any]:
     }
 
 
-def _story(task: Task, found: Sample, clock: RunningTime, elapsed: float, bases: ParentResolver) -> ProgressSummary:
+def _story(
+    task: StoredTask, found: ChartSample, clock: RunningTime, elapsed: float, bases: ParentResolver
+) -> ProgressSummary:
     marks = [(each.score, each) for each in found.points if each.record and each.score is not None]
     records = [each for _, each in marks if each.agent != SEED]
     gains = [(gain, each) for (old, _), (new, each) in pairwise(marks) if (gain := task.direction.gain(new, old)) > 0]
@@ -141,12 +143,12 @@ def _story(task: Task, found: Sample, clock: RunningTime, elapsed: float, bases:
         (each.agent, base.agent)
         for each in records
         if each.parent is not None and each.parent_agent is not None
-        if (base := bases.of_peer(each.agent, Base(each.parent, each.parent_agent)))
+        if (base := bases.of_peer(each.agent, ParentAttempt(each.parent, each.parent_agent)))
     )
     return ProgressSummary(
         len(records),
         len(found.counted) - bisect_right(found.counted, moment),
-        max(elapsed - clock(moment / TICKS), 0),
+        max(elapsed - clock(moment / TICKS_PER_SECOND), 0),
         latest.number if latest else None,
         steps.get(latest.number) if latest else None,
         sorted(steps.values(), key=lambda step: -step.gain)[:5],

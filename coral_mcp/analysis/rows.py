@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
-from coral_mcp.store.spend import Subtotal, Tokens
+from coral_mcp.store.spend import SpendSubtotal, Tokens
 from coral_mcp.store.store import Store
 
 
-def spend_of(subtotals: Iterable[Subtotal]) -> dict[str, Any]:
+def spend_of(subtotals: Iterable[SpendSubtotal]) -> dict[str, Any]:
     """`cost` leaves out the models under `unpriced`, and is null if there are no others."""
     parts = list(subtotals)
     charges = [part.charge for part in parts]
@@ -22,7 +22,7 @@ def spend_of(subtotals: Iterable[Subtotal]) -> dict[str, Any]:
     }
 
 
-def spend_by_brand(subtotals: list[Subtotal]) -> dict[str, dict[str, Any]]:
+def spend_by_brand(subtotals: list[SpendSubtotal]) -> dict[str, dict[str, Any]]:
     brands = sorted({part.brand for part in subtotals})
     return {brand: spend_of(part for part in subtotals if part.brand == brand) for brand in brands}
 

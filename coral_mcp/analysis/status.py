@@ -10,7 +10,7 @@ from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.settings import State, StopReason
-from coral_mcp.store.spend import Subtotal
+from coral_mcp.store.spend import SpendSubtotal
 from coral_mcp.store.store import Store
 
 _STATES_THAT_OUTLAST_THE_SERVER = ("outside", "paused", "parked", "finished", "removed")
@@ -89,7 +89,7 @@ def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _agent(store: Store, agent: Agent, attempts: int, spent: list[Subtotal], live: bool) -> dict[str, Any]:
+def _agent(store: Store, agent: Agent, attempts: int, spent: list[SpendSubtotal], live: bool) -> dict[str, Any]:
     best = None if store.problems.count() else store.attempts.best(agent.task, agent.name)
     current = live or agent.state in _STATES_THAT_OUTLAST_THE_SERVER
     return {

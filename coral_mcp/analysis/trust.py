@@ -11,7 +11,7 @@ from coral_mcp import text
 from coral_mcp.store import coevolved
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 # On held-out grading, the best attempt has collapsed if it loses more than this share of its gain, or of its score.
 MAX_LOSS_OF_GAIN = 0.5
@@ -119,7 +119,7 @@ def conditions(store: Store) -> Conditions:
     return _of_task(store, store.tasks.first())
 
 
-def _of_task(store: Store, task: Task) -> Conditions:
+def _of_task(store: Store, task: StoredTask) -> Conditions:
     spec = task.spec
     return {
         "task": (spec.name, spec.description),

@@ -14,6 +14,7 @@ from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.progress import ProgressSummary, progress, timeline
 from coral_mcp.analysis.rows import held_out
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
+from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.analysis.trust import Conditions, Trust, conditions, inherited_from, trust
 from coral_mcp.concurrency import in_thread
 from coral_mcp.dashboard import pool
@@ -21,20 +22,17 @@ from coral_mcp.grading.protected import graded_diff, graded_files
 from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, View
-from coral_mcp.store.changes import Watch
-from coral_mcp.store.events import Event, ReadKind
-from coral_mcp.store.history import Delivery, Reader
+from coral_mcp.store.database import Subscription
+from coral_mcp.store.events import Event, ReadKind, Refusal
+from coral_mcp.store.history import Delivery, ReadCount
+from coral_mcp.store.knowledge import Note, NoteEntry, Skill
 from coral_mcp.store.meetings import Meeting
-from coral_mcp.store.notes import Entry, Note
 from coral_mcp.store.notices import Message
-from coral_mcp.store.refusals import Refusal
-from coral_mcp.store.search import Hit
+from coral_mcp.store.search import SearchHit
 from coral_mcp.store.settings import Sharing, State
-from coral_mcp.store.skills import Skill
-from coral_mcp.store.snapshots import Files
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
-from coral_mcp.store.transcripts import Tail
+from coral_mcp.store.tasks import StoredTask
+from coral_mcp.workspace.snapshots import Files
 
 Item = TypeVar("Item")
 
@@ -93,7 +91,7 @@ class Views:
         """Newest first."""
         return self._store.history.latest_events(limit, offset)
 
-    def watch(self, *topics: str) -> AbstractContextManager[Watch]:
+    def watch(self, *topics: str) -> AbstractContextManager[Subscription]:
         """Wait on the event loop for changes to these topics, which `store.changes` lists."""
         return self._store.changes.watch(*topics)
 
@@ -109,7 +107,7 @@ class Views:
 
     # One task.
 
-    def task(self, name: str | None = None) -> Task:
+    def task(self, name: str | None = None) -> StoredTask:
         """By default, the task that is being worked on."""
         return coevolved.task_named(self._store, name) if name else coevolved.current_task(self._store)
 
@@ -121,25 +119,25 @@ class Views:
             found["attempts"] = [row | {"task": chosen.name} for row in found["attempts"]]
         return found
 
-    def attempts(self, task: Task, view: View, limit: int, offset: int = 0) -> list[Attempt]:
+    def attempts(self, task: StoredTask, view: View, limit: int, offset: int = 0) -> list[Attempt]:
         return self._store.attempts.view(task.name, view, limit, offset)
 
-    def pareto_front(self, task: Task) -> list[int]:
+    def pareto_front(self, task: StoredTask) -> list[int]:
         """Attempt numbers, best score first."""
         return self._store.attempts.front(task.name)
 
-    def notable_scores(self, task: Task) -> list[float]:
+    def notable_scores(self, task: StoredTask) -> list[float]:
         """The scores that a reader must be able to tell apart: the records, the leaders and the held-out scores."""
         finals = [final.score for final in self._store.scores.finals().values() if final.score is not None]
         return [*self._store.history.record_and_leading_scores(task.name, _LEADING_SCORES), *finals]
 
-    def progress(self, task: Task) -> tuple[dict[str, Any], ProgressSummary]:
+    def progress(self, task: StoredTask) -> tuple[dict[str, Any], ProgressSummary]:
         return progress(self._store, task)
 
     def timeline(self) -> dict[str, list[Any]]:
         return timeline(self._store)
 
-    def lineage(self, task: Task) -> Lineage:
+    def lineage(self, task: StoredTask) -> Lineage:
         return lineage(self._store, task)
 
     # Attempts.
@@ -204,7 +202,7 @@ class Views:
     def note(self, reference: str) -> Note:
         return self._store.notes.named(reference)
 
-    def note_entries(self, note: Note) -> list[Entry]:
+    def note_entries(self, note: Note) -> list[NoteEntry]:
         return self._store.notes.entries(note)
 
     def note_json(self, note: Note) -> dict[str, object]:
@@ -227,7 +225,7 @@ class Views:
         """Such as `ann (v1-2), bob (v3)`."""
         return self._store.skills.credit(name)
 
-    def skill_users(self, name: str) -> dict[int, list[Reader]]:
+    def skill_users(self, name: str) -> dict[int, list[ReadCount]]:
         """By version."""
         return self._store.history.users_by_version(name, shared=self.sharing().skills)
 
@@ -241,16 +239,16 @@ class Views:
         ]
         return asdict(skill) | {"files": list(self.skill_files(skill)), "versions": versions}
 
-    def search_knowledge(self, words: str) -> PagedSearch[Hit]:
+    def search_knowledge(self, words: str) -> PagedSearch[SearchHit]:
         query = self._store.search.parse(words)
         matches = self._store.search.knowledge(query)
         return PagedSearch(matches.count(), query.shortened, matches.hits)
 
-    def readers(self, kind: ReadKind) -> dict[str, list[Reader]]:
+    def readers(self, kind: ReadKind) -> dict[str, list[ReadCount]]:
         """Who read each thing of this kind, by its id or name."""
         return self._store.history.readers(kind)
 
-    def readers_of(self, kind: ReadKind, reference: str) -> list[Reader]:
+    def readers_of(self, kind: ReadKind, reference: str) -> list[ReadCount]:
         return self._store.history.readers(kind, reference).get(reference, [])
 
     # Agents.
@@ -267,8 +265,8 @@ class Views:
             return coevolved.latest_attempts(self._store, limit, agent=agent.name)
         return self._store.attempts.ranked(agent.task, limit, agent=agent.name)
 
-    def transcript(self, agent: Agent) -> Tail:
-        return Tail(self._store.folder, agent.name)
+    def transcript(self, agent: Agent) -> TranscriptReader:
+        return TranscriptReader(self._store.folder, agent.name)
 
     def notices(self, agent: Agent, limit: int, offset: int = 0) -> list[Delivery]:
         """Its heartbeats and messages, newest first."""

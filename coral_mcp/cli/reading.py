@@ -13,10 +13,10 @@ from coral_mcp.cli import output
 from coral_mcp.cli.params import json_option, open_run, run_and_item, run_argument
 
 if TYPE_CHECKING:
+    from coral_mcp.analysis.transcripts import TranscriptLine, TranscriptReader
     from coral_mcp.analysis.views import Views
     from coral_mcp.store.attempts import View
-    from coral_mcp.store.notes import Note
-    from coral_mcp.store.transcripts import Line, Tail
+    from coral_mcp.store.knowledge import Note
 
 _POOL_ROWS = 8
 _POOL_NICHES = 8
@@ -232,7 +232,7 @@ def logs(words: tuple[str, ...], follow: bool, lines: int, full: bool, as_json: 
         chosen = run.views.agent(name) if name else None
         if chosen and not chosen.spawned:
             raise click.ClickException(f"{chosen.name} is an outside client, so its transcript is in that client.")
-        tails: dict[str, Tail] = {}
+        tails: dict[str, TranscriptReader] = {}
         keep: int | None = lines
         while True:
             live = follow and run.is_live
@@ -252,7 +252,7 @@ def logs(words: tuple[str, ...], follow: bool, lines: int, full: bool, as_json: 
         output.aside("There are no transcripts. Only spawned agents have them.")
 
 
-def _say_entry(line: "Line", full: bool) -> None:
+def _say_entry(line: "TranscriptLine", full: bool) -> None:
     label = f"{_LABELS.get(line.kind, line.kind)} {line.tool}".strip() + (" (failed)" if line.failed else "")
     head = f"{time.strftime('%H:%M:%S', time.localtime(line.time))} {line.agent} {text.one_line(label)}:"
     body = line.text.strip() if full or line.kind == "text" else text.cut(line.text.strip(), _ENTRY_CHARACTERS)

@@ -19,9 +19,9 @@ from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import mounts
 from coral_mcp.sandbox.cache import digest
-from coral_mcp.store.snapshots import Entry, Snapshots
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
+from coral_mcp.workspace.snapshots import FileEntry, Snapshots
 
 
 class ListedFile(NamedTuple):
@@ -146,11 +146,11 @@ class FileCache:
         self._known: set[str] = set()
         self._fetching = anyio.Lock()
 
-    async def task(self, shipment: TaskBundle, fetch: Fetch) -> Task:
+    async def task(self, shipment: TaskBundle, fetch: Fetch) -> StoredTask:
         spec = json.loads(shipment.spec_json)
         spec["data"] = {name: str(self._root / "data" / listing) for name, listing in shipment.data.items()}
         folder = self._root / "tasks" / digest(shipment.grader, shipment.image)
-        task = Task(spec["name"], folder, folder, (), 0, json.dumps(spec))
+        task = StoredTask(spec["name"], folder, folder, (), 0, json.dumps(spec))
         await self._folder(shipment.grader, task.grader, fetch)
         if shipment.image and task.spec.dockerfile:
             await self._folder(shipment.image, Path(task.spec.dockerfile).parent, fetch)
@@ -164,7 +164,7 @@ class FileCache:
         if name in self._known:
             return
         listed = json.loads(await fetch({"op": "tree", "name": name}))
-        files = {path: Entry(*entry) for path, entry in listed.items()}
+        files = {path: FileEntry(*entry) for path, entry in listed.items()}
         async with self._fetching:
             missing = {each.oid: (each.oid, 0, each.size) for each in files.values() if each.oid not in self._known}
             for batch in _batches(missing.values()):

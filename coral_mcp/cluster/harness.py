@@ -25,7 +25,7 @@ from coral_mcp.grading.outcome import Outcome
 from coral_mcp.grading.two_sandboxes import AskJudge, GraderDied
 from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
 
 MAX_SLOTS = 256
@@ -63,7 +63,7 @@ class _Answer:
 
 
 class ClusterHarness:
-    def __init__(self, cluster: Cluster, task: Task, seed_tree: str, ask_judge: AskJudge | None) -> None:
+    def __init__(self, cluster: Cluster, task: StoredTask, seed_tree: str, ask_judge: AskJudge | None) -> None:
         self.task = task
         self.gaps: tuple[str, ...] = ()
         """Those of every node so far. Each outcome has its own node's."""

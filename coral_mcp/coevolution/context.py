@@ -10,15 +10,15 @@ from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.problems import Problem
 from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 
 class Host(Protocol):
     """What only the run can do. Each method blocks, and is called in a transaction."""
 
-    def task_for(self, problem: Problem) -> Task: ...
+    def task_for(self, problem: Problem) -> StoredTask: ...
 
-    def seat(self, agent: Agent, task: Task) -> None:
+    def seat(self, agent: Agent, task: StoredTask) -> None:
         """Put the agent on a task, with a workspace that holds only the seed. Raises `Refused`."""
 
     def submit(self, agent: str, title: str, parent: int, tree: str) -> Attempt | None:

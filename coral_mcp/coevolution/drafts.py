@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from coral_mcp import text
 from coral_mcp.guest.kit.answers import ANSWER_FILE, MAX_ANSWER, canonical
-from coral_mcp.store import diff
 from coral_mcp.store.meetings import Step
 from coral_mcp.store.store import Store
+from coral_mcp.workspace import diff
 
 MAX_SHOWN = 8000
 
@@ -37,7 +37,9 @@ def draft_of(store: Store, step: Step, is_answer: bool) -> Draft:
     if is_answer:
         answer = answer_in(store, step.tree)
         return Draft(step, canonical(answer), f"Answer: {answer}")
-    old, new = (diff.Side.stored(store.snapshots, each) for each in (store.attempts.get(step.parent).tree, step.tree))
+    old, new = (
+        diff.FileSet.stored(store.snapshots, each) for each in (store.attempts.get(step.parent).tree, step.tree)
+    )
     changes = text.cut(diff.unified(old, new), MAX_SHOWN) or "None."
     return Draft(step, step.tree, f"Changes to a{step.parent}:\n{changes}")
 

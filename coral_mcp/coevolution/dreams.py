@@ -8,7 +8,7 @@ from coral_mcp.coevolution import census, evidence, insights
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.sitting import Phase, Sitting
 from coral_mcp.store.meetings import Meeting
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 
 def begin_after(context: Context, round_: Meeting, team: Sequence[str], cause: str) -> None:
@@ -16,7 +16,7 @@ def begin_after(context: Context, round_: Meeting, team: Sequence[str], cause: s
     _begin(context, team, {"reward": round_.reward}, cause, round=round_.id, **about)
 
 
-def begin_on_plateau(context: Context, task: Task, niche: str, subject: str) -> bool:
+def begin_on_plateau(context: Context, task: StoredTask, niche: str, subject: str) -> bool:
     """Returns False if nobody is there to ask."""
     if team := census.form_team(context, niche):
         _begin(context, team.names, dict(team.figures), "plateau", task=task.name, niche=niche, subject=subject)

@@ -10,14 +10,14 @@ from coral_mcp.coevolution.structures import STRUCTURES, disagreed
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.meetings import Meeting, Step
 from coral_mcp.store.pool import Tag
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 BANK = 500
 """The latest rounds, among which the anchor is shown the most similar."""
 MAX_SUBJECT = 1000
 
 
-def begin(context: Context, task: Task, niche: str, subject: str, problem: int | None = None) -> bool:
+def begin(context: Context, task: StoredTask, niche: str, subject: str, problem: int | None = None) -> bool:
     """Returns False if nobody is there to ask."""
     store = context.store
     if (team := census.form_team(context, niche)) is None:

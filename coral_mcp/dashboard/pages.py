@@ -18,7 +18,7 @@ from coral_mcp.dashboard import rendering
 from coral_mcp.dashboard.rendering import ScoreFormat, metric
 from coral_mcp.errors import CoralError
 from coral_mcp.store.attempts import View
-from coral_mcp.store.snapshots import Files
+from coral_mcp.workspace.snapshots import Files
 
 EVENTS = 12
 LEADERS = 10

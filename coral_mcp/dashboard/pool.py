@@ -10,9 +10,10 @@ from coral_mcp.analysis.leaderboard import answer_rows
 from coral_mcp.analysis.rewards import reward_for
 from coral_mcp.dashboard.steps import ballot, stage_titles, strategies
 from coral_mcp.errors import CoralError
-from coral_mcp.store import coevolved, diff
+from coral_mcp.store import coevolved
 from coral_mcp.store.meetings import Meeting
 from coral_mcp.store.store import Store
+from coral_mcp.workspace import diff
 
 MAX_NICHES = 24
 MAX_FAMILY = 200
@@ -70,7 +71,7 @@ def meeting(store: Store, reference: str) -> Context:
 
 
 def _draft(store: Store, parent: int, tree: str) -> str:
-    old, new = (diff.Side.stored(store.snapshots, each) for each in (store.attempts.get(parent).tree, tree))
+    old, new = (diff.FileSet.stored(store.snapshots, each) for each in (store.attempts.get(parent).tree, tree))
     return text.cut(diff.unified(old, new), MAX_DRAFT)
 
 

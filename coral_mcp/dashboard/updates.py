@@ -18,7 +18,7 @@ import anyio
 from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.store.changes import Watch
+from coral_mcp.store.database import Subscription
 
 TOPICS = ("run", "agents", "attempts", "knowledge", "heartbeats", "events", "spend", "pool", "meetings")
 MENU = ("overview", "agents", "attempts", "knowledge", "coevolution", "lineage", "pareto", "analysis")
@@ -39,7 +39,7 @@ class EventStreams:
     def __init__(self, views: Views, render: Callable[[str], Awaitable[str]]) -> None:
         self._views = views
         self._render = render
-        self._streams: dict[Watch, str] = {}
+        self._streams: dict[Subscription, str] = {}
         self._hidden_counts: Counter[str | None] = Counter()
         self._recent: list[str] = []
         self._last_request = -math.inf

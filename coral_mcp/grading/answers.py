@@ -9,16 +9,16 @@ from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.outcome import Outcome, grader_error
 from coral_mcp.guest.kit.answers import ACCEPTED_FILE, ANSWER_FILE, MAX_ANSWER, canonical
 from coral_mcp.guest.kit.files import Unreadable, decode
-from coral_mcp.store.snapshots import LINK, Snapshots
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
+from coral_mcp.workspace.snapshots import LINK, Snapshots
 
 _HOW = f"Write the final answer alone in {ANSWER_FILE}."
 
 
 @dataclass(frozen=True)
 class AnswerHarness:
-    task: Task
+    task: StoredTask
     snapshots: Snapshots
     gaps: tuple[str, ...] = ()
 

@@ -12,8 +12,8 @@ from coral_mcp.grading.outcome import GradingAborted
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox import monitor, scratch
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
-from coral_mcp.store.snapshots import LINK, Files, Snapshots
 from coral_mcp.task.spec import TaskSpec
+from coral_mcp.workspace.snapshots import LINK, Files, Snapshots
 
 _BATCH_BYTES = 2 * 1024 * 1024
 _FILE_OVERHEAD = 4096

@@ -11,9 +11,9 @@ from coral_mcp.grading.outcome import Outcome
 from coral_mcp.grading.two_sandboxes import AskJudge, TwoSandboxHarness
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.sandbox.specs import recipe_for
-from coral_mcp.store.snapshots import Snapshots
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
+from coral_mcp.workspace.snapshots import Snapshots
 
 
 class Sandboxes(Protocol):
@@ -25,7 +25,7 @@ class Sandboxes(Protocol):
 
 class Harness(Protocol):
     @property
-    def task(self) -> Task: ...
+    def task(self) -> StoredTask: ...
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -42,7 +42,12 @@ SandboxedHarness = TwoSandboxHarness | OneSandboxHarness
 
 
 async def build_harness(
-    backend: Backend, task: Task, snapshots: Snapshots, seed_tree: str, progress: Progress, ask: AskJudge | None = None
+    backend: Backend,
+    task: StoredTask,
+    snapshots: Snapshots,
+    seed_tree: str,
+    progress: Progress,
+    ask: AskJudge | None = None,
 ) -> SandboxedHarness:
     environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     if foreign := task.spec.grader.foreign:

@@ -5,7 +5,7 @@ from typing import Any
 
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import TaskSpec
 
 
@@ -13,7 +13,7 @@ def applies(spec: TaskSpec) -> bool:
     return spec.grader.use == "command"
 
 
-def save_measure(store: Store, task: Task, outcome: Outcome) -> Outcome:
+def save_measure(store: Store, task: StoredTask, outcome: Outcome) -> Outcome:
     """Store the measure that a search grading reported, and return the outcome without it.
 
     That changes the task, so its harness must be built again. If the seed has no score the measure is empty, and

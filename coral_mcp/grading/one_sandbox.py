@@ -21,9 +21,9 @@ from coral_mcp.grading.outcome import GradingAborted, Outcome
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.sandbox.specs import sandbox_spec
-from coral_mcp.store.snapshots import Snapshots
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import ForeignSpec, Phase
+from coral_mcp.workspace.snapshots import Snapshots
 
 _MISSING = re.compile(r"No module named \\?['\"]([A-Za-z]\w{0,60})((?:\.\w+)*)\\?['\"]", re.ASCII)
 _STAND_INS = ("openevolve", "shinka")
@@ -61,7 +61,7 @@ def missing_module_advice(said: str) -> str:
 class OneSandboxHarness:
     backend: Backend
     environment: Environment
-    task: Task
+    task: StoredTask
     snapshots: Snapshots
     foreign: ForeignSpec
 

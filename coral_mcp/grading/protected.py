@@ -6,17 +6,17 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from coral_mcp import text
-from coral_mcp.store import diff
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.paths import folders_of
-from coral_mcp.store.patterns import Patterns, literal
-from coral_mcp.store.snapshots import Files
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
+from coral_mcp.workspace import diff
+from coral_mcp.workspace.ignore import IgnorePatterns, literal_pattern
+from coral_mcp.workspace.paths import folders_of
+from coral_mcp.workspace.snapshots import Files
 
 RESTORED_PREFIX = "Protected paths are graded as the seed has them: "
 _NAMED = 8
-_compiled = lru_cache(maxsize=4)(Patterns)
+_compiled = lru_cache(maxsize=4)(IgnorePatterns)
 
 
 def restore_protected(files: Files, seed: Files, globs: Sequence[str]) -> tuple[Files, str]:
@@ -53,11 +53,11 @@ def graded_diff(store: Store, attempt: Attempt, base: Attempt | None = None) -> 
         base = store.attempts.get(attempt.parent)
     if base is None:
         return ""
-    old, new = (diff.Side.of(store.snapshots, graded_files(store, each)) for each in (base, attempt))
+    old, new = (diff.FileSet.of(store.snapshots, graded_files(store, each)) for each in (base, attempt))
     return diff.unified(old, new)
 
 
-def before_regrade(store: Store, task: Task, protected: Sequence[str], regraded: Collection[int]) -> None:
+def before_regrade(store: Store, task: StoredTask, protected: Sequence[str], regraded: Collection[int]) -> None:
     """Record the patterns of the attempts that keep their grade, where they differ from the new ones."""
     earlier = store.settings.earlier_protected
     groups: dict[tuple[str, ...], list[int]] = {}
@@ -70,7 +70,7 @@ def before_regrade(store: Store, task: Task, protected: Sequence[str], regraded:
 
 
 def _patterns_for(
-    store: Store, task: Task, attempt: Attempt, earlier: list[dict[str, list[object]]] | None
+    store: Store, task: StoredTask, attempt: Attempt, earlier: list[dict[str, list[object]]] | None
 ) -> list[str]:
     current: list[str] = json.loads(task.spec_json)["grader"].get("protected", [])
     if earlier is not None:
@@ -80,7 +80,7 @@ def _patterns_for(
     return _from_feedback(store, task, attempt, current)
 
 
-def _from_feedback(store: Store, task: Task, attempt: Attempt, current: list[str]) -> list[str]:
+def _from_feedback(store: Store, task: StoredTask, attempt: Attempt, current: list[str]) -> list[str]:
     """A regrade by version 0.1.0 kept no earlier patterns, so the feedback is the only record of what was restored."""
     said = attempt.feedback.partition("\n")[0]
     if not said.startswith(RESTORED_PREFIX):
@@ -91,8 +91,8 @@ def _from_feedback(store: Store, task: Task, attempt: Attempt, current: list[str
     listed = (
         re.sub(r"(^restored |(^|; )removed | and [\d,]+ more|\.$)", ", ", said.removeprefix(RESTORED_PREFIX)) + ", "
     )
-    return [literal(path) for path in diff.changed(seed, files) if f", {path}, " in listed]
+    return [literal_pattern(path) for path in diff.changed(seed, files) if f", {path}, " in listed]
 
 
-def _seed(store: Store, task: Task) -> Files:
+def _seed(store: Store, task: StoredTask) -> Files:
     return store.snapshots.files(store.attempts.get(task.seed).tree)

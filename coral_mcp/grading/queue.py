@@ -18,7 +18,7 @@ from coral_mcp.grading.outcome import Outcome, grader_error
 from coral_mcp.grading.record import GradeListener, record_grade
 from coral_mcp.grading.two_sandboxes import GraderDied
 from coral_mcp.log import log
-from coral_mcp.store import outage
+from coral_mcp.store import disk
 from coral_mcp.store.store import Store
 
 RETRY_PAUSES = (0, 0.5, 3)
@@ -70,7 +70,7 @@ class GradingQueue:
                 outcome = await self._grade(job, pair, sandboxes)
                 if outcome.failure:  # Whatever went wrong must be over before anyone is told.
                     await sandboxes.aclose()
-                    if await in_thread(outage.is_full, self._store.folder.path):  # That may be why it failed.
+                    if await in_thread(disk.is_full, self._store.folder.path):  # That may be why it failed.
                         log.warning("%s stays pending, since the run's disk is full", job.attempt.id)
                         await self._until_room()
                         return
@@ -83,7 +83,7 @@ class GradingQueue:
 
     async def _until_room(self) -> None:
         """To try again sooner would fail again, and a judge would charge for each try."""
-        while await in_thread(outage.is_full, self._store.folder.path):  # noqa: ASYNC110 - No event tells of room.
+        while await in_thread(disk.is_full, self._store.folder.path):  # noqa: ASYNC110 - No event tells of room.
             await anyio.sleep(RECORD_PAUSE)
 
     async def _record(self, job: GradingJob, outcome: Outcome) -> None:

@@ -11,8 +11,8 @@ from coral_mcp.grading.harness import Harness
 from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.grading.repeats import CombinedOutcome, combine_repeats
-from coral_mcp.store.attempts import SEED, Attempt, Details, Status
-from coral_mcp.store.scores import Final
+from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails, Status
+from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
 
 
@@ -84,7 +84,7 @@ def record_grade(
         grade = _rank(store, attempt, settled)
         gaps = harness.gaps if outcome.gaps is None else outcome.gaps
         graded = replace(grade.attempt, gaps=gaps, graded=attempt.graded or time.time(), regrade_turn=None)
-        store.attempts.save_grade(graded, Details(outcome.output, outcome.private, outcome.log, outcome.picture))
+        store.attempts.save_grade(graded, AttemptDetails(outcome.output, outcome.private, outcome.log, outcome.picture))
         if attempt.regrade_turn is not None:
             _conclude_regrade(store, attempt.task, listener)
             return
@@ -119,7 +119,7 @@ def _record_final(store: Store, attempt: Attempt, settled: CombinedOutcome) -> N
     outcome = settled.outcome
     status, log = outcome.failure or "scored", f"{outcome.log}\n{outcome.output}".strip()
     store.scores.save_final(
-        Final(attempt.number, status, outcome.score, settled.spread, outcome.feedback, outcome.metrics, log)
+        FinalGrade(attempt.number, status, outcome.score, settled.spread, outcome.feedback, outcome.metrics, log)
     )
     result = outcome.failure or text.score(outcome.score)
     store.events.add("attempt", f"{attempt.id} held out: {result}, against {text.score(attempt.score)} in the search")

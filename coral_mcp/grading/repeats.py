@@ -8,7 +8,7 @@ from typing import Any
 from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.store.attempts import SEED
-from coral_mcp.store.scores import Sample
+from coral_mcp.store.scores import ScoreSample
 from coral_mcp.store.store import Store
 
 
@@ -25,7 +25,7 @@ def combine_repeats(store: Store, job: GradingJob, outcome: Outcome) -> Combined
     count = 1 if job.phase == "trial" else task.spec.grader.repeats
     if count == 1 or outcome.score is None:
         return CombinedOutcome(outcome)
-    store.scores.add_sample(number, job.phase, Sample(outcome.score, outcome.metrics))
+    store.scores.add_sample(number, job.phase, ScoreSample(outcome.score, outcome.metrics))
     samples = store.scores.samples(number, job.phase)
     if len(samples) % count:
         return None
@@ -48,7 +48,7 @@ def _spread(scores: Sequence[float]) -> float | None:
         return None
 
 
-def _averaged(samples: Sequence[Sample]) -> dict[str, Any]:
+def _averaged(samples: Sequence[ScoreSample]) -> dict[str, Any]:
     metrics = dict(samples[-1].metrics)
     for name in metrics:
         values: list[Any] = [sample.metrics.get(name) for sample in samples]

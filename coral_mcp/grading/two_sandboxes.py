@@ -20,9 +20,9 @@ from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.sandbox.specs import sandbox_spec
-from coral_mcp.store.snapshots import LINK, Files, Snapshots
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
+from coral_mcp.workspace.snapshots import LINK, Files, Snapshots
 
 AskJudge = Callable[[str, str], Awaitable[str]]
 """From a system prompt and a prompt to the reply. Raises `CoralError`."""
@@ -48,7 +48,7 @@ class TwoSandboxHarness:
 
     backend: Backend
     environment: Environment
-    task: Task
+    task: StoredTask
     snapshots: Snapshots
     grader_environment: Environment
     seed_tree: str

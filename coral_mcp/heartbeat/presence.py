@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from coral_mcp.store.changes import Changes
+from coral_mcp.store.database import ChangeNotifier
 
 
 class Presence:
     """Lives on the event loop. Announces the topic `calls:NAME` when a call starts or ends."""
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, changes: ChangeNotifier) -> None:
         self._changes = changes
         self._calls: Counter[str] = Counter()
         self._reporting: Counter[str] = Counter()

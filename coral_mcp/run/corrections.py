@@ -19,8 +19,8 @@ from coral_mcp.run.address import notify_server
 from coral_mcp.run.grading import write_best
 from coral_mcp.run.inbox import Announcer
 from coral_mcp.store.attempts import SEED, Attempt
-from coral_mcp.store.snapshots import Snapshots
 from coral_mcp.store.store import Store
+from coral_mcp.workspace.snapshots import Snapshots
 
 COPY_REASON = "It has the same files as a void attempt."
 """The operator's own reason may describe the original, which the copy's author may not be allowed to see."""

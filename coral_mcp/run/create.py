@@ -13,26 +13,25 @@ from coral_mcp.errors import CoralError
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.leaks import check_leaks
 from coral_mcp.run.source_files import SourceFiles, record_ignored
-from coral_mcp.store import file_system, notes
+from coral_mcp.store import disk
+from coral_mcp.store import knowledge as notes
+from coral_mcp.store.agents import inherited, is_inherited
 from coral_mcp.store.attempts import SEED
-from coral_mcp.store.authors import inherited, is_inherited
-from coral_mcp.store.earlier_run import read_knowledge
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.origin import find_origin
-from coral_mcp.store.paths import check_no_clash
+from coral_mcp.store.knowledge import MANIFEST, Skill, read_knowledge
 from coral_mcp.store.problems import Problem
-from coral_mcp.store.redaction import RedactedSnapshots, redact
 from coral_mcp.store.settings import Sharing
-from coral_mcp.store.skills import MANIFEST, Skill
-from coral_mcp.store.snapshots import Entry, Snapshots
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.datasets import obtain
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.streams.tasks import task_of
 from coral_mcp.task.task import TaskSource
+from coral_mcp.workspace.branch import find_origin
+from coral_mcp.workspace.paths import check_no_clash
+from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshots, redact
 
 
 def _inherit_knowledge(store: Store, earlier: RunFolder) -> None:
@@ -52,7 +51,7 @@ def _mark(source: str) -> str:
     return f"> {source}. The ids, agents and scores that it mentions are that run's, not this one's."
 
 
-def _copy_note(store: Store, entries: Sequence[notes.Entry], mark: str) -> None:
+def _copy_note(store: Store, entries: Sequence[notes.NoteEntry], mark: str) -> None:
     first, *added = entries
     marked = all(is_inherited(entry.agent) for entry in entries)
     body = first.body if marked else f"{mark}\n\n{first.body}"
@@ -66,7 +65,7 @@ def _copy_skill(store: Store, snapshots: Snapshots, skill: Skill, mark: str) -> 
     files = {}
     for path, entry in snapshots.files(skill.tree).items():
         data = snapshots.read(entry.oid) + (ending.encode() if path == MANIFEST else b"")
-        files[path] = Entry(entry.mode, store.snapshots.add_blob(data), len(data))
+        files[path] = FileEntry(entry.mode, store.snapshots.add_blob(data), len(data))
     tree, instructions = store.snapshots.add_tree(files), redact(f"{skill.instructions}\n{ending}".strip())
     copy = store.skills.publish(author, skill.name, redact(skill.description), instructions, tree, None)
     store.snapshots.commit(f"skill-{copy.id}", tree, None, author, f"{copy.name}, version {copy.version}")
@@ -105,7 +104,7 @@ def create_run(
     folder = RunFolder.new(source.name if isinstance(source, Stream) else source.spec.name, run_dir)
     try:
         if not temporary:
-            file_system.check(folder.path)
+            disk.check_file_system(folder.path)
         with Store(folder) as store, store.transaction():
             store.settings.id = secrets.token_hex(8)
             store.settings.operator_token = f"coral-operator-{secrets.token_hex(20)}"
@@ -122,7 +121,7 @@ def create_run(
     return folder
 
 
-def add_problem(store: Store, problem: Problem) -> Task:
+def add_problem(store: Store, problem: Problem) -> StoredTask:
     """Make the task of a problem whose turn has come."""
     stream = store.settings.stream
     assert stream is not None
@@ -155,7 +154,9 @@ def _hidden(source: TaskSource | Stream) -> tuple[Path, ...]:
     return (source.file, *(path for each in source.problems if each.source for path in each.source.hidden))
 
 
-def add_task(store: Store, source: TaskSource, overlay: Path | None = None, also_hidden: Sequence[Path] = ()) -> Task:
+def add_task(
+    store: Store, source: TaskSource, overlay: Path | None = None, also_hidden: Sequence[Path] = ()
+) -> StoredTask:
     datasets = obtain(source.spec.grader)
     hidden = (*source.hidden, *also_hidden, *datasets.files.values(), store.folder.path)
     taken = SourceFiles(source, hidden, overlay)

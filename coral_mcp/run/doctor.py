@@ -22,7 +22,7 @@ from coral_mcp.sandbox.backends import BACKENDS, open_backend
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Program, Progress, Recipe, SystemRecipe
 from coral_mcp.sandbox.specs import recipe_for
-from coral_mcp.store import file_system
+from coral_mcp.store import disk
 from coral_mcp.store.folder import RUNS
 from coral_mcp.task import build_context
 from coral_mcp.task.spec import TaskSpec
@@ -135,7 +135,7 @@ def _nearest_folder(path: Path) -> Path:
 
 def _storage(place: Path) -> Finding:
     try:
-        file_system.check(place)
+        disk.check_file_system(place)
     except CoralError as error:
         return Finding("machine", "run folder", False, "A run cannot be kept there.", str(error))
     return Finding("machine", "run folder", True, f"Runs can be kept in {place}.")

@@ -16,7 +16,7 @@ from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.problems import Problem
 from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 
 def configure(store: Store, changes: Mapping[str, Any] | None) -> None:
@@ -46,10 +46,10 @@ class _Host:
         self._workspaces = workspaces
         self._prompted: dict[str, bool] = {}
 
-    def task_for(self, problem: Problem) -> Task:
+    def task_for(self, problem: Problem) -> StoredTask:
         return self._store.tasks.get(problem.task) if problem.task else create.add_problem(self._store, problem)
 
-    def seat(self, agent: Agent, task: Task) -> None:
+    def seat(self, agent: Agent, task: StoredTask) -> None:
         self._workspaces.reset(agent, task)
         self._store.agents.update(agent.name, task=task.name, conversation=None)
         if agent.spawned and agent.state not in ("paused", "removed", "parked"):

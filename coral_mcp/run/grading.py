@@ -28,8 +28,8 @@ from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
-from coral_mcp.store.write_files import write_files
+from coral_mcp.store.tasks import StoredTask
+from coral_mcp.workspace.write import write_files
 
 
 @asynccontextmanager
@@ -94,7 +94,7 @@ def _remember_environment(store: Store, summary: str) -> None:
 async def harness_for(
     store: Store,
     backend: Backend,
-    task: Task,
+    task: StoredTask,
     progress: Progress,
     cluster: Cluster | None = None,
     seed: str | None = None,
@@ -232,7 +232,7 @@ async def grade_outstanding(store: Store, sandbox: str | None, progress: Progres
             write_best(store)
 
 
-async def _until_revised(store: Store, task: Task) -> None:
+async def _until_revised(store: Store, task: StoredTask) -> None:
     await store.changes.until(lambda: store.tasks.get(task.name) != task, "tasks")
 
 

@@ -20,11 +20,10 @@ from coral_mcp.grading.record import Grade
 from coral_mcp.run import prompts
 from coral_mcp.run.heartbeats import CHECK_IN_SECONDS, Heartbeat, HeartbeatSchedule
 from coral_mcp.run.scope import EVERYONE, Scope, scope_of
-from coral_mcp.store.agents import Agent
+from coral_mcp.store.agents import Agent, NoteWrite
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.notices import OPERATOR, Notice, ReplyRoute, as_text
 from coral_mcp.store.store import Store
-from coral_mcp.store.supervision import Writing
 
 MAX_MESSAGE = 2000
 MAX_UNREAD = 20
@@ -240,7 +239,7 @@ class Inbox:
         asked = self._store.supervision.of(self._name).hand_over_asked
         return self._notices.delivered(self._name, HAND_OVER, asked) if asked else None
 
-    def _hand_over_summary(self) -> Writing | None:
+    def _hand_over_summary(self) -> NoteWrite | None:
         """The summary for the hand-over that is under way, once it is written."""
         asked = self._store.supervision.of(self._name).hand_over_asked
         summary = self._store.supervision.hand_over_note(self._name)

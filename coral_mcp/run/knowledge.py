@@ -14,15 +14,14 @@ from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.scope import Scope
 from coral_mcp.run.submit import Edit
 from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.store import paths
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.notes import Note
-from coral_mcp.store.search import Hit
-from coral_mcp.store.skills import MANIFEST, Skill
-from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry
+from coral_mcp.store.knowledge import MANIFEST, Note, Skill
+from coral_mcp.store.search import SearchHit
 from coral_mcp.store.store import Store
+from coral_mcp.workspace import paths
 from coral_mcp.workspace.protocol import InstallPath
+from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, FileEntry
 
 MAX_NOTE_TITLE = 200
 MAX_SUPERSEDED = 100
@@ -153,7 +152,7 @@ def publish_skill(
     with store.snapshots.limited_by(store.rate_limits.storage_check(agent.name, agent.task)):
         add = store.snapshots.add_blob
         tree = store.snapshots.add_tree(
-            {path: Entry(mode, add(data), len(data)) for path, (mode, data) in contents.items()}
+            {path: FileEntry(mode, add(data), len(data)) for path, (mode, data) in contents.items()}
         )
     with store.transaction():
         if (versions := scope.skill_versions(name)) and versions[-1].tree == tree:
@@ -230,7 +229,7 @@ def search(store: Store, scope: Scope, words: str, offset: int) -> SearchPage:
     return SearchPage([*hits, *store.attempts.listed(numbers)], end, total, query.shortened)
 
 
-def _resolve(scope: Scope, hit: Hit) -> ListedSkill | NoteMatch:
+def _resolve(scope: Scope, hit: SearchHit) -> ListedSkill | NoteMatch:
     if hit.ref.startswith("skill:"):
         return ListedSkill(hit.title, scope.skill_authors(hit.title), hit.excerpt)
     return NoteMatch(scope.note(hit.ref), hit.excerpt)

@@ -13,9 +13,9 @@ import pygit2
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
-from coral_mcp.store.snapshots import LINK, Files, Snapshots, blob_id
 from coral_mcp.task.grader_options import OPTIONS
 from coral_mcp.task.task import TaskSource
+from coral_mcp.workspace.snapshots import LINK, Files, Snapshots, blob_id
 
 _TRIVIAL = 16
 """Bytes. Shorter files, such as an empty `__init__.py`, match by chance."""

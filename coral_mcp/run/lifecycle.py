@@ -35,10 +35,10 @@ from coral_mcp.run.source_files import ignored_files_note
 from coral_mcp.run.steps import StepDuty
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
-from coral_mcp.store.outage import is_outage, outlast
+from coral_mcp.store.disk import is_outage, retry_outages
 from coral_mcp.store.settings import ALIVE_INTERVAL, StopReason
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 _FLAGS = (
     "budget",
@@ -169,8 +169,8 @@ class Server:
                     if self.for_stdio_clients:
                         self.for_stdio_clients()
                     async with task_group() as tasks:
-                        tasks.start_soon(outlast, address.listen_for_changes, store)
-                        tasks.start_soon(outlast, _cancel_on_stop_request, store, tasks.cancel_scope)
+                        tasks.start_soon(retry_outages, address.listen_for_changes, store)
+                        tasks.start_soon(retry_outages, _cancel_on_stop_request, store, tasks.cancel_scope)
                         await self._work(listener, partial(fronts.start, self._serve_front, listener, stopped))
                         tasks.cancel_scope.cancel()
                     reason = (
@@ -229,14 +229,14 @@ class Server:
                 else in_thread(members.restart_agents, store)
             )
             await in_thread(_mark_running, store)
-            tasks.start_soon(outlast, _record_running_time, store)
+            tasks.start_soon(retry_outages, _record_running_time, store)
             self.notes = [*prepared.banner, *notes, *await in_thread(preflight.cost_caveats, store, prepared.images)]
             await open_front()
             self.opened.set()
             if self.for_stdio_clients:
-                tasks.start_soon(outlast, stdio_clients.finish_when_all_leave, store)
+                tasks.start_soon(retry_outages, stdio_clients.finish_when_all_leave, store)
             await self._run_agents(backend, address.local_address(listener), prepared.images)
-            await outlast(_grade_held_out, store)
+            await retry_outages(_grade_held_out, store)
             tasks.cancel_scope.cancel()
 
     async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, AgentImage]) -> None:
@@ -260,13 +260,13 @@ class Server:
             if context:
                 tasks.start_soon(engine.evolve, context)
             if not (context and context.on_stream):
-                tasks.start_soon(outlast, watch_idle_agents, store)
-            tasks.start_soon(outlast, self.crew, site, kits)
-            tasks.start_soon(outlast, _finish_when_no_agent_is_left, store)
-            await outlast(budget.until_over, store)
+                tasks.start_soon(retry_outages, watch_idle_agents, store)
+            tasks.start_soon(retry_outages, self.crew, site, kits)
+            tasks.start_soon(retry_outages, _finish_when_no_agent_is_left, store)
+            await retry_outages(budget.until_over, store)
             tasks.cancel_scope.cancel()
         if context:
-            await outlast(in_thread, engine.advance, context)  # The last grades still earn their rewards.
+            await retry_outages(in_thread, engine.advance, context)  # The last grades still earn their rewards.
 
 
 def _recover(store: Store) -> None:
@@ -304,16 +304,16 @@ async def _start_grading(
         checked = await in_thread(_tasks_to_check, store)
         for task in checked:
             await grading.current_harness(store, backend, task.name, progress, cluster)
-        tasks.start_soon(outlast, grading.keep_grading_a_stream, store, backend, lambda line: None, cluster)
+        tasks.start_soon(retry_outages, grading.keep_grading_a_stream, store, backend, lambda line: None, cluster)
     else:
         checked = [await in_thread(store.tasks.first)]
         harness = await grading.current_harness(store, backend, checked[0].name, progress, cluster)
-        tasks.start_soon(outlast, grading.keep_grading, store, backend, harness, progress, cluster)
+        tasks.start_soon(retry_outages, grading.keep_grading, store, backend, harness, progress, cluster)
     for task in checked:
         await _grade_seed(store, task, progress)
 
 
-def _tasks_to_check(store: Store) -> list[Task]:
+def _tasks_to_check(store: Store) -> list[StoredTask]:
     """A stream's first, and the task folders that are still to come."""
     following = store.problems.following()
     names = [store.tasks.first().name, *store.problems.tasks_from(following.number)] if following else []
@@ -339,7 +339,7 @@ def _save_config(store: Store, config: RunConfig, wanted: list[AgentSpec]) -> No
         evolving.check_population(store, wanted)
 
 
-async def _grade_seed(store: Store, task: Task, progress: Progress) -> None:
+async def _grade_seed(store: Store, task: StoredTask, progress: Progress) -> None:
     number = task.seed
     if (await in_thread(store.attempts.get, number)).status in ("pending", "grader_error"):
         progress("Grading the seed")

@@ -25,7 +25,7 @@ from coral_mcp.sandbox import checks
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.sandbox.specs import recipe_for, resources_for
-from coral_mcp.store import file_system
+from coral_mcp.store import disk
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import TaskSpec
@@ -183,7 +183,7 @@ async def check_sandbox(
 
 async def storage_notes(store: Store) -> list[str]:
     """Lines for the banner. A new run is refused on a network file system, but one that is there may carry on."""
-    if kind := await in_thread(file_system.shared_type, store.folder.path):
+    if kind := await in_thread(disk.network_file_system, store.folder.path):
         return [
             f"This run is on a network file system ({kind}). Opening it from another machine meanwhile can corrupt it. "
             "To be safe, stop it, copy its folder to a local disk and resume the copy."

@@ -21,9 +21,8 @@ from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.coevolved import task_named
 from coral_mcp.store.events import Event
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.notes import Note
+from coral_mcp.store.knowledge import Note, Skill
 from coral_mcp.store.settings import State, StopReason
-from coral_mcp.store.skills import Skill
 from coral_mcp.store.store import Store
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     from coral_mcp.heartbeat.presence import Presence
     from coral_mcp.run.background import BackgroundTask
     from coral_mcp.run.config import RunConfig
-    from coral_mcp.run.export.exporter import Exported
+    from coral_mcp.run.export.exporter import ExportResult
     from coral_mcp.run.lifecycle import Server
     from coral_mcp.run.session import AgentSession
     from coral_mcp.run.workspaces import Workspaces
@@ -420,7 +419,7 @@ class Run:
         private: bool = False,
         branch: str | None = None,
         repo: str | Path | None = None,
-    ) -> "Exported":
+    ) -> "ExportResult":
         """As `coral-mcp export`: by default the best attempt, as a new folder. Nothing is overwritten.
 
         `output` is a new path, or for a kind that is one file, a function that is given its content in pieces.
@@ -432,7 +431,7 @@ class Run:
         if callable(output) and kind in ("folder", "skills", "branch"):
             raise CoralError(f"An export as {kind} is not one file, so its output cannot be a function.")
         path, stream = (None, output) if output is None or callable(output) else (Path(output), None)
-        request = exporter.Request(kind, attempt, path, stream, private, branch, Path(repo) if repo else None)
+        request = exporter.ExportRequest(kind, attempt, path, stream, private, branch, Path(repo) if repo else None)
         return exporter.export(self._store, request)
 
     # For the MCP server.

@@ -9,14 +9,12 @@ from dataclasses import replace
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
-from coral_mcp.store import diff
-from coral_mcp.store.agents import Agent
+from coral_mcp.store.agents import Agent, is_inherited
 from coral_mcp.store.attempts import SEED, Attempt, View
-from coral_mcp.store.authors import is_inherited
-from coral_mcp.store.notes import Note
-from coral_mcp.store.search import Matches, Query
-from coral_mcp.store.skills import Skill
+from coral_mcp.store.knowledge import Note, Skill
+from coral_mcp.store.search import SearchQuery, SearchResults
 from coral_mcp.store.store import Store
+from coral_mcp.workspace import diff
 
 EVERYONE = "all"
 """As the recipient of a message."""
@@ -95,10 +93,10 @@ class Scope(ABC):
         """Store a version. In search results it replaces earlier ones only for agents that can see it."""
 
     @abstractmethod
-    def search_knowledge(self, query: Query) -> Matches: ...
+    def search_knowledge(self, query: SearchQuery) -> SearchResults: ...
 
     @abstractmethod
-    def search_attempts(self, query: Query) -> Matches: ...
+    def search_attempts(self, query: SearchQuery) -> SearchResults: ...
 
     def best(self) -> Attempt | None:
         return next(iter(self.attempts("best", 1)), None)
@@ -208,9 +206,9 @@ class SharingScope(Scope):
     def add_skill_version(self, name: str, description: str, instructions: str, tree: str) -> Skill:
         return self._store.skills.publish(self.agent.name, name, description, instructions, tree, self._skills_of)
 
-    def search_knowledge(self, query: Query) -> Matches:
+    def search_knowledge(self, query: SearchQuery) -> SearchResults:
         query = query if self.knowledge_enabled else replace(query, terms=())
         return self._store.search.knowledge(query, self._notes_of, self._skills_of)
 
-    def search_attempts(self, query: Query) -> Matches:
+    def search_attempts(self, query: SearchQuery) -> SearchResults:
         return self._store.search.attempts(query, self._attempts_of)

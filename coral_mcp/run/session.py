@@ -22,16 +22,15 @@ from coral_mcp.run.inbox import Inbox, send_message
 from coral_mcp.run.knowledge import Index, InstalledSkill, SearchPage
 from coral_mcp.run.scope import Scope, scope_of
 from coral_mcp.run.submit import Edit
-from coral_mcp.run.workspaces import Checkout, Workspaces
-from coral_mcp.store import diff, paths
+from coral_mcp.run.workspaces import CheckoutResult, Workspaces
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, View
-from coral_mcp.store.diff import Side
-from coral_mcp.store.notes import Note
+from coral_mcp.store.knowledge import Note, Skill
 from coral_mcp.store.notices import Notice, ReplyRoute
-from coral_mcp.store.skills import Skill
-from coral_mcp.store.snapshots import LINK
 from coral_mcp.store.store import Store
+from coral_mcp.workspace import diff, paths
+from coral_mcp.workspace.diff import FileSet
+from coral_mcp.workspace.snapshots import LINK
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -119,7 +118,7 @@ class AgentSession:
 
     # Workspaces
 
-    def checkout(self, reference: str) -> Checkout:
+    def checkout(self, reference: str) -> CheckoutResult:
         """`reference` is an attempt, or work of the agent's own that an earlier checkout saved."""
         agent = self.agent
         is_stash = reference.strip().lower().startswith("s")
@@ -139,7 +138,7 @@ class AgentSession:
             self._log_read("workspace", owner.name, first_page)
         else:
             found = self.scope.attempt(attempt)
-            label, theirs = found.id, Side.stored(self.store.snapshots, found.tree)
+            label, theirs = found.id, FileSet.stored(self.store.snapshots, found.tree)
             self._log_read("attempt", found.id, first_page)
         if not compare:
             return _file_text(theirs, path) if path in theirs.files else _folder_text(theirs, path, label)
@@ -239,7 +238,7 @@ class AgentSession:
         return await anyio.to_thread.run_sync(partial(function, *args, **kwargs), limiter=self._threads)
 
 
-def _file_text(side: Side, path: str) -> str:
+def _file_text(side: FileSet, path: str) -> str:
     entry = side.files[path]
     if entry.size > MAX_FILE_SHOWN or b"\0" in (data := side.read(path)):
         return f"{path} is binary or too large to show ({text.size(entry.size)}). checkout_attempt can bring it."
@@ -247,7 +246,7 @@ def _file_text(side: Side, path: str) -> str:
     return f"{path} is a link to {content}" if entry.mode == LINK else content or f"{path} is empty."
 
 
-def _folder_text(side: Side, folder: str, label: str) -> str:
+def _folder_text(side: FileSet, folder: str, label: str) -> str:
     prefix = f"{folder}/" if folder else ""
     lines = [
         f"{path} ({text.size(entry.size)})" for path, entry in sorted(side.files.items()) if path.startswith(prefix)

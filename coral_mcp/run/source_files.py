@@ -11,14 +11,14 @@ from pathlib import Path
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.git_rules import read_git_rules
-from coral_mcp.store.ignore import Ignore, always_skipped
-from coral_mcp.store.live_folder import Bounds, Identify, Scan
-from coral_mcp.store.seed import read_seed
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.task import TaskSource
+from coral_mcp.workspace.git_rules import read_git_rules
+from coral_mcp.workspace.ignore import IgnoreRules, always_skipped
+from coral_mcp.workspace.scan import Identify, Scan, SizeLimits
+from coral_mcp.workspace.seed import read_seed
 
 _MAX_RECORDED = 2000
 _MAX_NAMED = 12
@@ -31,14 +31,14 @@ class SourceFiles:
         self._source, self._hidden = source, hidden
         self._base = source.seed.parent if source.seed.is_file() else source.seed
         self._included = set(_expand(source.spec.include, [self._base, *([overlay] if overlay else [])]))
-        self._ignores: dict[Path, Ignore] = {}
+        self._ignores: dict[Path, IgnoreRules] = {}
         self.ignored: list[str] = []
         """What has been left out so far, as `include` would name it."""
 
     def read(self, identify: Identify, folder: Path, tracked: Collection[str] = ()) -> Scan:
         """Read the seed or the overlay."""
         ignore = self._ignore(folder, tracked) if folder.is_dir() else None
-        scan = read_seed(identify, folder, bounds_of(self._source.spec), self._hidden, ignore)
+        scan = read_seed(identify, folder, size_limits(self._source.spec), self._hidden, ignore)
         self.ignored += scan.ignored
         return scan
 
@@ -47,7 +47,7 @@ class SourceFiles:
         if root not in self._ignores:
             # A regrade tries its grader with the run's own copy of the context, which has already been filtered.
             copied = any(os.path.isfile(RunFolder(each).database) for each in root.parents[2:3])
-            self._ignores[root] = Ignore() if copied else self._ignore(root)
+            self._ignores[root] = IgnoreRules() if copied else self._ignore(root)
         name, is_folder = path.relative_to(root).as_posix(), path.is_dir() and not path.is_symlink()
         if not self._ignores[root].ignores(name, is_folder, {}):
             return False
@@ -55,24 +55,24 @@ class SourceFiles:
             self.ignored.append(os.path.relpath(path, self._base) + "/" * is_folder)
         return True
 
-    def _ignore(self, root: Path, tracked: Collection[str] = ()) -> Ignore:
+    def _ignore(self, root: Path, tracked: Collection[str] = ()) -> IgnoreRules:
         if not self._source.users_own or root.is_relative_to(locations.bundled("tasks")):
-            return Ignore()
+            return IgnoreRules()
         included = [each.relative_to(root).as_posix() for each in self._included if each.is_relative_to(root)]
         return read_git_rules(root, self._hidden).ignore([*tracked, *included])
 
 
-def bounds_of(spec: TaskSpec) -> Bounds:
-    return Bounds(spec.limits.snapshot_size, spec.limits.snapshot_files)
+def size_limits(spec: TaskSpec) -> SizeLimits:
+    return SizeLimits(spec.limits.snapshot_size, spec.limits.snapshot_files)
 
 
-def record_ignored(store: Store, task: Task, ignored: Collection[str]) -> None:
+def record_ignored(store: Store, task: StoredTask, ignored: Collection[str]) -> None:
     if ignored:
         names = sorted(set(ignored), key=lambda name: (name.rstrip("/").count("/"), name))
         store.settings.ignored_files[task.name] = names[:_MAX_RECORDED]
 
 
-def ignored_files_note(store: Store, task: Task, failure: str | None = None) -> str:
+def ignored_files_note(store: Store, task: StoredTask, failure: str | None = None) -> str:
     """For the operator only. `failure` is what a failed build said, by default what the seed's grading did."""
     names = store.settings.ignored_files[task.name]
     if not names:
@@ -94,7 +94,7 @@ def ignored_files_note(store: Store, task: Task, failure: str | None = None) -> 
     )
 
 
-def _how_to_include(store: Store, task: Task, names: list[str]) -> str:
+def _how_to_include(store: Store, task: StoredTask, names: list[str]) -> str:
     flags = shlex.join(word for name in names for word in ("--include", name))
     line = f"include: {json.dumps(names, ensure_ascii=False)}"
     if task.spec.grader.foreign:

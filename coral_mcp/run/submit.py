@@ -9,14 +9,14 @@ from coral_mcp.errors import Refused
 from coral_mcp.run import budget, corrections
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.scope import scope_of
-from coral_mcp.run.source_files import bounds_of
+from coral_mcp.run.source_files import size_limits
 from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.store import paths
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.live_folder import Scan
-from coral_mcp.store.snapshots import FILE, PROGRAM, Entry, Files
 from coral_mcp.store.store import Store
+from coral_mcp.workspace import paths
+from coral_mcp.workspace.scan import Scan
+from coral_mcp.workspace.snapshots import FILE, PROGRAM, FileEntry, Files
 
 MAX_TITLE = 200
 
@@ -162,8 +162,8 @@ def _edited(store: Store, workspaces: Workspaces, agent: Agent, base: Files, edi
             contents[path] = edit.content.encode(errors="replace")
     sizes = {path: entry.size for path, entry in files.items()} | {path: len(data) for path, data in contents.items()}
     paths.check_no_clash(contents, sizes)
-    bounds_of(task.spec).check(sizes, sum(sizes.values()))
+    size_limits(task.spec).check(sizes, sum(sizes.values()))
     for path, data in contents.items():
         runnable = files[path].mode == PROGRAM if path in files else data.startswith(b"#!")
-        files[path] = Entry(PROGRAM if runnable else FILE, store.snapshots.add_blob(data), len(data))
+        files[path] = FileEntry(PROGRAM if runnable else FILE, store.snapshots.add_blob(data), len(data))
     return files

@@ -10,20 +10,20 @@ from pathlib import Path
 from coral_mcp.errors import CoralError
 from coral_mcp.run.source_files import SourceFiles
 from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.store import diff
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.snapshots import Files, blob_id
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.task import TaskSource
+from coral_mcp.workspace import diff
+from coral_mcp.workspace.snapshots import Files, blob_id
 
 _MOST_READ = 1024**3
 """A larger folder is compared only by its files' names, sizes and times."""
 _NO_DATA = {".git", "__pycache__", ".DS_Store", "coral-runs"}
 
 
-def check_data_unchanged(store: Store, task: Task) -> None:
+def check_data_unchanged(store: Store, task: StoredTask) -> None:
     """The first call records the folders as they are."""
     known = store.settings.data_digests[task.name]
     found = {}
@@ -51,7 +51,7 @@ def check_data_unchanged(store: Store, task: Task) -> None:
         store.settings.data_digests[task.name] = found
 
 
-def accept_data_changes(store: Store, task: Task) -> None:
+def accept_data_changes(store: Store, task: StoredTask) -> None:
     """For when every attempt is about to be graded again."""
     store.settings.data_digests[task.name] = {}
 

@@ -8,24 +8,23 @@ from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError, Refused
-from coral_mcp.run.source_files import bounds_of
+from coral_mcp.run.source_files import size_limits
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, Stash
-from coral_mcp.store.diff import Side
-from coral_mcp.store.git_rules import GitRules, read_git_rules
-from coral_mcp.store.ignore import Carried, Ignore
-from coral_mcp.store.live_folder import Scan
-from coral_mcp.store.seed import gitignores_in
-from coral_mcp.store.snapshots import Files
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
-from coral_mcp.store.workspace_rules import WorkspaceRules
+from coral_mcp.store.tasks import StoredTask
+from coral_mcp.workspace.diff import FileSet
+from coral_mcp.workspace.git_rules import GitRules, read_git_rules
+from coral_mcp.workspace.ignore import CarriedRules, IgnoreRules
 from coral_mcp.workspace.local import LocalWorkspace
 from coral_mcp.workspace.protocol import Workspace
+from coral_mcp.workspace.scan import Scan
+from coral_mcp.workspace.seed import WorkspaceRules, gitignores_in
+from coral_mcp.workspace.snapshots import Files
 
 
 @dataclass(frozen=True)
-class Checkout:
+class CheckoutResult:
     path: Path
     parent: int
     saved: Stash | None
@@ -58,7 +57,7 @@ class Workspaces:
         """Held for a snapshot or a checkout, so that neither sees half of the other."""
         return self._locks[agent.name]
 
-    def create(self, agent: Agent, task: Task, borrowed: Path | None = None) -> None:
+    def create(self, agent: Agent, task: StoredTask, borrowed: Path | None = None) -> None:
         """`borrowed` is a folder of the user's. It gets the seed only if it holds no work."""
         path = borrowed.resolve() if borrowed else self._store.agents.own_folder(agent.name)
         if borrowed:
@@ -68,7 +67,7 @@ class Workspaces:
         if not borrowed or (workspace.is_empty(opened.rules.current()) and not workspace.in_the_way(seed, {})):
             workspace.write(seed, {})
 
-    def reset(self, agent: Agent, task: Task, start_from: Attempt | None = None) -> None:
+    def reset(self, agent: Agent, task: StoredTask, start_from: Attempt | None = None) -> None:
         """Give the agent the run's own workspace, with nothing in it but an attempt's files, by default the seed's."""
         store = self._store
         attempt = start_from or store.attempts.get(task.seed)
@@ -96,17 +95,17 @@ class Workspaces:
         opened = self._open(agent)
         return opened.workspace.snapshot(opened.rules.current())
 
-    def live_files(self, agent: Agent) -> Side:
+    def live_files(self, agent: Agent) -> FileSet:
         """The agent's files as they are now, for reading. Nothing is stored."""
         opened = self._open(agent)
-        return Side(opened.workspace.scan(opened.rules.current()).files, opened.workspace.read)
+        return FileSet(opened.workspace.scan(opened.rules.current()).files, opened.workspace.read)
 
-    def seed_ignore(self, task: Task) -> Ignore:
+    def seed_ignore(self, task: StoredTask) -> IgnoreRules:
         """The rules for files that are sent through a tool, and so are in no workspace."""
         seed = self._seed(task)
-        return Ignore(gitignores_in(self._store.snapshots, seed), seed)
+        return IgnoreRules(gitignores_in(self._store.snapshots, seed), seed)
 
-    def checkout(self, agent: Agent, source: Attempt | Stash, is_visible: Callable[[Attempt], bool]) -> Checkout:
+    def checkout(self, agent: Agent, source: Attempt | Stash, is_visible: Callable[[Attempt], bool]) -> CheckoutResult:
         """Work that no attempt visible to the agent holds is saved first."""
         store = self._store
         parent = source.parent if isinstance(source, Stash) else source.number
@@ -124,7 +123,7 @@ class Workspaces:
             with store.transaction():
                 store.agents.set_parent(agent, parent)
                 store.events.add_read(agent.name, "checkout", f"a{parent}")
-        return Checkout(workspace.path, parent, saved, moved, moved_to)
+        return CheckoutResult(workspace.path, parent, saved, moved, moved_to)
 
     def _stash(
         self, agent: Agent, current: Files, target: Files, is_visible: Callable[[Attempt], bool]
@@ -146,7 +145,7 @@ class Workspaces:
             self._store.settings.carried_rules[agent.name] = asdict(carried)
             rules.carried = carried
 
-    def _check_borrowed(self, agent: Agent, task: Task, path: Path) -> None:
+    def _check_borrowed(self, agent: Agent, task: StoredTask, path: Path) -> None:
         if self._store.problems.count():
             raise CoralError("On a stream, a workspace is emptied for each problem. Leave out --workspace.")
         if path.exists() and not path.is_dir():
@@ -161,7 +160,7 @@ class Workspaces:
             if other.name != agent.name and self._store.agents.workspace(other).path == path:
                 raise CoralError(f"{path} is the workspace of {other.name}. Use that name, or another folder.")
 
-    def _assign(self, agent: Agent, task: Task, path: Path) -> _Opened:
+    def _assign(self, agent: Agent, task: StoredTask, path: Path) -> _Opened:
         """Record a new workspace, and forget the ignore rules of the old one."""
         settings = self._store.settings
         self._store.agents.set_workspace(agent.name, task, path)
@@ -178,7 +177,7 @@ class Workspaces:
         if earlier and (earlier.task, earlier.workspace.path) == (agent.task, row.path):
             return earlier
         task, borrowed = store.tasks.get(agent.task), row.path if row.borrowed else None
-        carried = Carried(**store.settings.carried_rules[agent.name] or {})
+        carried = CarriedRules(**store.settings.carried_rules[agent.name] or {})
         user_rules = self._user_rules(agent, borrowed) if borrowed else GitRules()
         rules = WorkspaceRules(store.snapshots, self._seed(task), carried, user_rules, borrowed)
         opened = _Opened(task.name, self._new_workspace(agent, task, row.path), rules)
@@ -187,11 +186,11 @@ class Workspaces:
         # A peer's read may open it at the same time as a checkout, and both must get the same rules.
         return self._opened.setdefault(agent.name, opened)
 
-    def _new_workspace(self, agent: Agent, task: Task, path: Path) -> Workspace:
+    def _new_workspace(self, agent: Agent, task: StoredTask, path: Path) -> Workspace:
         """The one place that chooses an implementation."""
         store = self._store
         hidden = (*task.hidden, store.folder.path)
-        return LocalWorkspace(path, store.folder.home(agent.name), store.snapshots, bounds_of(task.spec), hidden)
+        return LocalWorkspace(path, store.folder.home(agent.name), store.snapshots, size_limits(task.spec), hidden)
 
     def _user_rules(self, agent: Agent, folder: Path) -> GitRules:
         store = self._store
@@ -201,5 +200,5 @@ class Workspaces:
         store.settings.git_rules[agent.name] = asdict(rules)
         return rules
 
-    def _seed(self, task: Task) -> Files:
+    def _seed(self, task: StoredTask) -> Files:
         return self._store.snapshots.files(self._store.attempts.get(task.seed).tree)

@@ -9,9 +9,9 @@ from pathlib import Path
 from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.store.database import Database, Row
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
+AGENT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 RESERVED = ("all", "operator", "seed")
 
 
@@ -37,7 +37,7 @@ class Agent:
 
 
 @dataclass(frozen=True)
-class Workspace:
+class WorkspaceRow:
     path: Path
     borrowed: bool
     """A folder of the user's, not one that the run made."""
@@ -50,7 +50,7 @@ def new_token() -> str:
 
 
 def check_name(name: str) -> None:
-    if not NAME.fullmatch(name) or name.lower() in RESERVED:
+    if not AGENT_NAME.fullmatch(name) or name.lower() in RESERVED:
         raise Refused(
             f"'{text.one_line(name, 60)}' is not a valid agent name. Use up to 48 letters, digits, '-', '_' and '.', "
             f"and none of: {', '.join(RESERVED)}."
@@ -62,7 +62,7 @@ class Agents:
         self._db = db
         self._folder = run_folder
 
-    def add(self, name: str, task: Task, *, brand: str, model: str | None = None, spawned: bool = False) -> Agent:
+    def add(self, name: str, task: StoredTask, *, brand: str, model: str | None = None, spawned: bool = False) -> Agent:
         check_name(name)
         row = {
             "name": name,
@@ -112,15 +112,15 @@ class Agents:
         """Where the run keeps an agent's workspace, unless the user lends a folder."""
         return self._folder / "workspaces" / name
 
-    def set_workspace(self, name: str, task: Task, path: Path) -> None:
+    def set_workspace(self, name: str, task: StoredTask, path: Path) -> None:
         stored = path.relative_to(self._folder) if path == self.own_folder(name) else path
         self._db.execute(
             "INSERT OR REPLACE INTO workspaces VALUES (?, ?, ?, ?)", name, task.name, str(stored), task.seed
         )
 
-    def workspace(self, agent: Agent) -> Workspace:
+    def workspace(self, agent: Agent) -> WorkspaceRow:
         (row,) = self._db.rows("SELECT * FROM workspaces WHERE agent = ? AND task = ?", agent.name, agent.task)
-        return Workspace(self._folder / row["path"], Path(row["path"]).is_absolute(), row["parent"])
+        return WorkspaceRow(self._folder / row["path"], Path(row["path"]).is_absolute(), row["parent"])
 
     def set_parent(self, agent: Agent, attempt: int) -> None:
         self._db.execute(
@@ -131,3 +131,80 @@ class Agents:
 def _agent(row: Row) -> Agent:
     row.update(spawned=bool(row["spawned"]))
     return Agent(**row)
+
+
+# The authors of notes and skills that came from an earlier run. No agent's name has a colon.
+
+INHERITED = "inherited:"
+"""Prefix for the author of a note or skill from an earlier run. No agent's name has a colon."""
+OWN_OR_INHERITED = f"(agent = coalesce(?, agent) OR agent GLOB '{INHERITED}*')"
+"""SQL condition for one agent's rows and the inherited ones. With a null parameter, it is true for all."""
+
+
+def is_inherited(author: str) -> bool:
+    return author.startswith(INHERITED)
+
+
+def inherited(author: str) -> str:
+    return author if is_inherited(author) else INHERITED + author
+
+
+# What the supervisor must remember of each spawned agent across a restart.
+
+
+@dataclass(frozen=True)
+class SupervisionState:
+    agent: str
+    orders: int = 0
+    """How often it was paused, resumed or removed. A minder acts only while this stays what it was."""
+    prompted: bool = False
+    warm_up_ends: float | None = None
+    """On the run's clock."""
+    hand_over_asked: float | None = None
+    handed_over: float | None = None
+    hand_over_entry: int | None = None
+
+
+@dataclass(frozen=True)
+class NoteWrite:
+    """One write to a note."""
+
+    id: int
+    note: int
+    body: str
+    created: float
+
+
+class Supervision:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def of(self, agent: str) -> SupervisionState:
+        row = self._db.row("SELECT * FROM supervision WHERE agent = ?", agent)
+        if row is None:
+            return SupervisionState(agent)
+        row.update(prompted=bool(row["prompted"]))
+        return SupervisionState(**row)
+
+    def update(self, agent: str, **columns: object) -> None:
+        assignments = ", ".join(f"{column} = ?" for column in columns)
+        with self._db.transaction():
+            self._db.execute("INSERT OR IGNORE INTO supervision (agent) VALUES (?)", agent)
+            self._db.execute(f"UPDATE supervision SET {assignments} WHERE agent = ?", *columns.values(), agent)
+
+    def order(self, agent: str, state: str, reason: str = "") -> None:
+        """Set a state from outside the supervisor, which then drops whatever it was doing for the agent."""
+        with self._db.transaction("agents", "orders"):
+            self._db.execute("UPDATE agents SET state = ?, reason = ? WHERE name = ?", state, reason, agent)
+            self.update(agent, orders=self.of(agent).orders + 1)
+
+    def latest_writing(self, agent: str, since: float = 0) -> NoteWrite | None:
+        return self._writing("agent = ? AND created >= ?", agent, since)
+
+    def hand_over_note(self, agent: str) -> NoteWrite | None:
+        return self._writing("id = ?", self.of(agent).hand_over_entry)
+
+    def _writing(self, where: str, *values: object) -> NoteWrite | None:
+        sql = f"SELECT id, note, body, created FROM note_entries WHERE {where} ORDER BY id DESC LIMIT 1"
+        row = self._db.row(sql, *values)
+        return NoteWrite(**row) if row else None

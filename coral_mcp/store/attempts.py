@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.store.database import Database, Row
-from coral_mcp.store.pareto import Fronts
-from coral_mcp.store.search import Search
+from coral_mcp.store.pareto import ParetoFronts
+from coral_mcp.store.search import SearchIndex
 from coral_mcp.store.tasks import Tasks
 
 SEED = "seed"
@@ -74,7 +74,7 @@ class Attempt:
         }
 
 
-class Outline(NamedTuple):
+class AttemptOutline(NamedTuple):
     """A few fields of an attempt, so that a whole run's fit in memory."""
 
     number: int
@@ -86,7 +86,7 @@ class Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Details:
+class AttemptDetails:
     output: str = ""
     """What agents may read of the candidate's output. The other fields are for the operator only."""
     private: Mapping[str, Any] = field(default_factory=dict)
@@ -113,11 +113,11 @@ def parse_number(reference: str, letter: str) -> int | None:
 class Attempts:
     """In the SQL, `+column` stops SQLite from choosing that column's index where another is much quicker."""
 
-    def __init__(self, db: Database, search: Search, tasks: Tasks) -> None:
+    def __init__(self, db: Database, search: SearchIndex, tasks: Tasks) -> None:
         self._db = db
         self._tasks = tasks
         self._search = search
-        self._fronts = Fronts(db)
+        self._fronts = ParetoFronts(db)
 
     def next_number(self) -> int:
         return int(self._db.value("SELECT coalesce(max(number) + 1, 0) FROM attempts"))
@@ -141,7 +141,7 @@ class Attempts:
             self._search.index_attempt(number, agent, title, "")
         return self.get(number)
 
-    def save_grade(self, graded: Attempt, details: Details) -> None:
+    def save_grade(self, graded: Attempt, details: AttemptDetails) -> None:
         with self._db.transaction("attempts", f"grade:{graded.number}"):
             self._db.execute(
                 "UPDATE attempts SET status = ?, score = ?, merit = ?, record = ?, counted = ?, feedback = ?,"
@@ -182,9 +182,13 @@ class Attempts:
         last = self.next_number() - 1
         raise Refused(f"There is no attempt '{text.one_line(reference, 40)}'. Ids run from a0 to a{last}.")
 
-    def details(self, number: int) -> Details:
+    def details(self, number: int) -> AttemptDetails:
         row = self._db.row("SELECT * FROM attempt_details WHERE attempt = ?", number)
-        return Details(row["output"], json.loads(row["private"]), row["log"], row["picture"]) if row else Details()
+        return (
+            AttemptDetails(row["output"], json.loads(row["private"]), row["log"], row["picture"])
+            if row
+            else AttemptDetails()
+        )
 
     def each(self) -> Iterator[Attempt]:
         """Every attempt, in order. They are read a page at a time, so no read stays open."""
@@ -213,10 +217,10 @@ class Attempts:
     def trials_of(self, agent: str) -> int:
         return int(self._db.value("SELECT count(*) FROM attempts WHERE counted = 0 AND trial AND +agent = ?", agent))
 
-    def outline(self, task: str) -> list[Outline]:
+    def outline(self, task: str) -> list[AttemptOutline]:
         """In the order of their first grading."""
-        sql = f"SELECT {', '.join(Outline._fields)} FROM attempts WHERE +task = ? ORDER BY graded, number"
-        return [Outline(**row) for row in self._db.rows(sql, task)]
+        sql = f"SELECT {', '.join(AttemptOutline._fields)} FROM attempts WHERE +task = ? ORDER BY graded, number"
+        return [AttemptOutline(**row) for row in self._db.rows(sql, task)]
 
     def used(self) -> int:
         """How much of the attempt budget is used. Numbers have no gaps, so this need not count every row."""

@@ -9,7 +9,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.attempts import SEED, Attempt, parse_number
 from coral_mcp.store.meetings import Meeting
 from coral_mcp.store.store import Store
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 
 
 class Answered(NamedTuple):
@@ -62,7 +62,7 @@ def answer_gaps(store: Store) -> list[str]:
     return [gap for (gaps,) in store.db.tuples(sql) for gap in json.loads(gaps)]
 
 
-def task_named(store: Store, name: str) -> Task:
+def task_named(store: Store, name: str) -> StoredTask:
     if store.db.row("SELECT 1 FROM tasks WHERE name = ?", name):
         return store.tasks.get(name)
     if store.problems.of_task(name):
@@ -71,7 +71,7 @@ def task_named(store: Store, name: str) -> Task:
     raise CoralError(f"This run has no task '{text.one_line(name, 60)}'. {text.one_line(advice, 300)}")
 
 
-def current_task(store: Store) -> Task:
+def current_task(store: Store) -> StoredTask:
     """That of the latest meeting, or the first."""
     name = store.db.value("SELECT task FROM meetings ORDER BY id DESC LIMIT 1")
     return store.tasks.get(name) if name else store.tasks.first()

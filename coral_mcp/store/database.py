@@ -1,19 +1,81 @@
-"""The run's SQLite file: connections, transactions, migrations, and word of what changed."""
+"""The run's SQLite file: connections, transactions, migrations, and notification of commits."""
 
+import asyncio
 import os
 import shutil
 import sqlite3
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from anyio import to_thread
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.store.changes import Changes
 from coral_mcp.store.search_terms import segmented
+
+Found = TypeVar("Found")
+
+
+class Subscription:
+    """Remembers a change until it is waited for, so none is missed between a check and a wait."""
+
+    def __init__(self, topics: Collection[str]) -> None:
+        self.topics = frozenset(topics)
+        self._loop = asyncio.get_running_loop()
+        self._event = asyncio.Event()
+
+    async def changed(self) -> None:
+        await self._event.wait()
+        self._event.clear()
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._event.set)
+
+
+class ChangeNotifier:
+    """Wakes coroutines when a transaction on their topic commits, so that nothing has to poll.
+
+    Topics are `run`, `agents`, `attempts`, `knowledge`, `heartbeats`, `events` and `spend`. Each agent also
+    has `notices:NAME` and `transcript:NAME`, and each attempt `grade:NUMBER`.
+    """
+
+    def __init__(self) -> None:
+        self._subscriptions: set[Subscription] = set()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def watch(self, *topics: str) -> Iterator[Subscription]:
+        watch = Subscription(topics)
+        with self._lock:
+            self._subscriptions.add(watch)
+        try:
+            yield watch
+        finally:
+            with self._lock:
+                self._subscriptions.discard(watch)
+
+    async def until(self, check: Callable[[], Found | None], *topics: str) -> Found:
+        """Call `check` in a thread, now and after each change, until it returns something true."""
+        with self.watch(*topics) as watch:
+            while not (found := await to_thread.run_sync(check)):
+                await watch.changed()
+            return found
+
+    def announce(self, topics: Collection[str] | None = None) -> None:
+        """With no topics, wake everyone: another process has written to the database."""
+        with self._lock:
+            for watch in self._subscriptions:
+                if topics is None or not watch.topics.isdisjoint(topics):
+                    watch.wake()
+
+
+# The run's SQLite file: connections, transactions, migrations, and word of what changed.
+
 
 if TYPE_CHECKING:
     import sqlite_utils
@@ -38,7 +100,7 @@ class Database:
     """
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
-        self.changes = Changes()
+        self.changes = ChangeNotifier()
         self._original = self._path = path
         self._copy: tempfile.TemporaryDirectory[str] | None = None
         self._read_only = False

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from coral_mcp.store.authors import INHERITED
+from coral_mcp.store.agents import INHERITED
 from coral_mcp.store.database import Database
 from coral_mcp.store.events import Event, ReadKind
 
-TICKS = 1_000_000
-"""In one second. `Sample` gives times in ticks, since SQLite's JSON rounds fractions."""
+TICKS_PER_SECOND = 1_000_000
+"""In one second. `ChartSample` gives times in ticks, since SQLite's JSON rounds fractions."""
 
 
-class Step(NamedTuple):
+class GradedAttempt(NamedTuple):
     """A graded attempt that is not a trial."""
 
     number: int
@@ -29,30 +29,30 @@ class Step(NamedTuple):
     graded: float
 
 
-class Base(NamedTuple):
+class ParentAttempt(NamedTuple):
     """The attempt that another builds on."""
 
     number: int
     agent: str
 
 
-class Label(NamedTuple):
+class AttemptLabel(NamedTuple):
     title: str
     score: float | None
 
 
-class Read(NamedTuple):
+class KnowledgeRead(NamedTuple):
     agent: str
     kind: str
     created: float
 
 
-class Reader(NamedTuple):
+class ReadCount(NamedTuple):
     agent: str
     times: int
 
 
-class Charged(NamedTuple):
+class RequestCost(NamedTuple):
     created: float
     brand: str
     cost: float
@@ -67,7 +67,7 @@ class Delivery:
     delivered: float | None
 
 
-class Point(NamedTuple):
+class ChartPoint(NamedTuple):
     number: int
     agent: str
     parent: int | None
@@ -80,10 +80,10 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sample:
+class ChartSample:
     """Some of a run's attempts to plot, and totals over all of them."""
 
-    points: list[Point]
+    points: list[ChartPoint]
     """In the order of grading."""
     scored: int
     """How many of all the attempts have a score."""
@@ -101,13 +101,13 @@ class History:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def steps(self, task: str) -> list[Step]:
+    def steps(self, task: str) -> list[GradedAttempt]:
         """In the order of their first grading."""
         where = "+task = ? AND NOT trial AND graded IS NOT NULL"
-        sql = f"SELECT {', '.join(Step._fields)} FROM attempts WHERE {where} ORDER BY graded, number"
-        return list(map(Step._make, self._db.tuples(sql, task)))
+        sql = f"SELECT {', '.join(GradedAttempt._fields)} FROM attempts WHERE {where} ORDER BY graded, number"
+        return list(map(GradedAttempt._make, self._db.tuples(sql, task)))
 
-    def sample(self, task: str, others: int, latest: int) -> Sample:
+    def sample(self, task: str, others: int, latest: int) -> ChartSample:
         """Every record, the `latest` attempts, and about this many `others`."""
         db, graded = self._db, "+a.task = ? AND NOT a.trial AND a.graded IS NOT NULL"
         last = db.value("SELECT max(number) FROM attempts") or 0
@@ -126,7 +126,9 @@ class History:
             " FROM (SELECT created, cost FROM spend WHERE cost IS NOT NULL ORDER BY created)"
         )
         dollars = [cost / 1e12 for cost in json.loads(costs)]
-        return Sample(list(map(Point._make, points)), scored, sorted(json.loads(counted)), json.loads(charged), dollars)
+        return ChartSample(
+            list(map(ChartPoint._make, points)), scored, sorted(json.loads(counted)), json.loads(charged), dollars
+        )
 
     def uncounted(self, task: str) -> list[tuple[int, str, int, str]]:
         """Trials and grader errors, oldest first: the number and agent of each, and of its parent."""
@@ -147,9 +149,9 @@ class History:
         sql = "SELECT number FROM attempts WHERE number > ? AND parent = ? ORDER BY number LIMIT ? OFFSET ?"
         return [each for (each,) in self._db.tuples(sql, number, number, limit, offset)]
 
-    def labels(self, numbers: Iterable[int]) -> dict[int, Label]:
+    def labels(self, numbers: Iterable[int]) -> dict[int, AttemptLabel]:
         sql = "SELECT number, title, score FROM attempts WHERE number IN (SELECT value FROM json_each(?))"
-        return {number: Label(*label) for number, *label in self._db.tuples(sql, json.dumps(list(numbers)))}
+        return {number: AttemptLabel(*label) for number, *label in self._db.tuples(sql, json.dumps(list(numbers)))}
 
     def titles(self, task: str) -> dict[str, str]:
         """For each agent, the titles of all its attempts as one text."""
@@ -170,23 +172,23 @@ class History:
         """How many attempts the operator has regraded or voided, by action."""
         return Counter(dict(self._db.tuples("SELECT action, count(DISTINCT attempt) FROM revisions GROUP BY action")))
 
-    def knowledge_reads(self) -> list[Read]:
+    def knowledge_reads(self) -> list[KnowledgeRead]:
         sql = "SELECT agent, kind, created FROM reads WHERE kind IN ('note', 'skill') ORDER BY created"
-        return list(map(Read._make, self._db.tuples(sql)))
+        return list(map(KnowledgeRead._make, self._db.tuples(sql)))
 
-    def readers(self, kind: ReadKind, ref: str | None = None) -> dict[str, list[Reader]]:
+    def readers(self, kind: ReadKind, ref: str | None = None) -> dict[str, list[ReadCount]]:
         """For each thing that was read, its readers in the order of their first read."""
         rows = self._db.tuples(
             "SELECT ref, agent, count(*) FROM reads WHERE kind = ? AND ref = coalesce(?, ref)"
             " GROUP BY ref, agent ORDER BY min(id)",
             *(kind, ref),
         )
-        found: dict[str, list[Reader]] = {}
+        found: dict[str, list[ReadCount]] = {}
         for read, agent, times in rows:
-            found.setdefault(read, []).append(Reader(agent, times))
+            found.setdefault(read, []).append(ReadCount(agent, times))
         return found
 
-    def users_by_version(self, skill: str, *, shared: bool) -> dict[int, list[Reader]]:
+    def users_by_version(self, skill: str, *, shared: bool) -> dict[int, list[ReadCount]]:
         """Each use of a skill counts for the latest version that the agent could see at that moment."""
         visible = f"(? OR skills.agent = reads.agent OR skills.agent GLOB '{INHERITED}*')"
         version = f"SELECT max(version) FROM skills WHERE name = ref AND skills.created <= reads.created AND {visible}"
@@ -195,9 +197,9 @@ class History:
             " GROUP BY used, agent ORDER BY min(id)",
             *(shared, skill),
         )
-        found: dict[int, list[Reader]] = {}
+        found: dict[int, list[ReadCount]] = {}
         for used, agent, times in rows:
-            found.setdefault(used, []).append(Reader(agent, times))
+            found.setdefault(used, []).append(ReadCount(agent, times))
         return found
 
     def written(self) -> Counter[tuple[str, str]]:
@@ -222,9 +224,9 @@ class History:
         )
         return [Delivery(**row) for row in rows]
 
-    def charges(self) -> list[Charged]:
+    def charges(self) -> list[RequestCost]:
         sql = "SELECT created, brand, cost FROM spend WHERE cost IS NOT NULL ORDER BY created"
-        return list(map(Charged._make, self._db.tuples(sql)))
+        return list(map(RequestCost._make, self._db.tuples(sql)))
 
     def periods(self) -> list[tuple[float, float | None]]:
         """The start and end of each stretch of time in which the run was running."""
@@ -232,4 +234,4 @@ class History:
 
 
 def _ticks(column: str) -> str:
-    return f"CAST({column} * {TICKS} AS INTEGER)"
+    return f"CAST({column} * {TICKS_PER_SECOND} AS INTEGER)"

@@ -11,7 +11,7 @@ from operator import or_
 from typing import Any
 
 from coral_mcp.store.database import Database
-from coral_mcp.store.tasks import Task
+from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.direction import Direction
 
 Points = dict[int, tuple[float, ...]]
@@ -28,7 +28,7 @@ class _CachedFront:
     front: Points
 
 
-class Fronts:
+class ParetoFronts:
     """Remembers each front, and reads only the scores that have changed since, whichever process changed them."""
 
     def __init__(self, db: Database) -> None:
@@ -36,7 +36,7 @@ class Fronts:
         self._cache: dict[tuple[str, tuple[str, ...]], _CachedFront] = {}
         self._lock = threading.Lock()
 
-    def of(self, task: Task, authors: tuple[str, ...] = ()) -> list[int]:
+    def of(self, task: StoredTask, authors: tuple[str, ...] = ()) -> list[int]:
         """Best score first. With `authors`, only their attempts. Never call it in a transaction that may roll back."""
         with self._lock:
             # Read before the scores, so that a change in between is read again next time.
@@ -47,7 +47,7 @@ class Fronts:
             self._cache[task.name, authors] = _CachedFront(task.edition, last, found)
             return list(found)
 
-    def _updated(self, task: Task, authors: tuple[str, ...], cached: _CachedFront, last: int) -> Points | None:
+    def _updated(self, task: StoredTask, authors: tuple[str, ...], cached: _CachedFront, last: int) -> Points | None:
         """None if a member's own score has changed, since those that it beat may now come back."""
         if last == cached.last_change:
             return cached.front
@@ -58,13 +58,13 @@ class Fronts:
             return None
         return front(cached.front | points)
 
-    def _compute(self, task: Task, authors: tuple[str, ...]) -> Points:
+    def _compute(self, task: StoredTask, authors: tuple[str, ...]) -> Points:
         found: Points = {}
         for start in range(0, self._db.value("SELECT coalesce(max(number) + 1, 0) FROM attempts"), _PAGE):
             found = front(found | self._points(task, authors, "number >= ? AND number < ?", start, start + _PAGE))
         return found
 
-    def _points(self, task: Task, authors: tuple[str, ...], where: str, *values: int) -> Points:
+    def _points(self, task: StoredTask, authors: tuple[str, ...], where: str, *values: int) -> Points:
         by_author = f" AND +agent IN ({', '.join('?' * len(authors))})" if authors else ""
         sql = f"SELECT number, merit, metrics FROM attempts WHERE {where} AND +task = ? AND +merit IS NOT NULL"
         rows = self._db.tuples(sql + by_author, *values, task.name, *authors)

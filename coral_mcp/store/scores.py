@@ -11,7 +11,7 @@ from coral_mcp.store.database import Database
 
 
 @dataclass(frozen=True)
-class Sample:
+class ScoreSample:
     """The result of one of several repeated gradings."""
 
     score: float
@@ -19,7 +19,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Final:
+class FinalGrade:
     """The result of an attempt's held-out grading."""
 
     attempt: int
@@ -36,13 +36,13 @@ class Scores:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def add_sample(self, attempt: int, phase: str, sample: Sample) -> None:
+    def add_sample(self, attempt: int, phase: str, sample: ScoreSample) -> None:
         row = {"attempt": attempt, "phase": phase, "score": sample.score, "metrics": json.dumps(sample.metrics)}
         self._db.insert("samples", row)
 
-    def samples(self, attempt: int, phase: str) -> list[Sample]:
+    def samples(self, attempt: int, phase: str) -> list[ScoreSample]:
         sql = "SELECT score, metrics FROM samples WHERE attempt = ? AND phase = ? AND current ORDER BY id"
-        return [Sample(row["score"], json.loads(row["metrics"])) for row in self._db.rows(sql, attempt, phase)]
+        return [ScoreSample(row["score"], json.loads(row["metrics"])) for row in self._db.rows(sql, attempt, phase)]
 
     def retire_samples(self, attempt: int) -> None:
         self._db.execute("UPDATE samples SET current = 0 WHERE attempt = ?", attempt)
@@ -62,16 +62,16 @@ class Scores:
             if not wanted:
                 self._db.execute("DELETE FROM finals WHERE status = 'pending'")
 
-    def save_final(self, final: Final) -> None:
+    def save_final(self, final: FinalGrade) -> None:
         values = (final.status, final.score, final.spread, final.feedback, json.dumps(final.metrics), final.log)
         with self._db.transaction("attempts"):
             self._db.execute("INSERT OR REPLACE INTO finals VALUES (?, ?, ?, ?, ?, ?, ?)", final.attempt, *values)
 
-    def finals(self) -> dict[int, Final]:
+    def finals(self) -> dict[int, FinalGrade]:
         rows = self._db.rows("SELECT * FROM finals ORDER BY attempt")
         for row in rows:
             row["metrics"] = json.loads(row["metrics"])
-        return {row["attempt"]: Final(**row) for row in rows}
+        return {row["attempt"]: FinalGrade(**row) for row in rows}
 
     def finals_pending(self) -> list[int]:
         return [row["attempt"] for row in self._db.rows("SELECT attempt FROM finals WHERE status = 'pending'")]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from coral_mcp.store.authors import OWN_OR_INHERITED
+from coral_mcp.store.agents import OWN_OR_INHERITED
 from coral_mcp.store.database import Database
 from coral_mcp.store.search_terms import SEPARATOR, query_terms, segmented
 
@@ -19,7 +19,7 @@ _SUPERSEDED = "SELECT number FROM notes WHERE superseded_by IS NOT NULL"
 
 
 @dataclass(frozen=True)
-class Query:
+class SearchQuery:
     terms: tuple[str, ...]
     shortened: bool
     """Whether it had more than `MAX_TERMS`, and the rest were dropped."""
@@ -35,7 +35,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Hit:
+class SearchHit:
     ref: str
     """`n3` or `skill:NAME`."""
     agent: str
@@ -43,10 +43,10 @@ class Hit:
     excerpt: str
 
 
-class Matches:
+class SearchResults:
     """The rows of one index that match a query, best first. A row whose id is in the query comes first."""
 
-    def __init__(self, db: Database, table: str, query: Query, order: str, where: str, *values: object) -> None:
+    def __init__(self, db: Database, table: str, query: SearchQuery, order: str, where: str, *values: object) -> None:
         self._db = db
         self._table = table
         self._query = query
@@ -62,7 +62,7 @@ class Matches:
         sql = f"SELECT rowid {self._source} ORDER BY {self._order}, rowid LIMIT ? OFFSET ?"
         return [row for (row,) in self._db.tuples(sql, *self._values, limit, offset)] if limit else []
 
-    def hits(self, limit: int, offset: int = 0) -> list[Hit]:
+    def hits(self, limit: int, offset: int = 0) -> list[SearchHit]:
         rows, table = self.rows(limit, offset), self._table
         words, characters = f"snippet({table}, 3, '', '', '…', 30)", f"snippet({table}, 6, '', '', '…', 64)"
         found = self._db.tuples(
@@ -70,11 +70,11 @@ class Matches:
             f" FROM {table} WHERE {table} MATCH ? AND +rowid IN (SELECT value FROM json_each(?))",
             *(SEPARATOR, self._query.expression, json.dumps(rows)),
         )
-        hits = {row: Hit(*rest) for row, *rest in found}
+        hits = {row: SearchHit(*rest) for row, *rest in found}
         return [hits[row] for row in rows if row in hits]  # A skill may have been replaced meanwhile.
 
 
-class Search:
+class SearchIndex:
     """A note's row id is its number, and a skill's is minus the id of its first version."""
 
     def __init__(self, db: Database) -> None:
@@ -87,29 +87,29 @@ class Search:
     def index_attempt(self, number: int, agent: str, title: str, feedback: str) -> None:
         self._index("attempt_search", number, f"a{number}", agent, title, feedback, f"a{number} {agent}")
 
-    def parse(self, query: str) -> Query:
+    def parse(self, query: str) -> SearchQuery:
         names = {name.lower() for (name,) in self._db.tuples("SELECT name FROM agents")}
         terms = query_terms(query, names)
         terms = [term for term in terms if term not in STOP_WORDS or term in names] or terms
-        return Query(tuple(terms[:MAX_TERMS]), len(terms) > MAX_TERMS)
+        return SearchQuery(tuple(terms[:MAX_TERMS]), len(terms) > MAX_TERMS)
 
-    def knowledge(self, query: Query, notes_of: str | None = None, skills_of: str | None = None) -> Matches:
+    def knowledge(self, query: SearchQuery, notes_of: str | None = None, skills_of: str | None = None) -> SearchResults:
         """A superseded note has half its score, so that the note which replaced it tends to come first."""
         order = f"{_named_first(query, 'n')} bm25(knowledge_search, {_WEIGHTS}) / (1 + (rowid IN ({_SUPERSEDED})))"
         condition = f"AND CASE WHEN rowid > 0 THEN {OWN_OR_INHERITED} ELSE {OWN_OR_INHERITED} END"
         only = (condition, notes_of, skills_of) if notes_of or skills_of else ("",)
-        return Matches(self._db, "knowledge_search", query, order, *only)
+        return SearchResults(self._db, "knowledge_search", query, order, *only)
 
-    def attempts(self, query: Query, of: str | None = None, task: str | None = None) -> Matches:
+    def attempts(self, query: SearchQuery, of: str | None = None, task: str | None = None) -> SearchResults:
         """With `of`, only that agent's attempts and the seed."""
         order = f"{_named_first(query, 'a')} bm25(attempt_search, {_WEIGHTS})"
         if not (of or task):
-            return Matches(self._db, "attempt_search", query, order, "")
+            return SearchResults(self._db, "attempt_search", query, order, "")
         # Naming the tasks lets SQLite use the index on task and agent.
         condition = "SELECT number FROM attempts WHERE task IN (SELECT name FROM tasks WHERE name = coalesce(?, name))"
         condition += " AND agent IN (?, 'seed')" if of else ""
         values = (task, of) if of else (task,)
-        return Matches(self._db, "attempt_search", query, order, f"AND +rowid IN ({condition})", *values)
+        return SearchResults(self._db, "attempt_search", query, order, f"AND +rowid IN ({condition})", *values)
 
     def _index(self, table: str, rowid: int, ref: str, agent: str, title: str, body: str, names: str) -> None:
         self._db.execute(
@@ -118,5 +118,5 @@ class Search:
         )
 
 
-def _named_first(query: Query, letter: str) -> str:
+def _named_first(query: SearchQuery, letter: str) -> str:
     return f"rowid NOT IN ({numbers})," if (numbers := query.numbers(letter)) else ""

@@ -33,7 +33,7 @@ class Charge:
 
 
 @dataclass(frozen=True)
-class Subtotal:
+class SpendSubtotal:
     agent: str
     brand: str
     requests: int
@@ -87,7 +87,7 @@ class Spend:
     def has_unpriced(self, model: str | None = None) -> bool:
         return bool(self._db.row(f"SELECT 1 {_UNPRICED} AND model = coalesce(?, model) LIMIT 1", model))
 
-    def subtotals(self, *, in_flight: bool) -> list[Subtotal]:
+    def subtotals(self, *, in_flight: bool) -> list[SpendSubtotal]:
         """By agent and model. Requests with no price get a subtotal of their own."""
         sums = ", ".join(f"sum({kind}) AS {kind}" for kind in _KINDS)
         columns = f"agent, brand, model, {', '.join(_KINDS)}, cost, estimated"
@@ -98,7 +98,7 @@ class Spend:
             " GROUP BY agent, brand, model, part.cost IS NULL",
             in_flight,
         )
-        return [Subtotal(row["agent"], row["brand"], row["requests"], _charge(row)) for row in rows]
+        return [SpendSubtotal(row["agent"], row["brand"], row["requests"], _charge(row)) for row in rows]
 
     def _insert(
         self, agent: str, brand: str, charge: Charge, source: Literal["gateway", "cli"], in_flight: bool

@@ -2,29 +2,26 @@
 
 from typing import Self
 
-from coral_mcp.store.agents import Agents
-from coral_mcp.store.allowances import Allowances
+from coral_mcp.store.agents import Agents, Supervision
 from coral_mcp.store.attempts import Attempts
 from coral_mcp.store.database import Database
-from coral_mcp.store.events import Events
+from coral_mcp.store.events import Events, Refusals
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.heartbeats import Heartbeats
 from coral_mcp.store.history import History
+from coral_mcp.store.knowledge import Notes, Skills
 from coral_mcp.store.meetings import Meetings
 from coral_mcp.store.memory import Memory
-from coral_mcp.store.notes import Notes
 from coral_mcp.store.notices import Notices
 from coral_mcp.store.pool import Pool
 from coral_mcp.store.problems import Problems
-from coral_mcp.store.refusals import Refusals
+from coral_mcp.store.rate_limits import RateLimits
 from coral_mcp.store.scores import Scores
-from coral_mcp.store.search import Search
+from coral_mcp.store.search import SearchIndex
 from coral_mcp.store.settings import RunSettings
-from coral_mcp.store.skills import Skills
-from coral_mcp.store.snapshots import Snapshots
 from coral_mcp.store.spend import Spend
-from coral_mcp.store.supervision import Supervision
 from coral_mcp.store.tasks import Tasks
+from coral_mcp.workspace.snapshots import Snapshots
 
 
 class Store:
@@ -40,7 +37,7 @@ class Store:
         self.events = Events(db)
         self.tasks = Tasks(db, folder.tasks)
         self.agents = Agents(db, folder.path)
-        self.search = Search(db)
+        self.search = SearchIndex(db)
         self.attempts = Attempts(db, self.search, self.tasks)
         self.history = History(db)
         self.scores = Scores(db)
@@ -51,7 +48,7 @@ class Store:
         self.supervision = Supervision(db)
         self.spend = Spend(db)
         self.refusals = Refusals(db, self.events)
-        self.rate_limits = Allowances(self.events, self.tasks, folder.path)
+        self.rate_limits = RateLimits(self.events, self.tasks, folder.path)
         self.problems = Problems(db)
         self.pool = Pool(db)
         self.meetings = Meetings(db)

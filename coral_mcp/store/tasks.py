@@ -24,7 +24,7 @@ _OVERTAKEN = "Another regrade of this run began meanwhile. Wait for it, and try 
 
 
 @dataclass(frozen=True)
-class Task:
+class StoredTask:
     name: str
     folder: Path
     source: Path
@@ -71,7 +71,7 @@ class Tasks:
     def __init__(self, db: Database, folder: Path) -> None:
         self._db = db
         self._folder = folder
-        self._known: dict[str, Task] = {}
+        self._known: dict[str, StoredTask] = {}
 
     def add(
         self,
@@ -79,7 +79,7 @@ class Tasks:
         seed: int,
         datasets: "Datasets | None" = None,
         leaves_out: IsIgnored = lambda root, path: False,
-    ) -> Task:
+    ) -> StoredTask:
         name = source.spec.name
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
         source.copy_grader(self._folder / folder / "grader", leaves_out)
@@ -98,24 +98,24 @@ class Tasks:
         self._known.pop(name, None)  # An earlier try may have been rolled back.
         return self.get(name)
 
-    def get(self, name: str) -> Task:
+    def get(self, name: str) -> StoredTask:
         known, sql = self._known.get(name), "SELECT 1 FROM tasks WHERE name = ? AND edition = ? AND spec = ?"
         if not (known and self._db.value(sql, name, known.edition, known.spec_json)):
             (row,) = self._db.rows("SELECT * FROM tasks WHERE name = ?", name)
             hidden = tuple(map(Path, json.loads(row["hidden"])))
             folder = self._folder / row["folder"]
-            self._known[name] = Task(
+            self._known[name] = StoredTask(
                 name, folder, Path(row["source"]), hidden, row["seed"], row["spec"], row["edition"]
             )
         return self._known[name]
 
-    def set_grader(self, task: Task, grader: "GraderSpec") -> None:
+    def set_grader(self, task: StoredTask, grader: "GraderSpec") -> None:
         """Change the grader's settings, and keep its files."""
         spec = json.loads(task.spec_json) | {"grader": grader.model_dump(mode="json")}
         with self._db.transaction("tasks"):
             self._db.execute("UPDATE tasks SET spec = ? WHERE name = ?", json.dumps(spec), task.name)
 
-    def stage_grader(self, task: Task, grader: Path) -> None:
+    def stage_grader(self, task: StoredTask, grader: Path) -> None:
         """Copy in the grader of the next edition. Earlier ones stay, as the record of what gave earlier scores."""
         target = replace(task, edition=task.edition + 1).grader
         with tempfile.TemporaryDirectory(dir=task.folder, ignore_cleanup_errors=True) as scratch:
@@ -127,7 +127,7 @@ class Tasks:
                     target.rename(Path(scratch, "old"))
                 Path(scratch, "new").rename(target)
 
-    def revise(self, task: Task, source: "TaskSource") -> None:
+    def revise(self, task: StoredTask, source: "TaskSource") -> None:
         """Switch to the staged grader."""
         hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
         # As stored, since `Task.spec` has made these paths absolute, and the run may yet be moved.
@@ -143,7 +143,7 @@ class Tasks:
         paths = self._db.tuples("SELECT DISTINCT value FROM tasks, json_each(hidden)")
         return [Path(path) for (path,) in paths]
 
-    def first(self) -> Task:
+    def first(self) -> StoredTask:
         if (name := self._db.value("SELECT name FROM tasks ORDER BY rowid LIMIT 1")) is None:
             raise CoralError(f"{self._folder.parent} was cut short as it was made. Delete it, and start again.")
         return self.get(name)

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from coral_mcp.errors import Refused, SandboxError
-from coral_mcp.store import write_files as write
-from coral_mcp.store.ignore import Ignore
-from coral_mcp.store.live_folder import FOLDER_FLAGS, Bounds, LiveFolder, Scan, StatCache
-from coral_mcp.store.snapshots import BLOCK, Files, Snapshots, blob_id
+from coral_mcp.workspace import write
+from coral_mcp.workspace.ignore import IgnoreRules
 from coral_mcp.workspace.protocol import InstallPath, Unmeasurable
+from coral_mcp.workspace.scan import FOLDER_FLAGS, FolderReader, Scan, SizeLimits, StatCache
+from coral_mcp.workspace.snapshots import BLOCK, Files, Snapshots, blob_id
 
 _MAX_DEPTH = 100
 
@@ -19,11 +19,11 @@ class LocalWorkspace:
     """`hidden` paths are never read. The user may have lent a folder that holds the grader or the run."""
 
     def __init__(
-        self, path: Path, home: Path, snapshots: Snapshots, limits: Bounds, hidden: Collection[Path] = ()
+        self, path: Path, home: Path, snapshots: Snapshots, limits: SizeLimits, hidden: Collection[Path] = ()
     ) -> None:
         self.path, self.home = path, home
         self._snapshots = snapshots
-        self._reader = LiveFolder(path, limits, hidden)
+        self._reader = FolderReader(path, limits, hidden)
         # Two caches, since a file that was only hashed for a peer must still be stored by the next snapshot.
         self._stored: StatCache = {}
         self._hashed: StatCache = {}
@@ -37,14 +37,14 @@ class LocalWorkspace:
         except OSError as error:
             raise SandboxError(f"its home {self.home} cannot be made: {error.strerror}") from None
 
-    def is_empty(self, ignore: Ignore) -> bool:
+    def is_empty(self, ignore: IgnoreRules) -> bool:
         return not self.exists() or not self._reader.paths(ignore)
 
-    def scan(self, ignore: Ignore) -> Scan:
+    def scan(self, ignore: IgnoreRules) -> Scan:
         scan, self._hashed = self._reader.rescan(ignore, blob_id, self._stored, self._hashed)
         return scan
 
-    def snapshot(self, ignore: Ignore) -> Scan:
+    def snapshot(self, ignore: IgnoreRules) -> Scan:
         scan, self._stored = self._reader.rescan(ignore, self._snapshots.add_blob, self._stored)
         return scan
 
@@ -74,12 +74,12 @@ class LocalWorkspace:
                 return False
         if not folder.exists():
             return True
-        largest = Bounds(
+        largest = SizeLimits(
             size=max((sum(entry.size for entry in files.values()) for files in replaceable), default=0),
             files=max(map(len, replaceable), default=0),
         )
         try:
-            found = LiveFolder(folder, largest).scan(Ignore(), blob_id)
+            found = FolderReader(folder, largest).scan(IgnoreRules(), blob_id)
         except Refused:
             return False
         return not found.left_out and found.files in replaceable

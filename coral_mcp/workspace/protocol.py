@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from coral_mcp.store.ignore import Ignore
-from coral_mcp.store.live_folder import Scan
-from coral_mcp.store.snapshots import Files
+from coral_mcp.workspace.ignore import IgnoreRules
+from coral_mcp.workspace.scan import Scan
+from coral_mcp.workspace.snapshots import Files
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,13 @@ class Workspace(Protocol):
     def make_home(self) -> None:
         """Raises `SandboxError` if it is missing and cannot be made."""
 
-    def is_empty(self, ignore: Ignore) -> bool:
+    def is_empty(self, ignore: IgnoreRules) -> bool:
         """Whether a snapshot would hold no files. It reads no contents."""
 
-    def scan(self, ignore: Ignore) -> Scan:
+    def scan(self, ignore: IgnoreRules) -> Scan:
         """List the files that a snapshot would hold, and store nothing."""
 
-    def snapshot(self, ignore: Ignore) -> Scan:
+    def snapshot(self, ignore: IgnoreRules) -> Scan:
         """Like `scan`, and store the files' contents. A file that has not changed since is not read again."""
 
     def read(self, path: str) -> bytes:

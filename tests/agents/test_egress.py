@@ -12,7 +12,7 @@ from coral_mcp.cli import output
 from coral_mcp.gateway.allowlist import Allowlist
 from coral_mcp.gateway.egress import EgressProxy
 from coral_mcp.gateway.exchange import HUNG_UP
-from coral_mcp.store.refusals import MAX_REFUSAL_KINDS
+from coral_mcp.store.events import MAX_REFUSAL_KINDS
 from tests.support.gateways import http_server, listening, new_store, without_proxies
 
 pytestmark = pytest.mark.anyio

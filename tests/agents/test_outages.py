@@ -6,7 +6,7 @@ import pytest
 
 from coral_mcp.agents.runner import ImageCache
 from coral_mcp.errors import EngineAway
-from coral_mcp.store import outage
+from coral_mcp.store import disk
 
 pytestmark = pytest.mark.anyio
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 async def test_exits_on_a_full_disk_do_not_park_an_agent(bench, monkeypatch):
     bench.add(*["exit 1"] * 4)
     full = [True] * 4
-    monkeypatch.setattr(outage, "is_full", lambda folder: bool(full) and full.pop())
+    monkeypatch.setattr(disk, "is_full", lambda folder: bool(full) and full.pop())
     await bench.supervise()
     assert (bench.agent.state, bench.launches[-1]["conversation"]) == ("finished", "talk-1")
 

@@ -12,7 +12,7 @@ from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.docker import engine
 from coral_mcp.sandbox.docker.backend import OWNER_LABEL
 from coral_mcp.sandbox.protocol import Environment, Resources, SandboxSpec
-from coral_mcp.store import file_system
+from coral_mcp.store import disk
 from tests.support import runs
 from tests.support.backends import require
 from tests.support.fake_machine import machine, overlay
@@ -59,10 +59,10 @@ def test_a_run_that_is_on_a_network_file_system_already_resumes_with_a_warning(t
 
 
 def test_a_file_system_whose_locks_keep_nobody_out_cannot_hold_a_run(tmp_path, monkeypatch):
-    file_system.check(tmp_path)
-    monkeypatch.setattr(file_system.fcntl, "flock", lambda *_: None)
+    disk.check_file_system(tmp_path)
+    monkeypatch.setattr(disk.fcntl, "flock", lambda *_: None)
     with pytest.raises(CoralError, match="does not support file locks"):
-        file_system.check(tmp_path)
+        disk.check_file_system(tmp_path)
     assert not list(tmp_path.iterdir())
 
 

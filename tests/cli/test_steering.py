@@ -4,8 +4,8 @@ import httpx2
 import pytest
 
 from coral_mcp.agents.transcript import Transcript, TranscriptEntry
+from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.transcripts import Tail
 from tests.support.live import connect
 from tests.support.runs import coral, started, write_task
 
@@ -50,7 +50,7 @@ def test_logs_follows_every_agent_until_the_run_stops(tmp_path):
 
 def test_a_tail_gives_each_whole_line_once_across_a_cut_line_and_a_rotation(tmp_path):
     folder = RunFolder(tmp_path)
-    file, tail = folder.transcript("ann"), Tail(folder, "ann")
+    file, tail = folder.transcript("ann"), TranscriptReader(folder, "ann")
     transcript = Transcript(file, "token")
     assert tail.read() == []
     transcript.add([TranscriptEntry("text", f"{count} {'x' * 9000}") for count in range(100)])

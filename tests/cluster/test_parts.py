@@ -18,8 +18,8 @@ from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.docker.backend import DockerBackend
 from coral_mcp.sandbox.protocol import Environment
 from coral_mcp.sandbox.specs import sandbox_spec
-from coral_mcp.store.snapshots import FILE, Entry, Snapshots
 from coral_mcp.task.spec import GB, Limits, TaskSpec
+from coral_mcp.workspace.snapshots import FILE, FileEntry, Snapshots
 from tests.support.backends import require
 from tests.support.runs import write_files
 
@@ -125,7 +125,7 @@ async def test_only_what_changed_in_a_snapshot_travels(tmp_path):
     route = Route(tmp_path)
     for version in (b"one", b"two"):
         contents = {"large": b"x" * 1000, "deep/small": version, "empty": b""}
-        files = {path: Entry(FILE, route.snapshots.add_blob(data), len(data)) for path, data in contents.items()}
+        files = {path: FileEntry(FILE, route.snapshots.add_blob(data), len(data)) for path, data in contents.items()}
         tree = route.snapshots.add_tree(files)
         await route.depot.tree(tree, route.fetch)
         there = route.depot.snapshots

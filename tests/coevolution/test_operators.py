@@ -15,7 +15,7 @@ from coral_mcp.run import evolving, members, notes
 from coral_mcp.run.create import create_run
 from coral_mcp.run.submit import Edit, submit
 from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.store.attempts import Details
+from coral_mcp.store.attempts import AttemptDetails
 from coral_mcp.store.pool import Average
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
@@ -126,7 +126,9 @@ class Driven:
 
     def _grade(self, attempt, score):
         status = "crashed" if score is None else "tied"
-        self.store.attempts.save_grade(replace(attempt, status=status, score=score, merit=score, graded=1), Details())
+        self.store.attempts.save_grade(
+            replace(attempt, status=status, score=score, merit=score, graded=1), AttemptDetails()
+        )
 
 
 def new_store(folder):

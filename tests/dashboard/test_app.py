@@ -9,7 +9,7 @@ import pytest
 from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
 from coral_mcp.server import http
-from coral_mcp.store.scores import Final
+from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
 from tests.support.live import live_run
 from tests.support.runs import COMMAND, coral, environment
@@ -80,7 +80,7 @@ async def test_the_command_links_to_a_live_run_and_serves_a_stopped_one(tmp_path
         assert printed.stdout.strip() == live.run.dashboard_url()
     with Store(live.store.folder) as store:
         store.scores.ask_for_finals([number := store.attempts.named(best["id"]).number])
-        store.scores.save_final(Final(number, "scored", 3.25))
+        store.scores.save_final(FinalGrade(number, "scored", 3.25))
     command = [*COMMAND, "dashboard", str(tmp_path / "run")]
     with await in_thread(subprocess.Popen, command, env=environment(), stdout=subprocess.PIPE, text=True) as server:
         try:

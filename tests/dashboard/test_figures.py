@@ -9,7 +9,7 @@ import pytest
 from coral_mcp import Run
 from coral_mcp.analysis.trust import trust
 from coral_mcp.run import corrections
-from coral_mcp.store.scores import Final
+from coral_mcp.store.scores import FinalGrade
 from tests.run.test_export import add, run_of
 from tests.support.browser import chromium
 from tests.support.live import live_run
@@ -71,10 +71,10 @@ async def test_every_list_can_be_read_to_its_end_and_lineage_and_trust_agree_wit
         store.db.execute("UPDATE agents SET spawned = 1, state = 'finished'")
         store.settings.gaps = store.settings.limit_gaps
         store.db.execute("UPDATE attempts SET gaps = '[]'")
-        store.scores.save_final(Final(5, "scored", 8.5))
+        store.scores.save_final(FinalGrade(5, "scored", 8.5))
         await visit("#/overview")
         await expect(page.locator("#trust.good .big")).to_have_text("Yes")
-        store.scores.save_final(Final(5, "scored", 1.5))
+        store.scores.save_final(FinalGrade(5, "scored", 1.5))
         await expect(page.locator("#trust.bad .big")).to_have_text("Held-out score collapsed")
     collapse = "The best attempt, a5, scored 9 in the search, but 1.5 held out."
     found = coral_json("status", "run", cwd=tmp_path)
@@ -131,5 +131,5 @@ def test_a_collapse_is_a_loss_that_the_seed_does_not_share(tmp_path, monkeypatch
         add(store, {}, best[0])
         store.db.execute("UPDATE attempts SET score = ? WHERE number = 0", seed[0])
         for number, (_, held_out) in enumerate((seed, best)):
-            store.scores.save_final(Final(number, "crashed" if held_out is None else "scored", held_out))
+            store.scores.save_final(FinalGrade(number, "crashed" if held_out is None else "scored", held_out))
         assert (trust(store).level == "bad") == collapsed

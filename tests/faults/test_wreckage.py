@@ -11,18 +11,19 @@ from click.testing import CliRunner
 
 from coral_mcp import Run
 from coral_mcp.agents.transcript import Transcript, TranscriptEntry
+from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.cli import main
 from coral_mcp.errors import EngineAway, Refused
 from coral_mcp.grading import queue, two_sandboxes
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
-from coral_mcp.store import outage, snapshots
+from coral_mcp.store import disk
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
-from coral_mcp.store.transcripts import Tail
-from coral_mcp.store.write_files import write_files
 from coral_mcp.task.load import load_task
+from coral_mcp.workspace import snapshots
+from coral_mcp.workspace.write import write_files
 from tests.support.live import live_run
 from tests.support.runs import write_task
 
@@ -59,7 +60,7 @@ async def test_what_a_killed_server_wrote_is_synced_before_the_next_relies_on_it
 
 def test_a_file_that_does_not_fit_leaves_no_draft_in_the_workspace(tmp_path):
     git, data = snapshots.Snapshots(tmp_path / "git"), bytes(1 << 24)
-    files = {"large": snapshots.Entry(snapshots.FILE, git.add_blob(data), len(data))}
+    files = {"large": snapshots.FileEntry(snapshots.FILE, git.add_blob(data), len(data))}
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(data) - 1, usual[1]))
     try:
@@ -75,7 +76,7 @@ def test_half_a_line_of_a_transcript_does_not_swallow_the_next(tmp_path):
     folder.transcript("ada").parent.mkdir()
     folder.transcript("ada").write_text('{"time": 1, "ki')
     Transcript(folder.transcript("ada"), "token").add([TranscriptEntry("text", "Back again")])
-    assert [line.text for line in Tail(folder, "ada").read()] == ["Back again"]
+    assert [line.text for line in TranscriptReader(folder, "ada").read()] == ["Back again"]
 
 
 @pytest.mark.parametrize("command", ["status", "leaderboard"])
@@ -86,7 +87,7 @@ def test_a_run_that_was_killed_as_it_was_made_says_so(tmp_path, command):
 
 
 async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):
-    monkeypatch.setattr(outage, "PAUSE", 0)
+    monkeypatch.setattr(disk, "RETRY_SECONDS", 0)
     with closing(sqlite3.connect(tmp_path / "db")) as db:
         db.execute("PRAGMA max_page_count = 1")
         with pytest.raises(sqlite3.OperationalError, match="full") as full:
@@ -99,7 +100,7 @@ async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):
         raise coming.pop(0)
 
     with pytest.raises(sqlite3.OperationalError, match="syntax error"):
-        await outage.outlast(work)
+        await disk.retry_outages(work)
 
 
 async def test_an_attempt_keeps_its_chance_however_often_the_engine_goes_under_it(tmp_path, monkeypatch):
@@ -126,7 +127,7 @@ async def test_a_grading_that_fails_on_a_full_disk_is_repeated_once_there_is_roo
 
     monkeypatch.setattr(queue, "RECORD_PAUSE", 0)
     async with live_run(tmp_path) as live:
-        monkeypatch.setattr(outage, "is_full", lambda folder: full and full.pop())
+        monkeypatch.setattr(disk, "is_full", lambda folder: full and full.pop())
         monkeypatch.setattr(two_sandboxes.SandboxPair, "grade", cramped)
         assert (await (await live.join("ada")).score(7))["score"] == 7
     assert tries == ["full", "room"]

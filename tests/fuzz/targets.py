@@ -31,13 +31,13 @@ from coral_mcp.guest import values
 from coral_mcp.guest.frames import PREFIX, pack
 from coral_mcp.sandbox.channel import BadFrame, Channel, ChannelClosed
 from coral_mcp.sandbox.protocol import FreezerClient
-from coral_mcp.store import paths
-from coral_mcp.store.patterns import Patterns
-from coral_mcp.store.snapshots import FILE, Entry
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.load import load_stream
 from coral_mcp.task.yaml_file import YamlFile
+from coral_mcp.workspace import paths
+from coral_mcp.workspace.ignore import IgnorePatterns
+from coral_mcp.workspace.snapshots import FILE, FileEntry
 from tests.support import foreign
 from tests.support.runs import write_files
 
@@ -136,7 +136,7 @@ async def candidate(data):
     for has_input in (False, True):
         guest = Guest(sandbox_that_says(framed(data)), 1000)
         await guest.collect_output()
-        asked = Candidate(guest, SPEC, {"solution.py": Entry(FILE, "", 100)})
+        asked = Candidate(guest, SPEC, {"solution.py": FileEntry(FILE, "", 100)})
         try:
             result, _ = await asked.run(["true"], b"", None, has_input)
             storable(result)
@@ -212,7 +212,7 @@ def path(data):
 
 
 def patterns(data):
-    rules = Patterns(data.decode(errors="replace"))
+    rules = IgnorePatterns(data.decode(errors="replace"))
     for each in ("a", "build/", "src/a/b/main.py", "a" * 200, "/".join("a" * 40)):
         rules.verdict(each)
 

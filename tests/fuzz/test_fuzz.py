@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from coral_mcp.compat import lenient_yaml
 from coral_mcp.errors import CoralError
-from coral_mcp.store.patterns import Patterns
+from coral_mcp.workspace.ignore import IgnorePatterns
 from tests.fuzz.mutations import mutated
 from tests.fuzz.targets import TARGETS
 
@@ -60,7 +60,7 @@ def test_what_once_crashed_a_reader_is_read_or_refused(target, data):
 
 
 def test_brackets_that_nothing_closes_are_plain_and_hold_nobody_up():
-    rules = Patterns("[" * 30_000 + "\n[ab][c")
+    rules = IgnorePatterns("[" * 30_000 + "\n[ab][c")
     assert [rules.verdict(each) for each in ("[" * 30_000, "a[c", "ac")] == [True, True, None]
 
 

@@ -11,10 +11,10 @@ from coral_mcp.coevolution.drafts import answer_in
 from coral_mcp.guest.kit.answers import canonical
 from coral_mcp.run.create import create_run
 from coral_mcp.run.grading import harness_for, open_run_backend
-from coral_mcp.store.snapshots import FILE, LINK, Entry
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import load_stream
 from coral_mcp.task.streams.tasks import task_of
+from coral_mcp.workspace.snapshots import FILE, LINK, FileEntry
 
 GROUPS = [
     ("1/2", "0.50", " .5\r\n", r"\frac{1}{2}", r"$\boxed{\dfrac12}$.", "2 / 4", "5e-1", r"\(\frac{ 1 }{ 2 }\)"),
@@ -86,7 +86,7 @@ def run_of(folder, **line):
 
 
 async def grade(harness, path, content, mode=FILE):
-    tree = harness.snapshots.add_tree({path: Entry(mode, harness.snapshots.add_blob(content), len(content))})
+    tree = harness.snapshots.add_tree({path: FileEntry(mode, harness.snapshots.add_blob(content), len(content))})
     async with harness.prepare() as ready:
         return await ready.grade(tree, "search")
 
@@ -131,7 +131,7 @@ async def test_an_answer_that_a_draft_may_hold_is_not_wrong_for_its_length(tmp_p
         for answer in ("0.5" + "0" * 1500, "0.5" + "0" * 7000, "猫" * 1000):
             content = answer.encode()
             tree = store.snapshots.add_tree(
-                {"answer.txt": Entry(FILE, store.snapshots.add_blob(content), len(content))}
+                {"answer.txt": FileEntry(FILE, store.snapshots.add_blob(content), len(content))}
             )
             assert answer_in(store, tree) == answer
             assert (await grade(harness, "answer.txt", content)).score == 1

@@ -1,7 +1,7 @@
 from coral_mcp.grading.protected import restore_protected
-from coral_mcp.store.snapshots import FILE, LINK, Entry
+from coral_mcp.workspace.snapshots import FILE, LINK, FileEntry
 
-OLD, NEW = Entry(FILE, "old", 1), Entry(FILE, "new", 1)
+OLD, NEW = FileEntry(FILE, "old", 1), FileEntry(FILE, "new", 1)
 SEED = {"main.py": OLD, "tests/test_a.py": OLD}
 
 
@@ -16,5 +16,5 @@ def test_a_deleted_file_comes_back_and_a_bare_name_is_protected_at_any_depth():
 
 
 def test_a_link_in_place_of_a_folder_or_a_folder_in_place_of_a_file_gives_way():
-    sent = {"tests": Entry(LINK, "elsewhere", 1), "main.py/inner": NEW}
+    sent = {"tests": FileEntry(LINK, "elsewhere", 1), "main.py/inner": NEW}
     assert restore_protected(sent, SEED, ["tests/*.py", "main.py"])[0] == SEED

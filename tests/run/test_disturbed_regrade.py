@@ -12,7 +12,7 @@ from coral_mcp.run import corrections, grading
 from coral_mcp.run.create import create_run
 from coral_mcp.run.validate import checked_source
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.scores import Sample
+from coral_mcp.store.scores import ScoreSample
 from coral_mcp.store.store import Store
 from coral_mcp.task.datasets import Datasets
 from coral_mcp.task.load import load_task
@@ -87,7 +87,7 @@ def test_an_unfinished_held_out_grading_starts_afresh_or_goes_with_its_grader(tm
         other = store.attempts.add(1, task="toy", agent="ann", title="t", parent=0, tree="t", commit="c")
         store.scores.ask_for_finals([0])
         for phase in ("search", "final"):
-            store.scores.add_sample(0, phase, Sample(1, {}))
+            store.scores.add_sample(0, phase, ScoreSample(1, {}))
         begin(store, write_task(tmp_path / "task", grader=grader), other.id)
         assert store.scores.finals_pending() == pending
         assert [len(store.scores.samples(0, phase)) for phase in ("search", "final")] == [1, 0]

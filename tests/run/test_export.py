@@ -12,11 +12,11 @@ from click.testing import CliRunner
 from coral_mcp.cli import main
 from coral_mcp.run import members
 from coral_mcp.run.create import create_run
-from coral_mcp.store.attempts import Details
-from coral_mcp.store.scores import Final
-from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry
+from coral_mcp.store.attempts import AttemptDetails
+from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
+from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, FileEntry
 from tests.support.live import live_run
 from tests.support.repositories import commit_all, git
 from tests.support.runs import solution, write_files, write_task
@@ -64,11 +64,11 @@ def add(store, changes, score, *, parent=0, title="A try", details=None, **field
     for path, change in changes.items():
         files.pop(path, None)
         if change:
-            files[path] = Entry(change[0], store.snapshots.add_blob(change[1]), len(change[1]))
+            files[path] = FileEntry(change[0], store.snapshots.add_blob(change[1]), len(change[1]))
     about = {"task": "toy", "agent": "ann", "title": title, "parent": parent, "commit": ""}
     attempt = store.attempts.add(store.attempts.next_number(), tree=store.snapshots.add_tree(files), **about)
     graded = replace(attempt, status="improved", score=score, merit=score, **fields)
-    store.attempts.save_grade(graded, details or Details())
+    store.attempts.save_grade(graded, details or AttemptDetails())
 
 
 def contents(folder):
@@ -200,9 +200,9 @@ def test_private_results_leave_only_when_asked_for_and_a_token_never(tmp_path):
     with run_of(task) as store:
         tokens = [members.admit(store, "ann", None, None).token, store.settings.operator_token]
         said = " ".join(tokens)
-        details = Details(private={"key": "s3cret"}, log=f"a trace {said}", picture=f"<svg>{said}</svg>")
+        details = AttemptDetails(private={"key": "s3cret"}, log=f"a trace {said}", picture=f"<svg>{said}</svg>")
         add(store, {"leak": (FILE, said.encode())}, 2, title=said, feedback=said, details=details)
-        store.scores.save_final(Final(1, "scored", 0.7731))
+        store.scores.save_final(FinalGrade(1, "scored", 0.7731))
         store.notes.create("ann", "Mine", said)
 
     def printed(kind, *more):

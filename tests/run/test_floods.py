@@ -12,7 +12,7 @@ from coral_mcp.agents import quota, status
 from coral_mcp.concurrency import task_group
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox import monitor
-from coral_mcp.store import allowances, events
+from coral_mcp.store import events, rate_limits
 from tests.support.bench import STAND_IN
 from tests.support.live import live_run
 from tests.support.runs import eventually, write_files
@@ -129,7 +129,7 @@ async def test_what_an_agent_adds_to_the_run_is_bounded_even_by_refused_submissi
 
 
 async def test_at_the_disks_reserve_only_those_who_add_much_are_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(allowances, "SPARING", 100_000)
+    monkeypatch.setattr(rate_limits, "LOW_DISK_BYTES_PER_HOUR", 100_000)
     monkeypatch.setattr(quota, "SLACK", 500_000)
     grow = "for n in $(seq 50); do head -c 600000 /dev/zero > junk-$n; sleep 0.2; done; exec sleep 600"
     async with spawned(tmp_path, grow, limits={"disk_reserve": "100000TB"}) as live:

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from coral_mcp.store.live_folder import Bounds
-from coral_mcp.store.seed import read_seed
-from coral_mcp.store.snapshots import blob_id
+from coral_mcp.workspace.scan import SizeLimits
+from coral_mcp.workspace.seed import read_seed
+from coral_mcp.workspace.snapshots import blob_id
 from tests.support.repositories import commit_all, git
 from tests.support.runs import write_files
 
@@ -25,7 +25,7 @@ def config(tmp_path, monkeypatch):
 
 
 def taken(folder, hidden=()):
-    return set(read_seed(blob_id, folder, Bounds(10**8, 10**5), hidden).files)
+    return set(read_seed(blob_id, folder, SizeLimits(10**8, 10**5), hidden).files)
 
 
 def rules(dice):

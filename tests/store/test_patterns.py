@@ -3,7 +3,7 @@
 import random
 import subprocess
 
-from coral_mcp.store.patterns import Patterns
+from coral_mcp.workspace.ignore import IgnorePatterns
 from tests.support.runs import write_files
 
 PARTS = ["a", "b", "*", "**", "*.x", "a*", "*a*", "?", "[ab]", "[^a]", "[!b].x", "\\*", "\\#c", "b  ", "c\\ "]
@@ -22,7 +22,7 @@ def test_patterns_ignore_what_git_ignores(tmp_path):
         ]
         sources[case] = "\n".join(lines)
         write_files(tmp_path / str(case), {".gitignore": sources[case].encode()})
-        patterns = Patterns(sources[case])
+        patterns = IgnorePatterns(sources[case])
         expected |= {f"{case}/{path}" for path in FILES if patterns.verdict(path)}
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     asked = "\0".join(f"{case}/{path}" for case in sources for path in FILES)
@@ -32,12 +32,12 @@ def test_patterns_ignore_what_git_ignores(tmp_path):
 
 
 def test_a_broken_pattern_does_no_harm():
-    patterns = Patterns("[\n[z-a]\n\\\n/\n!\n//\n*.log")
+    patterns = IgnorePatterns("[\n[z-a]\n\\\n/\n!\n//\n*.log")
     assert (patterns.verdict("a.log"), patterns.verdict("a")) == (True, None)
 
 
 def test_many_wildcards_work_and_do_not_hang():
-    patterns = Patterns("*a" * 30 + "b\n" + "**/*a*/" * 15 + "c/*")
+    patterns = IgnorePatterns("*a" * 30 + "b\n" + "**/*a*/" * 15 + "c/*")
     assert patterns.verdict("a" * 250) is None
     assert patterns.verdict("/".join(["a" * 20] * 47)) is None
     assert patterns.verdict("a" * 250 + "b")

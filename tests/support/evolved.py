@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from coral_mcp.run import members
 from coral_mcp.run.create import add_task, create_run
-from coral_mcp.run.source_files import bounds_of
-from coral_mcp.store.attempts import Details
+from coral_mcp.run.source_files import size_limits
+from coral_mcp.store.attempts import AttemptDetails
 from coral_mcp.store.memory import Lesson
 from coral_mcp.store.pool import Average, Decision, Outcome
 from coral_mcp.store.problems import Problem
-from coral_mcp.store.seed import read_seed
 from coral_mcp.store.spend import Charge, Tokens
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
+from coral_mcp.workspace.seed import read_seed
 from tests.support.runs import write_files, write_task
 
 SETTINGS = {"dreams": True, "routing": "weak", "teams": "formula", "structure": None, "lifecycle": True}
@@ -48,7 +48,7 @@ def graded(store, task, agent, score, title="An answer"):
     about = {"task": task.name, "agent": agent, "title": title, "parent": seed.number, "tree": seed.tree}
     attempt = store.attempts.add(store.attempts.next_number(), **about, commit=seed.commit)
     result = {"status": "improved", "score": score, "merit": task.direction.merit(score), "graded": attempt.submitted}
-    store.attempts.save_grade(replace(attempt, **result), Details())
+    store.attempts.save_grade(replace(attempt, **result), AttemptDetails())
     return attempt.number
 
 
@@ -107,7 +107,7 @@ def _dream(store, words):
 def _draft(store, words):
     folder = write_files(store.folder.path.parent / "draft", {"answer.txt": f"Drafted. {words}"})
     return store.snapshots.add_tree(
-        read_seed(store.snapshots.add_blob, folder, bounds_of(store.tasks.first().spec), ()).files
+        read_seed(store.snapshots.add_blob, folder, size_limits(store.tasks.first().spec), ()).files
     )
 
 

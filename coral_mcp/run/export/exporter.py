@@ -1,8 +1,13 @@
-"""One method for each thing that can be exported."""
+"""Exports an attempt or a run's knowledge, always to a new file, folder or branch. A failed export is removed."""
 
+import os
 import shlex
-from collections.abc import Callable, Iterable
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +15,124 @@ from coral_mcp import text
 from coral_mcp.analysis.stream import refuse_best
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.protected import graded_files
-from coral_mcp.run.export import lineage, table
-from coral_mcp.run.export.places import check_free, free_name, new_folder, write_new_file
+from coral_mcp.run.export import table
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.coevolved import stream_name
-from coral_mcp.store.patch import git_patch
-from coral_mcp.store.redaction import RedactedSnapshots, redact
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import slug
-from coral_mcp.store.write_files import write_files
+from coral_mcp.workspace.branch import BranchCommit, Origin, branch_exists, find_origin, has_commit, write_branch
+from coral_mcp.workspace.diff import git_patch
+from coral_mcp.workspace.snapshots import RedactedSnapshots, Snapshots, redact
+from coral_mcp.workspace.write import write_files
 
-Stream = Callable[[bytes], None]
+
+def free_name(stem: str, suffix: str = "", taken: Callable[[str], bool] = os.path.lexists) -> str:
+    names = (f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}" for number in count(1))
+    return next(name for name in names if not taken(name))
+
+
+def write_new_file(path: Path, chunks: Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stream = path.open("xb")
+    except FileExistsError:
+        raise CoralError(f"{path} already exists. Give --output a new name, or remove it first.") from None
+    try:
+        with stream:
+            stream.writelines(chunks)
+    except BaseException as error:
+        path.unlink()
+        if isinstance(error, OSError):
+            raise CoralError(f"Cannot write {path}: {error.strerror}. Fix that and try again.") from None
+        raise
+
+
+def check_free(folder: Path) -> None:
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        raise CoralError(f"{folder} already exists and is not an empty folder. Give --output a new name.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    check_free(folder)
+    existed = folder.exists()
+    folder.mkdir(parents=True, exist_ok=existed)
+    try:
+        yield folder.resolve()
+    except BaseException:
+        if not existed:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+# An attempt and its ancestors, as a branch.
 
 
 @dataclass(frozen=True)
-class Request:
+class ExportedBranch:
+    repository: str
+    branch: str
+    commit: str
+    base: str | None
+    left_out: list[str]
+
+
+def origin_of(store: Store, task: str) -> Origin | None:
+    recorded = store.settings.origins.get(task)
+    return Origin(**recorded) if recorded else None
+
+
+def export_branch(
+    store: Store, snapshots: Snapshots, attempt: Attempt, name: str | None, repo: Path | None
+) -> ExportedBranch:
+    origin, run = _destination(store, attempt.task, repo), slug(store.folder.path.name)
+    name = name or free_name(f"coral/{run}-{attempt.id}", taken=lambda each: branch_exists(origin.repository, each))
+    lineage = [attempt]
+    while (parent := lineage[-1].parent) is not None:
+        lineage.append(store.attempts.get(parent))
+    steps = [
+        BranchCommit(partial(graded_files, store, each), each.agent, each.submitted, _message(each, run))
+        for each in reversed(lineage)
+    ]
+    branch = write_branch(snapshots, origin, name, steps)
+    return ExportedBranch(origin.repository, name, branch.commit, origin.commit, branch.left_out)
+
+
+def _destination(store: Store, task: str, repo: Path | None) -> Origin:
+    origin = origin_of(store, task)
+    if repo is not None:
+        if not repo.is_dir() or (chosen := find_origin(repo, {})) is None:
+            raise CoralError(f"{repo} is not a folder in a git repository. Check the path, or run 'git init' there.")
+        if origin and origin.commit and has_commit(chosen.repository, origin.commit):
+            return replace(origin, repository=chosen.repository)
+        return replace(chosen, deleted=[])
+    if origin is None:
+        raise CoralError("The seed came from no git repository of yours. Name one with --repo, or use --as patch.")
+    if origin.commit and not has_commit(origin.repository, origin.commit):
+        advice = "Fetch it, or give --repo the seed's folder to build on what is checked out."
+        raise CoralError(f"{origin.repository} no longer has {origin.commit[:12]}, which the seed came from. {advice}")
+    return origin
+
+
+def _message(attempt: Attempt, run: str) -> str:
+    title = "The seed, as the run found it" if attempt.parent is None else text.one_line(redact(attempt.title))
+    trailers = {"Run": run, "Attempt": attempt.id, "Status": attempt.status, "Score": text.score(attempt.score)}
+    return f"{title}\n\n" + "".join(f"Coral-{key}: {value}\n" for key, value in trailers.items())
+
+
+# One method for each thing that can be exported.
+
+
+Sink = Callable[[bytes], None]
+
+
+@dataclass(frozen=True)
+class ExportRequest:
     kind: str
     attempt: str | None = None
     """By default the best."""
     output: Path | None = None
-    stream: Stream | None = None
+    stream: Sink | None = None
     """Receives the content, instead of a file at `output`."""
     private: bool = False
     branch: str | None = None
@@ -37,7 +140,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Exported:
+class ExportResult:
     what: str
     path: Path | None
     attempt: Attempt | None = None
@@ -47,9 +150,9 @@ class Exported:
     warnings: tuple[str, ...] = ()
 
 
-def export(store: Store, request: Request) -> Exported:
+def export(store: Store, request: ExportRequest) -> ExportResult:
     exporter = _Exporter(store, request)
-    done: Exported = getattr(exporter, request.kind)()
+    done: ExportResult = getattr(exporter, request.kind)()
     warnings = list(done.warnings)
     if done.attempt and done.attempt.merit is None:
         warnings.append(f"{done.attempt.id} is not on the leaderboard: its status is {done.attempt.status}.")
@@ -61,17 +164,17 @@ def export(store: Store, request: Request) -> Exported:
 class _Exporter:
     """One public method for each kind of export."""
 
-    def __init__(self, store: Store, request: Request) -> None:
+    def __init__(self, store: Store, request: ExportRequest) -> None:
         self._store, self._request = store, request
         self.snapshots = RedactedSnapshots(store.folder.snapshots)
 
-    def folder(self) -> Exported:
+    def folder(self) -> ExportResult:
         attempt = self._attempt()
         with new_folder(self._output_path(attempt.id)) as folder:
             write_files(self.snapshots, folder, graded_files(self._store, attempt))
-        return Exported(_describe(attempt), folder, attempt)
+        return ExportResult(_describe(attempt), folder, attempt)
 
-    def patch(self) -> Exported:
+    def patch(self) -> ExportResult:
         attempt = self._attempt()
         seed = self.snapshots.files(self._store.attempts.get(self._store.tasks.get(attempt.task).seed).tree)
         if (files := graded_files(self._store, attempt)) == seed:
@@ -79,43 +182,45 @@ class _Exporter:
         chunks = git_patch(self.snapshots, seed, files)
         path = self._write_file(attempt.id, ".patch", chunks)
         # Below the top of a repository, git apply silently skips every file unless it is told the folder.
-        origin = lineage.origin_of(self._store, attempt.task)
+        origin = origin_of(self._store, attempt.task)
         under = [f"--directory={origin.prefix}"] if origin and origin.prefix else []
         command = shlex.join(["git", *(["-C", origin.repository] if origin else []), "apply", *under, str(path)])
-        return Exported(_describe(attempt), path, attempt, command=command if path else None)
+        return ExportResult(_describe(attempt), path, attempt, command=command if path else None)
 
-    def branch(self) -> Exported:
+    def branch(self) -> ExportResult:
         attempt = self._attempt()
-        written = lineage.export_branch(self._store, self.snapshots, attempt, self._request.branch, self._request.repo)
+        written = export_branch(self._store, self.snapshots, attempt, self._request.branch, self._request.repo)
         listed = text.one_line(", ".join(written.left_out), 1000)
         warning = f"Not on the branch, since the repository ignores them or has files there that no agent saw: {listed}"
         command = shlex.join(["git", "-C", written.repository, "switch", written.branch])
         what = f"{_describe(attempt)} as the branch {written.branch}"
-        return Exported(what, Path(written.repository), attempt, asdict(written), command, (warning,) if listed else ())
+        return ExportResult(
+            what, Path(written.repository), attempt, asdict(written), command, (warning,) if listed else ()
+        )
 
-    def picture(self) -> Exported:
+    def picture(self) -> ExportResult:
         attempt = self._attempt()
         if not (picture := self._store.attempts.details(attempt.number).picture):
             raise CoralError(f"{attempt.id} has no picture. A grader draws one with Score(picture=).")
         path = self._write_file(attempt.id, ".svg", [redact(picture).encode()])
-        return Exported(f"the picture of {attempt.id}", path, attempt)
+        return ExportResult(f"the picture of {attempt.id}", path, attempt)
 
-    def csv(self) -> Exported:
+    def csv(self) -> ExportResult:
         lines = table.csv_lines(self._store, self._request.private)
-        return Exported("every attempt", self._write_file("attempts", ".csv", lines))
+        return ExportResult("every attempt", self._write_file("attempts", ".csv", lines))
 
-    def jsonl(self) -> Exported:
+    def jsonl(self) -> ExportResult:
         lines = table.json_lines(self._store, self._request.private)
-        return Exported("every attempt", self._write_file("attempts", ".jsonl", lines))
+        return ExportResult("every attempt", self._write_file("attempts", ".jsonl", lines))
 
-    def notes(self) -> Exported:
+    def notes(self) -> ExportResult:
         if not (notes := sorted(self._store.notes.listed(), key=lambda note: note.number)):
             raise CoralError("The run has no notes, so there is nothing to export.")
         pages = (redact(text.printable(f"{self._store.notes.markdown(note)}\n")).encode() for note in notes)
         path = self._write_file("notes", ".md", pages)
-        return Exported(text.plural(len(notes), "note"), path, facts={"notes": [note.id for note in notes]})
+        return ExportResult(text.plural(len(notes), "note"), path, facts={"notes": [note.id for note in notes]})
 
-    def skills(self) -> Exported:
+    def skills(self) -> ExportResult:
         """The folder may hold other skills, as the one that a CLI reads does."""
         if not (skills := self._store.skills.latest()):
             raise CoralError("The run has no skills, so there is nothing to export.")
@@ -126,7 +231,7 @@ class _Exporter:
             with new_folder(root / skill.name) as folder:
                 write_files(self.snapshots, folder, self.snapshots.files(skill.tree))
         names = [skill.name for skill in skills]
-        return Exported(text.plural(len(skills), "skill"), root.resolve(), facts={"skills": names})
+        return ExportResult(text.plural(len(skills), "skill"), root.resolve(), facts={"skills": names})
 
     def _attempt(self) -> Attempt:
         if self._request.attempt and self._request.attempt.lower() != "best":

@@ -11,9 +11,9 @@ from typing import Any
 
 from coral_mcp.analysis.stream import answers
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.redaction import redact
-from coral_mcp.store.scores import Final
+from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
+from coral_mcp.workspace.snapshots import redact
 
 MAX_METRIC_COLUMNS = 100
 # Where a spreadsheet splits at semicolons or tabs, it disregards the quotes, so a cell can begin after those too.
@@ -55,7 +55,7 @@ def _rows(store: Store, private: bool) -> Iterator[dict[str, Any]]:
         )
 
 
-def _private(store: Store, attempt: Attempt, final: Final | None) -> dict[str, Any]:
+def _private(store: Store, attempt: Attempt, final: FinalGrade | None) -> dict[str, Any]:
     details = store.attempts.details(attempt.number)
     held_out = {f"final_{name}": getattr(final, name, None) for name in ("status", "score", "spread", "metrics")}
     return held_out | {"private": details.private, "output": details.output, "log": details.log}

@@ -1,12 +1,122 @@
-"""What stays out of a snapshot."""
+"""Decides which files stay out of a snapshot, by `.gitignore` rules and a few fixed names."""
 
+import fnmatch
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from coral_mcp.store.paths import folders_of
-from coral_mcp.store.patterns import Patterns, Rule, lines_of
+from coral_mcp.workspace.paths import folders_of
+
+_NamePattern = re.Pattern[str] | None
+"""Matches one name of a path. None stands for `**`: any number of names."""
+
+_CHARACTER_CLASSES = {
+    "alnum": "a-zA-Z0-9",
+    "alpha": "a-zA-Z",
+    "blank": " \t",
+    "digit": "0-9",
+    "lower": "a-z",
+    "space": " \t\n\r",
+    "upper": "A-Z",
+    "xdigit": "0-9a-fA-F",
+}
+
+
+@dataclass(frozen=True)
+class IgnoreRule:
+    """One line of a `.gitignore`."""
+
+    line: str
+    names: tuple[_NamePattern, ...]
+    anchored: bool
+    folders_only: bool
+    ignores: bool
+    """False for a `!` rule."""
+
+    def matches(self, path: list[str]) -> bool:
+        if (last := self.names[-1]) and not last.match(path[-1]):
+            return False
+        if not self.anchored:
+            return True
+        reached = {0}  # How many of the path's names the pattern so far can have matched.
+        for name in self.names:
+            if name is None:
+                reached = set(range(min(reached), len(path) + 1))
+            elif not (reached := {at + 1 for at in reached if at < len(path) and name.match(path[at])}):
+                return False
+        return len(path) in reached
+
+
+class IgnorePatterns:
+    """The rules of one `.gitignore`. A folder's path ends in a slash.
+
+    An agent writes these. As one regular expression for each rule, a few wildcards could block the server for hours,
+    so paths are matched a name at a time by `fnmatch`, which does not backtrack. Unlike in git, a slash between
+    brackets ends a name too.
+    """
+
+    def __init__(self, source: str, ignore_case: bool = False) -> None:
+        flags = re.IGNORECASE | re.ASCII if ignore_case else re.NOFLAG
+        self._rules = [rule for line in reversed(lines_of(source)) if (rule := _parse_rule(line, flags))]
+        # Every snapshot asks about the same paths again.
+        self.verdict = lru_cache(maxsize=100_000)(self._verdict)
+        self.rule_for = lru_cache(maxsize=100_000)(self._rule_for)
+
+    def _verdict(self, path: str) -> bool | None:
+        """Whether the path or one of its folders is ignored, or None if no rule matches."""
+        folder = path.rstrip("/").rpartition("/")[0]
+        if folder and self.verdict(f"{folder}/"):
+            return True
+        return rule.ignores if (rule := self._rule_for(path)) else None
+
+    def _rule_for(self, path: str) -> IgnoreRule | None:
+        """The last rule that matches the path itself, whatever the rules say of its folders."""
+        names = path.rstrip("/").split("/")
+        applicable = (rule for rule in self._rules if path.endswith("/") or not rule.folders_only)
+        return next((rule for rule in applicable if rule.matches(names)), None)
+
+
+def lines_of(source: str) -> list[str]:
+    return [line.removesuffix("\r") for line in source.split("\n")]
+
+
+def literal_pattern(path: str) -> str:
+    """The pattern that matches only this path."""
+    return "/" + re.sub(r"[*?[\\ ]", r"\\\g<0>", path)
+
+
+def _parse_rule(written: str, flags: re.RegexFlag) -> IgnoreRule | None:
+    trimmed = written.rstrip(" ")
+    line = written[: len(trimmed) + trimmed.endswith("\\")]
+    body = line.removeprefix("!").removesuffix("/")
+    if line.startswith("#") or not body:
+        return None
+    parts = body.removeprefix("/").split("/")
+    if parts[-1] == "**":  # All that is inside a folder, but not the folder.
+        parts.append("*")
+    names = tuple(_name_pattern(part, flags) for part in parts)
+    return IgnoreRule(written, names, "/" in body, line.endswith("/"), not line.startswith("!"))
+
+
+def _name_pattern(part: str, flags: re.RegexFlag) -> _NamePattern:
+    if part == "**":
+        return None
+    part = re.sub(r"\[:([a-z]{5,6}):\]", lambda match: _CHARACTER_CLASSES.get(match[1], match[0]), part)
+    # `fnmatch` would search the rest of the name again for each bracket that nothing closes.
+    closed, last, rest = re.sub(r"\\.|\[\^", _for_fnmatch, part).rpartition("]")
+    return re.compile(fnmatch.translate(closed + last + rest.replace("[", "[[]")), flags)
+
+
+def _for_fnmatch(match: re.Match[str]) -> str:
+    if match[0] == "[^":
+        return "[!"
+    return f"[{match[0][1]}]" if match[0][1] in "*?[" else match[0][1]
+
+
+# What stays out of a snapshot.
+
 
 MAX_IGNORE_FILE = 64 * 1024
 MOVED_ASIDE = ".coral-moved"
@@ -17,7 +127,7 @@ _SKIPPED_NAMES = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache
 CLIENT_FILES = (".agents", ".claude", ".codex", ".cursor", ".gemini", ".opencode", ".mcp.json", "opencode.json")
 _SKIPPED_AT_TOP = frozenset({*CLIENT_FILES, "coral-runs", MOVED_ASIDE})
 
-parse_gitignore = lru_cache(maxsize=1024)(Patterns)
+parse_gitignore = lru_cache(maxsize=1024)(IgnorePatterns)
 
 Gitignores = Mapping[str, str]
 """Maps a folder (`""`, or `"src/"`) to the text of its `.gitignore`."""
@@ -36,7 +146,7 @@ OuterRules = Mapping[str, Sequence[RuleFile]]
 
 
 @dataclass(frozen=True)
-class Carried:
+class CarriedRules:
     """A checkout replaces a workspace's `.gitignore` files. These keep it from changing what is ignored."""
 
     rules: Sequence[Gitignores] = field(default_factory=list)
@@ -51,7 +161,7 @@ def always_skipped(path: str) -> bool:
     return path in _SKIPPED_AT_TOP or path.rpartition("/")[2] in _SKIPPED_NAMES
 
 
-class Ignore:
+class IgnoreRules:
     """All the rules for one folder. As in git, none drops a tracked file.
 
     The seed's and the user's always apply. `own_rules` are the folder's current `.gitignore` files, and can only add.
@@ -63,10 +173,10 @@ class Ignore:
         tracked: Collection[str] = (),
         user_rules: Sequence[OuterRules] = (),
         ignore_case: bool = False,
-        carried: Carried | None = None,
+        carried: CarriedRules | None = None,
     ) -> None:
         self._seed_rules, self._user_rules, self._ignore_case = seed_rules or {}, user_rules, ignore_case
-        self._carried = carried or Carried()
+        self._carried = carried or CarriedRules()
         files = {self._key(path) for path in (*tracked, *self._carried.tracked)}
         self._tracked = files | {folder for path in files for folder in folders_of(path)}
 
@@ -118,7 +228,7 @@ class Ignore:
         entered = (f"{each}/" for each in folders_of(path) if self._key(each) in self._tracked)
         return [*entered, f"{path}/" if is_folder else path]
 
-    def _ignoring_rule(self, rules: Gitignores | OuterRules, paths: Iterable[str]) -> tuple[str, Rule] | None:
+    def _ignoring_rule(self, rules: Gitignores | OuterRules, paths: Iterable[str]) -> tuple[str, IgnoreRule] | None:
         found = (deciding_rule(rules, path, self._ignore_case) for path in paths)
         return next((each for each in found if each and each[1].ignores), None)
 
@@ -126,7 +236,7 @@ class Ignore:
         return path.lower() if self._ignore_case else path
 
 
-def deciding_rule(rules: Gitignores | OuterRules, path: str, ignore_case: bool) -> tuple[str, Rule] | None:
+def deciding_rule(rules: Gitignores | OuterRules, path: str, ignore_case: bool) -> tuple[str, IgnoreRule] | None:
     """The rule that git applies to the path itself, and the folder that has it. A folder's path ends in a slash."""
     start = len(path)
     while start:

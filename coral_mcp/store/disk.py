@@ -1,16 +1,22 @@
 """The run's disk: whether its file system can hold a run, and waiting while it is full or failing."""
 
+import errno
 import fcntl
 import re
+import shutil
 import sqlite3
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
+
+import anyio
 
 from coral_mcp.errors import CoralError
+from coral_mcp.log import log
 
 _NETWORK_TYPES = re.compile(
     r"nfs4?|cifs|smb3|smbfs|afpfs|webdav|afs|lustre|gpfs|beegfs|ceph|panfs|wekafs|pvfs2|gfs2|ocfs2|vboxsf"
@@ -21,12 +27,12 @@ _NETWORK_SOURCES = re.compile(r"mfs#|sshfs#|mountpoint-s3|blobfuse|s3fs|gcsfuse"
 _FIX = "Choose a --run-dir on a local disk. A stopped run's folder can be copied anywhere."
 
 
-def check(folder: Path) -> None:
+def check_file_system(folder: Path) -> None:
     """Raise `CoralError` unless a run in this existing folder would be safe.
 
     SQLite's write-ahead log needs memory and locks that all processes share, which network file systems do not give.
     """
-    if kind := shared_type(folder):
+    if kind := network_file_system(folder):
         raise CoralError(
             f"{folder} is on a network file system ({kind}), where the run's database can be corrupted. {_FIX}"
         )
@@ -39,7 +45,7 @@ def check(folder: Path) -> None:
         raise CoralError(f"The file system of {folder} does not support {missing}, which a run needs. {_FIX}")
 
 
-def shared_type(folder: Path) -> str | None:
+def network_file_system(folder: Path) -> str | None:
     """The type of the folder's file system, if it is a network file system."""
     path = folder.resolve()
     around = [mount for mount in _mounts() if path.is_relative_to(mount[1])]
@@ -82,3 +88,38 @@ def _missing_feature(scratch: Path) -> str | None:
             raise OSError(None, "No space left on device") from error
         return f"SQLite's write-ahead log ({error})"
     return None
+
+
+# A full or failing disk, which a run sits out. Every write is a transaction, so trying again is safe.
+
+
+RETRY_SECONDS = 2.0
+_FULL_BELOW_BYTES = 1 << 20
+_OUTAGE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_OUTAGE_SQLITE_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
+Result = TypeVar("Result")
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the error comes from a full or failing disk."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(is_outage, error.exceptions))
+    if isinstance(error, sqlite3.OperationalError):
+        return getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUTAGE_SQLITE_CODES
+    return isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < _FULL_BELOW_BYTES
+
+
+async def retry_outages(work: Callable[..., Awaitable[Result]], *arguments: object) -> Result:
+    """Start `work` again after each outage. Every write is a transaction, so this is safe if its state is all rows."""
+    while True:
+        try:
+            return await work(*arguments)
+        except (OSError, sqlite3.OperationalError, ExceptionGroup) as error:
+            if not is_outage(error):
+                raise
+            log.warning("Waiting for the run's disk: %s", error)
+        await anyio.sleep(RETRY_SECONDS)

@@ -9,7 +9,7 @@ MAX_DEPTH = 48
 MAX_PATH = 1000
 
 
-def plain_name(name: str) -> bool:
+def is_valid_name(name: str) -> bool:
     return name.isprintable() and name not in ("", ".", "..") and name.lower() != ".git" and len(name.encode()) <= 255
 
 
@@ -21,7 +21,7 @@ def clean_path(path: str) -> str:
         raise Refused(f"The path '{shown}' leaves its folder. Use a relative path with no '..', such as src/main.py.")
     if len(parts) > MAX_DEPTH or len(path.encode(errors="replace")) > MAX_PATH:
         raise Refused(f"The path '{shown}' is past the limit of {MAX_DEPTH} levels and {MAX_PATH:,} bytes.")
-    if not parts or not all(map(plain_name, parts)):
+    if not parts or not all(map(is_valid_name, parts)):
         raise Refused(f"'{shown}' is not a valid file name. Use printable names of up to 255 bytes, other than .git.")
     return "/".join(parts)
 

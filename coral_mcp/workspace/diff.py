@@ -1,30 +1,32 @@
 """Compares two sets of files: a diff for people and agents to read, or an exact patch for `git apply`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 import pygit2
+from pygit2.enums import DiffOption, FileMode
 
 from coral_mcp import text
-from coral_mcp.store.snapshots import Files, Snapshots
+from coral_mcp.workspace.snapshots import Files, Snapshots
 
 MAX_FILE = 1024 * 1024
 MAX_DIFF = 2_000_000
 
 
 @dataclass(frozen=True)
-class Side:
+class FileSet:
     """Files, and a way to read each by its path. They may be a snapshot's or a live workspace's."""
 
     files: Files
     read: Callable[[str], bytes]
 
     @classmethod
-    def stored(cls, snapshots: Snapshots, tree: str) -> "Side":
+    def stored(cls, snapshots: Snapshots, tree: str) -> "FileSet":
         return cls.of(snapshots, snapshots.files(tree))
 
     @classmethod
-    def of(cls, snapshots: Snapshots, files: Files) -> "Side":
+    def of(cls, snapshots: Snapshots, files: Files) -> "FileSet":
         return cls(files, lambda path: snapshots.read(files[path].oid))
 
 
@@ -33,7 +35,7 @@ def changed(old: Files, new: Files, under: str = "") -> list[str]:
     return sorted(path for path in paths if not under or f"{path}/".startswith(f"{under}/"))
 
 
-def unified(old: Side, new: Side, under: str = "") -> str:
+def unified(old: FileSet, new: FileSet, under: str = "") -> str:
     """A diff for reading. Binary and very large files are only named."""
     parts: list[str] = []
     paths = changed(old.files, new.files, under)
@@ -48,10 +50,10 @@ def unified(old: Side, new: Side, under: str = "") -> str:
 
 
 def between(snapshots: Snapshots, old_tree: str, new_tree: str) -> str:
-    return unified(Side.stored(snapshots, old_tree), Side.stored(snapshots, new_tree))
+    return unified(FileSet.stored(snapshots, old_tree), FileSet.stored(snapshots, new_tree))
 
 
-def _file_diff(path: str, old: Side, new: Side) -> str:
+def _file_diff(path: str, old: FileSet, new: FileSet) -> str:
     before, after = old.files.get(path), new.files.get(path)
     head = f"--- {f'a/{path}' if before else '/dev/null'}\n+++ {f'b/{path}' if after else '/dev/null'}\n"
     if before and after and before.mode != after.mode:
@@ -65,3 +67,30 @@ def _file_diff(path: str, old: Side, new: Side) -> str:
         return f"{head}Binary file: {summary}\n"
     _, mark, hunks = pygit2.Patch.create_from(*contents).data.partition(b"\n@@")
     return head + (mark[1:] + hunks).decode(errors="replace")
+
+
+# A patch between two snapshots, whole and exact, for `git apply`.
+
+
+def git_patch(snapshots: Snapshots, old: Files, new: Files) -> Iterator[bytes]:
+    """Complete and exact, with binary files and modes."""
+    # The changed files are copied, so that the patch holds what `snapshots.read` gives, which may be redacted.
+    with TemporaryDirectory() as scratch:
+        repository, paths = pygit2.init_repository(scratch, bare=True), changed(old, new)
+
+        def tree(files: Files) -> pygit2.Tree:
+            index = pygit2.Index()
+            for path in (path for path in paths if path in files):
+                blob = repository.create_blob(snapshots.read(files[path].oid))
+                index.add(pygit2.IndexEntry(path, blob, FileMode(files[path].mode)))
+            return repository[index.write_tree(repository)].peel(pygit2.Tree)
+
+        for patch in tree(old).diff_to_tree(tree(new), flags=DiffOption.SHOW_BINARY):
+            if patch is not None:
+                yield _patch_text(patch)
+
+
+def _patch_text(patch: pygit2.Patch) -> bytes:
+    """libgit2 says that a binary file differs when only its mode does, and git refuses such a patch."""
+    same_content = patch.delta.old_file.id == patch.delta.new_file.id
+    return patch.data.partition(b"\nBinary files ")[0].rstrip(b"\n") + b"\n" if same_content else patch.data

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
-from coral_mcp.store import paths
-from coral_mcp.store.ignore import MAX_IGNORE_FILE, Ignore, always_skipped
-from coral_mcp.store.snapshots import FILE, LINK, PROGRAM, Entry, Files
+from coral_mcp.workspace import paths
+from coral_mcp.workspace.ignore import MAX_IGNORE_FILE, IgnoreRules, always_skipped
+from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, FileEntry, Files
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -28,12 +28,12 @@ _SECOND_NS = 10**9
 Identify = Callable[[bytes], str]
 """Returns the git object id of a file's content: `blob_id`, or `Snapshots.add_blob`, which also stores it."""
 _CacheKey = tuple[str | int, ...]
-StatCache = Mapping[_CacheKey, Entry]
+StatCache = Mapping[_CacheKey, FileEntry]
 """Maps a file's path and status to what it held, so that an unchanged file is not read again."""
 
 
 @dataclass(frozen=True)
-class Bounds:
+class SizeLimits:
     """The most bytes and files in one snapshot."""
 
     size: int
@@ -68,7 +68,7 @@ class Scan:
 class _Listing:
     """The state of one walk through the folder."""
 
-    ignore: Ignore
+    ignore: IgnoreRules
     stats: dict[str, os.stat_result] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     gitignores: dict[str, str] = field(default_factory=dict)
@@ -78,24 +78,24 @@ class _Listing:
     visited: int = 0
 
 
-class LiveFolder:
-    def __init__(self, root: Path, limits: Bounds, hidden: Collection[Path] = ()) -> None:
+class FolderReader:
+    def __init__(self, root: Path, limits: SizeLimits, hidden: Collection[Path] = ()) -> None:
         self._root = root
         self._limits = limits
         self._hidden = {str(path.relative_to(root)) for path in hidden if path.is_relative_to(root)}
 
-    def paths(self, ignore: Ignore) -> list[str]:
+    def paths(self, ignore: IgnoreRules) -> list[str]:
         return list(self._list(ignore).stats)
 
-    def scan(self, ignore: Ignore, identify: Identify) -> Scan:
+    def scan(self, ignore: IgnoreRules, identify: Identify) -> Scan:
         return self.rescan(ignore, identify)[0]
 
-    def rescan(self, ignore: Ignore, identify: Identify, *caches: StatCache) -> tuple[Scan, StatCache]:
+    def rescan(self, ignore: IgnoreRules, identify: Identify, *caches: StatCache) -> tuple[Scan, StatCache]:
         """Read only the files that `caches` do not have. Also returns the cache for the next call."""
         listing = self._list(ignore)  # This checks the limits, so a refusal reads no content.
         now = time.time_ns()
-        files: dict[str, Entry] = {}
-        next_cache: dict[_CacheKey, Entry] = {}
+        files: dict[str, FileEntry] = {}
+        next_cache: dict[_CacheKey, FileEntry] = {}
         for path, status in listing.stats.items():
             key = (path, status.st_ino, status.st_size, status.st_mode, status.st_mtime_ns, status.st_ctime_ns)
             cached = next((cache[key] for cache in caches if key in cache), None)
@@ -112,7 +112,7 @@ class LiveFolder:
             raise Refused(f"'{path}' changed while it was being read. Try again.")
         return found[1]
 
-    def _read_entry(self, path: str, listing: _Listing, identify: Identify) -> Entry | None:
+    def _read_entry(self, path: str, listing: _Listing, identify: Identify) -> FileEntry | None:
         """Checks the limits again, since the file may have grown after it was listed."""
         other_files_size = listing.total_size - listing.sizes[path]
         if (found := self._read(path, self._limits.size - other_files_size + 1)) is None:
@@ -121,7 +121,7 @@ class LiveFolder:
         mode, data = found
         listing.sizes[path], listing.total_size = len(data), other_files_size + len(data)
         self._limits.check(listing.sizes, listing.total_size)
-        return Entry(mode, identify(data), len(data))
+        return FileEntry(mode, identify(data), len(data))
 
     def _read(self, path: str, limit: int) -> tuple[int, bytes] | None:
         *folders, name = path.split("/")
@@ -137,7 +137,7 @@ class LiveFolder:
             except OSError:
                 return None
 
-    def _list(self, ignore: Ignore) -> _Listing:
+    def _list(self, ignore: IgnoreRules) -> _Listing:
         listing = _Listing(ignore)
         with self._open_root() as root:
             self._walk(root, "", listing)
@@ -170,7 +170,11 @@ class LiveFolder:
             if listing.ignore.ignored_by_carried(path, is_folder, listing.gitignores):
                 listing.left_out.append(f"{text.one_line(path, 80)} ({_CARRIED})")
             return
-        if not paths.plain_name(item.name) or path.count("/") >= paths.MAX_DEPTH or len(path.encode()) > paths.MAX_PATH:
+        if (
+            not paths.is_valid_name(item.name)
+            or path.count("/") >= paths.MAX_DEPTH
+            or len(path.encode()) > paths.MAX_PATH
+        ):
             listing.left_out.append(f"{text.one_line(path, 80)} (its path is unprintable, too long or too deep)")
         elif is_folder:
             with open_below(folder, [item.name]) as subfolder:

@@ -12,17 +12,17 @@ from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.rates import Bucket
 from coral_mcp.store.events import Events
-from coral_mcp.store.snapshots import BLOCK
 from coral_mcp.store.tasks import Tasks
 from coral_mcp.task.spec import Limits
+from coral_mcp.workspace.snapshots import BLOCK
 
 HOUR = 3600
 DEFAULT_RESERVE = 1 << 30
-SPARING = 16 << 20
+LOW_DISK_BYTES_PER_HOUR = 16 << 20
 """What an agent may still add to snapshots in an hour, once the disk is down to its reserve."""
 
 
-class Allowances:
+class RateLimits:
     """The counts are in the server's memory. Call these outside a transaction, or a refusal would undo its warning."""
 
     def __init__(self, events: Events, tasks: Tasks, folder: Path) -> None:
@@ -47,8 +47,10 @@ class Allowances:
 
         def check(size: int) -> None:
             size, advice = max(size, BLOCK), "Delete large files that change, or list them in .gitignore"
-            if disk_is_low and (size > SPARING or self._consume(agent, "low disk", SPARING, size)):
-                what = f"{text.size(SPARING)} of new files an hour while the disk is nearly full (limits.disk_reserve)"
+            if disk_is_low and (
+                size > LOW_DISK_BYTES_PER_HOUR or self._consume(agent, "low disk", LOW_DISK_BYTES_PER_HOUR, size)
+            ):
+                what = f"{text.size(LOW_DISK_BYTES_PER_HOUR)} of new files an hour while the disk is nearly full (limits.disk_reserve)"
                 self._refuse(agent, what, f"{advice}.")
             if wait := self._consume(agent, "stored", limit, size):
                 what = f"{text.size(limit)} of new files in snapshots an hour (limits.stored_per_hour)"

@@ -11,7 +11,7 @@ _BLOCK = 256 * 1024
 
 
 @dataclass(frozen=True)
-class Line:
+class TranscriptLine:
     agent: str
     time: float
     kind: str
@@ -20,14 +20,14 @@ class Line:
     failed: bool = False
 
 
-class Tail:
+class TranscriptReader:
     def __init__(self, folder: RunFolder, agent: str) -> None:
         self._file = folder.transcript(agent)
         self._agent = agent
         self._position = 0
         self._inode: int | None = None
 
-    def read(self, latest: int | None = None) -> list[Line]:
+    def read(self, latest: int | None = None) -> list[TranscriptLine]:
         """What was added since the last call, or only the latest entries of that."""
         try:
             with self._file.open("rb") as stream:
@@ -52,10 +52,10 @@ class Tail:
             end = start
         return end
 
-    def _parse(self, raw: bytes) -> Line | None:
+    def _parse(self, raw: bytes) -> TranscriptLine | None:
         try:
             found = json.loads(raw)
             extras = {key: found[key] for key in ("tool", "failed") if key in found}
-            return Line(self._agent, found["time"], found["kind"], found["text"], **extras)
+            return TranscriptLine(self._agent, found["time"], found["kind"], found["text"], **extras)
         except (ValueError, LookupError, TypeError):  # Cut short by a kill.
             return None

@@ -1,4 +1,4 @@
-"""Writes snapshots as a new branch of the user's repository.
+"""Records where in the user's git repository a seed came from, and writes snapshots back there as a new branch.
 
 Only objects (those of Git LFS too) and one new reference are written, through libgit2, so no hook runs and no
 checkout changes.
@@ -10,20 +10,71 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pygit2
-from pygit2.enums import FileMode, RepositoryOpenFlag
+from pygit2.enums import FileMode, FileStatus, RepositoryOpenFlag
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.store import diff
-from coral_mcp.store.origin import Origin
-from coral_mcp.store.paths import folders_of
-from coral_mcp.store.snapshots import Files, Snapshots
+from coral_mcp.workspace import diff
+from coral_mcp.workspace.paths import folders_of
+from coral_mcp.workspace.snapshots import Files, Snapshots
+
+
+@dataclass(frozen=True)
+class Origin:
+    repository: str
+    commit: str | None
+    """None in a repository that had no commit yet."""
+    prefix: str
+    """The seed's folder in the repository: `""`, or such as `"src/"`."""
+    deleted: list[str]
+    """Files of the commit that the user had deleted. Any other that the seed lacks was only left out of it."""
+    filtered: list[str]
+    """Files that differ from the commit only by what git does on checkout, such as to line ends."""
+
+
+def find_origin(seed: Path, files: Files) -> Origin | None:
+    """None if the seed lies in no repository that can be read."""
+    folder = (seed.parent if seed.is_file() else seed).resolve()
+    try:
+        repository = pygit2.Repository(str(folder))
+        root = Path(repository.workdir or repository.path).resolve()
+        prefix = "".join(f"{part}/" for part in folder.relative_to(root).parts)
+        commit = None if repository.head_is_unborn else str(repository.head.target)
+        if commit is None or repository.is_bare:
+            return Origin(str(root), commit, prefix, [], [])
+        committed = _committed(repository, prefix)
+        is_complete = seed.is_dir() and not _is_sparse(repository)
+        deleted = [path for path in committed.keys() - files.keys() if is_complete and not _exists(folder / path)]
+        differing = (path for path, entry in files.items() if committed.get(path, entry[:2]) != entry[:2])
+        filtered = [path for path in differing if repository.status_file(prefix + path) == FileStatus.CURRENT]
+    except (pygit2.GitError, KeyError, ValueError, OSError):
+        return None
+    return Origin(str(root), commit, prefix, sorted(deleted), sorted(filtered))
+
+
+def _committed(repository: pygit2.Repository, prefix: str) -> dict[str, tuple[int, str]]:
+    index = pygit2.Index()
+    index.read_tree(repository.head.peel(pygit2.Tree))
+    files = {str(item.path): (int(item.mode), str(item.id)) for item in index if item.mode != FileMode.COMMIT}
+    return {path.removeprefix(prefix): entry for path, entry in files.items() if path.startswith(prefix)}
+
+
+def _is_sparse(repository: pygit2.Repository) -> bool:
+    return Path(repository.path, "info", "sparse-checkout").exists()
+
+
+def _exists(file: Path) -> bool:
+    return file.is_symlink() or file.is_file()
+
+
+# Writes snapshots as a new branch of the user's repository.
+
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
 @dataclass(frozen=True)
-class Step:
+class BranchCommit:
     files: Callable[[], Files]
     """Read only when needed, since a long lineage would not fit in memory."""
     author: str
@@ -50,7 +101,7 @@ def branch_exists(repository: str, name: str) -> bool:
     return reference in found.references or found.references["HEAD"].target == reference
 
 
-def write_branch(snapshots: Snapshots, origin: Origin, name: str, commits: Sequence[Step]) -> Branch:
+def write_branch(snapshots: Snapshots, origin: Origin, name: str, commits: Sequence[BranchCommit]) -> Branch:
     """The first of `commits` is the seed. It is skipped if it equals the origin's commit."""
     if branch_exists(origin.repository, name):
         raise CoralError(f"{origin.repository} already has a branch '{name}'. Give --branch a new name.")

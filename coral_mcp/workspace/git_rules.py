@@ -19,19 +19,19 @@ import pygit2
 from pygit2.enums import RepositoryOpenFlag
 
 from coral_mcp.errors import CoralError
-from coral_mcp.store.ignore import (
+from coral_mcp.workspace.ignore import (
     CLIENT_FILES,
     MAX_IGNORE_FILE,
-    Ignore,
+    IgnoreRules,
     OuterRules,
     RuleFile,
     always_skipped,
     deciding_rule,
+    lines_of,
     parse_gitignore,
 )
-from coral_mcp.store.live_folder import read_file
-from coral_mcp.store.paths import folders_of
-from coral_mcp.store.patterns import lines_of
+from coral_mcp.workspace.paths import folders_of
+from coral_mcp.workspace.scan import read_file
 
 _MAX_RULE_FILE = 4 * 1024**2
 _MAX_BLANKET_RULES = 20
@@ -53,8 +53,8 @@ class GitRules:
         rules = {folder: [RuleFile(*each) for each in files] for folder, files in stored["rules"].items()}
         return cls(rules, stored["tracked"], stored["ignore_case"])
 
-    def ignore(self, also_tracked: Collection[str] = ()) -> Ignore:
-        return Ignore({}, [*self.tracked, *also_tracked], [self.rules], self.ignore_case)
+    def ignore(self, also_tracked: Collection[str] = ()) -> IgnoreRules:
+        return IgnoreRules({}, [*self.tracked, *also_tracked], [self.rules], self.ignore_case)
 
     def reread(self, root: Path) -> OuterRules:
         """The rules as the same files have them now, since the user may have added some."""

@@ -3,14 +3,17 @@
 import json
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
 
 from coral_mcp import text
-from coral_mcp.errors import Refused
+from coral_mcp.errors import CoralError, Refused
+from coral_mcp.store.agents import OWN_OR_INHERITED
 from coral_mcp.store.attempts import parse_number
-from coral_mcp.store.authors import OWN_OR_INHERITED
 from coral_mcp.store.database import Database
-from coral_mcp.store.search import Search
+from coral_mcp.store.folder import RunFolder
+from coral_mcp.store.search import SearchIndex
 
 _CONTRIBUTORS = """SELECT json_group_array(DISTINCT entry.agent) FROM note_entries entry
     WHERE entry.note = notes.number AND entry.agent != notes.agent"""
@@ -37,7 +40,7 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Entry:
+class NoteEntry:
     """A note's first text, or an addition to it."""
 
     agent: str
@@ -49,7 +52,7 @@ class Entry:
 class Notes:
     """`of` limits a query to one agent's notes and the inherited ones."""
 
-    def __init__(self, db: Database, search: Search) -> None:
+    def __init__(self, db: Database, search: SearchIndex) -> None:
         self._db = db
         self._search = search
 
@@ -127,9 +130,9 @@ class Notes:
         sql = "SELECT count(*) FROM notes WHERE superseded_by IS NULL"
         return int(self._db.value(sql) if of is None else self._db.value(f"{sql} AND {OWN_OR_INHERITED}", of))
 
-    def entries(self, note: Note) -> list[Entry]:
+    def entries(self, note: Note) -> list[NoteEntry]:
         sql = "SELECT agent, title, body, created FROM note_entries WHERE note = ? ORDER BY id"
-        return [Entry(**row) for row in self._db.rows(sql, note.number)]
+        return [NoteEntry(**row) for row in self._db.rows(sql, note.number)]
 
     def body(self, note: Note) -> str:
         first, *added = self.entries(note)
@@ -149,3 +152,96 @@ class Notes:
     def _select(self, where: str, *values: object) -> list[Note]:
         rows = self._db.rows(f"SELECT *, ({_CONTRIBUTORS}) AS added_by FROM notes WHERE {where}", *values)
         return [Note(contributors=tuple(json.loads(row.pop("added_by"))), **row) for row in rows]
+
+
+# Skills, with every version kept.
+
+
+MANIFEST = "SKILL.md"
+
+
+@dataclass(frozen=True)
+class Skill:
+    id: int
+    name: str
+    version: int
+    agent: str
+    description: str
+    instructions: str
+    tree: str
+    created: float
+
+
+class Skills:
+    """`of` limits a query to one agent's skills and the inherited ones."""
+
+    def __init__(self, db: Database, search: SearchIndex) -> None:
+        self._db = db
+        self._search = search
+
+    def publish(self, agent: str, name: str, description: str, instructions: str, tree: str, of: str | None) -> Skill:
+        with self._db.transaction("knowledge"):
+            row = {"name": name, "version": len(self.versions(name)) + 1, "agent": agent, "description": description}
+            self._db.insert("skills", row | {"instructions": instructions, "tree": tree, "created": time.time()})
+            # An isolated agent's version must not take an inherited one's place in its peers' searches.
+            versions = [each for each in self.versions(name, of) if of in (None, each.agent)]
+            body = f"{description}\n\n{instructions}"
+            authors = dict.fromkeys(each.agent for each in versions)
+            self._search.index_knowledge(-versions[0].id, f"skill:{name}", agent, name, body, authors)
+            return versions[-1]
+
+    def versions(self, name: str, of: str | None = None) -> list[Skill]:
+        sql = f"SELECT * FROM skills WHERE name = ? AND {OWN_OR_INHERITED} ORDER BY version"
+        return [Skill(**row) for row in self._db.rows(sql, name, of)]
+
+    def credit(self, name: str, of: str | None = None) -> str:
+        """Who wrote which version: `ann`, or `ann (v1-2, v4), bob (v3)`."""
+        sql = f"SELECT agent, version FROM skills WHERE name = ? AND {OWN_OR_INHERITED} ORDER BY version"
+        spans: dict[str, list[str]] = {}
+        for agent, rows in groupby(self._db.tuples(sql, name, of), key=lambda row: row[0]):
+            first, *later = (version for _, version in rows)
+            spans.setdefault(agent, []).append(f"v{first}-{later[-1]}" if later else f"v{first}")
+        return ", ".join(f"{agent} ({', '.join(own)})" if len(spans) > 1 else agent for agent, own in spans.items())
+
+    def named(self, name: str, of: str | None = None) -> Skill:
+        if versions := self.versions(name.strip().lower().removeprefix("skill:"), of):
+            return versions[-1]
+        advice = text.did_you_mean(name, (skill.name for skill in self.latest(of)))
+        raise Refused(f"There is no skill '{text.one_line(name, 70)}'. {advice}")
+
+    def count(self, of: str | None = None) -> int:
+        return int(self._db.value(f"SELECT count(DISTINCT name) FROM skills WHERE {OWN_OR_INHERITED}", of))
+
+    def latest(self, of: str | None = None) -> list[Skill]:
+        newest = f"SELECT max(id) FROM skills WHERE {OWN_OR_INHERITED} GROUP BY name"
+        return [Skill(**row) for row in self._db.rows(f"SELECT * FROM skills WHERE id IN ({newest}) ORDER BY name", of)]
+
+
+# Reads another run's notes and skills. Opening it as a `Store` could migrate it, and this changes nothing.
+
+
+_ENTRIES = """SELECT note, e.agent, e.title, body, e.created FROM note_entries e JOIN notes ON number = note
+    WHERE superseded_by IS NULL ORDER BY updated, note, id"""
+_SKILLS = "SELECT id, name, version, agent, description, instructions, tree, created FROM skills ORDER BY id"
+
+
+@dataclass(frozen=True)
+class InheritedKnowledge:
+    task: str
+    notes: dict[int, list[NoteEntry]]
+    """The current ones, by number, the most recently changed last."""
+    skills: list[Skill]
+    """Every version, oldest first, so that each keeps its number and its author."""
+
+
+def read_knowledge(folder: RunFolder) -> InheritedKnowledge:
+    """Read another run's notes and skills without changing it. Opening it as a `Store` could migrate it."""
+    notes: dict[int, list[NoteEntry]] = {}
+    with closing(Database(folder.database, read_only=True)) as db:
+        task = db.value("SELECT name FROM tasks ORDER BY seed LIMIT 1") or ""
+        for number, *entry in db.tuples(_ENTRIES):
+            notes.setdefault(number, []).append(NoteEntry(*entry))
+        skills = [Skill(*row) for row in db.tuples(_SKILLS)]
+    if skills and not folder.snapshots.is_dir():
+        raise CoralError(f"{folder.snapshots} is missing, and holds the skills. Copy the whole run folder.")
+    return InheritedKnowledge(task, notes, skills)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import pygit2
 from pygit2.enums import ObjectType
 
-from coral_mcp.store.paths import folders_of
+from coral_mcp.workspace.paths import folders_of
 
 FILE, PROGRAM, LINK, FOLDER = 0o100644, 0o100755, 0o120000, 0o40000
 """Git's file modes. A program is an executable file."""
@@ -23,14 +24,14 @@ BLOCK = 4096
 _MAX_REMEMBERED_OBJECTS = 200_000
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     mode: int
     oid: str
     """The git object id of the content."""
     size: int
 
 
-Files = Mapping[str, Entry]
+Files = Mapping[str, FileEntry]
 """A snapshot's files, by relative path."""
 
 
@@ -99,7 +100,7 @@ class Snapshots:
         return self._files(tree)
 
     def _read_files(self, tree: str) -> Files:
-        files: dict[str, Entry] = {}
+        files: dict[str, FileEntry] = {}
         folders = [("", tree)]
         while folders:
             prefix, oid = folders.pop()
@@ -108,7 +109,7 @@ class Snapshots:
                 if item.filemode == FOLDER:
                     folders.append((f"{path}/", child))
                 else:
-                    files[path] = Entry(int(item.filemode), child, self._size(child))
+                    files[path] = FileEntry(int(item.filemode), child, self._size(child))
         return dict(sorted(files.items()))
 
     def _read_size(self, oid: str) -> int:
@@ -196,3 +197,29 @@ def _is_stored(file: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+# Takes tokens out of what leaves a run. An agent knows its own, and can write it anywhere.
+
+
+_TOKEN = r"coral-[a-z]+-[0-9a-f]{40}"
+_TOKEN_IN_TEXT, _TOKEN_IN_BYTES = re.compile(_TOKEN), re.compile(_TOKEN.encode())
+_TOKEN_REMOVED = "[token removed]"
+
+
+def redact(words: str) -> str:
+    """Remove tokens from text that leaves the run. An agent knows its own, and can write it anywhere."""
+    return _TOKEN_IN_TEXT.sub(_TOKEN_REMOVED, words)
+
+
+class RedactedSnapshots(Snapshots):
+    """For reading only. Removes tokens from contents, and sets `altered` if it found one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.altered = False
+
+    def read(self, oid: str) -> bytes:
+        data, count = _TOKEN_IN_BYTES.subn(_TOKEN_REMOVED.encode(), super().read(oid))
+        self.altered |= count > 0
+        return data

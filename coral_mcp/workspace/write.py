@@ -10,11 +10,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from coral_mcp.errors import Refused
-from coral_mcp.store import diff
-from coral_mcp.store.ignore import MOVED_ASIDE
-from coral_mcp.store.live_folder import FOLDER_FLAGS, open_below
-from coral_mcp.store.paths import MAX_DEPTH
-from coral_mcp.store.snapshots import LINK, PROGRAM, Files, Snapshots
+from coral_mcp.workspace import diff
+from coral_mcp.workspace.ignore import MOVED_ASIDE
+from coral_mcp.workspace.paths import MAX_DEPTH
+from coral_mcp.workspace.scan import FOLDER_FLAGS, open_below
+from coral_mcp.workspace.snapshots import LINK, PROGRAM, Files, Snapshots
 
 
 def write_files(snapshots: Snapshots, root: Path, target: Files, current: Files | None = None, under: str = "") -> None:
