@@ -15,11 +15,11 @@ import anyio
 from benchmarks.coevolution import crew
 from benchmarks.coevolution.world import World
 from coral_mcp import Run, RunConfig
-from coral_mcp.coevolution.settings import Evolution
+from coral_mcp.coevolution import queries
+from coral_mcp.coevolution.settings import CoevolutionSettings
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
 from coral_mcp.server.http import serve_http
-from coral_mcp.store import coevolved
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import load_stream
 
@@ -92,7 +92,7 @@ def _result(trial: Trial, store: Store, seconds: float) -> Result:
     if len(outcomes) != trial.problems or steps.keys() != {"answered"}:
         raise RuntimeError(f"{trial} ended with {len(outcomes)} rewards, and these steps: {steps}")
     rewards = [each.reward for each in outcomes]
-    indices = [each.specialization for each in outcomes if each.number >= Evolution().anchor_window]
+    indices = [each.specialization for each in outcomes if each.number >= CoevolutionSettings().anchor_window]
     return Result(
         **vars(trial),
         reward=statistics.fmean(rewards),
@@ -106,12 +106,12 @@ def _result(trial: Trial, store: Store, seconds: float) -> Result:
 
 
 def _counts(store: Store) -> dict[str, int]:
-    insights = coevolved.insight_counts(store)
+    insights = queries.insight_counts(store)
     return {
-        "dreams": sum(coevolved.dream_counts(store).values()),
+        "dreams": sum(queries.dream_counts(store).values()),
         "insights": insights.total(),
         "verified": insights["verified"],
-        "taught": sum(count for _, _, count in coevolved.taught(store)),
+        "taught": sum(count for _, _, count in queries.taught(store)),
         **Counter[str](each.operator for each in store.pool.decisions()),
-        **Counter(structure for structure, _ in coevolved.round_rewards(store)),
+        **Counter(structure for structure, _ in queries.round_rewards(store)),
     }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from coral_mcp.agents.duty import Duty, NoDuty
+from coral_mcp.agents.assignments import Assignments, NoAssignments
 from coral_mcp.agents.images import AgentImage
 from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.sandbox.protocol import Backend
@@ -80,4 +80,4 @@ class RunContext:
     """An agent's own work so far, for a new conversation. It blocks."""
     cost_caveats: Callable[[Mapping[str, AgentImage]], list[str]] = lambda kits: []
     """Records what the operator should know of these brands' cost figures, and returns it. It blocks."""
-    duty: Duty = field(default_factory=NoDuty)
+    duty: Assignments = field(default_factory=NoAssignments)

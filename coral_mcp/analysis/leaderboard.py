@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from coral_mcp import text
-from coral_mcp.analysis.stream import Answer
+from coral_mcp.coevolution.figures import TeamAnswer
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -16,7 +16,7 @@ def leaderboard(task: StoredTask, attempts: Iterable[Attempt]) -> dict[str, Any]
     return {"direction": task.direction.value, "attempts": [_row(attempt) for attempt in attempts]}
 
 
-def answer_rows(store: Store, answers: Iterable[Answer]) -> list[dict[str, Any]]:
+def answer_rows(store: Store, answers: Iterable[TeamAnswer]) -> list[dict[str, Any]]:
     """What a stream has in place of a ranking."""
     return [
         _row(store.attempts.get(to.attempt))

@@ -9,7 +9,7 @@ from typing import Any
 from coral_mcp.analysis import lineage
 from coral_mcp.analysis.progress import CumulativeCost, RunningTime
 from coral_mcp.analysis.rows import spend_of
-from coral_mcp.analysis.stream import stream_measures
+from coral_mcp.coevolution.figures import stream_measures
 from coral_mcp.store.history import GradedAttempt
 from coral_mcp.store.store import Store
 

@@ -3,10 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
-from coral_mcp.analysis import stream
-from coral_mcp.analysis.competence import competence
 from coral_mcp.analysis.rows import held_out, spend_by_brand, spend_of
-from coral_mcp.store import coevolved
+from coral_mcp.coevolution import figures, queries
+from coral_mcp.coevolution.figures import competence
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.settings import State, StopReason
@@ -25,7 +24,7 @@ def status(store: Store, *, whole: bool = True) -> dict[str, Any]:
     if not isinstance(settings := store.settings.coevolution, dict):
         return found
     if not whole:
-        return found | {"competence": {"stream": stream.headline(store, stream.answers(store))}}
+        return found | {"competence": {"stream": figures.stream_progress(store, figures.answers(store))}}
     states = {agent["name"]: agent["state"] for agent in found["agents"]}
     return found | {"competence": competence(store, settings, states)}
 
@@ -42,7 +41,7 @@ def _status(store: Store, *, whole: bool) -> dict[str, Any]:
     task, settings = store.tasks.first(), store.settings
     state, reason = run_state(store)
     live = state != "stopped"
-    stream_name = coevolved.stream_name(store)
+    stream_name = queries.stream_name(store)
     best, counts = None if stream_name else store.attempts.best(task.name), store.attempts.count_by_agent()
     spent = store.spend.subtotals(in_flight=not live)
     return {

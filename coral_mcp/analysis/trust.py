@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from coral_mcp import text
-from coral_mcp.store import coevolved
+from coral_mcp.coevolution import queries
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -60,7 +60,7 @@ def _best(store: Store) -> Attempt | None:
 def _gaps(store: Store) -> list[str]:
     """A run may have been resumed under another sandbox, so the gaps of the attempts that count are added."""
     best = _best(store)
-    gaps = coevolved.answer_gaps(store) if store.problems.count() else best.gaps if best else ()
+    gaps = queries.answer_gaps(store) if store.problems.count() else best.gaps if best else ()
     return list(dict.fromkeys([*store.settings.gaps, *gaps]))
 
 
@@ -110,7 +110,7 @@ def conditions(store: Store) -> Conditions:
     if count := store.problems.count():
         problems = [store.problems.get(number) for number in range(1, count + 1)]
         return {
-            "task": ("stream", coevolved.stream_name(store)),
+            "task": ("stream", queries.stream_name(store)),
             "problems": [(each.name, each.definition, each.worst, each.best) for each in problems],
             "graders or seeds": [
                 _of_task(store, store.tasks.get(each.task)) for each in problems if each.kind == "task" and each.task

@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from coral_mcp.analysis import stream
 from coral_mcp.analysis.leaderboard import answer_rows, leaderboard
 from coral_mcp.analysis.lineage import Lineage, PathStep, lineage, path_to, ranked_descendants
 from coral_mcp.analysis.measures import measures
@@ -16,17 +15,16 @@ from coral_mcp.analysis.rows import held_out
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.analysis.trust import Conditions, Trust, conditions, inherited_from, trust
+from coral_mcp.coevolution import figures, pages, queries
+from coral_mcp.coevolution.tables import Meeting
 from coral_mcp.concurrency import in_thread
-from coral_mcp.dashboard import pool
 from coral_mcp.grading.protected import graded_diff, graded_files
-from coral_mcp.store import coevolved
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, View
 from coral_mcp.store.database import Subscription
 from coral_mcp.store.events import Event, ReadKind, Refusal
 from coral_mcp.store.history import Delivery, ReadCount
 from coral_mcp.store.knowledge import Note, NoteEntry, Skill
-from coral_mcp.store.meetings import Meeting
 from coral_mcp.store.notices import Message
 from coral_mcp.store.search import SearchHit
 from coral_mcp.store.settings import Sharing, State
@@ -109,7 +107,7 @@ class Views:
 
     def task(self, name: str | None = None) -> StoredTask:
         """By default, the task that is being worked on."""
-        return coevolved.task_named(self._store, name) if name else coevolved.current_task(self._store)
+        return queries.task_named(self._store, name) if name else queries.current_task(self._store)
 
     def leaderboard(self, view: View = "best", limit: int = 10, task: str | None = None) -> dict[str, Any]:
         """The JSON of `coral-mcp leaderboard`."""
@@ -151,7 +149,7 @@ class Views:
         return self._store.attempts.listed(numbers)
 
     def best_or_seed(self) -> Attempt:
-        stream.refuse_best(self._store, "show")
+        figures.refuse_best(self._store, "show")
         task = self.task()
         return self._store.attempts.best(task.name) or self.attempt(task.seed)
 
@@ -262,7 +260,7 @@ class Views:
     def attempts_by(self, agent: Agent, limit: int) -> list[Attempt]:
         """Its best. On a stream, whose problems cannot be ranked together, its latest."""
         if self.is_stream():
-            return coevolved.latest_attempts(self._store, limit, agent=agent.name)
+            return queries.latest_attempts(self._store, limit, agent=agent.name)
         return self._store.attempts.ranked(agent.task, limit, agent=agent.name)
 
     def transcript(self, agent: Agent) -> TranscriptReader:
@@ -285,36 +283,36 @@ class Views:
     def is_stream(self) -> bool:
         return bool(self._store.problems.count())
 
-    def team_answers(self) -> list[stream.Answer]:
-        return stream.answers(self._store)
+    def team_answers(self) -> list[figures.TeamAnswer]:
+        return figures.answers(self._store)
 
-    def answer_rows(self, answers: Sequence[stream.Answer]) -> list[dict[str, Any]]:
+    def answer_rows(self, answers: Sequence[figures.TeamAnswer]) -> list[dict[str, Any]]:
         return answer_rows(self._store, answers)
 
-    def stream_headline(self, answers: Sequence[stream.Answer]) -> dict[str, Any] | None:
-        return stream.headline(self._store, answers)
+    def stream_headline(self, answers: Sequence[figures.TeamAnswer]) -> dict[str, Any] | None:
+        return figures.stream_progress(self._store, answers)
 
     def stream_overview(self) -> dict[str, Any]:
-        return pool.stream_overview(self._store)
+        return pages.stream_overview(self._store)
 
     def latest_attempts(self, limit: int, offset: int = 0) -> list[Attempt]:
         """At any of a stream's problems."""
-        return coevolved.latest_attempts(self._store, limit, offset)
+        return queries.latest_attempts(self._store, limit, offset)
 
     def coevolution(self, status: Mapping[str, Any]) -> dict[str, Any]:
-        return pool.coevolution(self._store, status)
+        return pages.coevolution(self._store, status)
 
     def meetings(self, kind: str | None, limit: int, offset: int = 0) -> list[Meeting]:
-        return coevolved.meetings(self._store, kind, limit, offset)
+        return queries.meetings(self._store, kind, limit, offset)
 
     def meeting_results(self, meetings: Sequence[Meeting]) -> dict[int, dict[str, Any]]:
-        return pool.results(self._store, meetings)
+        return pages.results(self._store, meetings)
 
     def meeting(self, reference: str) -> dict[str, Any]:
-        return pool.meeting(self._store, reference)
+        return pages.meeting(self._store, reference)
 
     def round_behind(self, attempt: Attempt) -> Meeting | None:
-        return coevolved.round_behind(self._store, attempt.number)
+        return queries.round_behind(self._store, attempt.number)
 
     def lessons(self, agent: Agent) -> list[tuple[Any, Any]]:
         """Each with its insight, newest first."""

@@ -78,16 +78,16 @@ def _say_messages(messages: list[dict[str, Any]], *, whole: bool) -> None:
 
 
 def _say_pool(pool: dict[str, Any]) -> None:
-    from coral_mcp.analysis import competence_tables as words
+    from coral_mcp.coevolution import summary
 
-    fields = [("Co-evolution", words.switches(pool["settings"]))]
-    fields += [("Specialization", words.index_in_words(pool["specialization"]))]
-    fields += [("", bars)] if (bars := words.index_as_bars(pool["specialization"])) else []
-    fields += [("Dreams", words.dreams_in_words(pool["dream_totals"]))]
-    fields += [] if pool["dream_totals"]["cost"] is None else [("", words.cost_note(pool))]
+    fields = [("Co-evolution", summary.switches(pool["settings"]))]
+    fields += [("Specialization", summary.index_in_words(pool["specialization"]))]
+    fields += [("", bars)] if (bars := summary.index_as_bars(pool["specialization"])) else []
+    fields += [("Dreams", summary.dreams_in_words(pool["dream_totals"]))]
+    fields += [] if pool["dream_totals"]["cost"] is None else [("", summary.cost_note(pool))]
     output.say()
     output.say_fields(fields)
-    for table in words.competence_tables(pool, _POOL_ROWS, _POOL_NICHES):
+    for table in summary.competence_tables(pool, _POOL_ROWS, _POOL_NICHES):
         output.say(f"\n{table.title}")
         output.say_table(table.header, table.rows)
 

@@ -8,13 +8,13 @@ import anyio
 import pygit2
 
 from coral_mcp import pauses
-from coral_mcp.coevolution import attendance, census, dreams, insights, open_ended, rounds, stream
+from coral_mcp.coevolution import attendance, dreams, insights, membership, open_ended, rounds, stream
 from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.sitting import Sitting, miss
+from coral_mcp.coevolution.meeting import MeetingState, miss
+from coral_mcp.coevolution.tables import Step
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.log import log
-from coral_mcp.store.meetings import Step
 
 STORAGE_PAUSE = 5
 
@@ -69,15 +69,15 @@ def _move(context: Context) -> bool:
     return (rounds.move_on if sitting.meeting.kind == "round" else dreams.move_on)(sitting)
 
 
-def _current(context: Context) -> Sitting | None:
+def _current(context: Context) -> MeetingState | None:
     meeting = context.store.meetings.current()
-    return Sitting(context, meeting) if meeting else None
+    return MeetingState(context, meeting) if meeting else None
 
 
 def _deadline(context: Context, step: Step) -> float:
     """The time starts again with the run, since nobody could answer while it was stopped or paused."""
     store = context.store
-    if census.cannot_answer(store.agents.get(step.agent)):
+    if membership.cannot_answer(store.agents.get(step.agent)):
         return 0
     start = max(step.created, float(store.settings.running_since))
     return pauses.deadline(start, context.rules.step_timeout)

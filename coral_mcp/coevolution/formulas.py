@@ -1,14 +1,18 @@
 """The arithmetic of competence, teams, routing and specialization. Nothing here touches the store."""
 
 import math
+import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from random import Random
 
-from coral_mcp.coevolution.settings import Evolution
-from coral_mcp.store.pool import Average
+from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.coevolution.tables import Average
+from coral_mcp.store.search import STOP_WORDS
 
 TEAM_SIZE = 3
 ROLES = ("anchor", "complement", "scout")
@@ -67,7 +71,11 @@ def overlap(one: Member, other: Member) -> float:
 
 
 def choose_team(
-    members: Sequence[Member], niche: str, synergy: Mapping[frozenset[str], Average], rules: Evolution, chance: Random
+    members: Sequence[Member],
+    niche: str,
+    synergy: Mapping[frozenset[str], Average],
+    rules: CoevolutionSettings,
+    chance: Random,
 ) -> Team:
     shuffled = chance.sample(members, len(members))  # `max` keeps the first of equals, so this breaks ties.
     if rules.teams == "random":
@@ -99,7 +107,7 @@ def median_on(members: Sequence[Member], niche: str) -> float:
     return statistics.median(each.competence[niche].value for each in members)
 
 
-def is_weak(competence: Average, median: float, rules: Evolution) -> bool:
+def is_weak(competence: Average, median: float, rules: CoevolutionSettings) -> bool:
     """A member at the median is weak only if it has tried the niche and mostly failed."""
     gap = round(competence.value - median, _DIGITS)
     return gap < 0 or (gap == 0 and competence.tasks > 0 and competence.value < rules.dream_below)
@@ -119,3 +127,21 @@ def specialization(anchors: Sequence[str], pool: int) -> float:
         return 0.0
     shares = [count / len(anchors) for count in Counter(anchors).values()]
     return max(1 + sum(share * math.log(share) for share in shares) / math.log(pool), 0.0)
+
+
+# How alike two texts are. The server calls no model, so this goes by their words.
+
+
+# Scripts that put no spaces between words are compared by their characters.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
+
+
+def similarity(one: str, other: str) -> float:
+    """The cosine of their sets of words."""
+    first, second = _words(one), _words(other)
+    return len(first & second) / math.sqrt(len(first) * len(second)) if first and second else float(one == other)
+
+
+@lru_cache(maxsize=4096)
+def _words(text: str) -> frozenset[str]:
+    return frozenset(_WORD.findall(unicodedata.normalize("NFKC", text).casefold())) - STOP_WORDS

@@ -4,15 +4,16 @@
 """
 
 from coral_mcp import text
-from coral_mcp.analysis.rewards import reward_for
-from coral_mcp.coevolution import attendance, census, formulas, lessons, wording
+from coral_mcp.coevolution import attendance, formulas, lessons, membership
+from coral_mcp.coevolution import context as wording
 from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.sitting import Phase, Sitting
+from coral_mcp.coevolution.meeting import MeetingState, Phase
+from coral_mcp.coevolution.queries import reward_for
+from coral_mcp.coevolution.tables import Insight, Lesson
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.memory import Insight, Lesson
 
 
-def retry(dream: Sitting) -> Phase | str | bool:
+def retry(dream: MeetingState) -> Phase | str | bool:
     """On a stream, one insight at a time."""
     if (insight := next(iter(_proposed(dream)), None)) is None:
         return _summary(dream)
@@ -26,7 +27,7 @@ def retry(dream: Sitting) -> Phase | str | bool:
     return True
 
 
-def settle(dream: Sitting) -> None:
+def settle(dream: MeetingState) -> None:
     """Judge a retry whose grade has come in. This happens even in a run that is ending."""
     store, attempt, step = dream.store, dream.attempt, dream.store.meetings.step(dream.meeting.draft)
     if not (attempt and step and dream.problem) or attempt.status in ("pending", "grader_error"):
@@ -42,7 +43,7 @@ def settle(dream: Sitting) -> None:
         store.memory.set_state(insight, "unverified", attempt.number)
 
 
-def await_citations(dream: Sitting) -> Phase | str | bool:
+def await_citations(dream: MeetingState) -> Phase | str | bool:
     """On an open-ended task, members try the insights in their own attempts."""
     store, meeting, proposed = dream.store, dream.meeting, _proposed(dream)
     count = store.pool.outcome_count()
@@ -61,7 +62,7 @@ def await_citations(dream: Sitting) -> Phase | str | bool:
 def verify(context: Context, insight: Insight, attempt: Attempt) -> None:
     store, rules = context.store, context.rules
     store.memory.set_state(insight, "verified", attempt.number)
-    members = census.members(context, insight.niche)
+    members = membership.read_members(context, insight.niche)
     median = formulas.median_on(members, insight.niche) if members else rules.start
     pupils = [
         each
@@ -78,22 +79,22 @@ def verify(context: Context, insight: Insight, attempt: Attempt) -> None:
     store.events.add("dream", f"{attempt.id} verified {insight.name}, which goes to {given}")
 
 
-def _fresh_mind(dream: Sitting) -> str | None:
+def _fresh_mind(dream: MeetingState) -> str | None:
     """The weakest of those who have not seen the problem, or failing that, of those who have."""
-    niche, there = dream.meeting.niche, census.available(dream.context)
+    niche, there = dream.meeting.niche, membership.available(dream.context)
     retried = {step.agent for step in dream.steps if step.phase == "verify"}
     absent = {step.agent for step in dream.steps if step.state == "missed"}
     team = dream.store.meetings.get(dream.meeting.round or dream.meeting.id).team
-    candidates = [each for each in census.members(dream.context, niche) if each.name in there - absent]
+    candidates = [each for each in membership.read_members(dream.context, niche) if each.name in there - absent]
     candidates.sort(key=lambda each: (each.name in team, each.name in retried, each.competence[niche].value))
     return candidates[0].name if candidates else None
 
 
-def _proposed(dream: Sitting) -> list[Insight]:
+def _proposed(dream: MeetingState) -> list[Insight]:
     return [each for each in dream.store.memory.insights(dream.meeting.id) if each.state == "proposed"]
 
 
-def _summary(dream: Sitting) -> str:
+def _summary(dream: MeetingState) -> str:
     found = dream.store.memory.insights(dream.meeting.id)
     verified = sum(each.state == "verified" for each in found)
     return f"Verified: {verified} of {text.plural(len(found), 'insight')}." if found else "It gave no insight."

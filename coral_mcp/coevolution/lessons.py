@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from coral_mcp import text
-from coral_mcp.coevolution import wording
-from coral_mcp.coevolution.likeness import likeness
-from coral_mcp.coevolution.settings import Evolution
+from coral_mcp.coevolution import context
+from coral_mcp.coevolution.formulas import similarity
+from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.coevolution.tables import Lesson
 from coral_mcp.errors import Refused
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.memory import Lesson
 from coral_mcp.store.store import Store
 
 MAX_LESSON = 600
@@ -23,7 +23,7 @@ def checked(written: str, limit: int = MAX_LESSON) -> str:
     return text.one_line(written, 6 * limit)
 
 
-def write(store: Store, rules: Evolution, agent: Agent, niche: str | None, written: str) -> bool:
+def write(store: Store, rules: CoevolutionSettings, agent: Agent, niche: str | None, written: str) -> bool:
     """For a lesson that no step asked for. Returns whether it was merged into an earlier one."""
     with store.transaction():
         if len(store.memory.lessons(agent.name)) >= MAX_OWN:
@@ -31,11 +31,11 @@ def write(store: Store, rules: Evolution, agent: Agent, niche: str | None, writt
         return remember(store, rules, Lesson(agent.name, niche, checked(written)))
 
 
-def remember(store: Store, rules: Evolution, lesson: Lesson) -> bool:
+def remember(store: Store, rules: CoevolutionSettings, lesson: Lesson) -> bool:
     """Returns whether it was merged into a near-duplicate. Verified words stand, and otherwise the newer ones."""
     kin = (each for each in store.memory.lessons(lesson.agent) if each.niche == lesson.niche)
-    twin = max(kin, key=lambda each: likeness(each.text, lesson.text), default=None)
-    if twin is None or likeness(twin.text, lesson.text) < rules.duplicate_above:
+    twin = max(kin, key=lambda each: similarity(each.text, lesson.text), default=None)
+    if twin is None or similarity(twin.text, lesson.text) < rules.duplicate_above:
         store.memory.save(replace(lesson, id=None))
         return False
     kept = twin if twin.insight and not lesson.insight else lesson
@@ -43,17 +43,17 @@ def remember(store: Store, rules: Evolution, lesson: Lesson) -> bool:
     return True
 
 
-def hand_on(store: Store, rules: Evolution, giver: str, taker: str) -> None:
+def hand_on(store: Store, rules: CoevolutionSettings, giver: str, taker: str) -> None:
     for lesson in store.memory.lessons(giver):
         remember(store, rules, replace(lesson, agent=taker))
 
 
-def recall(lessons: Sequence[Lesson], rules: Evolution, niche: str | None, subject: str) -> list[Lesson]:
+def recall(lessons: Sequence[Lesson], rules: CoevolutionSettings, niche: str | None, subject: str) -> list[Lesson]:
     """Insights that it has not seen yet, then the closest of the niche, then the closest general ones."""
 
     def closest(among: list[Lesson], count: int) -> list[Lesson]:
         def worth(each: Lesson) -> tuple[float, bool, int, float]:
-            return round(likeness(each.text, subject), 2), each.insight is not None, each.times, each.updated
+            return round(similarity(each.text, subject), 2), each.insight is not None, each.times, each.updated
 
         return sorted(among, key=worth, reverse=True)[:count]
 
@@ -64,10 +64,10 @@ def recall(lessons: Sequence[Lesson], rules: Evolution, niche: str | None, subje
     return fresh + closest(of_niche, rules.recall) + closest(general, rules.recall_general)
 
 
-def mind_of(store: Store, rules: Evolution, agent: Agent, niche: str | None = None, subject: str = "") -> str:
+def mind_of(store: Store, rules: CoevolutionSettings, agent: Agent, niche: str | None = None, subject: str = "") -> str:
     """Its persona and what it recalls, as it reads them. With no niche, lessons of any niche compete."""
     if not subject:
         latest = store.attempts.get(store.agents.workspace(agent).parent)
         subject = f"{store.pool.niche_of(latest.number) or ''} {latest.title}"
     recalled = recall(store.memory.lessons(agent.name), rules, niche, subject)
-    return wording.render("mind", speciality=store.pool.membership(agent.name).speciality, lessons=recalled)
+    return context.render("mind", speciality=store.pool.membership(agent.name).speciality, lessons=recalled)

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from coral_mcp.coevolution import census, lessons, operators, wording
+from coral_mcp.coevolution import context as wording
+from coral_mcp.coevolution import lessons, membership, operators
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.formulas import Member
-from coral_mcp.store.pool import Average, Decision
+from coral_mcp.coevolution.tables import Average, Decision
 
 
 def review_if_due(context: Context) -> None:
@@ -15,8 +16,8 @@ def review_if_due(context: Context) -> None:
     if not rules.lifecycle or count // rules.review_every <= store.settings.reviewed // rules.review_every:
         return
     store.settings.reviewed = count
-    members = {each.name: each for each in census.members(context)}
-    for decision in operators.review(list(members.values()), census.bounds(context), rules):
+    members = {each.name: each for each in membership.read_members(context)}
+    for decision in operators.review(list(members.values()), membership.bounds(context), rules):
         done = _OPERATORS[decision.operator](context, decision, members)
         store.pool.add_decision(done)
         store.events.add("agent", _news(done), done.member)

@@ -3,12 +3,13 @@
 from collections import Counter
 
 from coral_mcp import text
-from coral_mcp.coevolution import dreams, insights, lifecycle, outcomes, rounds, wording
+from coral_mcp.coevolution import context as wording
+from coral_mcp.coevolution import dreams, insights, lifecycle, outcomes, rounds
 from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.sitting import STEP_NOTICE
+from coral_mcp.coevolution.meeting import STEP_NOTICE
+from coral_mcp.coevolution.tables import Tag
 from coral_mcp.errors import Refused
 from coral_mcp.store.attempts import Attempt, parse_number
-from coral_mcp.store.pool import Tag
 from coral_mcp.store.store import Store
 from coral_mcp.task.niches import MAX_NICHES, niche_name
 

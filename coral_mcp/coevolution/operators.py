@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from coral_mcp.coevolution.formulas import Member, overlap
-from coral_mcp.coevolution.settings import Evolution
-from coral_mcp.store.pool import Decision
+from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.coevolution.tables import Decision
 
 NEW = ""
 """Stands for a member that has no name yet. Its `other` is the one whose brand it gets."""
@@ -20,22 +20,22 @@ class Bounds:
     most: int
 
 
-def proven(members: Sequence[Member], rules: Evolution) -> list[Member]:
+def proven(members: Sequence[Member], rules: CoevolutionSettings) -> list[Member]:
     """Those with enough rewards to be judged by them."""
     return [each for each in members if len(each.rewards) >= rules.proven_after]
 
 
-def mean_reward(members: Sequence[Member], rules: Evolution) -> float:
+def mean_reward(members: Sequence[Member], rules: CoevolutionSettings) -> float:
     return statistics.fmean([each.rolling for each in proven(members, rules)] or [0.0])
 
 
-def review(members: Sequence[Member], bounds: Bounds, rules: Evolution) -> list[Decision]:
+def review(members: Sequence[Member], bounds: Bounds, rules: CoevolutionSettings) -> list[Decision]:
     state = _Review(members, bounds, rules)
     return [*state.merge(), *state.prune(), *state.seed(), *state.fork(), *state.specialize()]
 
 
 class _Review:
-    def __init__(self, members: Sequence[Member], bounds: Bounds, rules: Evolution) -> None:
+    def __init__(self, members: Sequence[Member], bounds: Bounds, rules: CoevolutionSettings) -> None:
         self._pool = list(members)
         self._bounds = bounds
         self._rules = rules

@@ -4,17 +4,17 @@ import time
 from collections.abc import Sequence
 from itertools import combinations
 
-from coral_mcp.coevolution import census, formulas, operators
+from coral_mcp.coevolution import formulas, membership, operators
 from coral_mcp.coevolution.context import Context
+from coral_mcp.coevolution.tables import Average, Outcome
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.pool import Average, Outcome
 
 
 def record(context: Context, attempt: Attempt, niche: str, team: Sequence[str], reward: float) -> None:
     """The first of the team led it."""
     pool, rules = context.store.pool, context.rules
     _move_averages(context, niche, team, (), reward)
-    size = len({*team, *(each.name for each in census.members(context))})
+    size = len({*team, *(each.name for each in membership.read_members(context))})
     anchors = [*(each.anchor for each in pool.outcomes(rules.anchor_window - 1)), team[0]]
     index = formulas.specialization(anchors, size)
     number = pool.outcome_count() + 1
@@ -67,7 +67,7 @@ def rank_of(context: Context, attempt: Attempt) -> float:
 
 
 def _count_streaks(context: Context) -> None:
-    members, rules = census.members(context), context.rules
+    members, rules = membership.read_members(context), context.rules
     floor = rules.prune_below * operators.mean_reward(members, rules)
     for member in operators.proven(members, rules):
         if (streak := member.low_streak + 1 if member.rolling < floor else 0) != member.low_streak:

@@ -1,15 +1,14 @@
 """A round: a team picks a structure, works to one graded attempt, and looks back on it."""
 
 from coral_mcp import text
-from coral_mcp.analysis.rewards import reward_for
-from coral_mcp.coevolution import census, dreams, outcomes
+from coral_mcp.coevolution import dreams, membership, outcomes
 from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.likeness import likeness
-from coral_mcp.coevolution.sitting import Phase, Sitting
+from coral_mcp.coevolution.formulas import similarity
+from coral_mcp.coevolution.meeting import MeetingState, Phase
+from coral_mcp.coevolution.queries import reward_for
 from coral_mcp.coevolution.structures import STRUCTURES, disagreed
+from coral_mcp.coevolution.tables import Meeting, Step, Tag
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.meetings import Meeting, Step
-from coral_mcp.store.pool import Tag
 from coral_mcp.store.tasks import StoredTask
 
 BANK = 500
@@ -20,7 +19,7 @@ MAX_SUBJECT = 1000
 def begin(context: Context, task: StoredTask, niche: str, subject: str, problem: int | None = None) -> bool:
     """Returns False if nobody is there to ask."""
     store = context.store
-    if (team := census.form_team(context, niche)) is None:
+    if (team := membership.form_team(context, niche)) is None:
         return False
     about = {"task": task.name, "problem": problem, "niche": niche, "subject": text.one_line(subject, MAX_SUBJECT)}
     meeting = store.meetings.add("round", team.names, team.figures, after=store.pool.outcome_count(), **about)
@@ -28,7 +27,7 @@ def begin(context: Context, task: StoredTask, niche: str, subject: str, problem:
     return True
 
 
-def move_on(sitting: Sitting) -> bool:
+def move_on(sitting: MeetingState) -> bool:
     """For a round that waits for no step and no grade. Returns False if it cannot move now."""
     meeting = sitting.meeting
     if meeting.phase == "evaluate":
@@ -51,7 +50,7 @@ def move_on(sitting: Sitting) -> bool:
     return True
 
 
-def _given_up(sitting: Sitting) -> Attempt | None:
+def _given_up(sitting: MeetingState) -> Attempt | None:
     """The seed is handed in for a problem that has outlasted two teams, unless this one was merely absent."""
     store, meeting = sitting.store, sitting.meeting
     before = store.meetings.latest("round", 2)[1:]
@@ -62,7 +61,7 @@ def _given_up(sitting: Sitting) -> Attempt | None:
     return seed if too_slow and seed.status not in ("pending", "grader_error") else None
 
 
-def settle(sitting: Sitting) -> None:
+def settle(sitting: MeetingState) -> None:
     """Give the reward for a grade that has come in. This happens even in a run that is ending."""
     store, meeting, attempt = sitting.store, sitting.meeting, sitting.attempt
     if attempt is None or meeting.reward is not None or attempt.status in ("pending", "grader_error"):
@@ -79,19 +78,19 @@ def settle(sitting: Sitting) -> None:
     store.events.add("round", f"Round r{meeting.id} ({meeting.structure}) earned {reward:.2f} with {attempt.id}")
 
 
-def _reward(sitting: Sitting, attempt: Attempt) -> float:
+def _reward(sitting: MeetingState, attempt: Attempt) -> float:
     if sitting.problem:
         return reward_for(sitting.store, sitting.problem, attempt)
     is_new = attempt.submitted >= sitting.meeting.started  # Or handing in the record would earn full marks.
     return outcomes.rank_of(sitting.context, attempt) if is_new else 0.0
 
 
-def _took_part(sitting: Sitting) -> list[str]:
+def _took_part(sitting: MeetingState) -> list[str]:
     asked = {step.agent for step in sitting.steps}
     return [name for name in sitting.present if name in asked]
 
 
-def _pick_structure(sitting: Sitting) -> None:
+def _pick_structure(sitting: MeetingState) -> None:
     fixed = sitting.rules.structure
     if fixed is None and len(sitting.present) > 1 and not sitting.answers("choose"):
         shown = {"similar": _similar(sitting), "size": len(sitting.present)}
@@ -101,14 +100,14 @@ def _pick_structure(sitting: Sitting) -> None:
     sitting.store.meetings.update(sitting.meeting, structure=chosen)
 
 
-def _similar(sitting: Sitting) -> list[Meeting]:
+def _similar(sitting: MeetingState) -> list[Meeting]:
     now = sitting.meeting
     bank = [each for each in sitting.store.meetings.latest("round", BANK) if each.reward is not None]
-    bank.sort(key=lambda each: (each.niche == now.niche, likeness(each.subject, now.subject)), reverse=True)
+    bank.sort(key=lambda each: (each.niche == now.niche, similarity(each.subject, now.subject)), reverse=True)
     return bank[: sitting.rules.similar_rounds]
 
 
-def _submit(sitting: Sitting, step: Step) -> bool:
+def _submit(sitting: MeetingState, step: Step) -> bool:
     store, meeting = sitting.store, sitting.meeting
     attempt = sitting.submit(step, f"Round r{meeting.id}, by {meeting.structure}: {step.text}", "grade")
     if attempt and not sitting.problem and store.pool.niche_of(attempt.number) is None:
@@ -116,7 +115,7 @@ def _submit(sitting: Sitting, step: Step) -> bool:
     return attempt is not None
 
 
-def _conclude(sitting: Sitting) -> None:
+def _conclude(sitting: MeetingState) -> None:
     meeting, team = sitting.meeting, _took_part(sitting)
     sitting.end(remark=text.one_line(next((step.text for step in sitting.answers("evaluate")), ""), 300))
     failed = (meeting.reward or 0) < sitting.rules.dream_below

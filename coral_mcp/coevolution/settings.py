@@ -22,7 +22,7 @@ Size = Annotated[Count, Field(le=MAX_AGENTS)]
 _UNSET = BeforeValidator(lambda value: None if str(value).lower() in ("none", "auto") else value)
 
 
-class Evolution(Settings):
+class CoevolutionSettings(Settings):
     dreams: bool = True
     routing: Annotated[Literal["weak", "broadcast"], AnyCase] = "weak"
     teams: Annotated[Literal["formula", "random"], AnyCase] = "formula"
@@ -80,18 +80,18 @@ class Evolution(Settings):
         return self
 
 
-def evolution_of(store: Store) -> Evolution | None:
+def evolution_of(store: Store) -> CoevolutionSettings | None:
     """None for a run without co-evolution."""
     stored = store.settings.coevolution
-    return None if stored is None else Evolution.model_construct(**stored)
+    return None if stored is None else CoevolutionSettings.model_construct(**stored)
 
 
-def revised(current: Evolution | None, changes: Mapping[str, Any]) -> Evolution:
-    for key in sorted(changes.keys() - Evolution.model_fields.keys()):
-        advice = text.did_you_mean(key, Evolution.model_fields)
+def revised(current: CoevolutionSettings | None, changes: Mapping[str, Any]) -> CoevolutionSettings:
+    for key in sorted(changes.keys() - CoevolutionSettings.model_fields.keys()):
+        advice = text.did_you_mean(key, CoevolutionSettings.model_fields)
         raise CoralError(f"Co-evolution has no setting '{text.one_line(key, 60)}'. {advice}")
     try:
-        return Evolution.model_validate({**(dict(current) if current else {}), **changes})
+        return CoevolutionSettings.model_validate({**(dict(current) if current else {}), **changes})
     except ValidationError as error:
         problem = error.errors()[0]
         where = f" {problem['loc'][0]}" if problem["loc"] else ""

@@ -4,15 +4,13 @@ import re
 from dataclasses import dataclass, replace
 
 from coral_mcp import text
-from coral_mcp.coevolution import lessons, wording
-from coral_mcp.coevolution.drafts import answer_in
-from coral_mcp.coevolution.settings import Evolution
-from coral_mcp.coevolution.sitting import STEP_NOTICE
+from coral_mcp.coevolution import context, lessons
+from coral_mcp.coevolution.meeting import STEP_NOTICE, answer_in
+from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.coevolution.tables import Lesson, Step
 from coral_mcp.errors import Refused
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import parse_number
-from coral_mcp.store.meetings import Step
-from coral_mcp.store.memory import Lesson
 from coral_mcp.store.store import Store
 
 MAX_TEXT = 6000
@@ -42,7 +40,7 @@ def current(store: Store, agent: Agent) -> str:
         return ""
     if any(each.name == STEP_NOTICE for each in store.notices.waiting(agent.name)):
         store.notices.withdraw(agent.name, STEP_NOTICE)
-    return wording.render("step", step=step)
+    return context.render("step", step=step)
 
 
 def report_back(store: Store, agent: Agent) -> None:
@@ -60,7 +58,7 @@ def own_step(store: Store, agent: Agent, reference: str) -> Step:
     return step
 
 
-def answer(store: Store, rules: Evolution, agent: Agent, reference: str, given: Answer) -> None:
+def answer(store: Store, rules: CoevolutionSettings, agent: Agent, reference: str, given: Answer) -> None:
     """A step that was answered stays as it is, so a retried call is harmless."""
     with store.transaction():
         if (step := own_step(store, agent, reference)).state == "answered":
@@ -107,7 +105,7 @@ def _choice(step: Step, written: str, argument: str) -> str:
     raise Refused(f"For '{argument}', choose from: {', '.join(step.choices)}.")
 
 
-def _check_insights(store: Store, rules: Evolution, round_: int | None, insights: tuple[str, ...]) -> None:
+def _check_insights(store: Store, rules: CoevolutionSettings, round_: int | None, insights: tuple[str, ...]) -> None:
     if len(insights) > rules.insights:
         raise Refused(f"Give at most {text.plural(rules.insights, 'insight')} in all, since each has to be tested.")
     # Only what members wrote is looked for. Comparing with the hidden answer would give it away.

@@ -1,10 +1,10 @@
 """Co-evolution on a stream: one team for each problem, and sandboxes only for those at work."""
 
 from coral_mcp.agents.status import INACTIVE
-from coral_mcp.coevolution import census, lifecycle, rounds
+from coral_mcp.coevolution import lifecycle, membership, rounds
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.formulas import TEAM_SIZE
-from coral_mcp.coevolution.sitting import Sitting
+from coral_mcp.coevolution.meeting import MeetingState
 from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 
@@ -15,7 +15,7 @@ def call_a_meeting(context: Context) -> bool:
     if (problem := store.problems.following()) is None:
         context.host.finish(StopReason.STREAM_FINISHED)
         return False
-    if (there := len(census.available(context))) < (quorum := _quorum(context)):
+    if (there := len(membership.available(context))) < (quorum := _quorum(context)):
         _announce_the_wait(context, there, quorum)
         return False
     lifecycle.review_if_due(context)
@@ -23,7 +23,7 @@ def call_a_meeting(context: Context) -> bool:
     return rounds.begin(context, task, problem.niche, task.spec.description, problem.number)
 
 
-def rest_the_idle(context: Context, sitting: Sitting | None) -> None:
+def rest_the_idle(context: Context, sitting: MeetingState | None) -> None:
     """A team keeps its sandboxes between steps, so that its members' background jobs live on."""
     at_work = {step.agent for step in sitting.open_steps} if sitting else set()
     if sitting and sitting.meeting.phase != "verify":

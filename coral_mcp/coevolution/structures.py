@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from string import ascii_uppercase
 
-from coral_mcp.coevolution.drafts import Draft, majority, unanimous
-from coral_mcp.coevolution.sitting import Phase, Sitting
+from coral_mcp.coevolution.meeting import Draft, MeetingState, Phase, majority, unanimous
 
 Next = Phase | Draft | None
 
 
-def voting(sitting: Sitting) -> Next:
+def voting(sitting: MeetingState) -> Next:
     """All work alone. Without a majority, they vote on the drafts, whose authors are not named."""
     if not sitting.held("solve"):
         return _alone(sitting)
@@ -21,7 +20,7 @@ def voting(sitting: Sitting) -> Next:
     return majority(drafts) or _ballot(sitting, "vote", sitting.present, drafts)
 
 
-def debate(sitting: Sitting) -> Next:
+def debate(sitting: MeetingState) -> Next:
     """All work alone, then answer each other. Without a majority after that, the leader decides."""
     if not sitting.held("solve"):
         return _alone(sitting)
@@ -32,7 +31,7 @@ def debate(sitting: Sitting) -> Next:
     return majority(drafts) or _ballot(sitting, "decide", sitting.present[:1], drafts)
 
 
-def generator_critic(sitting: Sitting) -> Next:
+def generator_critic(sitting: MeetingState) -> Next:
     """The leader writes, the others look for faults, and the leader revises if either finds one."""
     if not (drafts := sitting.drafts("generate", "revise")):
         return _ask_leader(sitting, "generate")
@@ -45,7 +44,7 @@ def generator_critic(sitting: Sitting) -> Next:
     return draft
 
 
-def decompose(sitting: Sitting) -> Next:
+def decompose(sitting: MeetingState) -> Next:
     """The leader cuts the work up, the others each see only their own parts, and the leader puts it together."""
     if drafts := sitting.drafts("combine", "generate"):
         return drafts[0]
@@ -59,22 +58,22 @@ def decompose(sitting: Sitting) -> Next:
     return _ask_leader(sitting, "combine", parts=splits[0].items, results=sitting.answers("part"), work=work)
 
 
-def disagreed(sitting: Sitting) -> bool:
+def disagreed(sitting: MeetingState) -> bool:
     """Different answers, a split vote, or a critic's no. Programs always differ, so that alone does not count."""
     answers_differ = sitting.is_answer and not unanimous(sitting.drafts("solve"))
     votes = {each.choice for each in sitting.answers("vote")}
     return answers_differ or len(votes) > 1 or any(each.choice == "reject" for each in sitting.answers("criticise"))
 
 
-def _alone(sitting: Sitting) -> Phase:
+def _alone(sitting: MeetingState) -> Phase:
     return Phase("solve", {name: {} for name in sitting.present})
 
 
-def _ask_leader(sitting: Sitting, phase: str, **shown: object) -> Phase | None:
+def _ask_leader(sitting: MeetingState, phase: str, **shown: object) -> Phase | None:
     return Phase(phase, {sitting.present[0]: shown}) if sitting.present else None
 
 
-def _ballot(sitting: Sitting, phase: str, voters: Sequence[str], drafts: Sequence[Draft]) -> Next:
+def _ballot(sitting: MeetingState, phase: str, voters: Sequence[str], drafts: Sequence[Draft]) -> Next:
     # In the order of their contents, so that a label says nothing of the author.
     labelled = dict(zip(ascii_uppercase, sorted(drafts, key=lambda each: each.step.tree or ""), strict=False))
     if drafts and voters and not sitting.held(phase):
@@ -83,7 +82,7 @@ def _ballot(sitting: Sitting, phase: str, voters: Sequence[str], drafts: Sequenc
     return max(drafts, key=lambda each: votes[each.agent], default=None)  # A tie goes to the senior role.
 
 
-STRUCTURES: dict[str, Callable[[Sitting], Next]] = {
+STRUCTURES: dict[str, Callable[[MeetingState], Next]] = {
     "voting": voting,
     "debate": debate,
     "generator-critic": generator_critic,

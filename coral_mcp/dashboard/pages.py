@@ -10,10 +10,10 @@ import jinja2
 from markupsafe import Markup
 
 from coral_mcp import text
-from coral_mcp.analysis import competence_tables
 from coral_mcp.analysis.rows import fetch_page, slice_page
 from coral_mcp.analysis.tables import fraction, tables
 from coral_mcp.analysis.views import Views
+from coral_mcp.coevolution import summary as competence_tables
 from coral_mcp.dashboard import rendering
 from coral_mcp.dashboard.rendering import ScoreFormat, metric
 from coral_mcp.errors import CoralError

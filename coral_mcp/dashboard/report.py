@@ -16,10 +16,11 @@ from typing import Any
 import jinja2
 
 from coral_mcp import __version__, text
-from coral_mcp.analysis import competence_tables, tables
+from coral_mcp.analysis import tables
 from coral_mcp.analysis.lineage import PathStep
 from coral_mcp.analysis.trust import Trust, differences
 from coral_mcp.analysis.views import Views
+from coral_mcp.coevolution import summary
 from coral_mcp.dashboard.rendering import ScoreFormat, picture, plotly_script
 from coral_mcp.errors import CoralError
 from coral_mcp.run.run import Run
@@ -138,7 +139,7 @@ def _describe_setup(views: Views, status: dict[str, Any]) -> str:
     unshared = [name for name, shared in asdict(views.sharing()).items() if not shared]
     sharing = f"not shared: {', '.join(unshared)}" if unshared else "everything shared"
     pool = status.get("competence")
-    switches = f"; co-evolving ({competence_tables.switches(pool['settings'])})" if pool else ""
+    switches = f"; co-evolving ({summary.switches(pool['settings'])})" if pool else ""
     return f"{population}; {sharing}; {status['sandbox'] or 'no'} sandbox{switches}"
 
 
@@ -208,7 +209,7 @@ def _render(runs: list[RunSection]) -> str:
     environment.filters.update(score=scores, shortened=scores.within, duration=text.duration, plural=text.plural)
     environment.filters.update(fraction=tables.fraction)
     environment.globals.update(tables_of=tables.tables, latest_record=tables.latest_record, cost_of=tables.cost)
-    environment.globals.update(words=competence_tables)
+    environment.globals.update(words=summary)
     return environment.get_template("report.html").render(
         runs=runs,
         comparison=_comparison(runs),

@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 from coral_mcp import text
-from coral_mcp.coevolution import lessons, wording
-from coral_mcp.coevolution.settings import Evolution, evolution_of
+from coral_mcp.coevolution import context, lessons
+from coral_mcp.coevolution.settings import CoevolutionSettings, evolution_of
 from coral_mcp.run import budget, prompts
 from coral_mcp.run.scope import scope_of
 from coral_mcp.sandbox.specs import data_variable
@@ -25,15 +25,15 @@ def brief(store: Store, agent: Agent) -> str:
         return _on_a_stream(store, agent, rules)
     if rules is None:
         return _on_one_task(store, agent)
-    more = wording.render("open_ended_brief", niches=store.pool.niches(), mind=lessons.mind_of(store, rules, agent))
+    more = context.render("open_ended_brief", niches=store.pool.niches(), mind=lessons.mind_of(store, rules, agent))
     return f"{_on_one_task(store, agent).rstrip()}\n\n{more}"
 
 
-def _on_a_stream(store: Store, agent: Agent, rules: Evolution) -> str:
+def _on_a_stream(store: Store, agent: Agent, rules: CoevolutionSettings) -> str:
     meeting, following, total = store.meetings.current(), store.problems.following(), store.problems.count()
     asked = meeting and any(step.agent == agent.name for step in store.meetings.steps(meeting.id))
     spec = store.tasks.get(agent.task).spec
-    return wording.render(
+    return context.render(
         "stream_brief",
         workspace=store.agents.workspace(agent).path,
         agent=agent.name,

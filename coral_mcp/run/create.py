@@ -8,7 +8,8 @@ from pathlib import Path
 
 from coral_mcp import locations, text
 from coral_mcp.agents.population import parse_agents
-from coral_mcp.coevolution.settings import Evolution, revised
+from coral_mcp.coevolution.settings import CoevolutionSettings, revised
+from coral_mcp.coevolution.tables import Problem
 from coral_mcp.errors import CoralError
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.leaks import check_leaks
@@ -19,15 +20,14 @@ from coral_mcp.store.agents import inherited, is_inherited
 from coral_mcp.store.attempts import SEED
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.knowledge import MANIFEST, Skill, read_knowledge
-from coral_mcp.store.problems import Problem
 from coral_mcp.store.settings import Sharing
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.datasets import obtain
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
+from coral_mcp.task.streams.definitions import task_of
 from coral_mcp.task.streams.load import Stream
-from coral_mcp.task.streams.tasks import task_of
 from coral_mcp.task.task import TaskSource
 from coral_mcp.workspace.branch import find_origin
 from coral_mcp.workspace.paths import check_no_clash
@@ -138,7 +138,7 @@ def _add_stream(store: Store, stream: Stream) -> None:
     alone = Sharing(attempts=False, workspaces=False, notes=False, skills=False, messages=False)
     store.settings.stream = {"name": stream.name, "file": str(stream.file)}
     store.settings.sharing = alone
-    store.settings.coevolution = Evolution().model_dump()  # A stream always co-evolves, even if never served.
+    store.settings.coevolution = CoevolutionSettings().model_dump()  # A stream always co-evolves, even if never served.
     hidden = _hidden(stream)
     for number, each in enumerate(stream.problems, 1):
         task = add_task(store, each.source, also_hidden=hidden).name if each.source else None

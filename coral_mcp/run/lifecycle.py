@@ -13,26 +13,26 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from coral_mcp import pauses, text
+from coral_mcp.agents.assignments import NoAssignments
 from coral_mcp.agents.brands import load_brand
 from coral_mcp.agents.context import RunContext
-from coral_mcp.agents.duty import NoDuty
 from coral_mcp.agents.images import AgentImage, check_version, keep_providers, prepare
 from coral_mcp.agents.population import AgentSpec, parse_agents
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.cluster.harness import Cluster
-from coral_mcp.coevolution import engine
+from coral_mcp.coevolution import engine, strategy
+from coral_mcp.coevolution.strategy import StepAssignments
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import choices_of, revised
 from coral_mcp.grading import jobs
 from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run import address, budget, evolving, grading, members, preflight, stdio_clients
+from coral_mcp.run import address, budget, grading, members, preflight, stdio_clients
 from coral_mcp.run.address import separate_from_original
 from coral_mcp.run.brief import brief, recap
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.inbox import Inbox, put_back_unconfirmed, watch_idle_agents
 from coral_mcp.run.source_files import ignored_files_note
-from coral_mcp.run.steps import StepDuty
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.disk import is_outage, retry_outages
@@ -242,8 +242,8 @@ class Server:
     async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, AgentImage]) -> None:
         """Until the run is over."""
         store = self.store
-        context = await in_thread(evolving.context_of, store, self.workspaces, self.presence)
-        duty = StepDuty(store, self.workspaces, context.on_stream) if context else NoDuty()
+        context = await in_thread(strategy.context_of, store, self.workspaces, self.presence)
+        duty = StepAssignments(store, self.workspaces, context.on_stream) if context else NoAssignments()
         site = RunContext(
             store,
             backend,
@@ -335,8 +335,8 @@ def _save_config(store: Store, config: RunConfig, wanted: list[AgentSpec]) -> No
         settings.sharing = replace(settings.sharing, **config.sharing_changes())
         if config.agents:
             settings.spawning = True
-        evolving.configure(store, config.coevolution_changes())
-        evolving.check_population(store, wanted)
+        strategy.configure(store, config.coevolution_changes())
+        strategy.check_population(store, wanted)
 
 
 async def _grade_seed(store: Store, task: StoredTask, progress: Progress) -> None:

@@ -14,11 +14,11 @@ from urllib.parse import urljoin
 
 from coral_mcp import text
 from coral_mcp.analysis.status import run_state
+from coral_mcp.coevolution.queries import task_named
 from coral_mcp.errors import CoralError
 from coral_mcp.run import control
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import SEED, Attempt
-from coral_mcp.store.coevolved import task_named
 from coral_mcp.store.events import Event
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.knowledge import Note, Skill

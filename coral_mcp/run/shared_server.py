@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from coral_mcp import locations, text
+from coral_mcp.coevolution import strategy
 from coral_mcp.errors import CoralError
-from coral_mcp.run import evolving
 from coral_mcp.run.create import create_run
 from coral_mcp.run.task_changes import note_seed_as_left, seed_has_changed
 from coral_mcp.store.folder import RunFolder
@@ -49,7 +49,7 @@ class SharedServer:
             fcntl.flock(self._presence, fcntl.LOCK_SH)
             if not self.folder.is_held():  # The bridge lists the tools before the server has started.
                 with Store(self.folder) as store:
-                    evolving.configure(store, coevolution)
+                    strategy.configure(store, coevolution)
             self._start()
 
     def leave(self, store: Store) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from coral_mcp.coevolution.tables import MeetingTable, MemoryTable, PoolTable, ProblemTable
 from coral_mcp.store.agents import Agents, Supervision
 from coral_mcp.store.attempts import Attempts
 from coral_mcp.store.database import Database
@@ -10,11 +11,7 @@ from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.heartbeats import Heartbeats
 from coral_mcp.store.history import History
 from coral_mcp.store.knowledge import Notes, Skills
-from coral_mcp.store.meetings import Meetings
-from coral_mcp.store.memory import Memory
 from coral_mcp.store.notices import Notices
-from coral_mcp.store.pool import Pool
-from coral_mcp.store.problems import Problems
 from coral_mcp.store.rate_limits import RateLimits
 from coral_mcp.store.scores import Scores
 from coral_mcp.store.search import SearchIndex
@@ -49,10 +46,10 @@ class Store:
         self.spend = Spend(db)
         self.refusals = Refusals(db, self.events)
         self.rate_limits = RateLimits(self.events, self.tasks, folder.path)
-        self.problems = Problems(db)
-        self.pool = Pool(db)
-        self.meetings = Meetings(db)
-        self.memory = Memory(db)
+        self.problems = ProblemTable(db)
+        self.pool = PoolTable(db)
+        self.meetings = MeetingTable(db)
+        self.memory = MemoryTable(db)
 
     def __enter__(self) -> Self:
         return self

@@ -7,11 +7,11 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from coral_mcp.analysis import stream
 from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.status import status
 from coral_mcp.analysis.trust import doubts
 from coral_mcp.cli import reading, results
+from coral_mcp.coevolution import figures
 from coral_mcp.errors import CoralError
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
@@ -100,8 +100,8 @@ def test_only_a_co_evolving_run_has_the_key_and_one_task_keeps_its_best(tmp_path
 
 @pytest.mark.parametrize("count", [0, 1, 200, 201, 400, 401, 10_000])
 def test_a_history_is_bounded_and_keeps_its_end(count):
-    kept = stream.thinned(count)
-    assert min(count, stream.MAX_POINTS // 2) <= len(kept) <= stream.MAX_POINTS
+    kept = figures.thinned(count)
+    assert min(count, figures.MAX_POINTS // 2) <= len(kept) <= figures.MAX_POINTS
     assert kept[-1:] == list(range(count))[-1:]
 
 

@@ -5,11 +5,11 @@ import pytest
 
 from coral_mcp.coevolution import formulas
 from coral_mcp.coevolution.formulas import Member
-from coral_mcp.coevolution.settings import Evolution, revised
+from coral_mcp.coevolution.settings import CoevolutionSettings, revised
+from coral_mcp.coevolution.tables import Average
 from coral_mcp.errors import CoralError
-from coral_mcp.store.pool import Average
 
-RULES = Evolution()
+RULES = CoevolutionSettings()
 
 
 def member(name, x, y, tasks=0):
@@ -67,7 +67,7 @@ def test_ties_fall_at_random_and_the_same_way_for_one_seed():
 
 
 def test_random_teams_ignore_competence():
-    anchors = {team(POOL, rules=Evolution(teams="random"), seed=seed).names[0] for seed in range(40)}
+    anchors = {team(POOL, rules=CoevolutionSettings(teams="random"), seed=seed).names[0] for seed in range(40)}
     assert anchors == {each.name for each in POOL}
 
 
@@ -108,7 +108,7 @@ def test_the_specialization_index_is_one_less_the_relative_entropy(anchors, pool
 
 
 def test_settings_are_read_from_text_and_keep_what_was_set():
-    changed = revised(Evolution(rate=0.1), {"step_timeout": "2m", "dreams": "off", "structure": "None"})
+    changed = revised(CoevolutionSettings(rate=0.1), {"step_timeout": "2m", "dreams": "off", "structure": "None"})
     assert (changed.rate, changed.step_timeout, changed.dreams, changed.structure) == (0.1, 120, False, None)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from coral_mcp import locations
 from coral_mcp.coevolution import lessons
-from coral_mcp.coevolution.settings import Evolution
-from coral_mcp.store.memory import Lesson
+from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.coevolution.tables import Lesson
 from tests.support.pool import INSIGHT, pool_run
 from tests.support.runs import coral, solution, write_files
 
@@ -124,7 +124,9 @@ def test_recall_takes_the_closest_of_the_niche_and_of_the_general_ones():
         Lesson("a", None, "Check units."),
         Lesson("a", None, "Find a small case first."),
     ]
-    assert lessons.recall(held, Evolution(recall=1, recall_general=1), "graphs", "Find the shortest path.") == [
+    assert lessons.recall(
+        held, CoevolutionSettings(recall=1, recall_general=1), "graphs", "Find the shortest path."
+    ) == [
         held[1],
         held[4],
     ]
@@ -136,7 +138,7 @@ async def test_the_manual_names_every_tool_argument_and_setting(tmp_path):
         for tool in (await pool.members["a"].client.list_tools()).tools[-3:]:
             (row,) = [line for line in page.splitlines() if line.startswith(f"| `{tool.name}` |")]
             assert set(re.findall(r"`(\w+)`", row.split("|")[2])) == set(tool.input_schema["properties"])
-    assert [name for name in Evolution.model_fields if f"`{name}`" not in page] == []
+    assert [name for name in CoevolutionSettings.model_fields if f"`{name}`" not in page] == []
 
 
 @pytest.mark.parametrize(

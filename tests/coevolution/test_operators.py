@@ -7,21 +7,21 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from coral_mcp.agents.population import AgentSpec as Spawned
-from coral_mcp.coevolution import census, engine, lessons, open_ended
+from coral_mcp.coevolution import engine, lessons, membership, open_ended, strategy
 from coral_mcp.coevolution.formulas import Member
 from coral_mcp.coevolution.operators import NEW, Bounds, review
-from coral_mcp.coevolution.settings import Evolution
-from coral_mcp.run import evolving, members, notes
+from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.coevolution.tables import Average
+from coral_mcp.run import members, notes
 from coral_mcp.run.create import create_run
 from coral_mcp.run.submit import Edit, submit
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.attempts import AttemptDetails
-from coral_mcp.store.pool import Average
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from tests.support.runs import solution, write_task
 
-RULES = Evolution()
+RULES = CoevolutionSettings()
 
 
 def member(name, reward, x=0.5, y=0.5, tasks=2, **more):
@@ -105,10 +105,10 @@ class Driven:
 
     def __init__(self, store, size, **rules):
         self.store, self.workspaces = store, Workspaces(store)
-        evolving.configure(store, EAGER | rules)
+        strategy.configure(store, EAGER | rules)
         members.add(store, [Spawned("tuner")] * size)
         store.settings.set_state("running")
-        self.context = evolving.context_of(store, self.workspaces)
+        self.context = strategy.context_of(store, self.workspaces)
         self._grade(store.attempts.get(0), 0)
 
     @property
@@ -197,10 +197,10 @@ def test_a_merge_keeps_both_memories_and_weighs_competence_by_tasks(tmp_path):
 def test_the_default_bounds_follow_the_founders_that_the_operator_kept(tmp_path):
     with new_store(tmp_path) as store:
         run = Driven(store, 4)
-        assert census.bounds(run.context) == Bounds(3, 8)
+        assert membership.bounds(run.context) == Bounds(3, 8)
         for agent in run.pool[:2]:
             store.supervision.order(agent.name, "removed")
-        assert census.bounds(run.context) == Bounds(2, 4)
+        assert membership.bounds(run.context) == Bounds(2, 4)
 
 
 def test_without_a_lifecycle_nothing_is_decided(tmp_path):

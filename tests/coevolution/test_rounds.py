@@ -3,10 +3,10 @@ import json
 import pytest
 
 from coral_mcp.analysis.status import status
-from coral_mcp.coevolution import census
+from coral_mcp.coevolution import membership
+from coral_mcp.coevolution.strategy import configure, context_of
 from coral_mcp.coevolution.stream import wait_for_quorum
 from coral_mcp.run.create import create_run
-from coral_mcp.run.evolving import configure, context_of
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import load_stream
@@ -155,7 +155,7 @@ def test_lowering_max_misses_strands_no_member_of_a_stream(tmp_path):
         store.agents.add("a", store.tasks.first(), brand="codex", spawned=True)
         store.pool.update("a", misses=2)
         configure(store, {"max_misses": 1})
-        assert census.available(context_of(store, Workspaces(store))) == {"a"}
+        assert membership.available(context_of(store, Workspaces(store))) == {"a"}
 
 
 async def test_a_member_can_neither_test_a_guess_nor_see_a_peers_nor_answer_for_it(tmp_path):

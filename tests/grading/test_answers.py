@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coral_mcp.coevolution.drafts import answer_in
+from coral_mcp.coevolution.meeting import answer_in
 from coral_mcp.guest.kit.answers import canonical
 from coral_mcp.run.create import create_run
 from coral_mcp.run.grading import harness_for, open_run_backend
 from coral_mcp.store.store import Store
+from coral_mcp.task.streams.definitions import task_of
 from coral_mcp.task.streams.load import load_stream
-from coral_mcp.task.streams.tasks import task_of
 from coral_mcp.workspace.snapshots import FILE, LINK, FileEntry
 
 GROUPS = [

@@ -3,13 +3,11 @@
 import time
 from dataclasses import replace
 
+from coral_mcp.coevolution.tables import Average, Decision, Lesson, Outcome, Problem
 from coral_mcp.run import members
 from coral_mcp.run.create import add_task, create_run
 from coral_mcp.run.source_files import size_limits
 from coral_mcp.store.attempts import AttemptDetails
-from coral_mcp.store.memory import Lesson
-from coral_mcp.store.pool import Average, Decision, Outcome
-from coral_mcp.store.problems import Problem
 from coral_mcp.store.spend import Charge, Tokens
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task

@@ -13,8 +13,8 @@ from coral_mcp.cli import main
 from coral_mcp.errors import CoralError
 from coral_mcp.task.load import load_task
 from coral_mcp.task.niches import niche_name
+from coral_mcp.task.streams.definitions import task_of
 from coral_mcp.task.streams.load import load_stream
-from coral_mcp.task.streams.tasks import task_of
 from tests.support.reusable import reusable_task
 from tests.support.runs import write_task
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from coral_mcp import text
-from coral_mcp.analysis.stream import refuse_best
+from coral_mcp.coevolution.figures import refuse_best
+from coral_mcp.coevolution.queries import stream_name
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.protected import graded_files
 from coral_mcp.run.export import table
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.coevolved import stream_name
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import slug
 from coral_mcp.workspace.branch import BranchCommit, Origin, branch_exists, find_origin, has_commit, write_branch

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from coral_mcp.analysis.stream import answers
+from coral_mcp.coevolution.figures import answers
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store

@@ -5,8 +5,9 @@
 3. List the class in `TOOLS`, below.
 """
 
+from coral_mcp.coevolution import tools
 from coral_mcp.run.tools import Tool
-from coral_mcp.server.tools import attempts, coevolution, knowledge
+from coral_mcp.server.tools import attempts, knowledge
 from coral_mcp.store.store import Store
 
 TOOLS: tuple[type[Tool], ...] = (
@@ -30,6 +31,6 @@ def tools_of(store: Store) -> tuple[type[Tool], ...]:
     """Blocks. Only a co-evolving run has more."""
     if store.settings.coevolution is None:
         return TOOLS
-    tagged = {} if store.problems.count() else {attempts.SubmitAttempt.tool_name: coevolution.SubmitTagged}
+    tagged = {} if store.problems.count() else {attempts.SubmitAttempt.tool_name: tools.SubmitTagged}
     own = (tagged.get(tool.tool_name, tool) for tool in TOOLS)
-    return (*own, coevolution.ReadStep, coevolution.AnswerStep, coevolution.WriteLesson)
+    return (*own, tools.ReadStep, tools.AnswerStep, tools.WriteLesson)

@@ -1,7 +1,9 @@
 """Splits a stream's file into entries, each with its line number."""
 
+import difflib
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.guest.kit.files import Unreadable, decode
 from coral_mcp.guest.kit.tables import heading, unfenced
+from coral_mcp.task.quantities import as_text
 from coral_mcp.task.yaml_file import Location, YamlFile, read_text
 
 MAX_FILE = 128 * 1024**2
@@ -19,7 +22,7 @@ _ONE_ON_A_LINE = "Write each problem as one {...} on a line of its own"
 
 
 @dataclass(frozen=True)
-class Entry:
+class StreamEntry:
     line: int
     keys: dict[str, Any]
     """In lower case, and without those that are null."""
@@ -29,21 +32,21 @@ def error_at(file: Path, line: int, message: str) -> CoralError:
     return CoralError(f"{file}:{line}: {text.one_line(message, 1000)}")
 
 
-def in_json_lines(file: Path) -> Iterator[Entry]:
+def in_json_lines(file: Path) -> Iterator[StreamEntry]:
     for number, line in enumerate(_read(file).split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():  # Files that were joined keep their marks.
             try:
-                yield Entry(number, plain_keys(_parsed(line)))
+                yield StreamEntry(number, plain_keys(_parsed(line)))
             except ValueError as error:
                 raise error_at(file, number, str(error)) from None
 
 
-def in_text(file: Path) -> Iterator[Entry]:
+def in_text(file: Path) -> Iterator[StreamEntry]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
         if line.lstrip().startswith("{"):
             raise error_at(file, number, "this is JSON, not a folder. Give the file a name that ends in .jsonl.")
         if (folder := line.strip()) and not folder.startswith("#"):
-            yield Entry(number, {"task": folder.strip("\"'")})
+            yield StreamEntry(number, {"task": folder.strip("\"'")})
 
 
 def lists_tasks(file: YamlFile) -> bool:
@@ -52,7 +55,7 @@ def lists_tasks(file: YamlFile) -> bool:
     )
 
 
-def in_yaml(file: YamlFile) -> Iterator[Entry]:
+def in_yaml(file: YamlFile) -> Iterator[StreamEntry]:
     where: Location = ()
     items = file.data
     if isinstance(items, dict):
@@ -70,7 +73,7 @@ def in_yaml(file: YamlFile) -> Iterator[Entry]:
             raise error_at(file.path, line, f"unknown key '{unknown}'. {text.did_you_mean(unknown, _ITEM_KEYS)}")
         if "task" not in keys:
             raise error_at(file.path, line, "this item names no folder. Add 'task: FOLDER'.")
-        yield Entry(line, keys)
+        yield StreamEntry(line, keys)
 
 
 def plain_keys(written: dict[str, Any]) -> dict[str, Any]:
@@ -121,3 +124,57 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"the key '{key[:100]}' comes twice. Keep one.")
         found[key] = value
     return found
+
+
+# Reads the keys of one entry. Each fault is a `ValueError` that names the cause and the fix.
+
+
+ALIASES = {
+    "id": ("name",),
+    "niche": ("subject", "category", "topic"),
+    "problem": ("question", "prompt", "statement", "description"),
+    "answer": ("answers", "final_answer"),
+    "cases": ("test_cases",),
+    "function": ("entry_point",),
+    "starter": ("starter_code",),
+}
+Keys = Mapping[str, Any]
+
+
+def value_of(keys: Keys, key: str) -> Any:
+    """Under its own name or else the first alias. None if it is absent."""
+    return next((keys[each] for each in (key, *ALIASES.get(key, ())) if each in keys), None)
+
+
+def text_of(keys: Keys, key: str, limit: int) -> str:
+    """Empty if it is absent or blank."""
+    value = as_text(value_of(keys, key))
+    if not isinstance(value, str | None):
+        raise ValueError(f"'{key}' must be text. Put it in double quotes.")
+    if len(value or "") > limit:
+        raise ValueError(f"'{key}' is longer than the limit of {limit:,} characters. Shorten it.")
+    return text.storable(value) if value and value.strip() else ""
+
+
+def number_of(keys: Keys, key: str) -> float | None:
+    if (value := value_of(keys, key)) is None:
+        return None
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise ValueError(f"'{key}' must be a finite number, such as 2.5. Correct it, or leave it out.")
+    return number
+
+
+def missing(keys: Keys, *wanted: str) -> ValueError:
+    """None of `wanted` is there. A key that is nearly one of them is probably meant."""
+    fault = f"{' or '.join(map(repr, wanted))} is missing or empty."
+    known = {*ALIASES, *(alias for aliases in ALIASES.values() for alias in aliases)}
+    others = [key[:100] for key in keys if key not in known][:100]
+    for key in wanted:
+        for spelling in (key, *ALIASES.get(key, ())):
+            if near := difflib.get_close_matches(spelling, others, n=1, cutoff=0.7):
+                return ValueError(f"{fault} If '{near[0]}' holds it, rename that to '{key}'.")
+    return ValueError(f"{fault} Add it. The line has: {', '.join(key[:40] for key in list(keys)[:20]) or 'no keys'}.")

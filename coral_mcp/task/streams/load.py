@@ -1,21 +1,101 @@
-"""Finds a stream by path or name, and checks every line of it."""
+"""A stream, once it is read."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
 from coral_mcp.task.niches import MAX_NICHES, niche_name
-from coral_mcp.task.spec import task_name
+from coral_mcp.task.readers import bundled_names, read_task
+from coral_mcp.task.spec import TaskSpec, task_name
 from coral_mcp.task.streams import entries
 from coral_mcp.task.streams.definitions import define_answer, define_cases, statement_of
-from coral_mcp.task.streams.entries import Entry, error_at
-from coral_mcp.task.streams.fields import Keys, missing, text_of, value_of
-from coral_mcp.task.streams.folders import Folders, reward_range
-from coral_mcp.task.streams.problem import Stream, StreamProblem
+from coral_mcp.task.streams.entries import Keys, StreamEntry, error_at, missing, number_of, text_of, value_of
+from coral_mcp.task.task import TaskSource
 from coral_mcp.task.yaml_file import YamlFile
+
+ProblemKind = Literal["answer", "cases", "task"]
+
+
+@dataclass(frozen=True)
+class StreamProblem:
+    name: str
+    niche: str
+    kind: ProblemKind
+    definition: str
+    """JSON from which `task_of` makes the task. It holds the hidden answer or cases."""
+    source: TaskSource | None
+    """Only for the kind `task`."""
+    worst: float | None
+    """The score that earns a reward of 0. None for the seed's."""
+    best: float | None
+    """The score that earns 1. None if any gain over `worst` does."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    name: str
+    file: Path
+    problems: tuple[StreamProblem, ...]
+
+    @property
+    def niches(self) -> dict[str, int]:
+        """How many problems each has, in the order in which they first come."""
+        return dict(Counter(each.niche for each in self.problems))
+
+
+# A stream's problems that are whole tasks.
+
+
+class TaskFolders:
+    """Reads each task once, however often it is listed."""
+
+    def __init__(self, base: Path, extras: Sequence[str]) -> None:
+        self._base = base
+        self._extras = extras
+        self._known: dict[str, TaskSource] = {}
+
+    def load(self, written: str) -> TaskSource:
+        if written not in self._known:
+            try:
+                self._known[written] = read_task(str(self._find(written)), self._extras)
+            except CoralError as error:
+                raise ValueError(str(error)) from None
+        return self._known[written]
+
+    def _find(self, written: str) -> Path:
+        paths = [self._base / os.path.expanduser(each) for each in (written, written.replace("\\", "/"))]
+        if found := next(filter(os.path.exists, paths), None):
+            return found
+        names = bundled_names()
+        if (name := written.lower().replace("-", "_")) in names:
+            return locations.bundled("tasks") / name
+        beside = sorted(file.parent.name for file in self._base.glob("*/task.y*ml"))
+        advice = f"Paths start from the stream's folder. {text.did_you_mean(written, [*beside, *names])}"
+        raise ValueError(f"'{written}' is no folder or bundled task. {advice}")
+
+
+def reward_range(keys: Keys, spec: TaskSpec) -> tuple[float | None, float | None]:
+    """The scores that earn 0 and 1."""
+    merit = spec.direction.merit
+    share = spec.grader.use == "cases" and spec.grader.options.get("score") == "passed"
+    worst, best = number_of(keys, "worst"), number_of(keys, "best")
+    if worst is None and share:
+        worst = 0.0
+    if best is None:
+        best = 1.0 if share else max(spec.references.values(), key=merit, default=None)
+    if worst is not None and best is not None and merit(best) <= merit(worst):
+        scores = f"'best' ({text.score(best)}) is no better than 'worst' ({text.score(worst)})"
+        raise ValueError(f"{scores}, since {spec.direction.phrase} in this task. Set both.")
+    return worst, best
+
+
+# Finds a stream by path or name, and checks every line of it.
+
 
 __all__ = ["Stream", "StreamProblem", "bundled_streams", "load_stream"]
 
@@ -30,7 +110,7 @@ def load_stream(reference: str, extras: Sequence[str] = ()) -> Stream | None:
     """None if `reference` is no stream, and so may be a task. `extras` are more requirements for task folders."""
     if (file := _find(reference)) is None or (listed := _entries(file)) is None:
         return None
-    problems = _problems(file, listed, Folders(file.parent, extras))
+    problems = _problems(file, listed, TaskFolders(file.parent, extras))
     if not problems:
         raise CoralError(f"{file} holds no problems. Write one on each line.")
     return Stream(text.one_line(file.stem, 100) or "stream", file.resolve(), _named_apart(problems))
@@ -44,7 +124,7 @@ def _find(reference: str) -> Path | None:
     return None if own_task else bundled_streams().get(reference.lower())
 
 
-def _entries(file: Path) -> Iterable[Entry] | None:
+def _entries(file: Path) -> Iterable[StreamEntry] | None:
     suffix = file.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         return entries.in_json_lines(file)
@@ -59,7 +139,7 @@ def _entries(file: Path) -> Iterable[Entry] | None:
     return None
 
 
-def _problems(file: Path, listed: Iterable[Entry], folders: Folders) -> list[tuple[StreamProblem, bool]]:
+def _problems(file: Path, listed: Iterable[StreamEntry], folders: TaskFolders) -> list[tuple[StreamProblem, bool]]:
     """Each with whether its line chose its name."""
     problems: list[tuple[StreamProblem, bool]] = []
     lines: dict[str, int] = {}
@@ -82,7 +162,7 @@ def _problems(file: Path, listed: Iterable[Entry], folders: Folders) -> list[tup
     return problems
 
 
-def _problem(entry: Entry, folders: Folders) -> StreamProblem:
+def _problem(entry: StreamEntry, folders: TaskFolders) -> StreamProblem:
     keys = entry.keys
     has_answer, has_cases = (value_of(keys, key) is not None for key in ("answer", "cases"))
     if not (has_answer or has_cases) and (folder := text_of(keys, "task", 4096).strip()):

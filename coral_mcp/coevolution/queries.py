@@ -5,9 +5,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from coral_mcp import text
+from coral_mcp.coevolution.tables import Meeting, Problem
 from coral_mcp.errors import CoralError
 from coral_mcp.store.attempts import SEED, Attempt, parse_number
-from coral_mcp.store.meetings import Meeting
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 
@@ -163,3 +163,22 @@ def dreamers(store: Store) -> list[tuple[int, str, float, float | None]]:
 def charges(store: Store) -> list[tuple[str, float, float]]:
     """The agent, time and cost of each finished request that has a price."""
     return store.db.tuples("SELECT agent, created, cost FROM spend WHERE cost IS NOT NULL AND NOT in_flight")
+
+
+# What an attempt at a stream's problem is worth, from 0 to 1.
+
+
+def reward_for(store: Store, problem: Problem, attempt: Attempt) -> float:
+    """How far its score went from the problem's `worst` to its `best`. No score is worth 0."""
+    if attempt.score is None:
+        return 0.0
+    task = store.tasks.get(attempt.task)
+    worst = store.attempts.get(task.seed).score if problem.worst is None else problem.worst
+    merit = task.direction.merit
+    if problem.best is not None and merit(attempt.score) >= merit(problem.best):
+        return 1.0
+    if worst is None:  # The seed has no score, so any is a gain.
+        return 1.0 if problem.best is None else 0.0
+    if merit(attempt.score) <= merit(worst):
+        return 0.0
+    return 1.0 if problem.best is None else (attempt.score - worst) / (problem.best - worst)

@@ -5,7 +5,7 @@ from typing import Protocol
 from coral_mcp.store.agents import Agent
 
 
-class Duty(Protocol):
+class Assignments(Protocol):
     """Each method blocks."""
 
     on_call: bool
@@ -24,7 +24,7 @@ class Duty(Protocol):
         """It cannot work for this long, through no fault of its own."""
 
 
-class NoDuty:
+class NoAssignments:
     on_call = False
 
     def errand(self, agent: Agent) -> str:

@@ -1,19 +1,70 @@
-"""A meeting as it stands now, and the way to move it on."""
+"""A member's draft, as others are shown it and as it is compared with theirs."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from coral_mcp import text
-from coral_mcp.coevolution import attendance, census, lessons, wording
+from coral_mcp.coevolution import attendance, lessons
+from coral_mcp.coevolution import context as wording
+from coral_mcp.coevolution import membership as census
 from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.drafts import Draft, draft_of
 from coral_mcp.coevolution.formulas import ROLES
+from coral_mcp.coevolution.tables import Meeting, Problem, Step
 from coral_mcp.errors import Refused
+from coral_mcp.guest.kit.answers import ANSWER_FILE, MAX_ANSWER, canonical
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.meetings import Meeting, Step
-from coral_mcp.store.problems import Problem
+from coral_mcp.store.store import Store
+from coral_mcp.workspace import diff
+
+MAX_SHOWN = 8000
+
+
+@dataclass(frozen=True)
+class Draft:
+    step: Step
+    position: str
+    """Equal for drafts that give the same answer."""
+    shown: str
+
+    @property
+    def agent(self) -> str:
+        return self.step.agent
+
+
+def answer_in(store: Store, tree: str) -> str:
+    entry = store.snapshots.files(tree).get(ANSWER_FILE)
+    fits = entry and entry.size <= MAX_ANSWER
+    return store.snapshots.read(entry.oid).decode(errors="replace").strip() if entry and fits else ""
+
+
+def draft_of(store: Store, step: Step, is_answer: bool) -> Draft:
+    assert step.tree is not None
+    assert step.parent is not None
+    if is_answer:
+        answer = answer_in(store, step.tree)
+        return Draft(step, canonical(answer), f"Answer: {answer}")
+    old, new = (
+        diff.FileSet.stored(store.snapshots, each) for each in (store.attempts.get(step.parent).tree, step.tree)
+    )
+    changes = text.cut(diff.unified(old, new), MAX_SHOWN) or "None."
+    return Draft(step, step.tree, f"Changes to a{step.parent}:\n{changes}")
+
+
+def majority(drafts: Sequence[Draft]) -> Draft | None:
+    """The first draft of a position that more than half hold."""
+    counts = Counter(each.position for each in drafts)
+    return next((each for each in drafts if 2 * counts[each.position] > len(drafts)), None)
+
+
+def unanimous(drafts: Sequence[Draft]) -> bool:
+    return len({each.position for each in drafts}) <= 1
+
+
+# A meeting as it stands now, and the way to move it on.
+
 
 STEP_NOTICE = "step"
 
@@ -28,7 +79,7 @@ class Phase:
     insight: int | None = None
 
 
-class Sitting:
+class MeetingState:
     """Make a new one after each change."""
 
     def __init__(self, context: Context, meeting: Meeting) -> None:

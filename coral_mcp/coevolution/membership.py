@@ -8,8 +8,8 @@ from coral_mcp.coevolution.attendance import is_present
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.formulas import TEAM_SIZE, Member, Team, choose_team
 from coral_mcp.coevolution.operators import Bounds
+from coral_mcp.coevolution.tables import Average, Membership
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.pool import Average, Membership
 
 UNABLE = ("paused", "removed", "parked", "finished")
 
@@ -18,7 +18,7 @@ def cannot_answer(agent: Agent) -> bool:
     return agent.state in UNABLE or not is_present(agent)
 
 
-def members(context: Context, niche: str | None = None) -> list[Member]:
+def read_members(context: Context, niche: str | None = None) -> list[Member]:
     """`niche` may be one that nobody has tried yet."""
     store, rules = context.store, context.rules
     untried = dict.fromkeys(sorted({*store.pool.niches(), *([niche] if niche else [])}), Average(rules.start, 0))
@@ -62,7 +62,7 @@ def form_team(context: Context, niche: str) -> Team | None:
     if not there:
         return None
     chance = Random(f"{context.rules.seed}:{store.pool.outcome_count()}")
-    candidates = [each for each in members(context, niche) if each.name in there]
+    candidates = [each for each in read_members(context, niche) if each.name in there]
     return choose_team(candidates, niche, store.pool.synergy(niche), context.rules, chance)
 
 

@@ -3,10 +3,10 @@
 from pydantic import Field
 
 from coral_mcp.coevolution import lessons, open_ended, steps, stream
-from coral_mcp.coevolution.settings import Evolution, evolution_of
+from coral_mcp.coevolution.settings import CoevolutionSettings, evolution_of
+from coral_mcp.coevolution.strategy import answer_step
 from coral_mcp.errors import Refused
 from coral_mcp.run.session import AgentSession
-from coral_mcp.run.steps import answer_step
 from coral_mcp.run.submit import Edit
 from coral_mcp.run.tools import FileEdit, Many, Reply, Tool, WaitSeconds, paged
 from coral_mcp.server.tools.attempts import SubmitAttempt
@@ -108,7 +108,7 @@ def _step_or_reason(session: AgentSession) -> str:
     return "No step waits for you. End your turn: the next comes as a prompt." if session.agent.spawned else ""
 
 
-def _rules(session: AgentSession) -> Evolution:
+def _rules(session: AgentSession) -> CoevolutionSettings:
     if (rules := evolution_of(session.store)) is None:
         raise Refused("This run does not co-evolve.")
     return rules
