@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from coral_mcp.store.attempts import Attempt
     from coral_mcp.store.settings import StopReason
     from coral_mcp.task.load import load_task
-    from coral_mcp.task.task import TaskSource as Task
+    from coral_mcp.task.task import Task
 
 __version__ = "0.1.0"
 __all__ = ["Attempt", "CoralError", "Run", "RunConfig", "RunStatus", "StopReason", "Task", "load_task"]

@@ -21,5 +21,5 @@ class SandboxError(CoralError):
     """A sandbox could not be built, started or reached. Never the doing of the code inside it."""
 
 
-class EngineAway(SandboxError):
+class EngineUnavailable(SandboxError):
     """The container engine does not answer, as during its restart. Waiting is the remedy."""

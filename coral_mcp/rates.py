@@ -3,7 +3,7 @@
 import time
 
 
-class Bucket:
+class TokenBucket:
     """A token bucket, which starts full. It is not thread-safe."""
 
     def __init__(self, size: float, seconds: float) -> None:

@@ -23,7 +23,7 @@ _SIGNALLED = 128
 
 
 class BackgroundJob(BaseModel):
-    """See `coral_mcp.guest.jobs.Job`. The agent can forge one, which misleads only itself."""
+    """See `coral_mcp.guest.jobs.JobReport`. The agent can forge one, which misleads only itself."""
 
     id: int
     pid: int

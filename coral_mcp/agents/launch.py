@@ -18,10 +18,10 @@ from coral_mcp.guest import hook
 from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
 from coral_mcp.task.quantities import Text, Texts
-from coral_mcp.task.yaml_file import Settings
+from coral_mcp.task.yaml_file import FileModel
 
 
-class AgentOptions(Settings):
+class AgentOptions(FileModel):
     """All of it is plain text, not templates. The run stores it, so it is no place for a secret."""
 
     arguments: Texts = ()

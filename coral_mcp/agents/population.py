@@ -19,7 +19,7 @@ from coral_mcp.gateway.providers import NAME
 from coral_mcp.store.agents import Agent, check_name
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.quantities import Count, Text
-from coral_mcp.task.yaml_file import Settings, YamlFile
+from coral_mcp.task.yaml_file import FileModel, YamlFile
 
 MAX_AGENTS = 256
 _FORM = "Write BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner."
@@ -53,7 +53,7 @@ class AgentSpec:
         return ModelChoice(self.brand, self.model or "", tuple(AgentOptions.from_stored(self.options).arguments))
 
 
-class _Line(Settings):
+class _Line(FileModel):
     brand: Text
     model: Text | None = None
     count: Annotated[Count, Field(le=MAX_AGENTS)] = 1
@@ -62,7 +62,7 @@ class _Line(Settings):
     options: AgentOptions = AgentOptions()
 
 
-class _Population(Settings):
+class _Population(FileModel):
     agents: tuple[_Line, ...]
 
 

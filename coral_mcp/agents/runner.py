@@ -19,7 +19,7 @@ from coral_mcp.agents.sandbox import open_sandbox
 from coral_mcp.agents.status import AgentStatus, Backoff, ExitKind, ExitReason, NextAction, ResumeCause
 from coral_mcp.agents.turn import Turn
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.errors import CoralError, EngineAway, SandboxError
+from coral_mcp.errors import CoralError, EngineUnavailable, SandboxError
 from coral_mcp.gateway.choices import choices_of
 from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.log import log
@@ -132,7 +132,7 @@ class AgentRunner:
             agent = await in_thread(self._store.agents.get, self._roll.name)
             kit = await self._kits.of(agent)
         except CoralError as error:
-            kind: ExitKind = "unplaced" if isinstance(error, EngineAway) else "refused"
+            kind: ExitKind = "unplaced" if isinstance(error, EngineUnavailable) else "refused"
             await self._settle(ExitReason(kind, f"could not be prepared: {text.one_line(str(error), 600)}"))
         else:
             while not self._roll.done:

@@ -23,7 +23,7 @@ from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.egress import EgressProxy, allowlist_of
 from coral_mcp.gateway.exchange import pipe_to
 from coral_mcp.gateway.meter import Meter
-from coral_mcp.rates import Bucket
+from coral_mcp.rates import TokenBucket
 from coral_mcp.sandbox.protocol import Resources
 from coral_mcp.sandbox.specs import sandbox_spec
 from coral_mcp.store.store import Store
@@ -33,7 +33,7 @@ class OutputThrottle:
     def __init__(self, store: Store, name: str, per_minute: int) -> None:
         self._store = store
         self._name = name
-        self._bucket = Bucket(per_minute, 60)
+        self._bucket = TokenBucket(per_minute, 60)
         self._news = f"prints more than {text.size(per_minute)} a minute (agent_limits.output), and is slowed."
 
     async def __call__(self, size: int) -> None:

@@ -47,7 +47,7 @@ def init(
     if repository and template not in (None, "command"):
         raise click.UsageError("--from uses the command grader, so leave out --template.")
     if repository:
-        new = scaffold.around(repository, folder, command, _direction(direction))
+        new = scaffold.from_repository(repository, folder, command, _direction(direction))
     elif command or direction:
         raise click.UsageError("--command and --direction describe a repository. Name it with --from.")
     elif folder is None:
@@ -101,11 +101,11 @@ def validate(task: str, solution: Path | None, runs: int | None, as_json: bool, 
     from coral_mcp.run.background import run_blocking
     from coral_mcp.run.validate import validate
     from coral_mcp.task.load import load_task
-    from coral_mcp.task.task import TaskSource
+    from coral_mcp.task.task import Task
 
     config = config_from(flags)
     source = load_task(task, config.requirements, config.include)
-    if not isinstance(source, TaskSource):
+    if not isinstance(source, Task):
         if solution or runs:
             raise click.UsageError("--solution and --runs are for one task. A stream is checked, not graded.")
         output.say_json(_summary(source)) if as_json else _say_stream(source)

@@ -48,7 +48,7 @@ def doctor(task: str | None, run_dir: Path | None, as_json: bool, live: bool, **
     from coral_mcp.run.background import run_blocking
     from coral_mcp.run.doctor import diagnose
     from coral_mcp.task.load import load_task
-    from coral_mcp.task.task import TaskSource
+    from coral_mcp.task.task import Task
 
     config = config_from(flags)
     if live and config.agents is None:
@@ -58,7 +58,7 @@ def doctor(task: str | None, run_dir: Path | None, as_json: bool, live: bool, **
             "--agents, --sandbox and the flags for agents go with --live, which sends paid requests."
         )
     loaded = load_task(task) if task else None
-    source = loaded if isinstance(loaded, TaskSource) else None
+    source = loaded if isinstance(loaded, Task) else None
     with signals_interrupt():
         if live:
             from coral_mcp.run.live_check import check_live

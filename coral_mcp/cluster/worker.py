@@ -13,7 +13,7 @@ import pygit2
 from coral_mcp.cluster.files import FileCache, FileChanged, GradeRequest, TaskBundle
 from coral_mcp.cluster.wire import ConnectionLost, Header, Wire, wire_on
 from coral_mcp.concurrency import task_group
-from coral_mcp.errors import CoralError, EngineAway, SandboxError
+from coral_mcp.errors import CoralError, EngineUnavailable, SandboxError
 from coral_mcp.grading import harness as interruptions
 from coral_mcp.grading.harness import SandboxedHarness, Sandboxes, build_harness
 from coral_mcp.grading.two_sandboxes import GraderDied, TwoSandboxHarness
@@ -98,7 +98,7 @@ async def _grade(sandboxes: Sandboxes, order: GradeRequest) -> Header:
         outcome = await interruptions.grade_detecting_pauses(sandboxes, order.tree, order.phase)
     except GraderDied as died:
         return {"op": "died", "outcome": asdict(died.outcome)}
-    except EngineAway:
+    except EngineUnavailable:
         raise
     except SandboxError as error:
         return {"op": "fault", "text": str(error)}

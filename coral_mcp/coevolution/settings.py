@@ -10,7 +10,7 @@ from coral_mcp.agents.population import MAX_AGENTS
 from coral_mcp.errors import CoralError
 from coral_mcp.store.store import Store
 from coral_mcp.task.quantities import AnyCase, Count, Duration, Number
-from coral_mcp.task.yaml_file import Settings
+from coral_mcp.task.yaml_file import FileModel
 
 Structure = Literal["voting", "debate", "generator-critic", "decompose"]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -22,7 +22,7 @@ Size = Annotated[Count, Field(le=MAX_AGENTS)]
 _UNSET = BeforeValidator(lambda value: None if str(value).lower() in ("none", "auto") else value)
 
 
-class CoevolutionSettings(Settings):
+class CoevolutionSettings(FileModel):
     dreams: bool = True
     routing: Annotated[Literal["weak", "broadcast"], AnyCase] = "weak"
     teams: Annotated[Literal["formula", "random"], AnyCase] = "formula"

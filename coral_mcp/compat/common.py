@@ -15,7 +15,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.guest.decoding import likeliest_text
 from coral_mcp.task.requirements import NEVER_INSTALLED, package_name, requirement_lines
 from coral_mcp.task.spec import ForeignSpec, TaskSpec
-from coral_mcp.task.task import IsIgnored, TaskSource, copy_for_sandbox
+from coral_mcp.task.task import IsIgnored, Task, copy_for_sandbox
 
 NO_TIME_LIMIT = 7 * 86400
 PRIVATE = "private/"
@@ -29,7 +29,7 @@ _API_KEY = re.compile(rb"""(api[_-]?key["']?[ \t]*:\s*(?:[>|][-+]?\s+)?["']?)[\w
 
 
 @dataclass(frozen=True)
-class ForeignTask(TaskSource):
+class ForeignTask(Task):
     """A task whose grader runs in the candidate's sandbox, so that the candidate can read the grader's folder."""
 
     def copy_grader(self, target: Path, is_ignored: IsIgnored) -> None:

@@ -17,7 +17,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from coral_mcp import text
 from coral_mcp.gateway.exchange import GATEWAY_ERROR
 from coral_mcp.task.quantities import Texts
-from coral_mcp.task.yaml_file import Settings, YamlFile
+from coral_mcp.task.yaml_file import FileModel, YamlFile
 
 _CODE = re.compile(r'"(?:type|code|status|reason|error_type|__type)\\*"\s*:\s*\\*"?([\w.#-]{1,100})')
 _MESSAGE = re.compile(r'"(?:message|detail|error)"\s*:\s*("(?:[^"\\]|\\.)+")', re.IGNORECASE)
@@ -115,7 +115,7 @@ _AT = re.compile(
 )
 
 
-class Phrases(Settings):
+class Phrases(FileModel):
     """Text in a provider's or a CLI's error that shows its cause, in any letter case.
 
     `error_phrases.yaml` has those that apply to every brand. A brand's `phrases` add to them.

@@ -12,7 +12,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.gateway import templates
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.quantities import AnyCase, Text, Texts
-from coral_mcp.task.yaml_file import Settings, YamlFile
+from coral_mcp.task.yaml_file import FileModel, YamlFile
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
 _TEMPLATE_VALUES = ("env", "config", "model", "values", "aws_region", "vertex_host")
@@ -35,21 +35,21 @@ Variable = Annotated[Text, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Wire = Literal["anthropic", "openai", "gemini", "bedrock", "vertex"]
 
 
-class HostFile(Settings):
+class HostFile(FileModel):
     folder_variable: Variable | None = None
     folder: Text = "."
     """Below the user's home, unless the variable names another."""
     name: Text
 
 
-class Renewal(Settings):
+class Renewal(FileModel):
     """A command of the host that renews a login file in place, when it is sent these JSON-RPC messages."""
 
     command: Annotated[Texts, Field(min_length=1)]
     requests: tuple[dict[str, Any], ...] = ()
 
 
-class SandboxLogin(Settings):
+class SandboxLogin(FileModel):
     """For a login that the CLI has to hold itself. It is used only with `--auth subscription`."""
 
     home_variable: Variable
@@ -62,7 +62,7 @@ class SandboxLogin(Settings):
     """Settings of the account, passed on from the host."""
 
 
-class LoginSpec(Settings):
+class LoginSpec(FileModel):
     """A subscription: a bearer token in a variable, or in a JSON file."""
 
     description: Text
@@ -89,7 +89,7 @@ class LoginSpec(Settings):
         return self
 
 
-class Key(Settings):
+class Key(FileModel):
     """One way to authenticate. It is at hand if its variable is set, or its value or command is not empty."""
 
     when: Text | None = None
@@ -113,7 +113,7 @@ class Key(Settings):
     """A second header for a command's token."""
 
 
-class Provider(Settings):
+class Provider(FileModel):
     """Where models are, how a request is authenticated, and the only requests that the gateway does that for."""
 
     use: Text = ""
@@ -175,7 +175,7 @@ class Provider(Settings):
         return self.model_copy(update=changes)
 
 
-def _filled(model: Settings, fields: tuple[str, ...], fill: Callable[[str], str]) -> dict[str, Any]:
+def _filled(model: FileModel, fields: tuple[str, ...], fill: Callable[[str], str]) -> dict[str, Any]:
     return {field: fill(template) for field in fields if (template := getattr(model, field))}
 
 
@@ -193,7 +193,7 @@ class WrittenProvider(Provider):
 ProviderEntry = Annotated[WrittenProvider, BeforeValidator(lambda it: {"use": it} if isinstance(it, str) else it)]
 
 
-class SettingsFile(Settings):
+class SettingsFile(FileModel):
     file: HostFile
     format: Literal["json", "toml", "dotenv"] = "json"
     """`json` may have comments."""
@@ -208,7 +208,7 @@ class SettingsFile(Settings):
     send a key anywhere, so it is never applied, and the run is refused if it would choose differently."""
 
 
-class ModelAccess(Settings):
+class ModelAccess(FileModel):
     """How a program finds its model on the host."""
 
     providers: tuple[ProviderEntry, ...] = ()

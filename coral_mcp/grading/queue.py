@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 import anyio
 
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.errors import EngineAway, SandboxError
+from coral_mcp.errors import EngineUnavailable, SandboxError
 from coral_mcp.grading import harness as interruptions
 from coral_mcp.grading import jobs
 from coral_mcp.grading.harness import Harness, Sandboxes
@@ -109,9 +109,9 @@ class GradingQueue:
     async def _start_once_possible(self, sandboxes: AsyncExitStack) -> Sandboxes | SandboxError:
         """An engine's restart must not turn what is pending into grader errors, which would pause the run."""
         pair = await self._start(sandboxes)
-        if isinstance(pair, EngineAway):
+        if isinstance(pair, EngineUnavailable):
             await in_thread(self._store.events.add, "warning", f"Grading waits. {pair}")
-        while isinstance(pair, EngineAway):
+        while isinstance(pair, EngineUnavailable):
             await anyio.sleep(ENGINE_PAUSE)
             pair = await self._start(sandboxes)
         return pair
@@ -123,7 +123,9 @@ class GradingQueue:
             if isinstance(result, Outcome):
                 log.warning("%s is graded again, since its grading was suspended", job.attempt.id)
             # However often the engine goes or the machine sleeps, that says nothing about the attempt.
-            if (pause := RETRY_PAUSES[1] if isinstance(result, Outcome | EngineAway) else next(pauses, None)) is None:
+            if (
+                pause := RETRY_PAUSES[1] if isinstance(result, Outcome | EngineUnavailable) else next(pauses, None)
+            ) is None:
                 break
             await sandboxes.aclose()
             await anyio.sleep(pause)

@@ -46,7 +46,7 @@ unset _coral
 """
 
 
-class Job(TypedDict):
+class JobReport(TypedDict):
     id: int
     pid: int
     """The process that `command` describes, which may be a descendant of process `id`."""
@@ -58,17 +58,17 @@ class Job(TypedDict):
     code: int | None
 
 
-class Jobs:
+class JobTracker:
     """Reports every job that is left when a turn ends, and each again when it exits."""
 
-    def __init__(self, report: Callable[[Job], None]) -> None:
+    def __init__(self, report: Callable[[JobReport], None]) -> None:
         """Must be created in the main thread, since it installs a signal handler."""
         self._report = report
         self._folder = Path(tempfile.gettempdir(), "coral-jobs")
         self._lock = threading.RLock()
         self._cli: int | None = None
         self._clis: set[int] = set()
-        self._known: dict[int, Job] = {}
+        self._known: dict[int, JobReport] = {}
         self._cpu: dict[int, tuple[float, float]] = {}
         """When each job was last measured, and its processor time then."""
         self._supported = sys.platform == "linux"
@@ -174,7 +174,7 @@ class Jobs:
         return used - before > _BUSY_SHARE * (now - then)
 
 
-def _describe(job: int) -> Job | None:
+def _describe(job: int) -> JobReport | None:
     """A CLI wraps a command in long shell code of its own, so this names the program that the shell is running."""
     pid, arguments = job, _arguments(job)
     while (_is_monitor(pid) or _is_wrapper(arguments)) and (children := processes.children(pid)):
@@ -185,7 +185,7 @@ def _describe(job: int) -> Job | None:
         return None
     command = arguments[-1] if _is_script(arguments) else shlex.join(arguments)
     output = _open_file(pid, 1) or _log_of(job)
-    return Job(id=job, pid=pid, command=command[:MAX_COMMAND], output=output, busy=False, code=None)
+    return JobReport(id=job, pid=pid, command=command[:MAX_COMMAND], output=output, busy=False, code=None)
 
 
 def _is_script(arguments: list[str]) -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 
 from coral_mcp.guest.candidate import limit_behind, write_files
 from coral_mcp.guest.foreign import load_grader
-from coral_mcp.guest.foreign.site import Grade, Refused, Site, Verdict
+from coral_mcp.guest.foreign.common import GradeFunction, GraderContext, InvalidAttempt, Verdict
 from coral_mcp.guest.frames import HostConnection
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     host = HostConnection()
     sys.dont_write_bytecode = True
     host.send({"op": "ready"})
-    context = Site(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(host.receive()[1]))
+    context = GraderContext(Path.cwd(), Path(os.environ["CORAL_GRADER"]), json.loads(host.receive()[1]))
     context.code.mkdir()
     try:
         grade = load_grader(context)
@@ -45,11 +45,11 @@ def main() -> None:
             host.send({"op": "done"})
 
 
-def _verdict(grade: Grade, request: dict[str, Any], context: Site) -> str:
+def _verdict(grade: GradeFunction, request: dict[str, Any], context: GraderContext) -> str:
     importlib.invalidate_caches()
     try:
         return json.dumps(grade(request["phase"], request["options"]), default=_to_json, skipkeys=True)
-    except Refused as refusal:
+    except InvalidAttempt as refusal:
         return json.dumps({"kind": "invalid", "feedback": str(refusal)})
     except BaseException as error:  # noqa: BLE001 - whatever either side raises is the attempt's result.
         return json.dumps({**_failure_verdict(error, f"{context.code}{os.sep}"), "log": traceback.format_exc()})

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import IO, TypedDict
 
 from coral_mcp.guest import frames, listeners, shell
-from coral_mcp.guest.jobs import Job, Jobs
+from coral_mcp.guest.jobs import JobReport, JobTracker
 from coral_mcp.guest.tunnels import CHUNK, Tunnels, start_thread
 
 MAX_LINE = 4 << 20
@@ -47,7 +47,7 @@ class Relay:
         self._child: subprocess.Popen[bytes] | None = None
         self._input: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._tunnels = Tunnels(self._send_from_tunnel)
-        self._jobs = Jobs(self._report)
+        self._jobs = JobTracker(self._report)
         self._model_listener: int | None = None
         self._model_connections: set[int] = set()
         """The open connections to the model gateway."""
@@ -107,7 +107,7 @@ class Relay:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, number)
 
-    def _report(self, job: Job) -> None:
+    def _report(self, job: JobReport) -> None:
         self._send({"type": "job"}, json.dumps(job).encode())
 
     def _send_from_tunnel(self, header: frames.Header, payload: bytes) -> None:

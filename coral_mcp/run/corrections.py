@@ -89,7 +89,7 @@ def _digest(snapshots: Snapshots, tree: str, seed: str, protected: tuple[str, ..
 
 
 if TYPE_CHECKING:
-    from coral_mcp.task.task import TaskSource
+    from coral_mcp.task.task import Task
 
 MAX_REASON = 1000
 
@@ -111,7 +111,7 @@ def void(store: Store, references: Sequence[str], reason: str, *, descendants: b
     return struck
 
 
-def begin_regrade(store: Store, source: "TaskSource", references: Sequence[str], top: int | None, reason: str) -> int:
+def begin_regrade(store: Store, source: "Task", references: Sequence[str], top: int | None, reason: str) -> int:
     """Take in the task's grader as it is now, and queue the attempts, the best first. Returns how many."""
     with store.transaction():
         task = store.tasks.first()

@@ -23,12 +23,12 @@ from coral_mcp.store.knowledge import MANIFEST, Skill, read_knowledge
 from coral_mcp.store.settings import Sharing
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
-from coral_mcp.task.datasets import obtain
+from coral_mcp.task.datasets import fetch_datasets
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.definitions import task_of
 from coral_mcp.task.streams.load import Stream
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 from coral_mcp.workspace.branch import find_origin
 from coral_mcp.workspace.paths import check_no_clash
 from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshots, redact
@@ -74,11 +74,11 @@ def _copy_skill(store: Store, snapshots: Snapshots, skill: Skill, mark: str) -> 
 # Makes a run folder from a task.
 
 
-def checked_task(task: TaskSource | Stream | str | Path, config: RunConfig) -> TaskSource | Stream:
+def checked_task(task: Task | Stream | str | Path, config: RunConfig) -> Task | Stream:
     """Load the task if need be, and refuse a config that cannot work before any folder is made."""
     if (coevolution := config.coevolution_changes()) is not None:
         revised(None, coevolution)
-    if not isinstance(task, TaskSource | Stream):
+    if not isinstance(task, Task | Stream):
         task = load_task(task, config.requirements, config.include)
     elif config.requirements or config.include:
         raise CoralError("The task is already loaded. Pass requirements and include to load_task, not to RunConfig.")
@@ -90,7 +90,7 @@ def checked_task(task: TaskSource | Stream | str | Path, config: RunConfig) -> T
 
 
 def create_run(
-    source: TaskSource | Stream,
+    source: Task | Stream,
     run_dir: Path | None = None,
     overlay: Path | None = None,
     knowledge_from: Path | None = None,
@@ -148,16 +148,14 @@ def _add_stream(store: Store, stream: Stream) -> None:
             add_problem(store, problem)
 
 
-def _hidden(source: TaskSource | Stream) -> tuple[Path, ...]:
-    if isinstance(source, TaskSource):
+def _hidden(source: Task | Stream) -> tuple[Path, ...]:
+    if isinstance(source, Task):
         return source.hidden
     return (source.file, *(path for each in source.problems if each.source for path in each.source.hidden))
 
 
-def add_task(
-    store: Store, source: TaskSource, overlay: Path | None = None, also_hidden: Sequence[Path] = ()
-) -> StoredTask:
-    datasets = obtain(source.spec.grader)
+def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidden: Sequence[Path] = ()) -> StoredTask:
+    datasets = fetch_datasets(source.spec.grader)
     hidden = (*source.hidden, *also_hidden, *datasets.files.values(), store.folder.path)
     taken = SourceFiles(source, hidden, overlay)
     scans = [taken.read(store.snapshots.add_blob, source.seed)]
@@ -184,7 +182,7 @@ def add_task(
     return task
 
 
-def _without_runs(source: TaskSource) -> TaskSource:
+def _without_runs(source: Task) -> Task:
     """An earlier run that lies beside an evaluator is no part of it, and holds tokens."""
     parts = {name: part for name, part in source.grader_parts.items() if not RunFolder(part).database.is_file()}
     return replace(source, grader_parts=parts)

@@ -24,9 +24,9 @@ from coral_mcp.sandbox.protocol import Backend, Program, Progress, Recipe, Syste
 from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store import disk
 from coral_mcp.store.folder import RUNS
-from coral_mcp.task import build_context
+from coral_mcp.task import dockerfile as build_context
 from coral_mcp.task.spec import TaskSpec
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 
 _NONE_USABLE = "To use them, change CUDA_VISIBLE_DEVICES, or turn MIG off."
 
@@ -51,7 +51,7 @@ class Diagnosis:
     findings: list[Finding]
 
 
-async def diagnose(source: TaskSource | None, run_dir: Path | None, progress: Progress) -> Diagnosis:
+async def diagnose(source: Task | None, run_dir: Path | None, progress: Progress) -> Diagnosis:
     place = await in_thread(_nearest_folder, run_dir or Path(RUNS))
     if source is None:
         return await _diagnose(None, place, progress)
@@ -191,5 +191,5 @@ def _image(name: str, recipe: Recipe) -> Finding:
     return Finding("image", name, True, found)
 
 
-def _dockerfile(source: TaskSource, scratch: Path) -> Path | None:
-    return build_context.keep(source, scratch, SourceFiles(source, source.hidden).leaves_out)
+def _dockerfile(source: Task, scratch: Path) -> Path | None:
+    return build_context.copy_build_context(source, scratch, SourceFiles(source, source.hidden).leaves_out)

@@ -13,8 +13,8 @@ import pygit2
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
-from coral_mcp.task.grader_options import OPTIONS
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.graders import REUSABLE_GRADERS
+from coral_mcp.task.task import Task
 from coral_mcp.workspace.snapshots import LINK, Files, Snapshots, blob_id
 
 _TRIVIAL = 16
@@ -35,7 +35,7 @@ class _Visible:
 
 
 class _Hidden:
-    def __init__(self, source: TaskSource) -> None:
+    def __init__(self, source: Task) -> None:
         bundled = locations.bundled("evaluators")  # These are public, so only the author's own files count.
         self.folders = tuple(each for each in source.grader_folders if not each.is_relative_to(bundled))
         public = [folder / name for folder in self.folders for name in source.spec.grader.public]
@@ -93,7 +93,7 @@ class _Hidden:
         return _under(path, self.folders)
 
 
-def check_leaks(source: TaskSource, snapshots: Snapshots, seed: Files, image_context: Path) -> list[str]:
+def check_leaks(source: Task, snapshots: Snapshots, seed: Files, image_context: Path) -> list[str]:
     """Refuses a task whose answers agents could read. Returns a warning for each other kind of leak."""
     hidden = _Hidden(source)
     if not hidden.folders:
@@ -128,9 +128,9 @@ def check_leaks(source: TaskSource, snapshots: Snapshots, seed: Files, image_con
     return warnings
 
 
-def _answer_names(source: TaskSource) -> set[str]:
+def _answer_names(source: Task) -> set[str]:
     grader = source.spec.grader
-    options = OPTIONS[grader.use].hidden_files if grader.use in OPTIONS else ()
+    options = REUSABLE_GRADERS[grader.use].hidden_files if grader.use in REUSABLE_GRADERS else ()
     named = (grader.options_for(phase).get(option) for phase in ("search", "trial", "final") for option in options)
     return {name for name in named if name}
 
@@ -139,7 +139,7 @@ def _holds(place: str, copies: Mapping[str, Path]) -> str:
     return f"{place} holds a hidden file: {_some([f'{path} is the same as {was}' for path, was in copies.items()])}."
 
 
-def _refusal(source: TaskSource, hidden: _Hidden, answers: Iterable[Path]) -> str:
+def _refusal(source: Task, hidden: _Hidden, answers: Iterable[Path]) -> str:
     names = {os.path.relpath(each, hidden.folders[0]) for each in answers}
     names = _answer_names(source) if len(names) > _NAMED else names
     line = f"public: {json.dumps([*source.spec.grader.public, *sorted(names)], ensure_ascii=False)}"

@@ -38,7 +38,7 @@ from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 from coral_mcp.task.readers import read_task
 from coral_mcp.task.spec import JudgeSpec
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 
 TIME_LIMIT = 180.0
 """For one CLI to start, and its model to answer."""
@@ -79,7 +79,7 @@ class LiveReport:
 
 async def check_live(
     config: RunConfig,
-    source: TaskSource | None,
+    source: Task | None,
     progress: Progress,
     serve_http: Callable[[Run, socket.socket], AbstractAsyncContextManager[object]],
 ) -> LiveReport:
@@ -106,7 +106,7 @@ async def check_live(
     return LiveReport(all(each.ok for each in (*checks, judge) if each), backend.name, checks, judge)
 
 
-def _empty_task(folder: Path) -> TaskSource:
+def _empty_task(folder: Path) -> Task:
     spec = {"name": "check", "description": _BRIEF, "direction": "maximize"}
     grader = "def grade(submission):\n    return 0\n"
     for name, content in {"task.yaml": json.dumps(spec), "seed/README.md": _BRIEF, "grader/grade.py": grader}.items():

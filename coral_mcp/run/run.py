@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from coral_mcp.run.session import AgentSession
     from coral_mcp.run.workspaces import Workspaces
     from coral_mcp.task.streams.load import Stream
-    from coral_mcp.task.task import TaskSource
+    from coral_mcp.task.task import Task
 
 Progress = Callable[[str], None]
 """Is told of slow steps, such as building an image. It is called from another thread."""
@@ -109,7 +109,7 @@ class Run:
     @classmethod
     def start(
         cls,
-        task: "TaskSource | Stream | str | Path",
+        task: "Task | Stream | str | Path",
         config: "RunConfig | None" = None,
         run_dir: str | Path | None = None,
         *,
@@ -132,7 +132,7 @@ class Run:
     @classmethod
     def create(
         cls,
-        task: "TaskSource | Stream | str | Path",
+        task: "Task | Stream | str | Path",
         config: "RunConfig | None" = None,
         run_dir: str | Path | None = None,
     ) -> Self:

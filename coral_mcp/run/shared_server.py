@@ -18,7 +18,7 @@ from coral_mcp.run.task_changes import note_seed_as_left, seed_has_changed
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import Stream
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 
 
 class SharedServer:
@@ -26,7 +26,7 @@ class SharedServer:
 
     def __init__(
         self,
-        source: TaskSource | Stream,
+        source: Task | Stream,
         run_dir: Path | None,
         flags: list[str],
         knowledge_from: Path | None = None,
@@ -68,7 +68,7 @@ class SharedServer:
                 raise CoralError(f"The run has stopped: {reason}. {advice}")
             self._start()
 
-    def _existing(self, source: TaskSource | Stream, run_dir: Path | None) -> RunFolder | None:
+    def _existing(self, source: Task | Stream, run_dir: Path | None) -> RunFolder | None:
         """A live run of this task, or else the last one that stdio clients made, if it is on the task as it is now."""
         if run_dir:
             chosen = RunFolder(run_dir.resolve())
@@ -87,7 +87,7 @@ class SharedServer:
                     return folder
         return None
 
-    def _create(self, source: TaskSource | Stream, run_dir: Path | None) -> RunFolder:
+    def _create(self, source: Task | Stream, run_dir: Path | None) -> RunFolder:
         folder = create_run(source, run_dir, knowledge_from=self._knowledge_from)
         with Store(folder) as store:
             store.settings.task_digest = _task_digest(source)
@@ -125,12 +125,12 @@ class SharedServer:
             yield
 
 
-def _is_of(store: Store, source: TaskSource | Stream) -> bool:
+def _is_of(store: Store, source: Task | Stream) -> bool:
     stream = store.settings.stream
     return (Path(stream["file"]) if stream else store.tasks.first().source) == source.file
 
 
-def _is_current(store: Store, source: TaskSource | Stream) -> bool:
+def _is_current(store: Store, source: Task | Stream) -> bool:
     """A run in use is joined whatever has become of the grader, since the operator can regrade it."""
     in_use = _in_use(store)
     same_task = in_use or store.settings.task_digest == _task_digest(source)
@@ -151,7 +151,7 @@ def _in_use(store: Store) -> bool:
     return False
 
 
-def _task_digest(source: TaskSource | Stream) -> str:
+def _task_digest(source: Task | Stream) -> str:
     if isinstance(source, Stream):
         return _digest(str([_task_digest(each.source) if each.source else each for each in source.problems]))
     parts = (*source.grader_folders, *source.grader_parts.values())

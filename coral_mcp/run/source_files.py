@@ -14,7 +14,7 @@ from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import TaskSpec
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 from coral_mcp.workspace.git_rules import read_git_rules
 from coral_mcp.workspace.ignore import IgnoreRules, always_skipped
 from coral_mcp.workspace.scan import Identify, Scan, SizeLimits
@@ -27,7 +27,7 @@ _MAX_NAMED = 12
 class SourceFiles:
     """`hidden` paths are never read. `overlay` is a folder whose files replace the seed's."""
 
-    def __init__(self, source: TaskSource, hidden: Collection[Path], overlay: Path | None = None) -> None:
+    def __init__(self, source: Task, hidden: Collection[Path], overlay: Path | None = None) -> None:
         self._source, self._hidden = source, hidden
         self._base = source.seed.parent if source.seed.is_file() else source.seed
         self._included = set(_expand(source.spec.include, [self._base, *([overlay] if overlay else [])]))

@@ -14,7 +14,7 @@ from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.streams.load import Stream
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 from coral_mcp.workspace import diff
 from coral_mcp.workspace.snapshots import Files, blob_id
 
@@ -89,7 +89,7 @@ def _digest(value: object) -> str:
 # Whether a task's seed is still the one that a run was started on.
 
 
-def seed_has_changed(store: Store, source: TaskSource | Stream, in_use: bool) -> bool:
+def seed_has_changed(store: Store, source: Task | Stream, in_use: bool) -> bool:
     """The edits of an agent whose workspace is the seed's folder are its work in this run, not a new seed.
 
     While the run is `in_use`, every edit in that workspace is taken to be the agent's."""
@@ -111,13 +111,13 @@ def seed_has_changed(store: Store, source: TaskSource | Stream, in_use: bool) ->
     return not all(any(map(path.is_relative_to, agents_own)) for path in changed)
 
 
-def note_seed_as_left(store: Store, source: TaskSource | Stream) -> None:
+def note_seed_as_left(store: Store, source: Task | Stream) -> None:
     """For when a client leaves, so that its unsubmitted work can be told from the user's later edits."""
-    if isinstance(source, TaskSource) and _working_in_seed(store, source) and not seed_has_changed(store, source, True):
+    if isinstance(source, Task) and _working_in_seed(store, source) and not seed_has_changed(store, source, True):
         store.settings.seed_as_left = _files_digest(_seed_now(store, source))
 
 
-def _seed_now(store: Store, source: TaskSource) -> Files:
+def _seed_now(store: Store, source: Task) -> Files:
     stream = store.settings.stream
     hidden = {*source.hidden, *store.tasks.hidden(), store.folder.path, *([Path(stream["file"])] if stream else [])}
     include = source.spec.include if stream else (*store.tasks.first().spec.include, *source.spec.include)
@@ -125,7 +125,7 @@ def _seed_now(store: Store, source: TaskSource) -> Files:
     return SourceFiles(source, hidden).read(blob_id, source.seed).files
 
 
-def _working_in_seed(store: Store, source: TaskSource) -> list[tuple[Agent, Path]]:
+def _working_in_seed(store: Store, source: Task) -> list[tuple[Agent, Path]]:
     workspaces = ((agent, store.agents.workspace(agent)) for agent in store.agents.all())
     lent = ((agent, each.path) for agent, each in workspaces if each.borrowed)
     return [

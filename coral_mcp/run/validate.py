@@ -25,7 +25,7 @@ from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.store import Store
 from coral_mcp.task.readers import read_task
 from coral_mcp.task.spec import GraderSpec
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 
 _MAX_EXTRA_SECONDS = 30
 """Seconds that the check may add unasked."""
@@ -71,7 +71,7 @@ def _noise_warnings(found: list[float | None]) -> list[str]:
 
 
 async def validate(
-    source: TaskSource,
+    source: Task,
     solution: Path | None,
     sandbox: str,
     progress: Progress,
@@ -124,7 +124,7 @@ async def _measure_seed(store: Store, harness: Harness, seed: str, progress: Pro
     await in_thread(measure.save_measure, store, harness.task, outcome)
 
 
-def _plain_seed(store: Store, source: TaskSource, solution: Path | None) -> str:
+def _plain_seed(store: Store, source: Task, solution: Path | None) -> str:
     """Protected paths come from here, so that a solution is graded as an attempt would be."""
     files = SourceFiles(source, (*source.hidden, store.folder.path), solution)
     return store.snapshots.add_tree(files.read(store.snapshots.add_blob, source.seed).files)
@@ -137,7 +137,7 @@ TAKEN = ("grader", "objectives", "references")
 """Agents have worked to the rest of the task, so that stays as it was."""
 
 
-async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> TaskSource:
+async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> Task:
     """Leaves the grader staged in the run, for `begin_regrade`."""
     if await in_thread(store.problems.count):
         raise CoralError(

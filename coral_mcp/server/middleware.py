@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread
-from coral_mcp.rates import Bucket
+from coral_mcp.rates import TokenBucket
 from coral_mcp.run.run import Run
 from coral_mcp.run.session import AgentSession
 from coral_mcp.task.spec import Limits
@@ -44,7 +44,7 @@ class Authentication:
 
 @dataclass
 class _AgentLoad:
-    rate: Bucket
+    rate: TokenBucket
     slots: anyio.Semaphore
     calls: int = 0
     """Those being served, and those waiting for a slot."""
@@ -80,7 +80,7 @@ class Throttle:
 
     def _load_of(self, name: str) -> _AgentLoad:
         if name not in self._loads:
-            rate = Bucket(self._limits.calls_per_second * BURST_SECONDS, BURST_SECONDS)
+            rate = TokenBucket(self._limits.calls_per_second * BURST_SECONDS, BURST_SECONDS)
             self._loads[name] = _AgentLoad(rate, anyio.Semaphore(self._limits.calls_at_once, fast_acquire=True))
         return self._loads[name]
 

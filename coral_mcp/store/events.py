@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from coral_mcp import text
-from coral_mcp.rates import Bucket
+from coral_mcp.rates import TokenBucket
 from coral_mcp.store.database import Database
 
 ReadKind = Literal["note", "skill", "attempt", "checkout", "workspace"]
@@ -27,7 +27,7 @@ class Event:
 class Events:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._reads: defaultdict[str, Bucket] = defaultdict(lambda: Bucket(READS_PER_HOUR, 3600))
+        self._reads: defaultdict[str, TokenBucket] = defaultdict(lambda: TokenBucket(READS_PER_HOUR, 3600))
 
     def add(self, kind: str, text: str, agent: str | None = None) -> None:
         with self._db.transaction("events"):

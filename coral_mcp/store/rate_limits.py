@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
-from coral_mcp.rates import Bucket
+from coral_mcp.rates import TokenBucket
 from coral_mcp.store.events import Events
 from coral_mcp.store.tasks import Tasks
 from coral_mcp.task.spec import Limits
@@ -29,7 +29,7 @@ class RateLimits:
         self._events = events
         self._tasks = tasks
         self._folder = folder
-        self._buckets: dict[tuple[str, str, int], Bucket] = {}
+        self._buckets: dict[tuple[str, str, int], TokenBucket] = {}
         self._warned: set[tuple[str, str]] = set()
         self._lock = threading.Lock()
 
@@ -78,7 +78,7 @@ class RateLimits:
     def _consume(self, agent: str, kind: str, limit: int, amount: int) -> float:
         """Consume `amount` from the rate limit. Return 0, or the seconds to wait if it is exhausted."""
         with self._lock:
-            bucket = self._buckets.setdefault((agent, kind, limit), Bucket(limit, HOUR))
+            bucket = self._buckets.setdefault((agent, kind, limit), TokenBucket(limit, HOUR))
             if not (wait := bucket.wait_for(amount)):
                 bucket.take(amount)
             return wait

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 
 from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
-from coral_mcp.task import build_context
+from coral_mcp.task import dockerfile
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.task import IsIgnored, copy_for_sandbox, make_readable
 
 if TYPE_CHECKING:
     from coral_mcp.task.datasets import Datasets
     from coral_mcp.task.spec import GraderSpec, TaskSpec
-    from coral_mcp.task.task import TaskSource
+    from coral_mcp.task.task import Task
 
 _OVERTAKEN = "Another regrade of this run began meanwhile. Wait for it, and try again."
 
@@ -75,7 +75,7 @@ class Tasks:
 
     def add(
         self,
-        source: "TaskSource",
+        source: "Task",
         seed: int,
         datasets: "Datasets | None" = None,
         leaves_out: IsIgnored = lambda root, path: False,
@@ -83,7 +83,7 @@ class Tasks:
         name = source.spec.name
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
         source.copy_grader(self._folder / folder / "grader", leaves_out)
-        build_context.keep(source, self._folder / folder / "image", leaves_out)
+        dockerfile.copy_build_context(source, self._folder / folder / "image", leaves_out)
         data = _install(datasets, self._folder / folder) if datasets and datasets.files else {}
         hidden = (*source.hidden, *(datasets.files.values() if datasets else ()))
         row = {
@@ -127,7 +127,7 @@ class Tasks:
                     target.rename(Path(scratch, "old"))
                 Path(scratch, "new").rename(target)
 
-    def revise(self, task: StoredTask, source: "TaskSource") -> None:
+    def revise(self, task: StoredTask, source: "Task") -> None:
         """Switch to the staged grader."""
         hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
         # As stored, since `Task.spec` has made these paths absolute, and the run may yet be moved.

@@ -38,7 +38,7 @@ class Datasets:
             raise CoralError(f"Cannot use the task's datasets: {error}. Check the files, and {VARIABLE}.") from None
 
 
-def obtain(grader: GraderSpec) -> Datasets:
+def fetch_datasets(grader: GraderSpec) -> Datasets:
     """Find each file in the folder that the user names, else in the cache, else download it."""
     if not grader.datasets:
         return Datasets()

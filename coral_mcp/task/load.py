@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from coral_mcp.errors import CoralError
 from coral_mcp.task.readers import read_task
 from coral_mcp.task.streams.load import Stream, load_stream
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 
 
 def load_task(
     reference: str | os.PathLike[str], requirements: Sequence[str] = (), include: Sequence[str] = ()
-) -> TaskSource | Stream:
+) -> Task | Stream:
     """Load a task, or a stream of problems, from a folder, a file or the name of a bundled one.
 
     `requirements` (the flag `--with`) and `include` add to the lists of those names in `task.yaml`.

@@ -40,14 +40,14 @@ def size_in_bytes(value: object) -> int:
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
 
 
-class Written(float):
+class SpelledFloat(float):
     """A number from a file that remembers its spelling, so that version 1.10 does not become 1.1."""
 
     text: str
 
 
 def as_text(value: object) -> object:
-    if isinstance(value, Written):
+    if isinstance(value, SpelledFloat):
         return value.text
     return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 

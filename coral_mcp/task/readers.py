@@ -8,22 +8,22 @@ from pathlib import Path
 from coral_mcp import locations, text
 from coral_mcp.compat import coral, openevolve, shinka
 from coral_mcp.errors import CoralError
+from coral_mcp.task.graders import with_checked_options
 from coral_mcp.task.requirements import with_overrides
-from coral_mcp.task.reusable import with_checked_options
 from coral_mcp.task.spec import TaskSpec
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 from coral_mcp.task.yaml_file import YamlFile, has_top_level_key, path_from
 
 _FILE_NAMES = ("task.yaml", "task.yml")
 
-TaskReader = Callable[[Path], TaskSource | None]
+TaskReader = Callable[[Path], Task | None]
 """Takes an absolute path: the file that the user named, else the folder's `task.yaml`, else the folder.
 
 Returns None if that is in another format. Raises `CoralError` if it is in this format, but invalid.
 """
 
 
-def _read_native(path: Path) -> TaskSource | None:
+def _read_native(path: Path) -> Task | None:
     is_yaml = path.is_file() and path.suffix != ".py"
     return _read_task_yaml(path) if is_yaml and (path.stem == "task" or has_top_level_key(path, "direction")) else None
 
@@ -37,9 +37,7 @@ READERS: dict[str, TaskReader] = {
 """By the format's name. They are tried in this order."""
 
 
-def read_task(
-    reference: str | os.PathLike[str], requirements: Sequence[str] = (), include: Sequence[str] = ()
-) -> TaskSource:
+def read_task(reference: str | os.PathLike[str], requirements: Sequence[str] = (), include: Sequence[str] = ()) -> Task:
     """Like `load_task`, for callers that cannot use a stream."""
     task = _find(os.fspath(reference))
     changes = {
@@ -53,11 +51,11 @@ def bundled_names() -> list[str]:
     return sorted(file.parent.name for file in locations.bundled("tasks").glob("*/task.yaml"))
 
 
-def load_bundled(name: str) -> TaskSource:
+def load_bundled(name: str) -> Task:
     return _read_task_yaml(locations.bundled("tasks") / name / "task.yaml")
 
 
-def _find(reference: str) -> TaskSource:
+def _find(reference: str) -> Task:
     """A task on disk takes precedence over a bundled one of the same name."""
     named = path_from(Path(), reference)
     path = next((named / name for name in _FILE_NAMES if (named / name).is_file()), named).resolve()
@@ -78,7 +76,7 @@ def _find(reference: str) -> TaskSource:
     raise CoralError(f"'{reference}' is not a folder, file or bundled task. {text.did_you_mean(reference, names)}")
 
 
-def _read_task_yaml(path: Path) -> TaskSource:
+def _read_task_yaml(path: Path) -> Task:
     file = YamlFile(path)
     spec = file.as_model(TaskSpec)
     seed = path_from(path.parent, spec.seed).resolve()
@@ -90,7 +88,7 @@ def _read_task_yaml(path: Path) -> TaskSource:
         advice = "Give the grader a folder of its own."
         raise file.error(("grader", "path"), f"the seed lies inside the grader's folder, which is hidden. {advice}")
     data = {name: str(_data_folder(file, name, written, graders)) for name, written in spec.data.items()}
-    return TaskSource(spec.model_copy(update={"data": data}), path, seed, graders)
+    return Task(spec.model_copy(update={"data": data}), path, seed, graders)
 
 
 def _grader_folders(file: YamlFile, spec: TaskSpec) -> tuple[Path, ...]:

@@ -29,7 +29,7 @@ def from_template(folder: Path, template: str) -> NewTask:
     return NewTask(folder, _write(folder, _render(template, name=_name(folder))))
 
 
-def around(repository: Path, folder: Path | None, command: str | None, direction: Direction | None) -> NewTask:
+def from_repository(repository: Path, folder: Path | None, command: str | None, direction: Direction | None) -> NewTask:
     """Write a task whose seed is the repository. The repository itself is not changed."""
     repository = repository.resolve()
     if folder is None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from coral_mcp.task import quantities
-from coral_mcp.task.grader_options import OPTIONS
+from coral_mcp.task.graders import REUSABLE_GRADERS
 from coral_mcp.task.spec import HeartbeatSpec, TaskSpec
 
 _NUMBER = r"([0-9][0-9_,]*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?"
@@ -21,10 +21,10 @@ def schema_text() -> str:
 
 
 def schema() -> dict[str, Any]:
-    models: list[type[BaseModel]] = [TaskSpec, *OPTIONS.values()]
+    models: list[type[BaseModel]] = [TaskSpec, *REUSABLE_GRADERS.values()]
     _, whole = models_json_schema([(model, "validation") for model in models], schema_generator=_LenientGenerator)
     definitions: dict[str, dict[str, Any]] = whole["$defs"]
-    definitions["GraderSpec"]["allOf"] = [_options_of(use, model.__name__) for use, model in OPTIONS.items()]
+    definitions["GraderSpec"]["allOf"] = [_options_of(use, model.__name__) for use, model in REUSABLE_GRADERS.items()]
     head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A coral-mcp task"}
     return head | definitions.pop("TaskSpec") | {"$defs": definitions}
 

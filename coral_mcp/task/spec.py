@@ -16,7 +16,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts, as_section
-from coral_mcp.task.yaml_file import Settings
+from coral_mcp.task.yaml_file import FileModel
 
 MB = 1024**2
 GB = 1024**3
@@ -46,7 +46,7 @@ def _image_name(name: str) -> str:
     return f"{path.lower()}{slash}{repository.lower()}{colon}{tag}"  # Only a tag can hold capitals.
 
 
-class Limits(Settings):
+class Limits(FileModel):
     """Past a limit an agent gets a refusal that names it, and the run goes on."""
 
     snapshot_size: Size = 500 * MB
@@ -87,7 +87,7 @@ class Limits(Settings):
     """Free space on the run's disk below which agents may add little. By default 1GB, or 5% of a small disk."""
 
 
-class AgentLimits(Settings):
+class AgentLimits(FileModel):
     """Limits for spawned agents. One that is not set is the same as in `limits`."""
 
     memory: Size | None = None
@@ -101,7 +101,7 @@ class AgentLimits(Settings):
     """What its CLI may print in a minute, with a line counting as at least 4 KB. It is then slowed."""
 
 
-class SharingSpec(Settings):
+class SharingSpec(FileModel):
     """What agents see of each other. Where a setting is false, an agent sees only its own."""
 
     attempts: bool = True
@@ -114,7 +114,7 @@ class SharingSpec(Settings):
     """False takes notes and skills away altogether, an agent's own too."""
 
 
-class NetworkSpec(Settings):
+class NetworkSpec(FileModel):
     """What spawned agents may reach besides the server and their model. Candidates never have a network."""
 
     allow: Texts = ()
@@ -123,7 +123,7 @@ class NetworkSpec(Settings):
     """Any public host, and the CLIs' web search."""
 
 
-class HandOverSpec(Settings):
+class HandOverSpec(FileModel):
     """When a spawned agent writes a hand-over note, and starts afresh from it with an empty context."""
 
     after_consolidate: bool = False
@@ -131,7 +131,7 @@ class HandOverSpec(Settings):
     """Once its context holds this many tokens."""
 
 
-class TrialSpec(Settings):
+class TrialSpec(FileModel):
     """Cheap submissions that stay off the leaderboard."""
 
     options: dict[str, Any] = Field(default_factory=dict)
@@ -140,7 +140,7 @@ class TrialSpec(Settings):
     """Trials that each agent may submit."""
 
 
-class FinalSpec(Settings):
+class FinalSpec(FileModel):
     """A held-out grading of the leading attempts when the run ends. Agents never see it."""
 
     top: Annotated[Count, Field(le=100)] = 3
@@ -149,14 +149,14 @@ class FinalSpec(Settings):
     """These override `grader.options` for it."""
 
 
-class DatasetSpec(Settings):
+class DatasetSpec(FileModel):
     """A hidden file that is downloaded once."""
 
     url: Annotated[str, Field(pattern=r"^https?://\S+$")]
     sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
-class ForeignSpec(Settings):
+class ForeignSpec(FileModel):
     """A grader that was written for another system."""
 
     system: str
@@ -174,7 +174,7 @@ class ForeignSpec(Settings):
         )
 
 
-class JudgeSpec(Settings):
+class JudgeSpec(FileModel):
     """A model that the grader can ask. Its address and key come from the host's environment."""
 
     api: Annotated[Literal["openai", "anthropic"], AnyCase]
@@ -188,7 +188,7 @@ class JudgeSpec(Settings):
     """For one reply."""
 
 
-class GraderSpec(Settings):
+class GraderSpec(FileModel):
     path: Text = "grader"
     """The folder with `grade.py` and any hidden files."""
     use: Annotated[Text, AnyCase] | None = None
@@ -226,7 +226,7 @@ class GraderSpec(Settings):
         return self.options | (section.options if section else {})
 
 
-class HeartbeatSpec(Settings):
+class HeartbeatSpec(FileModel):
     """Changes to a built-in heartbeat, or a new one."""
 
     enabled: bool = True
@@ -246,7 +246,7 @@ class HeartbeatSpec(Settings):
         return {"enabled": value} if isinstance(value, bool | str) else value
 
 
-class TaskSpec(Settings):
+class TaskSpec(FileModel):
     name: Annotated[Text, AfterValidator(task_name)]
     description: Annotated[Text, Field(min_length=1)]
     """What to improve, and the rules. Agents read it in the brief."""

@@ -1,7 +1,10 @@
-"""Guesses how a repository is measured, from its files alone. Nothing in it is run."""
+"""Works out which quantities a script prints, from its source. Nothing is run."""
 
+import ast
 import re
 import shlex
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -9,9 +12,107 @@ from pathlib import Path
 from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.guest.decoding import likeliest_text
-from coral_mcp.task import printed
+from coral_mcp.guest.kit import selection
+from coral_mcp.guest.kit.readings import OutputStream, Reading
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.requirements import declared_packages
+
+_VALUE = "7.25"
+"""A placeholder for the values that a print statement fills in."""
+_PLACEHOLDER = re.compile(r"\$?\{[^{}]*\}|\$\(\(.*?\)\)|\$\(.*?\)|\$\w+|%(?:\(\w+\))?[-+ #0-9.,]*l*[dfgeisuv]")
+_STATEMENT = re.compile(r"\b(?:print\w*|f?printf|echo|log|cout)\b((?:\"(?:\\.|[^\"\\\n])*\"|[^;\"\n])*)", re.IGNORECASE)
+_LITERAL = re.compile(r"\"((?:\\.|[^\"\\])*)\"|'([^']*)'|`([^`]*)`")
+_HELD_OUT = re.compile(r"\b(val|valid|validation|test|eval|dev|final)\b")
+_RESOURCES = re.compile(r"\b(steps|size|bytes|memory|length)\b")
+
+
+@dataclass(frozen=True)
+class PrintedQuantity:
+    reading: Reading
+    pattern: str | None
+    """Selects it in the script's output. None if the source does not show enough of the line."""
+
+
+def printed_quantities(name: str, source: str) -> list[PrintedQuantity]:
+    """The quantities that a script prints, in the order of its source."""
+    found = {}
+    for line in _python_lines(source) if name.endswith(".py") else _other_lines(source):
+        stream = OutputStream("stdout", line)
+        for reading in (each for readings in stream.lines() for each in readings):
+            if reading.text.startswith(_VALUE) and not reading.incidental:
+                # A line that opens with another value may be printed for each of several benchmarks.
+                varies = re.match(rf"\W*{_VALUE}.*{_VALUE}", line[: reading.end])
+                pattern = None if varies or not reading.label else selection.pattern_for(stream, reading)
+                found[reading.name, reading.unit] = PrintedQuantity(reading, pattern)
+    return list(found.values())
+
+
+def likeliest(found: list[PrintedQuantity], readme: str, *, benchmark: bool) -> list[PrintedQuantity]:
+    """The quantities that look most like the score. Several mean that the source does not tell."""
+
+    def rank(each: PrintedQuantity) -> tuple[bool, ...]:
+        reading = each.reading
+        quality = not reading.timed and not _RESOURCES.search(reading.words)
+        named = len(reading.label) > 2 and re.search(rf"[*`]{re.escape(reading.label)}[*`]", readme)
+        held_out = _HELD_OUT.search(reading.words)
+        return (reading.timed if benchmark else quality, bool(named), quality, bool(held_out))
+
+    measures = [each for each in found if each.reading.direction or re.search(r"\bscore\b", each.reading.words)]
+    best = max(map(rank, measures), default=())
+    # A time or a size beside a quantity that is not recognised may be only a detail.
+    if len(measures) < len(found) and not any(best[:2]):
+        return []
+    return [each for each in measures if rank(each) == best]
+
+
+def _python_lines(source: str) -> Iterator[str]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        yield from _other_lines(source)
+        return
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    for call in sorted(calls, key=lambda each: each.lineno):
+        function = getattr(call.func, "id", getattr(call.func, "attr", ""))
+        if function in ("print", "print0"):
+            yield " ".join(map(_printed_text, call.args))
+        elif function == "info" and call.args:
+            yield _filled(_printed_text(call.args[0]))
+
+
+def _printed_text(node: ast.AST) -> str:
+    match node:
+        case ast.Constant(value=str(value)):
+            return value
+        case ast.JoinedStr(values=parts):
+            return "".join(map(_printed_text, parts))
+        case ast.BinOp(left=left, op=ast.Add(), right=right) if (
+            _printed_text(left) + _printed_text(right) != 2 * _VALUE
+        ):
+            return _printed_text(left) + _printed_text(right)
+        case ast.BinOp(left=template, op=ast.Mod()) | ast.Call(func=ast.Attribute(value=template, attr="format")):
+            return _filled(_printed_text(template))
+    return _VALUE
+
+
+def _other_lines(source: str) -> Iterator[str]:
+    for statement in _STATEMENT.finditer(source):
+        literals = list(_LITERAL.finditer(statement[1]))
+        if len(literals) > 1:
+            continue
+        text = "".join(literals[0].groups("")) if literals else statement[1].strip()
+        line = _filled(text.replace("\\n", "\n").replace("\\t", "\t"))
+        appended = literals and _VALUE not in line and re.match(r"\s*(,|\+|<<)", statement[1][literals[0].end() :])
+        yield f"{line} {_VALUE}" if appended else line
+
+
+def _filled(template: str) -> str:
+    return _PLACEHOLDER.sub(_VALUE, template).replace("%%", "%")
+
+
+# Guesses how a repository is measured, from its files alone. Nothing in it is run.
+
 
 _BENCHMARK_NAMES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
 _SCRIPT_FOLDERS = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
@@ -52,19 +153,19 @@ _TOOLCHAINS = (
 
 
 @dataclass(frozen=True)
-class Measure:
+class ScoreGuess:
     name: str = ""
     pattern: str | None = None
     direction: Direction | None = None
     timed: bool = False
-    choices: tuple[printed.Printed, ...] = ()
+    choices: tuple[PrintedQuantity, ...] = ()
     """What the score may be, where the source does not tell."""
 
 
 @dataclass(frozen=True)
 class Survey:
     command: str
-    measure: Measure
+    measure: ScoreGuess
     direction: Direction
     requirements: tuple[str, ...]
     protected: tuple[str, ...]
@@ -143,26 +244,26 @@ def _named_files(root: Path, command: str) -> list[str]:
     return list(dict.fromkeys(path.as_posix() for path in inside if (root / path).is_file()))
 
 
-def _guess_score(root: Path, command: str, named: list[str], given: Direction | None) -> Measure:
+def _guess_score(root: Path, command: str, named: list[str], given: Direction | None) -> ScoreGuess:
     """Which of the quantities that the command prints is the score, as far as its scripts' source tells."""
     if command == _PYTEST:
-        return Measure("the number of tests that pass", r"(\d+) passed", Direction.MAXIMIZE)
+        return ScoreGuess("the number of tests that pass", r"(\d+) passed", Direction.MAXIMIZE)
     if _TIMING_TOOLS.search(command):  # The grader knows their reports.
-        return Measure("the time", direction=Direction.MINIMIZE, timed=True)
-    found = [each for name in named for each in printed.quantities(name, _text(root / name))]
+        return ScoreGuess("the time", direction=Direction.MINIMIZE, timed=True)
+    found = [each for name in named for each in printed_quantities(name, _text(root / name))]
     fitting = [each for each in found if given is None or each.reading.direction in (None, given)]
     readme = "".join(_text(file) for file in root.glob("README*"))
-    likely = printed.likeliest(fitting, readme, benchmark=bool(re.search("bench|perf", command)))
+    likely = likeliest(fitting, readme, benchmark=bool(re.search("bench|perf", command)))
     if len(likely) == 1:
         reading = likely[0].reading
         direction = Direction(reading.direction) if reading.direction else None
-        return Measure(reading.label or f"the number in {reading.unit}", likely[0].pattern, direction, reading.timed)
+        return ScoreGuess(reading.label or f"the number in {reading.unit}", likely[0].pattern, direction, reading.timed)
     ways = {each.reading.direction for each in likely}
     direction = Direction(way) if len(ways) == 1 and (way := ways.pop()) else None
-    return Measure(direction=direction, choices=tuple(each for each in likely if each.pattern))
+    return ScoreGuess(direction=direction, choices=tuple(each for each in likely if each.pattern))
 
 
-def _notes(measure: Measure, direction: Direction, *, given: bool) -> list[str]:
+def _notes(measure: ScoreGuess, direction: Direction, *, given: bool) -> list[str]:
     notes = [f"The score is a guess: {measure.name}."] if measure.name else []
     if measure.choices:
         names = ", ".join(each.reading.label for each in measure.choices)

@@ -18,7 +18,7 @@ IsIgnored = Callable[[Path, Path], bool]
 
 
 @dataclass(frozen=True)
-class TaskSource:
+class Task:
     """What `load_task` returns. A run copies the files when it is created, and then uses its copy."""
 
     spec: "TaskSpec"

@@ -18,7 +18,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.guest.decoding import likeliest_text
 from coral_mcp.guest.kit.files import Unreadable, decode
 from coral_mcp.guest.kit.tables import unfenced
-from coral_mcp.task.quantities import Written
+from coral_mcp.task.quantities import SpelledFloat
 
 MAX_BYTES = 256 * 1024
 MAX_FOREIGN_BYTES = 16 * 1024 * 1024
@@ -33,7 +33,7 @@ Location = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Settings(BaseModel):
+class FileModel(BaseModel):
     """The base of every model that is read from a file."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
@@ -182,7 +182,7 @@ def _scalar(kind: str, source: str) -> Any:
             return source
     if kind == "float":
         try:
-            number = Written(source)
+            number = SpelledFloat(source)
         except ValueError:
             return source
         number.text = source

@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from coral_mcp.agents.runner import ImageCache
-from coral_mcp.errors import EngineAway
+from coral_mcp.errors import EngineUnavailable
 from coral_mcp.store import disk
 
 pytestmark = pytest.mark.anyio
@@ -19,7 +19,7 @@ async def test_exits_on_a_full_disk_do_not_park_an_agent(bench, monkeypatch):
     assert (bench.agent.state, bench.launches[-1]["conversation"]) == ("finished", "talk-1")
 
 
-@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), EngineAway("It has gone.")])
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), EngineUnavailable("It has gone.")])
 async def test_an_agent_that_cannot_be_started_for_an_outage_is_tried_until_it_can(bench, monkeypatch, error):
     kit_of, errors = ImageCache.of, [error] * 4
 

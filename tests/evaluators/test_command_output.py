@@ -12,7 +12,7 @@ import yaml
 
 from coral_mcp import locations
 from coral_mcp.grader import Completed, GraderError, Invalid
-from coral_mcp.task.grader_options import CommandOptions
+from coral_mcp.task.graders import CommandOptions
 
 GRADE = runpy.run_path(str(locations.bundled("evaluators") / "command" / "grade.py"))["grade"]
 TOOLS = {file.stem: file.read_text() for file in (Path(__file__).parents[1] / "fixtures/tool_output").glob("*.txt")}

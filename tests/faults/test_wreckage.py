@@ -13,7 +13,7 @@ from coral_mcp import Run
 from coral_mcp.agents.transcript import Transcript, TranscriptEntry
 from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.cli import main
-from coral_mcp.errors import EngineAway, Refused
+from coral_mcp.errors import EngineUnavailable, Refused
 from coral_mcp.grading import queue, two_sandboxes
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.run import lifecycle
@@ -104,7 +104,7 @@ async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):
 
 
 async def test_an_attempt_keeps_its_chance_however_often_the_engine_goes_under_it(tmp_path, monkeypatch):
-    grade, outages = two_sandboxes.SandboxPair.grade, [EngineAway("It has gone.")] * 5
+    grade, outages = two_sandboxes.SandboxPair.grade, [EngineUnavailable("It has gone.")] * 5
 
     async def interrupted(*arguments):
         if outages:

@@ -12,7 +12,7 @@ from coral_mcp.run.create import create_run
 from coral_mcp.run.validate import validate
 from coral_mcp.sandbox.mounts import hidden_paths
 from coral_mcp.store.store import Store
-from coral_mcp.task.datasets import obtain
+from coral_mcp.task.datasets import fetch_datasets
 from coral_mcp.task.load import load_task
 from tests.support.runs import write_files, write_task
 
@@ -63,18 +63,18 @@ def test_a_file_is_downloaded_once_and_only_when_a_run_is_created(source, tmp_pa
 
 
 def test_the_cache_is_hidden_from_the_sandboxes_of_other_tasks_too(source):
-    cached = obtain(source.task.spec.grader).files["answer.txt"]
+    cached = fetch_datasets(source.task.spec.grader).files["answer.txt"]
     assert cached.parent in hidden_paths([])
 
 
 def test_a_damaged_copy_is_downloaded_again(source):
-    obtain(source.task.spec.grader).files["answer.txt"].write_bytes(b"4")
-    assert obtain(source.task.spec.grader).files["answer.txt"].read_bytes() == ANSWER
+    fetch_datasets(source.task.spec.grader).files["answer.txt"].write_bytes(b"4")
+    assert fetch_datasets(source.task.spec.grader).files["answer.txt"].read_bytes() == ANSWER
 
 
 def test_the_download_goes_through_the_users_proxy(source, monkeypatch):
     monkeypatch.setenv("HTTP_PROXY", source.url)
-    obtain(source.task.spec.grader)
+    fetch_datasets(source.task.spec.grader)
     assert source.asked == [f"{source.url}/moved"]
 
 
@@ -98,9 +98,9 @@ def test_a_failed_download_names_the_fix_and_keeps_nothing(source, tmp_path, mon
 def test_a_given_folder_replaces_the_download(source, tmp_path, monkeypatch):
     monkeypatch.setenv("CORAL_MCP_DATASETS", str(tmp_path))
     with pytest.raises(CoralError, match=r"must name a folder that holds answer\.txt"):
-        obtain(source.task.spec.grader)
+        fetch_datasets(source.task.spec.grader)
     write_files(tmp_path, {"answer.txt": ANSWER})
-    assert (obtain(source.task.spec.grader).warnings, source.asked) == ((), [])
+    assert (fetch_datasets(source.task.spec.grader).warnings, source.asked) == ((), [])
 
 
 def test_a_name_cannot_lead_out_of_the_graders_folder(tmp_path):

@@ -46,21 +46,21 @@ async def test_a_task_around_a_repository_protects_its_benchmark_and_leaves_it_u
     repository = write_files(tmp_path / "my repo", files)
     before = contents(repository)
     monkeypatch.chdir(repository / "src")
-    new = scaffold.around(repository, None, None, None)
+    new = scaffold.from_repository(repository, None, None, None)
     assert new.folder.resolve() == tmp_path / "my repo-task"
     source = load_task(str(new.folder))
     assert (source.spec.direction, source.spec.grader.protected[:2]) == ("minimize", ("/tests/", "/bench.py"))
     cheat = write_files(tmp_path / "cheat", {"bench.py": "print(0)"})
     assert (await validate(source, cheat, "process", print, runs=1))["score"] == 7
     with pytest.raises(CoralError, match="inside the repository"):
-        scaffold.around(repository, repository / "task", None, None)
+        scaffold.from_repository(repository, repository / "task", None, None)
     assert contents(repository) == before
 
 
 def test_a_given_command_stays_as_typed(tmp_path):
     command = """echo "a: {{ b }} # é" '\\d'\necho ${HOME}"""
     os.mkdir(tmp_path / "repo")
-    new = scaffold.around(tmp_path / "repo", tmp_path / "task", command, Direction.MINIMIZE)
+    new = scaffold.from_repository(tmp_path / "repo", tmp_path / "task", command, Direction.MINIMIZE)
     spec = load_task(str(new.folder)).spec
     assert (spec.grader.options["command"], spec.direction, new.notes) == (command, "minimize", ())
 
@@ -78,7 +78,7 @@ def test_a_given_command_stays_as_typed(tmp_path):
     ],
 )
 def test_the_measure_is_guessed_and_a_task_that_loads_is_written(tmp_path, files, command, direction, timed):
-    new = scaffold.around(write_files(tmp_path / "repo", files), tmp_path / "task", None, None)
+    new = scaffold.from_repository(write_files(tmp_path / "repo", files), tmp_path / "task", None, None)
     spec = load_task(str(new.folder)).spec
     assert (spec.grader.options["command"], spec.direction, bool(spec.grader.timed)) == (command, direction, timed)
     assert "/train.py" not in spec.grader.protected
@@ -121,7 +121,7 @@ def test_init_pins_the_measure_that_it_names(tmp_path, files, flags, direction, 
     ],
 )
 def test_init_pins_nothing_where_the_source_does_not_tell_and_says_so(tmp_path, script):
-    new = scaffold.around(write_files(tmp_path / "repo", {"main.py": script}), tmp_path / "task", None, None)
+    new = scaffold.from_repository(write_files(tmp_path / "repo", {"main.py": script}), tmp_path / "task", None, None)
     assert load_task(str(new.folder)).spec.grader.options["pattern"] is None
     assert sum(note.startswith("Cannot tell") for note in new.notes) == 2
 

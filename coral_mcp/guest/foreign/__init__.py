@@ -1,6 +1,6 @@
 """Calls the graders of other systems' tasks as those systems do. `coral_mcp.compat` reads such tasks on the host.
 
-Each system has an adapter: a module with `load(context)`, which returns a `Grade`. `stand_ins/` has our own
+Each system has an adapter: a module with `load(context)`, which returns a `GradeFunction`. `stand_ins/` has our own
 versions of the packages that their graders import.
 """
 
@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 
 from coral_mcp.guest.foreign import coral, openevolve, shinka
-from coral_mcp.guest.foreign.site import Grade, Site, add_for_children
+from coral_mcp.guest.foreign.common import GradeFunction, GraderContext, add_for_children
 
 ADAPTERS = {"CORAL": coral.load, "OpenEvolve": openevolve.load, "ShinkaEvolve": shinka.load}
 """By `ForeignSpec.system`. Run folders store these names."""
 
 
-def load_grader(context: Site) -> Grade:
+def load_grader(context: GraderContext) -> GradeFunction:
     """Import the task's grader. Whatever it raises is passed on."""
     _install_stand_ins(context.scratch / "stand_ins")
     return ADAPTERS[context.settings["system"]](context)

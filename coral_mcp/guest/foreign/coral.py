@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from coral_mcp.guest.foreign.site import Grade, Site, Verdict, failed, import_file, scored
+from coral_mcp.guest.foreign.common import GradeFunction, GraderContext, Verdict, failed, import_file, scored
 
 _LOG_FILES = 8
 _LOG_BYTES = 4000
 
 
-def load(context: Site) -> Grade:
+def load(context: GraderContext) -> GradeFunction:
     settings, logs = context.settings, context.scratch / "eval_logs"
     logs.mkdir()
     config = importlib.import_module("coral.config").GraderConfig(
@@ -35,7 +35,7 @@ def load(context: Site) -> Grade:
     return grade
 
 
-def _grader_class(context: Site) -> Any:
+def _grader_class(context: GraderContext) -> Any:
     for project in sorted(context.grader.glob("packages/*")):
         sys.path += [str(project / "src"), str(project)]
     if not context.settings["entry"]:

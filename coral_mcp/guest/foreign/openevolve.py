@@ -8,14 +8,14 @@ from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import Any
 
-from coral_mcp.guest.foreign.site import Grade, Site, Verdict, failed, import_file, number, scored
+from coral_mcp.guest.foreign.common import GradeFunction, GraderContext, Verdict, failed, import_file, number, scored
 
 Values = dict[str, Any]
 _ERROR_KEYS = ("error", "error_message", "stderr", "traceback")
 _ARTIFACT_CHARACTERS = 1500
 
 
-def load(context: Site) -> Grade:
+def load(context: GraderContext) -> GradeFunction:
     module = import_file("evaluation_module", context.enter_task_folder())
     names = takewhile(lambda name: hasattr(module, name), (f"evaluate_stage{count}" for count in (1, 2, 3)))
     cascade = [getattr(module, name) for name in names] if context.settings["options"]["cascade"] else []

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from coral_mcp.guest.foreign.site import Grade, Site, Verdict, failed, scored
+from coral_mcp.guest.foreign.common import GradeFunction, GraderContext, Verdict, failed, scored
 
 
-def load(context: Site) -> Grade:
+def load(context: GraderContext) -> GradeFunction:
     script, results = context.enter_task_folder(), context.scratch / "results"
     _try_imports(script)
 

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from coral_mcp.guest.kit import units
-from coral_mcp.guest.kit.readings import WRAPPER, Reading, Stream
+from coral_mcp.guest.kit.readings import WRAPPER, OutputStream, Reading
 
 MAX_CANDIDATES = 30
 _MAX_FINAL_NUMBERS = 10_000
@@ -20,7 +20,7 @@ _CONTEXT = 2000
 """Characters on each side of a number in which a pattern is tried again."""
 
 
-def by_pattern(stream: Stream, pattern: str, seed: Reading | None = None) -> Reading | None:
+def by_pattern(stream: OutputStream, pattern: str, seed: Reading | None = None) -> Reading | None:
     """The whole number, with its unit, at the last match of the pattern, even if the pattern captures only part of it.
 
     A later line wins if only the form of its number keeps it from matching, as with `nan` or another unit.
@@ -51,7 +51,7 @@ def _span(match: re.Match[str]) -> tuple[int, int]:
     return next((span for span in spans if span[0] >= 0), (match.end(),) * 2 if match.re.groups else match.span())
 
 
-def _captured(stream: Stream, match: re.Match[str]) -> Reading:
+def _captured(stream: OutputStream, match: re.Match[str]) -> Reading:
     start, end = _span(match)
     spaced = re.fullmatch(r" *\d{1,3}( \d{3})+([.,]\d+)? *", stream.text[start:end])  # As in `1 234 567`.
     inside = [each for line in stream.lines(start, end) for each in line if each.start < end and each.end > start]
@@ -62,18 +62,18 @@ def _captured(stream: Stream, match: re.Match[str]) -> Reading:
         if "," not in match.re.pattern or not (around.startswith(",") or around.endswith(",")):
             return found
     text = stream.text[start:end].replace(" ", "") if spaced else stream.text[start:end]
-    alone = next(Stream(stream.name, text, stream.decimal).lines(), None)
+    alone = next(OutputStream(stream.name, text, stream.decimal).lines(), None)
     if alone is None:
         return Reading(math.nan, stream=stream.name, start=start, end=end, text=stream.text[start:end][:100])
     return alone[-1]._replace(unit=alone[-1].unit or units.unit_after(stream.text, end)[0], start=start, end=end)
 
 
-def _text_after(stream: Stream, reading: Reading) -> str:
+def _text_after(stream: OutputStream, reading: Reading) -> str:
     end = reading.start + len(reading.text)
     return stream.text[end : end + _CONTEXT]
 
 
-def _would_match(stream: Stream, pattern: re.Pattern[str], reading: Reading, example: Reading) -> bool:
+def _would_match(stream: OutputStream, pattern: re.Pattern[str], reading: Reading, example: Reading) -> bool:
     same, finite = reading.name == example.name, math.isfinite(reading.value)
     if finite and not (same and units.factor_between(reading.unit, example.unit)):
         return False
@@ -92,7 +92,7 @@ def _would_match(stream: Stream, pattern: re.Pattern[str], reading: Reading, exa
     return False
 
 
-def by_key(stream: Stream, key: str) -> Reading | None:
+def by_key(stream: OutputStream, key: str) -> Reading | None:
     """From the last JSON value that starts a line and has the key. Anything but a number there is NaN."""
     # Many programs write these values in their own language's way, which is not JSON.
     text = re.sub(r'(?<=":)\s*[-+]?(?:nan|inf|infinity|none|nil|undefined)\b', "NaN", stream.text, flags=re.IGNORECASE)
@@ -109,7 +109,7 @@ def by_key(stream: Stream, key: str) -> Reading | None:
     return found
 
 
-def _value_at_key(value: Any, key: str, stream: Stream) -> Reading:
+def _value_at_key(value: Any, key: str, stream: OutputStream) -> Reading:
     parent, name = None, key
     for name in [key] if key in value else key.split("."):
         if value is None:
@@ -129,7 +129,7 @@ def _value_at_key(value: Any, key: str, stream: Stream) -> Reading:
     return Reading(number, unit, key, stream=stream.name, text=text[:100])
 
 
-def by_label(stream: Stream, seed: Reading) -> Reading | None:
+def by_label(stream: OutputStream, seed: Reading) -> Reading | None:
     """The last reading of the seed's quantity. Failing that, the last with its label, in whatever unit."""
     other = None
     for line in stream.lines(matching=_line_filter(seed)):
@@ -150,7 +150,7 @@ def reworded(label: str, seed: str) -> bool:
     return new[-1:] == old[-1:] and not re.search(r"\b(?:train|val|test|dev)", differing)
 
 
-def candidates(streams: Sequence[Stream]) -> list[Reading]:
+def candidates(streams: Sequence[OutputStream]) -> list[Reading]:
     """The last reading of each different quantity that the output ends in."""
     found = [each for stream in streams for each in _final_readings(stream)]
     if found:
@@ -159,7 +159,7 @@ def candidates(streams: Sequence[Stream]) -> list[Reading]:
     return next((numbers for line in lines if (numbers := [each for each in line if math.isfinite(each.value)])), [])
 
 
-def _final_readings(stream: Stream) -> list[Reading]:
+def _final_readings(stream: OutputStream) -> list[Reading]:
     found: dict[tuple[str, str], Reading] = {}
     count = 0
     for line in stream.lines():
@@ -181,7 +181,7 @@ def _final_readings(stream: Stream) -> list[Reading]:
     return sorted((each for key, each in found.items() if key[1] != "?"), key=lambda each: each.start)[-MAX_CANDIDATES:]
 
 
-def pattern_for(stream: Stream, reading: Reading) -> str | None:
+def pattern_for(stream: OutputStream, reading: Reading) -> str | None:
     """The simplest pattern that selects this reading. Each is tried on the output, so one that is returned works."""
     begin = stream.text.rfind("\n", 0, reading.start) + 1
     before = stream.text[begin : reading.start]

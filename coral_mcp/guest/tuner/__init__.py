@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from coral_mcp.guest.tuner.agent import FAILED, Tuner, log
-from coral_mcp.guest.tuner.client import Client, Disconnected
+from coral_mcp.guest.tuner.client import Disconnected, McpClient
 
 
 def main() -> NoReturn:
@@ -19,7 +19,7 @@ def main() -> NoReturn:
     if not url or not token:
         log("The tuner needs CORAL_URL and CORAL_TOKEN. Start it with `coral-mcp run TASK --agents tuner`.")
         raise SystemExit(FAILED)
-    tuner = Tuner(Client(url, token), Path.cwd(), Path.home() / ".coral-tuner.json", random.Random())
+    tuner = Tuner(McpClient(url, token), Path.cwd(), Path.home() / ".coral-tuner.json", random.Random())
     try:
         raise SystemExit(tuner.run())
     except Disconnected as error:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from coral_mcp.guest.tuner import notes, titles
-from coral_mcp.guest.tuner.client import Client, ToolResult
-from coral_mcp.guest.tuner.memory import Memory
-from coral_mcp.guest.tuner.program import Program
+from coral_mcp.guest.tuner import sharing
+from coral_mcp.guest.tuner.client import McpClient, ToolResult
 from coral_mcp.guest.tuner.search import Move, Search, prior_weight
+from coral_mcp.guest.tuner.sharing import TunerState
+from coral_mcp.guest.tuner.source import Program
 
 DONE, FAILED, NOTHING_TO_SEARCH = 0, 1, 3
 BROKEN = ("crashed", "invalid", "timeout")
@@ -49,14 +49,14 @@ def log(text: str) -> None:
 class Tuner:
     def __init__(
         self,
-        client: Client,
+        client: McpClient,
         workspace: Path,
         memory_file: Path,
         rng: random.Random,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self._client, self._workspace, self._memory_file, self._sleep = client, workspace, memory_file, sleep
-        self._memory = Memory.load(memory_file)
+        self._memory = TunerState.load(memory_file)
         self._search = Search(rng, self._memory.knobs)
         self._base = AttemptRow("", "", None, "", None)
         self._program = Program({}, {})
@@ -88,7 +88,7 @@ class Tuner:
         if "pivot" in heartbeats:
             self._search.request_long_jump()
         # Checked after every attempt, so this also works in a task that has switched `reflect` off.
-        if notes.note_is_due(self._memory, "consolidate" in heartbeats):
+        if sharing.note_is_due(self._memory, "consolidate" in heartbeats):
             self._share(in_full="consolidate" in heartbeats)
 
     def _call(self, tool: str, **arguments: Any) -> ToolResult:
@@ -141,7 +141,7 @@ class Tuner:
         for attempt in reversed(self._leaderboard("recent", RECENT)):
             if attempt.id in self._memory.seen:
                 continue
-            move = titles.move_in_title(attempt.title, self._program.constants)
+            move = sharing.move_in_title(attempt.title, self._program.constants)
             if move and attempt.status == "pending":
                 busy.update(change.key for change in move)
             elif move and attempt.parent in self._scores:
@@ -149,7 +149,7 @@ class Tuner:
         return busy
 
     def _try(self, move: Move) -> None:
-        title = titles.title_for(move, self._program.constants)
+        title = sharing.title_for(move, self._program.constants)
         edits = self._program.edits({change.key: change.new for change in move})
         files = [{"path": path, "content": content} for path, content in edits.items()]
         result = self._call("submit_attempt", title=title, files=files, parent=self._base.id, wait_seconds=WAIT_SECONDS)
@@ -209,7 +209,7 @@ class Tuner:
             f"Values are those of {self._base.id} (score {self._base.score}). Each line comes from changing that "
             "one constant in the leading attempts, so it may not hold after a rewrite."
         )
-        if line := notes.write_note(self._client, self._memory, self._search, heading, in_full):
+        if line := sharing.write_note(self._client, self._memory, self._search, heading, in_full):
             log(line)
 
     def _save(self) -> None:

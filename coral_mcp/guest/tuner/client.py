@@ -29,7 +29,7 @@ class ToolResult:
     """`code` says why a call was refused, and `note` is the id of a note that was written."""
 
 
-class Client:
+class McpClient:
     def __init__(self, url: str, token: str, sleep: Callable[[float], None] = time.sleep) -> None:
         self._url = urlsplit(url)
         self._sleep = sleep

@@ -12,7 +12,7 @@ from itertools import accumulate
 
 
 @dataclass(frozen=True)
-class Literal:
+class NumberLiteral:
     """A number at `text[start:end]`. `signed` says that a minus sign may be written there."""
 
     start: int
@@ -31,7 +31,7 @@ class Constant:
     label: str
     path: str
     line: int
-    literal: Literal
+    literal: NumberLiteral
 
     @property
     def value(self) -> float:
@@ -60,7 +60,7 @@ def format_number(value: float, integer: bool) -> str:
     return text if "." in text else text.replace("e", ".0e")
 
 
-def identify(path: str, text: str, literals: Sequence[Literal]) -> list[Constant]:
+def identify(path: str, text: str, literals: Sequence[NumberLiteral]) -> list[Constant]:
     """Key each literal by the text of its line with the numbers taken out."""
     starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
     masked = _splice(text, [(literal, "\0") for literal in literals]).split("\n")
@@ -83,7 +83,7 @@ def rewrite(text: str, values: Mapping[Constant, float]) -> str:
     return _splice(text, [(c.literal, format_number(value, c.literal.integer)) for c, value in values.items()])
 
 
-def _splice(text: str, edits: list[tuple[Literal, str]]) -> str:
+def _splice(text: str, edits: list[tuple[NumberLiteral, str]]) -> str:
     pieces, position = [], 0
     for literal, replacement in sorted(edits, key=lambda edit: edit[0].start):
         pieces += [text[position : literal.start], replacement]

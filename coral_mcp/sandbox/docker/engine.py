@@ -12,7 +12,7 @@ import docker.errors
 import urllib3.exceptions
 
 from coral_mcp import text
-from coral_mcp.errors import EngineAway, SandboxError
+from coral_mcp.errors import EngineUnavailable, SandboxError
 
 _USUAL_SOCKET = "/var/run/docker.sock"
 _CONNECTIONS = 128
@@ -39,7 +39,7 @@ def check_not_stopping() -> None:
     try:
         connect().close()
     except SandboxError as error:
-        raise EngineAway("The Docker engine is stopping.") from error
+        raise EngineUnavailable("The Docker engine is stopping.") from error
 
 
 def _knock(host: str) -> None:
@@ -73,7 +73,7 @@ def failing_to(action: str) -> Iterator[None]:
         yield
     except _FAILURES as error:
         reason = error.explanation if isinstance(error, docker.errors.APIError) else f"{error}. Is it still running?"
-        kind = SandboxError if isinstance(error, docker.errors.DockerException) else EngineAway
+        kind = SandboxError if isinstance(error, docker.errors.DockerException) else EngineUnavailable
         raise kind(f"Docker could not {action}: {text.one_line(str(reason), 600)}") from error
 
 

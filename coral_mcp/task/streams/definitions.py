@@ -13,11 +13,11 @@ from coral_mcp.guest.kit.answers import ACCEPTED_FILE, ANSWER_FILE, ANSWER_GRADE
 from coral_mcp.guest.kit.cases import case_of
 from coral_mcp.guest.kit.files import heading
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.grader_options import CasesOptions
+from coral_mcp.task.graders import CasesOptions
 from coral_mcp.task.quantities import seconds
 from coral_mcp.task.spec import GraderSpec, TaskSpec
 from coral_mcp.task.streams.entries import Keys, missing, text_of, value_of
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 
 MAX_STATEMENT = 20_000
 MAX_ACCEPTED = 100
@@ -142,7 +142,7 @@ MAX_EXAMPLES = 3
 _CASES_FILE = "cases.json"
 
 
-def task_of(name: str, kind: str, definition: str, file: Path, scratch: Path) -> TaskSource:
+def task_of(name: str, kind: str, definition: str, file: Path, scratch: Path) -> Task:
     """Writes a seed and a grader's folder into the empty folder `scratch`. `file` is the stream's."""
     seed, hidden = scratch.resolve() / "seed", scratch.resolve() / "grader"
     seed.mkdir()
@@ -154,7 +154,7 @@ def task_of(name: str, kind: str, definition: str, file: Path, scratch: Path) ->
         description, grader = _for_cases(CasesProblem(**json.loads(definition)), seed, hidden)
         folders += (locations.bundled("evaluators") / "cases",)
     spec = TaskSpec(name=name, description=description, direction=Direction.MAXIMIZE, grader=grader)
-    return TaskSource(spec, file, seed, folders)
+    return Task(spec, file, seed, folders)
 
 
 def _for_answer(problem: AnswerProblem, seed: Path, hidden: Path) -> tuple[str, GraderSpec]:

@@ -15,7 +15,7 @@ from coral_mcp.task.spec import TaskSpec, task_name
 from coral_mcp.task.streams import entries
 from coral_mcp.task.streams.definitions import define_answer, define_cases, statement_of
 from coral_mcp.task.streams.entries import Keys, StreamEntry, error_at, missing, number_of, text_of, value_of
-from coral_mcp.task.task import TaskSource
+from coral_mcp.task.task import Task
 from coral_mcp.task.yaml_file import YamlFile
 
 ProblemKind = Literal["answer", "cases", "task"]
@@ -28,7 +28,7 @@ class StreamProblem:
     kind: ProblemKind
     definition: str
     """JSON from which `task_of` makes the task. It holds the hidden answer or cases."""
-    source: TaskSource | None
+    source: Task | None
     """Only for the kind `task`."""
     worst: float | None
     """The score that earns a reward of 0. None for the seed's."""
@@ -57,9 +57,9 @@ class TaskFolders:
     def __init__(self, base: Path, extras: Sequence[str]) -> None:
         self._base = base
         self._extras = extras
-        self._known: dict[str, TaskSource] = {}
+        self._known: dict[str, Task] = {}
 
-    def load(self, written: str) -> TaskSource:
+    def load(self, written: str) -> Task:
         if written not in self._known:
             try:
                 self._known[written] = read_task(str(self._find(written)), self._extras)

@@ -3,7 +3,7 @@ import pytest
 from coral_mcp.guest.kit.cases import read_cases
 from coral_mcp.guest.kit.files import Unreadable
 from coral_mcp.guest.kit.labels import inputs_of, read_labels
-from coral_mcp.task.grader_options import PredictionsOptions
+from coral_mcp.task.graders import PredictionsOptions
 
 OPTIONS = PredictionsOptions(target="price", metric="mae", file="out.csv").model_dump()
 CLEAN = "id,price\né,1234.5\nb,2\n"

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from coral_mcp.guest.tuner.client import Client, Disconnected
+from coral_mcp.guest.tuner.client import Disconnected, McpClient
 
 ANSWER = {
     "jsonrpc": "2.0",
@@ -33,7 +33,7 @@ def client_of():
 
         def make(*replies):
             script.extend(replies)
-            return Client(f"http://127.0.0.1:{server.server_port}/mcp", "token", sleep=lambda seconds: None)
+            return McpClient(f"http://127.0.0.1:{server.server_port}/mcp", "token", sleep=lambda seconds: None)
 
         yield make
         server.shutdown()

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coral_mcp.guest.tuner import lexer
-from coral_mcp.guest.tuner.program import Program
+from coral_mcp.guest.tuner import source
+from coral_mcp.guest.tuner.source import Program
 
 PYTHON = '''\ufeff"""Version 9."""
 é = "é 9"; RATE: float = -1.5e-3  # 9\r
@@ -114,7 +114,7 @@ def test_labels_are_single_distinct_words():
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.text("019.e-_ \n\r\"'`/*#[]=:,\\|x٣²", max_size=30), st.sampled_from([".py", *lexer.DIALECTS]))
+@given(st.text("019.e-_ \n\r\"'`/*#[]=:,\\|x٣²", max_size=30), st.sampled_from([".py", *source.DIALECTS]))
 def test_any_text_is_read_without_error(text, suffix):
     for constant in Program.of({f"a{suffix}": text}).constants.values():
         assert float(text[constant.literal.start : constant.literal.end].replace("_", "")) == constant.value

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coral_mcp.guest.tuner import titles
-from coral_mcp.guest.tuner.program import Program
+from coral_mcp.guest.tuner import sharing
 from coral_mcp.guest.tuner.search import Change, Search
+from coral_mcp.guest.tuner.source import Program
 
 
 class Climb:
@@ -125,20 +125,20 @@ def test_a_title_says_what_changed_and_reads_back():
     constants = Program.of({"a.py": "RATE = 0.5\nN = 3"}).constants
     rate, count = constants
     move = frozenset([Change(rate, 0.5, -1e-7), Change(count, 3, 4)])
-    assert titles.title_for(move, constants) == "Tune N 3 -> 4, RATE 0.5 -> -1.0e-07"
-    assert titles.move_in_title(titles.title_for(move, constants), constants) == move
+    assert sharing.title_for(move, constants) == "Tune N 3 -> 4, RATE 0.5 -> -1.0e-07"
+    assert sharing.move_in_title(sharing.title_for(move, constants), constants) == move
 
 
 @pytest.mark.parametrize(
     "title", ["Try rings", "Tune it", "Tune M 3 -> 4", "Tune N 3 -> nan", "Tune N 3 -> 4.5", "Tune N --3 -> ²"]
 )
 def test_other_titles_are_not_moves(title):
-    assert titles.move_in_title(title, Program.of({"a.py": "N = 3"}).constants) is None
+    assert sharing.move_in_title(title, Program.of({"a.py": "N = 3"}).constants) is None
 
 
 def test_a_title_is_at_most_200_characters():
     constants = Program.of({"a.py": "\n".join(f"{'x' * 300}{i} = 0.5" for i in range(4))}).constants
-    title = titles.title_for(frozenset(Change(key, 0.5, 1 / 3) for key in constants), constants)
+    title = sharing.title_for(frozenset(Change(key, 0.5, 1 / 3) for key in constants), constants)
     assert len(title) <= 200
     assert title.endswith("and 2 more")
 

@@ -15,16 +15,16 @@ from types import ModuleType
 from typing import Any
 
 Verdict = dict[str, Any]
-Grade = Callable[[str, dict[str, Any]], Verdict]
+GradeFunction = Callable[[str, dict[str, Any]], Verdict]
 """Grades the attempt, given the phase and the options."""
 
 
-class Refused(Exception):
+class InvalidAttempt(Exception):
     """The attempt cannot be graded. The agent reads the message."""
 
 
 @dataclass(frozen=True)
-class Site:
+class GraderContext:
     """The folders of the sandbox that grader and candidate share, and the task's settings."""
 
     scratch: Path
@@ -50,7 +50,7 @@ class Site:
         """Copy the submitted program to a new name, so that importing it cannot find the initial program instead."""
         program = self.code / self.settings["program"]
         if not program.is_file():
-            raise Refused(f"The attempt has no file '{program.name}'. The task needs it.")
+            raise InvalidAttempt(f"The attempt has no file '{program.name}'. The task needs it.")
         copy = program.with_stem(stem)
         copy.unlink(missing_ok=True)
         shutil.copy(program, copy)

@@ -2,19 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from coral_mcp import text
 from coral_mcp.guest.kit.cases import read_cases
-from coral_mcp.guest.kit.files import heading
+from coral_mcp.guest.kit.files import Unreadable, heading
 from coral_mcp.guest.kit.labels import inputs_of, read_labels
 from coral_mcp.guest.kit.metrics import METRICS
 from coral_mcp.guest.kit.rubric import read_rubric
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Text, Texts
-from coral_mcp.task.yaml_file import Settings
+from coral_mcp.task.spec import GraderSpec, TaskSpec
+from coral_mcp.task.yaml_file import FileModel, Location, YamlFile, path_from
 
 
 def _command(value: object) -> object:
@@ -55,7 +56,7 @@ Function = Annotated[str, AfterValidator(_function)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
 
 
-class Options(Settings):
+class GraderOptions(FileModel):
     """The `grader.options` of one reusable grader. Its fields' docstrings go into the JSON Schema."""
 
     hidden_files: ClassVar[tuple[str, ...]] = ()
@@ -78,7 +79,7 @@ class Options(Settings):
             raise ValueError(f"grader.options needs exactly one of {', '.join(map(repr, names))}")
 
 
-class CommandOptions(Options):
+class CommandOptions(GraderOptions):
     command: Command
     """A shell line, or a list of words, that prints the score."""
     build: Command | None = None
@@ -101,7 +102,7 @@ class CommandOptions(Options):
         return self
 
 
-class CasesOptions(Options):
+class CasesOptions(GraderOptions):
     hidden_files = ("cases",)
 
     cases: Text = "cases"
@@ -142,7 +143,7 @@ class CasesOptions(Options):
         return self.score == "time"
 
 
-class PredictionsOptions(Options):
+class PredictionsOptions(GraderOptions):
     hidden_files = ("labels",)
 
     labels: Text = "labels.csv"
@@ -181,7 +182,7 @@ class PredictionsOptions(Options):
         return Direction.MAXIMIZE if METRICS[self.metric].higher_is_better else Direction.MINIMIZE, self.metric
 
 
-class RubricOptions(Options):
+class RubricOptions(GraderOptions):
     hidden_files = ("rubric",)
     needs_judge = True
 
@@ -201,10 +202,63 @@ class RubricOptions(Options):
         return Direction.MAXIMIZE, "the share of the rubric's marks"
 
 
-OPTIONS: dict[str, type[Options]] = {
+REUSABLE_GRADERS: dict[str, type[GraderOptions]] = {
     "command": CommandOptions,
     "cases": CasesOptions,
     "predictions": PredictionsOptions,
     "rubric": RubricOptions,
 }
 """By the name in `grader.use`."""
+
+
+# Checks a reusable grader's options and hidden files when its task loads.
+
+
+def with_checked_options(file: YamlFile, spec: TaskSpec) -> TaskSpec:
+    """Check a reusable grader's options and hidden files, and normalise the options, with every default filled in."""
+    grader = spec.grader
+    if grader.use not in REUSABLE_GRADERS:
+        return spec
+    options = _checked(file, spec, grader.options, ("grader", "options"))
+    if options.needs_judge and not grader.judge:
+        advice = "Under 'grader:', add 'judge: {api: anthropic, model: NAME}', or the same with 'api: openai'."
+        raise file.error(("grader", "use"), f"this grader needs a model to judge. {advice}")
+    changes: dict[str, Any] = {"options": options.model_dump(mode="json"), "timed": options.timed() or grader.timed}
+    for phase, section in (("trial", grader.trial), ("final", grader.final)):
+        if section:
+            merged = _checked(file, spec, grader.options | section.options, ("grader", phase, "options"))
+            plain = merged.model_dump(mode="json", include=set(section.options))
+            changes[phase] = section.model_copy(update={"options": plain})
+    return spec.model_copy(update={"grader": grader.model_copy(update=changes)})
+
+
+def _checked(file: YamlFile, spec: TaskSpec, values: dict[str, Any], where: Location) -> GraderOptions:
+    model = REUSABLE_GRADERS[str(spec.grader.use)]
+    for key in values:
+        if key in GraderSpec.model_fields and key not in model.model_fields:
+            raise file.error((*where, key), f"'{key}' is not an option. Put it directly under 'grader:'.")
+    options = file.part_as_model(model, values, where)
+    if (needed := options.direction()) and needed[0] != spec.direction:
+        raise file.error(("direction",), f"the score is {needed[1]}, so {needed[0].phrase}. Write '{needed[0]}'.")
+    folder = path_from(file.path.parent, spec.grader.path).resolve()
+    for option in options.hidden_files:
+        try:
+            if (name := getattr(options, option)) is not None:
+                _check_present(folder, name, option)
+                options.read(option, folder)
+        except Unreadable as error:
+            raise file.error((*where, option), text.one_line(str(error), 600)) from None
+    return options
+
+
+def _check_present(folder: Path, name: str, option: str) -> None:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise Unreadable(f"'{name}' must lie in the grader's folder, {folder}. Move it, and give its path from there.")
+    try:
+        if (folder / name).exists():
+            return
+    except OSError as error:
+        raise Unreadable(f"'{name}' cannot be read: {error.strerror}.") from None
+    present = sorted(str(each.relative_to(folder)) for each in (folder / name).parent.glob("*"))
+    advice = f"Create it, or set '{option}' to a path within {folder}."
+    raise Unreadable(f"{folder / name} does not exist. {text.did_you_mean(name, present) if present else ''} {advice}")

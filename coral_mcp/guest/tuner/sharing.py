@@ -1,0 +1,148 @@
+"""What the tuner keeps across restarts."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from coral_mcp.guest.tuner.client import McpClient
+from coral_mcp.guest.tuner.constants import Constant, format_number, parse_number
+from coral_mcp.guest.tuner.search import Change, Knob, Move, Search
+
+
+@dataclass
+class TunerState:
+    knobs: dict[str, Knob] = field(default_factory=dict)
+    seen: list[str] = field(default_factory=list)  # the latest attempts that were learnt from
+    best: str = "a0"  # the attempt that was last built on
+    attempts: int = 0
+    note: str = ""
+    noted_at: int = 0
+    noted: dict[str, str] = field(default_factory=dict)  # by label, the verdict that the note last gave
+
+    @classmethod
+    def load(cls, path: Path) -> "TunerState":
+        """A missing or damaged file means starting afresh, which costs only some repeated attempts."""
+        try:
+            saved = json.loads(path.read_text())
+            return cls(**{**saved, "knobs": {key: Knob(**knob) for key, knob in saved["knobs"].items()}})
+        except (OSError, ValueError, TypeError, KeyError):
+            return cls()
+
+    def save(self, path: Path) -> None:
+        draft = path.with_suffix(".tmp")
+        draft.write_text(json.dumps(asdict(self)))
+        draft.replace(path)
+
+
+# Titles say what changed. Tuners read each other's back, and so share every result.
+
+
+MAX_TITLE = 200
+TITLE_PREFIX = "Tune "
+_CHANGE = re.compile(r"(\S+) (\S+) -> (\S+)")
+
+
+def title_for(move: Move, constants: Mapping[str, Constant]) -> str:
+    parts = []
+    for change in move:
+        constant = constants[change.key]
+        old, new = (format_number(value, constant.literal.integer) for value in (change.old, change.new))
+        parts.append(f"{constant.label} {old} -> {new}")
+    parts.sort()
+    titles = (
+        TITLE_PREFIX + ", ".join(parts[:shown]) + (f", and {len(parts) - shown} more" if shown < len(parts) else "")
+        for shown in range(len(parts), 0, -1)
+    )
+    return next(title for title in titles if len(title) <= MAX_TITLE)
+
+
+def move_in_title(title: str, constants: Mapping[str, Constant]) -> Move | None:
+    """The move that a title describes in full, if it is about these constants."""
+    if not title.startswith(TITLE_PREFIX):
+        return None
+    keys = {constant.label: key for key, constant in constants.items()}
+    changes = []
+    for part in title.removeprefix(TITLE_PREFIX).split(", "):
+        found = _CHANGE.fullmatch(part)
+        if not (found and found[1] in keys and (old := parse_number(found[2])) and (new := parse_number(found[3]))):
+            return None
+        if not old[1] == new[1] == constants[keys[found[1]]].literal.integer:
+            return None
+        changes.append(Change(keys[found[1]], old[0], new[0]))
+    return frozenset(changes)
+
+
+# The note of findings. A tuner keeps one, and adds to it less often as the run goes on.
+
+
+NOTE_TITLE = "Tuner: which constants matter, and dead ends"
+FIRST_NOTE_AFTER = 5
+MIN_NOTE_GAP = 10
+MAX_FINDINGS = 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    label: str
+    verdict: str
+    line: str
+
+
+def note_is_due(memory: TunerState, consolidating: bool) -> bool:
+    """The gap grows with the run, so 1,000 attempts make fewer than 30 entries."""
+    gap = max(MIN_NOTE_GAP, memory.noted_at // (4 if consolidating else 2)) if memory.noted_at else FIRST_NOTE_AFTER
+    return memory.attempts - memory.noted_at >= gap
+
+
+def findings(search: Search) -> list[Finding]:
+    """The constants that gave most come first."""
+    tried = [(c, knob) for key, c in search.constants.items() if (knob := search.knobs.get(key)) and knob.tries]
+    tried.sort(key=lambda pair: (-pair[1].gained, -pair[1].worst_loss, pair[0].label))
+    return [_finding(constant, knob) for constant, knob in tried]
+
+
+def write_note(client: McpClient, memory: TunerState, search: Search, heading: str, in_full: bool) -> str:
+    """Write the findings that the note lacks, or all of them. Returns a line for the log, or "" with no news."""
+    known = findings(search)
+    news = [finding for finding in known if memory.noted.get(finding.label) != finding.verdict]
+    memory.noted_at = memory.attempts
+    if not news:
+        return ""
+    result = None
+    if memory.note:
+        result = client.call("write_note", note=memory.note, body=_body(heading, known if in_full else news))
+    if result is None or result.refused:  # the note may be full, or merged into someone else's
+        result = client.call("write_note", title=NOTE_TITLE, body=_body(heading, known))
+    if result.refused:
+        return f"The note was refused: {result.text}"
+    memory.note = result.meta["note"]
+    memory.noted = {finding.label: finding.verdict for finding in known}
+    return f"Wrote to note {memory.note}."
+
+
+def _body(heading: str, shown: list[Finding]) -> str:
+    more = [f"- and {len(shown) - MAX_FINDINGS} more, of less effect"] if len(shown) > MAX_FINDINGS else []
+    return "\n".join([heading, "", *(finding.line for finding in shown[:MAX_FINDINGS]), *more])
+
+
+def _finding(constant: Constant, knob: Knob) -> Finding:
+    value = format_number(constant.value, constant.literal.integer)
+    outlook = "dead end" if knob.settled else "unpromising"
+    if knob.wins:
+        way = "raising" if knob.drift > 0 else "lowering"
+        verdict = f"matters: {way} it helped, for a total gain of {knob.gained:.2g}"
+    elif knob.matters:
+        verdict = f"no gain: changes cost up to {knob.worst_loss:.2g}"
+    elif knob.failures:
+        verdict = f"{outlook}: changing it broke the attempt" + (" or did nothing" if knob.ties else "")
+    else:
+        verdict = f"{outlook}: changing it did not move the score"
+    if knob.matters and knob.settled:
+        verdict += "; now at a local best"
+    counts = f"tried {knob.tries}, better {knob.wins}, failed {knob.failures}"
+    place = f"line {constant.line} of `{constant.path}`"
+    return Finding(constant.label, verdict, f"- `{constant.label}` = {value} ({place}), {verdict} ({counts})")
