@@ -25,6 +25,19 @@ async def results(member, query):
     return re.findall(r"^(?:Note|Skill|Attempt) (\S+)", found, re.M)
 
 
+async def test_search_ranks_notes_skills_and_attempts_in_any_words(tmp_path):
+    async with live_run(tmp_path) as live:
+        ann = await live.join("ann")
+        await ann.call("write_note", title="Misc", body="Many things, and once a lattice.")
+        await ann.call("write_note", title="Hexagonal lattices win", body="The hexagonal lattice beats rings.")
+        await ann.call("write_note", title="Unrelated", body="Nothing here.")
+        await ann.call("publish_skill", name="grid", description="Draws a lattice.", instructions="Draw.")
+        await ann.score(2, title="Hexagonal start")
+        found = (await ann.text("search_knowledge", query="what did we learn of hexagonal lattices?")).splitlines()[1:]
+    assert found[0].startswith("Note n2")
+    assert {" ".join(line.split()[:2]) for line in found} == {"Note n1", "Note n2", "Skill grid", "Attempt a1"}
+
+
 async def test_search_finds_ids_names_and_chinese_and_pages_through_every_match(tmp_path):
     async with live_run(tmp_path) as live:
         one, two = await live.join("claude-1"), await live.join("claude-2")

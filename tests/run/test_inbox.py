@@ -1,7 +1,11 @@
+"""Heartbeats and messages, as a client gets them."""
+
 import anyio
 import pytest
 
+from coral_mcp.run.inbox import Inbox
 from tests.support.live import heartbeats, live_run
+from tests.support.runs import coral_json
 
 pytestmark = pytest.mark.anyio
 
@@ -75,3 +79,31 @@ async def test_an_agent_sets_only_its_own_heartbeats_within_what_the_task_allows
         for name in ("plot", "reflect"):
             await ann.call("set_heartbeat", name=name, every=0)
         assert heartbeats(await ann.score(5)) == ["reflect"]
+
+
+async def test_a_message_reaches_just_its_recipients_once(tmp_path):
+    async with live_run(tmp_path) as live:
+        ann, bob, eve = [await live.join(name) for name in ("ann", "bob", "eve")]
+        for to in ("bob", "all", "operator"):
+            await ann.call("send_message", to=to, body=f"For {to}.")
+        got = [
+            [each["text"] for each in (await agent.data("read_leaderboard"))["notices"]]
+            for agent in (ann, bob, eve, bob)
+        ]
+        assert got == [[], ["For bob.", "For all."], ["For all."], []]
+        assert [each["body"] for each in coral_json("status", "run", cwd=tmp_path)["messages"]] == ["For operator."]
+        assert "Did you mean 'bob'?" in await ann.refused("send_message", to="bobb", body="Hello")
+
+
+@pytest.mark.parametrize("marked", [{"title": "Where I am", "hand_over": True}, {"title": "Hand-over of Ann"}])
+async def test_only_a_note_marked_as_the_hand_over_is_taken_for_it(tmp_path, marked):
+    async with live_run(tmp_path) as live:
+        ann, inbox = await live.join("ann"), Inbox(live.store, "ann")
+        inbox.take_for_prompt(warm_up=True)
+        inbox.request_hand_over()
+        assert "hand_over: true" in await ann.text("write_note", title="Handling overflow", body="Before.")
+        await ann.call("write_note", **marked, body="Next, try annealing.")
+        await ann.call("write_note", title="Handling overflow", body="After.")
+        await inbox.wait_for_hand_over(0)
+        inbox.start_afresh()
+        assert live.store.supervision.hand_over_note("ann").body == "Next, try annealing."
