@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from coral_mcp.agents.assignments import Assignments, NoAssignments
 from coral_mcp.agents.images import AgentImage
-from coral_mcp.heartbeat.presence import Presence
+from coral_mcp.agents.presence import Presence
 from coral_mcp.sandbox.protocol import Backend
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.notices import Notice

@@ -8,9 +8,9 @@ from typing import Protocol
 import jinja2
 
 from coral_mcp import text
+from coral_mcp.agents.presence import Presence
 from coral_mcp.coevolution.settings import CoevolutionSettings
 from coral_mcp.coevolution.tables import Problem
-from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.settings import StopReason

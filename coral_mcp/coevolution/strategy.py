@@ -7,6 +7,7 @@ from typing import Any
 
 from coral_mcp.agents.brands import load_brand
 from coral_mcp.agents.population import AgentSpec
+from coral_mcp.agents.presence import Presence
 from coral_mcp.coevolution import steps
 from coral_mcp.coevolution.context import Context
 from coral_mcp.coevolution.meeting import answer_in
@@ -14,7 +15,6 @@ from coral_mcp.coevolution.settings import CoevolutionSettings, evolution_of, re
 from coral_mcp.coevolution.tables import Problem
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.guest.kit.answers import ANSWER_FILE, MAX_ANSWER
-from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run import budget, create, members, submit
 from coral_mcp.run.submit import Edit, snapshot
 from coral_mcp.run.workspaces import Workspaces

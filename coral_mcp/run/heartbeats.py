@@ -7,7 +7,7 @@ from coral_mcp import pauses, text
 from coral_mcp.errors import Refused
 from coral_mcp.run import prompts
 from coral_mcp.run.scope import Scope
-from coral_mcp.store.heartbeats import RUN, HeartbeatState
+from coral_mcp.store.notices import RUN, HeartbeatState
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import HEARTBEAT_NAME, MAX_PROMPT, HeartbeatSpec, Trigger
 

@@ -18,6 +18,7 @@ from coral_mcp.agents.brands import load_brand
 from coral_mcp.agents.context import RunContext
 from coral_mcp.agents.images import AgentImage, check_version, keep_providers, prepare
 from coral_mcp.agents.population import AgentSpec, parse_agents
+from coral_mcp.agents.presence import Presence
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.cluster.harness import Cluster
 from coral_mcp.coevolution import engine, strategy
@@ -26,8 +27,7 @@ from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import choices_of, revised
 from coral_mcp.grading import jobs
-from coral_mcp.heartbeat.presence import Presence
-from coral_mcp.run import address, budget, grading, members, preflight, stdio_clients
+from coral_mcp.run import address, budget, grading, members, preflight, shared_server
 from coral_mcp.run.address import separate_from_original
 from coral_mcp.run.brief import brief, recap
 from coral_mcp.run.config import RunConfig
@@ -234,7 +234,7 @@ class Server:
             await open_front()
             self.opened.set()
             if self.for_stdio_clients:
-                tasks.start_soon(retry_outages, stdio_clients.finish_when_all_leave, store)
+                tasks.start_soon(retry_outages, shared_server.finish_when_all_leave, store)
             await self._run_agents(backend, address.local_address(listener), prepared.images)
             await retry_outages(_grade_held_out, store)
             tasks.cancel_scope.cancel()

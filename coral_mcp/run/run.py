@@ -28,8 +28,8 @@ from coral_mcp.store.store import Store
 if TYPE_CHECKING:
     import anyio
 
+    from coral_mcp.agents.presence import Presence
     from coral_mcp.analysis.views import Views
-    from coral_mcp.heartbeat.presence import Presence
     from coral_mcp.run.background import BackgroundTask
     from coral_mcp.run.config import RunConfig
     from coral_mcp.run.export.exporter import ExportResult
@@ -461,6 +461,6 @@ class Run:
 
     @cached_property
     def _presence(self) -> "Presence":
-        from coral_mcp.heartbeat.presence import Presence
+        from coral_mcp.agents.presence import Presence
 
         return Presence(self._store.changes)

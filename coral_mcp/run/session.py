@@ -10,11 +10,11 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import anyio
 
 from coral_mcp import text
+from coral_mcp.agents.presence import Presence
 from coral_mcp.analysis.leaderboard import leaderboard
 from coral_mcp.coevolution import attendance
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
-from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run import grading, knowledge, submit
 from coral_mcp.run.brief import brief
 from coral_mcp.run.heartbeats import Heartbeat

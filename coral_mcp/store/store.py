@@ -8,10 +8,9 @@ from coral_mcp.store.attempts import Attempts
 from coral_mcp.store.database import Database
 from coral_mcp.store.events import Events, Refusals
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.heartbeats import Heartbeats
 from coral_mcp.store.history import History
 from coral_mcp.store.knowledge import Notes, Skills
-from coral_mcp.store.notices import Notices
+from coral_mcp.store.notices import Heartbeats, Notices
 from coral_mcp.store.rate_limits import RateLimits
 from coral_mcp.store.scores import Scores
 from coral_mcp.store.search import SearchIndex

@@ -11,10 +11,10 @@ import anyio
 from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.context import RunContext
 from coral_mcp.agents.images import AgentImage
+from coral_mcp.agents.presence import Presence
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.concurrency import task_group
 from coral_mcp.gateway.faults import ModelReply
-from coral_mcp.heartbeat.presence import Presence
 from coral_mcp.run.brief import recap
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.workspaces import Workspaces

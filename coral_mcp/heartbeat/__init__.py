@@ -1,1 +1,0 @@
-"""Decides when a prompt is due."""
