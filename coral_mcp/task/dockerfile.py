@@ -1,4 +1,7 @@
-"""Parses a task's Dockerfile, and assembles its build context, which must contain nothing hidden."""
+"""Parses a task's Dockerfile, and assembles its build context.
+
+The context is the Dockerfile's folder, plus the files of the seed that it names, minus everything hidden from agents.
+"""
 
 import json
 import posixpath
@@ -115,9 +118,6 @@ def _instruction(line: str, following: list[str]) -> Instruction:
         heredocs += following[:end]
         del following[:end]
     return Instruction(name, tuple(flags), arguments, tuple(heredocs))
-
-
-# What a task's Dockerfile may see: its own folder and what it names of the seed, without anything hidden.
 
 
 # Git history and earlier runs can contain the grader.

@@ -211,9 +211,6 @@ REUSABLE_GRADERS: dict[str, type[GraderOptions]] = {
 """By the name in `grader.use`."""
 
 
-# Checks a reusable grader's options and hidden files when its task loads.
-
-
 def with_checked_options(file: YamlFile, spec: TaskSpec) -> TaskSpec:
     """Check a reusable grader's options and hidden files, and normalise the options, with every default filled in."""
     grader = spec.grader

@@ -1,4 +1,7 @@
-"""Works out which quantities a script prints, from its source. Nothing is run."""
+"""Guesses, for `init --from`, how a repository is scored: the command, and which number in its output.
+
+Start at `survey`. It only reads the repository's files, and runs none of them.
+"""
 
 import ast
 import re
@@ -109,9 +112,6 @@ def _other_lines(source: str) -> Iterator[str]:
 
 def _filled(template: str) -> str:
     return _PLACEHOLDER.sub(_VALUE, template).replace("%%", "%")
-
-
-# Guesses how a repository is measured, from its files alone. Nothing in it is run.
 
 
 _BENCHMARK_NAMES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")

@@ -1,4 +1,7 @@
-"""The reports of common timing tools: which number in each is the result, and which lines are only detail."""
+"""Finds the numbers in a command's output, each with its label and unit. Start at `OutputStream`.
+
+The reports of common timing tools come first: for those it is known which number is the result.
+"""
 
 from __future__ import annotations
 
@@ -109,9 +112,6 @@ def _pytest_benchmark(text: str) -> Iterator[ToolFigure]:
                 pattern = rf"^{re.escape(row[1])}(?: +\S+(?: \(\S+\))?){{{index}}} +(\d\S*)"
                 position = table.start(3) + row.start(2) + cell.start()
                 yield ToolFigure(position, f"{name} of {row[1]}", pattern, unit, name == result)
-
-
-# Finds the numbers in a command's output, each with its label and unit.
 
 
 # Timestamps, addresses, paths, hashes and the like have digits, but they measure nothing.

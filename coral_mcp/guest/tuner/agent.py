@@ -51,13 +51,13 @@ class Tuner:
         self,
         client: McpClient,
         workspace: Path,
-        memory_file: Path,
+        state_file: Path,
         rng: random.Random,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self._client, self._workspace, self._memory_file, self._sleep = client, workspace, memory_file, sleep
-        self._memory = TunerState.load(memory_file)
-        self._search = Search(rng, self._memory.knobs)
+        self._client, self._workspace, self._state_file, self._sleep = client, workspace, state_file, sleep
+        self._state = TunerState.load(state_file)
+        self._search = Search(rng, self._state.knobs)
         self._base = AttemptRow("", "", None, "", None)
         self._program = Program({}, {})
         self._sign = 0  # 1 to maximise, -1 to minimise, 0 while the server has not said
@@ -88,7 +88,7 @@ class Tuner:
         if "pivot" in heartbeats:
             self._search.request_long_jump()
         # Checked after every attempt, so this also works in a task that has switched `reflect` off.
-        if sharing.note_is_due(self._memory, "consolidate" in heartbeats):
+        if sharing.note_is_due(self._state, "consolidate" in heartbeats):
             self._share(in_full="consolidate" in heartbeats)
 
     def _call(self, tool: str, **arguments: Any) -> ToolResult:
@@ -111,7 +111,7 @@ class Tuner:
                 return
         if self._base.id:
             return
-        for fallback in dict.fromkeys((self._memory.best, "a0")):
+        for fallback in dict.fromkeys((self._state.best, "a0")):
             if self._check_out(self._wait_for_grade(AttemptRow(fallback, "", None, "pending", None))):
                 return
         raise Finished(NOTHING_TO_SEARCH, "Nothing to search: found no numeric constants in the leading attempts.")
@@ -121,7 +121,7 @@ class Tuner:
             return False
         result = self._call("checkout_attempt", attempt=attempt.id)
         # Refused or not, a workspace that was never changed holds the seed.
-        usable = not result.refused or (attempt.id == self._memory.best == "a0" and not self._base.id)
+        usable = not result.refused or (attempt.id == self._state.best == "a0" and not self._base.id)
         program = Program.read(self._workspace) if usable else Program({}, {})
         if not any(map(prior_weight, program.constants.values())):
             self._skipped.add(attempt.id)
@@ -132,14 +132,14 @@ class Tuner:
         return True
 
     def _adopt(self, attempt: AttemptRow, program: Program) -> None:
-        self._base, self._program, self._memory.best = attempt, program, attempt.id
+        self._base, self._program, self._state.best = attempt, program, attempt.id
         self._search.rebase(program.constants)
 
     def _learn_from_peers(self) -> set[str]:
         """Take in other tuners' results. Returns the constants that they are trying now."""
         busy: set[str] = set()
         for attempt in reversed(self._leaderboard("recent", RECENT)):
-            if attempt.id in self._memory.seen:
+            if attempt.id in self._state.seen:
                 continue
             move = sharing.move_in_title(attempt.title, self._program.constants)
             if move and attempt.status == "pending":
@@ -168,7 +168,7 @@ class Tuner:
             self._back_off(f"{attempt.id} was not graded, so the change is still untested.")
             return
         self._ungraded_in_a_row = 0
-        self._memory.attempts += not duplicate
+        self._state.attempts += not duplicate
         if self._learn(move, attempt, self._base.score):
             self._adopt(attempt, Program.of({**self._program.files, **edits}))
 
@@ -182,7 +182,7 @@ class Tuner:
 
     def _learn(self, move: Move, attempt: AttemptRow, parent_score: float | None) -> bool:
         """Returns whether the attempt beat its parent."""
-        self._memory.seen = [*self._memory.seen[-4 * RECENT :], attempt.id]
+        self._state.seen = [*self._state.seen[-4 * RECENT :], attempt.id]
         if attempt.score is None:
             if attempt.status in BROKEN:
                 self._search.observe(move, None)
@@ -209,9 +209,9 @@ class Tuner:
             f"Values are those of {self._base.id} (score {self._base.score}). Each line comes from changing that "
             "one constant in the leading attempts, so it may not hold after a rewrite."
         )
-        if line := sharing.write_note(self._client, self._memory, self._search, heading, in_full):
+        if line := sharing.write_note(self._client, self._state, self._search, heading, in_full):
             log(line)
 
     def _save(self) -> None:
-        self._memory.knobs = self._search.knobs
-        self._memory.save(self._memory_file)
+        self._state.knobs = self._search.knobs
+        self._state.save(self._state_file)

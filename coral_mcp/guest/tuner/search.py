@@ -1,4 +1,4 @@
-"""What is known about one constant, and the line search along it."""
+"""Chooses the next change: a step of the line search along one constant, or a joint move of several."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Knob:
     worse: list[float] = field(default_factory=list)
 
     @classmethod
-    def of(cls, constant: Constant, direction: int) -> "Knob":
+    def of(cls, constant: Constant, direction: int) -> Knob:
         size = abs(constant.value) * FIRST_STEP
         size = max(1, round(size)) if constant.literal.integer else size or FIRST_STEP
         return cls(first=size, step=size * direction)
@@ -109,9 +109,6 @@ class Knob:
         self.promise = max(slope * top / 2, min(-gain, -other_gain) / 50)
         self.worse = []
         self.settled = self._too_fine(widest, integer)
-
-
-# Chooses the next change: a line search along each constant, and joint moves, in proportion to their promise.
 
 
 MAX_JOINT = 4  # constants in one move, so that a title can name them all

@@ -1,4 +1,8 @@
-"""What the tuner keeps across restarts."""
+"""How a tuner shares and keeps what it learns.
+
+An attempt's title says what changed, so tuners learn from each other's attempts by parsing their titles. Each tuner
+also keeps one note of findings, and adds to it less often as the run goes on.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ from coral_mcp.guest.tuner.search import Change, Knob, Move, Search
 
 @dataclass
 class TunerState:
+    """Saved in the agent's home, by these field names, so that it survives a restart."""
+
     knobs: dict[str, Knob] = field(default_factory=dict)
     seen: list[str] = field(default_factory=list)  # the latest attempts that were learnt from
     best: str = "a0"  # the attempt that was last built on
@@ -24,7 +30,7 @@ class TunerState:
     noted: dict[str, str] = field(default_factory=dict)  # by label, the verdict that the note last gave
 
     @classmethod
-    def load(cls, path: Path) -> "TunerState":
+    def load(cls, path: Path) -> TunerState:
         """A missing or damaged file means starting afresh, which costs only some repeated attempts."""
         try:
             saved = json.loads(path.read_text())
@@ -36,9 +42,6 @@ class TunerState:
         draft = path.with_suffix(".tmp")
         draft.write_text(json.dumps(asdict(self)))
         draft.replace(path)
-
-
-# Titles say what changed. Tuners read each other's back, and so share every result.
 
 
 MAX_TITLE = 200
@@ -76,9 +79,6 @@ def move_in_title(title: str, constants: Mapping[str, Constant]) -> Move | None:
     return frozenset(changes)
 
 
-# The note of findings. A tuner keeps one, and adds to it less often as the run goes on.
-
-
 NOTE_TITLE = "Tuner: which constants matter, and dead ends"
 FIRST_NOTE_AFTER = 5
 MIN_NOTE_GAP = 10
@@ -92,10 +92,10 @@ class Finding:
     line: str
 
 
-def note_is_due(memory: TunerState, consolidating: bool) -> bool:
+def note_is_due(state: TunerState, consolidating: bool) -> bool:
     """The gap grows with the run, so 1,000 attempts make fewer than 30 entries."""
-    gap = max(MIN_NOTE_GAP, memory.noted_at // (4 if consolidating else 2)) if memory.noted_at else FIRST_NOTE_AFTER
-    return memory.attempts - memory.noted_at >= gap
+    gap = max(MIN_NOTE_GAP, state.noted_at // (4 if consolidating else 2)) if state.noted_at else FIRST_NOTE_AFTER
+    return state.attempts - state.noted_at >= gap
 
 
 def findings(search: Search) -> list[Finding]:
@@ -105,23 +105,23 @@ def findings(search: Search) -> list[Finding]:
     return [_finding(constant, knob) for constant, knob in tried]
 
 
-def write_note(client: McpClient, memory: TunerState, search: Search, heading: str, in_full: bool) -> str:
+def write_note(client: McpClient, state: TunerState, search: Search, heading: str, in_full: bool) -> str:
     """Write the findings that the note lacks, or all of them. Returns a line for the log, or "" with no news."""
     known = findings(search)
-    news = [finding for finding in known if memory.noted.get(finding.label) != finding.verdict]
-    memory.noted_at = memory.attempts
+    news = [finding for finding in known if state.noted.get(finding.label) != finding.verdict]
+    state.noted_at = state.attempts
     if not news:
         return ""
     result = None
-    if memory.note:
-        result = client.call("write_note", note=memory.note, body=_body(heading, known if in_full else news))
+    if state.note:
+        result = client.call("write_note", note=state.note, body=_body(heading, known if in_full else news))
     if result is None or result.refused:  # the note may be full, or merged into someone else's
         result = client.call("write_note", title=NOTE_TITLE, body=_body(heading, known))
     if result.refused:
         return f"The note was refused: {result.text}"
-    memory.note = result.meta["note"]
-    memory.noted = {finding.label: finding.verdict for finding in known}
-    return f"Wrote to note {memory.note}."
+    state.note = result.meta["note"]
+    state.noted = {finding.label: finding.verdict for finding in known}
+    return f"Wrote to note {state.note}."
 
 
 def _body(heading: str, shown: list[Finding]) -> str:

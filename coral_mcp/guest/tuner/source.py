@@ -1,4 +1,7 @@
-"""Finds the numbers in other languages and in configuration files, outside comments and strings."""
+"""Finds the constants in a workspace. Start at `Program`.
+
+Python is parsed with `ast`. Other languages and configuration files are scanned with the patterns of their `Dialect`.
+"""
 
 from __future__ import annotations
 
@@ -81,6 +84,7 @@ DIALECTS = {f".{suffix}": dialect for suffixes, dialect in _DIALECTS.items() for
 
 
 def literals_in_text(text: str, dialect: Dialect) -> Iterator[NumberLiteral]:
+    """The numbers outside comments and strings."""
     tokens = re.compile("|".join([*dialect.skipped, IDENTIFIER, WORD]), re.MULTILINE)
     depth, position = 0, 0
     for token in tokens.finditer(text):
@@ -121,9 +125,6 @@ def _name_before(before: str) -> str:
     if listed := LISTED.search(before):
         return f"{listed[1]}[{listed[2].count(',')}]"
     return next((found[1] for pattern in NAMES if (found := pattern.search(before))), "")
-
-
-# Finds the numbers in Python source.
 
 
 BOM = "\ufeff"
@@ -215,9 +216,6 @@ def _node_name(node: ast.expr | None) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
 
 
-# The tunable part of a workspace: its source files and their constants.
-
-
 MAX_FILE_BYTES = 200_000
 MAX_SOURCE_NUMBERS = 2_000
 MAX_CONFIG_NUMBERS = 200  # a file with more is data
@@ -243,11 +241,11 @@ class Program:
     constants: Mapping[str, Constant]
 
     @classmethod
-    def read(cls, root: Path) -> "Program":
+    def read(cls, root: Path) -> Program:
         return cls.of(dict(_sources(root)))
 
     @classmethod
-    def of(cls, files: Mapping[str, str]) -> "Program":
+    def of(cls, files: Mapping[str, str]) -> Program:
         found = [c for path, text in sorted(files.items()) for c in identify(path, text, _literals(path, text))]
         uses = Counter(constant.literal.name for constant in found)
         constants = {c.key: replace(c, label=_label(c, uses[c.literal.name] == 1)) for c in found}
