@@ -1,4 +1,4 @@
-"""A brand is data: one file in `agent_configs/` says how to install, start and resume a CLI."""
+"""The schema of brand files (`agent_configs/`). Each says how to install, start and resume one agent CLI."""
 
 import re
 import shlex
@@ -46,9 +46,9 @@ class Brand(ModelAccess):
     auth_method: Text | None = None
     """The id of the ACP authentication method to choose before each session."""
     skips_permissions: bool = False
-    """It acts without asking, so without isolation it needs the operator's consent."""
+    """It runs commands without asking, so without isolation it needs the operator's consent."""
     arguments: tuple[Template, ...] = ()
-    """For every launch, followed by `start` or `resume`. One that comes out empty is left out."""
+    """For every launch, followed by `start` or `resume`. An argument that renders as empty is omitted."""
     start: tuple[Template, ...] = ()
     resume: tuple[Template, ...] = ()
     lost_conversation: Text | None = None
@@ -57,7 +57,7 @@ class Brand(ModelAccess):
     hook: bool = False
     """Its `files` set up a post-tool hook, which fetches notices."""
     values: dict[Variable, Text] = Field(default_factory=dict)
-    """For its templates. A population file can change them for each agent."""
+    """Values for its templates. A population file can override them for each agent."""
     interrupt: Annotated[Literal["SIGTERM", "SIGINT"], Capitals] = "SIGTERM"
     finished_codes: tuple[int, ...] = ()
     """Exit codes that mean its work is done. After any other exit it is resumed."""
@@ -95,7 +95,7 @@ class Brand(ModelAccess):
 
     @property
     def acts_without_asking(self) -> bool:
-        """Every request of an ACP agent for permission is granted."""
+        """True for any ACP agent, since all its permission requests are granted."""
         return self.skips_permissions or self.protocol == "acp"
 
     @property
@@ -116,7 +116,7 @@ class Brand(ModelAccess):
 
 
 class ChosenBrand(Brand):
-    """A brand with what the operator chose for this run, and what was found on the host."""
+    """A brand plus the operator's choices for this run and the provider that was found on the host."""
 
     web: bool = False
     subscription: bool = False
@@ -130,7 +130,7 @@ class ChosenBrand(Brand):
 
 
 def brand_files(run: RunFolder | None = None) -> dict[str, Path]:
-    """A run's own copies come before the user's files, and those before the bundled ones."""
+    """By name. A run's own copies override the user's files, which override the bundled ones."""
     folders = (locations.bundled("agent_configs"), locations.settings() / "brands", *([run.brands] if run else []))
     return {
         file.stem: file for folder in folders for file in sorted(folder.glob("*.yaml")) if NAME.fullmatch(file.stem)
@@ -150,34 +150,34 @@ def load_brand(name: str, run: RunFolder | None = None) -> Brand:
 
 def read_brand(file: Path) -> Brand:
     try:
-        stamp = file.stat().st_mtime_ns
+        mtime = file.stat().st_mtime_ns
     except OSError:
-        stamp = 0  # Reading it says what is wrong.
-    return _read(file, stamp)
+        mtime = 0  # Reading the file reports the error.
+    return _read(file, mtime)
 
 
 @cache
-def _read(file: Path, _stamp: int) -> Brand:
+def _read(file: Path, _mtime: int) -> Brand:
     return YamlFile(file).as_model(Brand)
 
 
 def keep_brand(run: RunFolder, name: str, file: Path) -> None:
-    """Copy a brand of the user's, and their providers that it names, so that the run can be resumed without them."""
-    _keep(file, run.brands / f"{name}.yaml")
+    """Copy a user's brand file and its provider files into the run, so that the run can resume without them."""
+    _copy_into_run(file, run.brands / f"{name}.yaml")
     files = provider_files(run)
     for entry in read_brand(file).providers:
         if entry.use in files:
-            _keep(files[entry.use], run.brands / "providers" / f"{entry.use}.yaml")
+            _copy_into_run(files[entry.use], run.brands / "providers" / f"{entry.use}.yaml")
 
 
-def _keep(file: Path, copy: Path) -> None:
+def _copy_into_run(file: Path, copy: Path) -> None:
     bundled = locations.bundled("agent_configs")
     if file.parent in (bundled, bundled / "providers", copy.parent):
         return
-    draft = copy.with_suffix(".draft")
+    temporary = copy.with_suffix(".draft")
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, draft)
-        draft.replace(copy)
+        shutil.copyfile(file, temporary)
+        temporary.replace(copy)
     except OSError as error:
         raise CoralError(f"Cannot copy {file} into the run: {error.strerror}.") from None

@@ -1,12 +1,12 @@
-"""What the supervisor needs of an agent's inbox. `run/inbox.py` implements it."""
+"""What the supervisor needs from the run. `run/` is above this package, so it passes these in."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from coral_mcp.agents.assignments import Assignments, NoAssignments
 from coral_mcp.agents.images import AgentImage
 from coral_mcp.agents.presence import Presence
+from coral_mcp.agents.status import Timing
 from coral_mcp.sandbox.protocol import Backend
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.notices import Notice
@@ -25,7 +25,7 @@ class PromptNotices:
 
 
 class AgentInbox(Protocol):
-    """Methods block unless they are async. The topic `notices:NAME` announces a change to what is waiting."""
+    """Implemented in `run/inbox.py`. Methods block unless async. The topic `notices:NAME` announces changes."""
 
     def waiting(self) -> list[Notice]: ...
 
@@ -62,22 +62,49 @@ class AgentInbox(Protocol):
         """Drop the agent's conversation, for any reason. This completes a hand-over that is under way."""
 
 
-# What the supervisor needs of the run.
+class Assignments:
+    """Work that a strategy hands to agents, besides their own search. This base class has none. Methods block.
+
+    The topic `steps:NAME` announces a new assignment for an agent.
+    """
+
+    on_call = False
+    """Agents have no search of their own, so each gets a turn only while it has an assignment."""
+
+    def current(self, name: str) -> int | None:
+        """The id of the agent's open assignment."""
+        return None
+
+    def prompt(self, agent: Agent) -> str:
+        """What the open assignment asks, or an empty string."""
+        return ""
+
+    def prepare(self, name: str) -> None:
+        """Called when the agent's last sandbox is gone, before its next one starts."""
+
+    def completed(self, name: str) -> int:
+        """A number that grows with each assignment that the agent completes."""
+        return 0
+
+    def excuse(self, name: str, seconds: float) -> None:
+        """Called when the agent cannot work for this long, through no fault of its own."""
 
 
 @dataclass(frozen=True)
 class RunContext:
+    """The functions in it block."""
+
     store: Store
     backend: Backend
     presence: Presence
     inbox: Callable[[str], AgentInbox]
     workspace_of: Callable[[Agent], Workspace]
-    """It blocks."""
     mcp_address: tuple[str, int]
     brief: Callable[[Agent], str]
-    """What `read_task` returns. It blocks."""
+    """What `read_task` returns."""
     recap: Callable[[Agent], str] = lambda agent: ""
-    """An agent's own work so far, for a new conversation. It blocks."""
-    cost_caveats: Callable[[Mapping[str, AgentImage]], list[str]] = lambda kits: []
-    """Records what the operator should know of these brands' cost figures, and returns it. It blocks."""
-    duty: Assignments = field(default_factory=NoAssignments)
+    """A summary of an agent's own work, for a new conversation."""
+    cost_caveats: Callable[[Mapping[str, AgentImage]], list[str]] = lambda images: []
+    """Records and returns the warnings about how reliable these agents' costs are."""
+    assignments: Assignments = field(default_factory=Assignments)
+    timing: Timing = field(default_factory=Timing)

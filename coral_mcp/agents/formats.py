@@ -11,7 +11,7 @@ from coral_mcp.agents.transcript import TranscriptEntry
 from coral_mcp.gateway.meter import ReportedUsage
 
 _MAX_BLOCKS = 100
-_MAX_FIGURE = 1e12
+_MAX_NUMBER = 1e12
 _STATUS = re.compile(r"""\b(?:status(?: ?code)?|code|HTTP)[\\"':= ]{1,6}([45]\d\d)\b""", re.IGNORECASE)
 
 Event = dict[str, Any]
@@ -52,11 +52,13 @@ def _claude_result(event: Event) -> Iterator[TranscriptEntry]:
     if isinstance(by_model := event.get("modelUsage"), dict) and by_model:
         keys = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
         sent, received, read, written = (sum(_count(each, key) for each in by_model.values()) for key in keys)
-        used = _used(ReportedUsage(sent, received, read, written, _figure(event, "total_cost_usd"), cumulative=True))
+        used = _usage_entry(
+            ReportedUsage(sent, received, read, written, _number(event, "total_cost_usd"), cumulative=True)
+        )
         yield replace(used, ends_turn=event.get("is_error") is not True)
     if event.get("is_error") is True:  # Its `subtype` says `success` even after an API error.
-        said = event.get("result") or event.get("errors") or event.get("terminal_reason")
-        yield _failure(str(said), event.get("api_error_status"))
+        message = event.get("result") or event.get("errors") or event.get("terminal_reason")
+        yield _failure(str(message), event.get("api_error_status"))
 
 
 def _claude_servers(servers: object) -> Iterator[TranscriptEntry]:
@@ -69,12 +71,12 @@ def _claude_servers(servers: object) -> Iterator[TranscriptEntry]:
 
 def _claude_block(block: object) -> Iterator[TranscriptEntry]:
     match block:
-        case {"type": "text", "text": str(said)} if said:
-            yield TranscriptEntry("text", said)
+        case {"type": "text", "text": str(message)} if message:
+            yield TranscriptEntry("text", message)
         case {"type": "thinking", "thinking": str(thought)} if thought:
             yield TranscriptEntry("thinking", thought)
         case {"type": "tool_use", "name": str(name), "input": arguments}:
-            yield _call(name.removeprefix("mcp__coral__"), arguments)
+            yield _tool_call(name.removeprefix("mcp__coral__"), arguments)
         case {"type": "tool_result", "content": content, **rest}:
             yield TranscriptEntry("tool_result", _content(content), failed=rest.get("is_error") is True)
 
@@ -85,24 +87,24 @@ def _codex(event: Event) -> Iterator[TranscriptEntry]:
         case {"type": "thread.started", "thread_id": str(conversation)}:
             yield TranscriptEntry("conversation", conversation)
         case {"type": "item.started", "item": {"type": "command_execution", "command": command}}:
-            yield _call("shell", {"command": command})
+            yield _tool_call("shell", {"command": command})
         case {"type": "item.started", "item": {"type": "mcp_tool_call", "tool": str(name), **rest}}:
-            yield _call(name, rest.get("arguments"))
+            yield _tool_call(name, rest.get("arguments"))
         case {"type": "item.completed", "item": dict(item)}:
             yield from _codex_item(item)
-        case {"type": "error", "message": str(said)} | {"type": "turn.failed", "error": {"message": str(said)}}:
-            yield _failure(said)
+        case {"type": "error", "message": str(message)} | {"type": "turn.failed", "error": {"message": str(message)}}:
+            yield _failure(message)
         case {"type": "turn.completed", "usage": usage}:
             cached = _count(usage, "cached_input_tokens")
             sent = max(_count(usage, "input_tokens") - cached, 0)
-            yield _used(ReportedUsage(sent, _count(usage, "output_tokens"), cached, cumulative=True))
+            yield _usage_entry(ReportedUsage(sent, _count(usage, "output_tokens"), cached, cumulative=True))
 
 
 def _codex_item(item: Event) -> Iterator[TranscriptEntry]:
     failed = item.get("status") == "failed"
     match item:
-        case {"type": "agent_message", "text": str(said)} if said:
-            yield TranscriptEntry("text", said)
+        case {"type": "agent_message", "text": str(message)} if message:
+            yield TranscriptEntry("text", message)
         case {"type": "reasoning", "text": str(thought)} if thought:
             yield TranscriptEntry("thinking", thought)
         case {"type": "command_execution", "aggregated_output": output}:
@@ -110,9 +112,9 @@ def _codex_item(item: Event) -> Iterator[TranscriptEntry]:
         case {"type": "mcp_tool_call"}:
             yield TranscriptEntry("tool_result", _content(item.get("result") or item.get("error")), failed=failed)
         case {"type": "file_change" | "web_search" as name}:
-            yield _call(name, item.get("changes") or item.get("query"))
-        case {"type": "error", "message": str(said)}:  # A warning: the turn goes on.
-            yield TranscriptEntry("status", said)
+            yield _tool_call(name, item.get("changes") or item.get("query"))
+        case {"type": "error", "message": str(message)}:  # A warning: the turn goes on.
+            yield TranscriptEntry("status", message)
 
 
 def _gemini(event: Event) -> Iterator[TranscriptEntry]:
@@ -120,15 +122,15 @@ def _gemini(event: Event) -> Iterator[TranscriptEntry]:
     match event:
         case {"type": "init", "session_id": str(conversation)}:
             yield TranscriptEntry("conversation", conversation)
-        case {"type": "message", "role": "assistant", "content": str(said)} if said:
-            yield TranscriptEntry("text", said)
+        case {"type": "message", "role": "assistant", "content": str(message)} if message:
+            yield TranscriptEntry("text", message)
         case {"type": "tool_use", "tool_name": str(name)}:
-            yield _call(name.removeprefix("mcp_coral_"), event.get("parameters"))
+            yield _tool_call(name.removeprefix("mcp_coral_"), event.get("parameters"))
         case {"type": "tool_result"}:
             output = _content(event.get("output") or event.get("error"))
             yield TranscriptEntry("tool_result", output, failed=event.get("status") == "error")
-        case {"type": "error", "message": str(said)}:
-            yield TranscriptEntry("status", said) if event.get("severity") == "warning" else _failure(said)
+        case {"type": "error", "message": str(message)}:
+            yield TranscriptEntry("status", message) if event.get("severity") == "warning" else _failure(message)
         case {"type": "result"}:
             yield from _gemini_result(event)
 
@@ -138,7 +140,7 @@ def _gemini_result(event: Event) -> Iterator[TranscriptEntry]:
     if total := _count(stats, "total_tokens"):
         sent, cached = _count(stats, "input_tokens"), _count(stats, "cached")
         received = max(total - sent, _count(stats, "output_tokens"))  # Only the total holds its thinking.
-        yield _used(ReportedUsage(max(sent - cached, 0), received, cached))
+        yield _usage_entry(ReportedUsage(max(sent - cached, 0), received, cached))
     if event.get("status") == "error":
         yield _failure(_content(event.get("error")))
 
@@ -148,16 +150,16 @@ def _opencode(event: Event) -> Iterator[TranscriptEntry]:
     match event:
         case {"type": "step_start", "sessionID": str(conversation)}:
             yield TranscriptEntry("conversation", conversation)
-        case {"type": "text" | "reasoning" as kind, "part": {"text": str(said)}} if said:
-            yield TranscriptEntry("text" if kind == "text" else "thinking", said)
+        case {"type": "text" | "reasoning" as kind, "part": {"text": str(message)}} if message:
+            yield TranscriptEntry("text" if kind == "text" else "thinking", message)
         case {"type": "tool_use", "part": {"tool": str(name), "state": dict(state)}}:
-            yield _call(name.removeprefix("coral_"), state.get("input"))
+            yield _tool_call(name.removeprefix("coral_"), state.get("input"))
             output = _content(state.get("output") or state.get("error"))
             yield TranscriptEntry("tool_result", output, failed=state.get("status") == "error")
         case {"type": "step_finish", "part": {"tokens": dict(tokens), **rest}}:
             received, cache = _count(tokens, "output") + _count(tokens, "reasoning"), tokens.get("cache")
-            cost = _figure(rest, "cost") or None  # It gives 0 for a model whose price it does not know.
-            yield _used(
+            cost = _number(rest, "cost") or None  # It gives 0 for a model whose price it does not know.
+            yield _usage_entry(
                 ReportedUsage(_count(tokens, "input"), received, _count(cache, "read"), _count(cache, "write"), cost)
             )
         case {"type": "error", "error": {"data": dict(data), **rest}}:
@@ -166,18 +168,18 @@ def _opencode(event: Event) -> Iterator[TranscriptEntry]:
             yield _failure(str(event.get("error")))
 
 
-def _call(tool: str, arguments: object) -> TranscriptEntry:
+def _tool_call(tool: str, arguments: object) -> TranscriptEntry:
     return TranscriptEntry("tool_call", json.dumps(arguments, ensure_ascii=False), tool)
 
 
-def _failure(said: str, status: object = None) -> TranscriptEntry:
+def _failure(message: str, status: object = None) -> TranscriptEntry:
     if isinstance(status, int) and 400 <= status < 600:
-        return TranscriptEntry("error", said, status=status)
-    found = _STATUS.search(said[:2000])
-    return TranscriptEntry("error", said, status=int(found[1]) if found else None)
+        return TranscriptEntry("error", message, status=status)
+    found = _STATUS.search(message[:2000])
+    return TranscriptEntry("error", message, status=int(found[1]) if found else None)
 
 
-def _used(usage: ReportedUsage) -> TranscriptEntry:
+def _usage_entry(usage: ReportedUsage) -> TranscriptEntry:
     sent = usage.input + usage.cache_read + usage.cache_write
     so_far = " so far" if usage.cumulative else ""
     return TranscriptEntry(
@@ -185,21 +187,21 @@ def _used(usage: ReportedUsage) -> TranscriptEntry:
     )
 
 
-def _figure(figures: object, key: str) -> float | None:
-    value = figures.get(key) if isinstance(figures, dict) else None
-    return float(value) if isinstance(value, int | float) and 0 <= value < _MAX_FIGURE else None
+def _number(fields: object, key: str) -> float | None:
+    value = fields.get(key) if isinstance(fields, dict) else None
+    return float(value) if isinstance(value, int | float) and 0 <= value < _MAX_NUMBER else None
 
 
-def _count(figures: object, key: str) -> int:
-    return int(_figure(figures, key) or 0)
+def _count(fields: object, key: str) -> int:
+    return int(_number(fields, key) or 0)
 
 
 def _content(content: object) -> str:
     match content:
         case list(parts):
             return "\n".join(map(_content, parts))
-        case {"text": str(said)} | {"message": str(said)} | str(said):
-            return said
+        case {"text": str(message)} | {"message": str(message)} | str(message):
+            return message
         case {"content": parts}:
             return _content(parts)
         case {"type": str(kind)}:

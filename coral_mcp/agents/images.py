@@ -1,4 +1,4 @@
-"""Everything that can be checked or built before an agent starts, and so before anything is spent."""
+"""Prepares what agents start from: brand, environment and credential. It fails before anything is spent."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from coral_mcp.agents.population import AgentSpec, file_of, keep_brands
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import Choices, choices_of
-from coral_mcp.gateway.cli_settings.host import ModelChoice, own_prefix
+from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.discovery import find_credential
 from coral_mcp.sandbox import process, programs
@@ -27,7 +27,7 @@ from coral_mcp.task.spec import TaskSpec
 
 @dataclass(frozen=True)
 class AgentImage:
-    """What the agents of one brand and model are launched with."""
+    """Everything that the agents of one brand and model are launched with."""
 
     brand: Brand
     environment: Environment
@@ -39,7 +39,7 @@ class AgentImage:
 @dataclass(frozen=True)
 class PreparedAgents:
     images: Mapping[str, AgentImage]
-    """A brand's first is under its name. Each further model can have another provider, and so has a kit too."""
+    """By label. A brand's first image is under its name. Other models get their own, as the provider can differ."""
     banner: list[str]
     """Lines for the start of a run. They name each credential, and hold none."""
 
@@ -47,53 +47,55 @@ class PreparedAgents:
 async def prepare(
     backend: Backend,
     spec: TaskSpec,
-    members: Sequence[AgentSpec],
+    agents: Sequence[AgentSpec],
     progress: Progress,
     choices: Choices,
     run: RunFolder | None = None,
 ) -> PreparedAgents:
-    """With a run, its copies of the user's own brands are used, and it keeps those that it lacks."""
-    found = await to_thread.run_sync(_brands, members, choices, run)
+    """With `run`, use its copies of the user's brand files, and copy in those that it lacks."""
+    found = await to_thread.run_sync(_brands, agents, choices, run)
     web = spec.network.web if choices.web is None else choices.web
-    wanted = _labelled(members)
-    credentials = {label: await _credential(each, found[each.brand], choices, run) for label, each in wanted.items()}
-    banner = _credential_lines(wanted, credentials)
+    labelled = _labelled(agents)
+    credentials = {label: await _credential(each, found[each.brand], choices, run) for label, each in labelled.items()}
+    banner = _credential_lines(labelled, credentials)
     banner += _version_lines(backend, found, choices)
     banner += _check_isolation(backend.name, backend.gaps, found, choices.allow_unsandboxed)
     environments = {
         name: await backend.prepare(recipe_for(spec, "agent", brand.programs), progress)
         for name, brand in found.items()
     }
-    kits = {}
-    for label, each in wanted.items():
-        brand = await to_thread.run_sync(_chosen, found[each.brand], credential := credentials[label], web)
-        kits[label] = AgentImage(brand, environments[each.brand], credential, each if credential else None)
+    images = {}
+    for label, each in labelled.items():
+        brand = await to_thread.run_sync(_chosen_brand, found[each.brand], credential := credentials[label], web)
+        images[label] = AgentImage(brand, environments[each.brand], credential, each if credential else None)
     if run:
-        await to_thread.run_sync(keep_brands, run, members)
-    return PreparedAgents(kits, banner)
+        await to_thread.run_sync(keep_brands, run, agents)
+    return PreparedAgents(images, banner)
 
 
-def _labelled(members: Sequence[AgentSpec]) -> dict[str, ModelChoice]:
+def _labelled(agents: Sequence[AgentSpec]) -> dict[str, ModelChoice]:
     labelled: dict[str, ModelChoice] = {}
-    for each in dict.fromkeys(member.model_choice for member in members):
+    for each in dict.fromkeys(agent.model_choice for agent in agents):
         labels = (each.brand, f"{each.brand}/{each.model}", f"{each.brand}/{each.model} ({len(labelled) + 1})")
         labelled[next(label for label in labels if label not in labelled)] = each
     return labelled
 
 
-def credential_for(wanted: ModelChoice, brand: Brand, auth: str | None, run: RunFolder | None) -> Credential | None:
+def credential_for(
+    model_choice: ModelChoice, brand: Brand, auth: str | None, run: RunFolder | None
+) -> Credential | None:
     """Blocks, and uses no network."""
     if not brand.uses_a_model:
         return None
-    return find_credential(wanted.brand, brand, auth, wanted.model, run, wanted.arguments)
+    return find_credential(model_choice.brand, brand, auth, model_choice.model, run, model_choice.arguments)
 
 
-def _read_brands(members: Sequence[AgentSpec], run: RunFolder | None) -> dict[str, Brand]:
-    return {member.brand: read_brand(file_of(member, run)) for member in members}
+def _read_brands(agents: Sequence[AgentSpec], run: RunFolder | None) -> dict[str, Brand]:
+    return {agent.brand: read_brand(file_of(agent, run)) for agent in agents}
 
 
-def _brands(members: Sequence[AgentSpec], choices: Choices, run: RunFolder | None) -> dict[str, Brand]:
-    brands = _read_brands(members, run)
+def _brands(agents: Sequence[AgentSpec], choices: Choices, run: RunFolder | None) -> dict[str, Brand]:
+    brands = _read_brands(agents, run)
     for name, version in choices.versions.items():
         check_version(name, brands.get(name) or load_brand(name, run), version)
         if name in brands:
@@ -105,22 +107,24 @@ def check_version(name: str, brand: Brand, version: str) -> None:
     if brand.version is None:
         raise CoralError(f"--agent-version names {name}, which has no version to change. Leave it out.")
     if not VERSION.fullmatch(version):
-        raise CoralError(f"'{text.one_line(version, 60)}' is no version. Write one such as {name}={brand.version}.")
+        raise CoralError(
+            f"'{text.one_line(version, 60)}' is not a valid version. Write one such as {name}={brand.version}."
+        )
 
 
-def check_host(members: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
+def check_host(agents: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
     """Raise `CoralError` if this process lacks a credential or a CLI that the members need. Blocks, builds nothing."""
-    brands = _read_brands(members, run)
-    for wanted in _labelled(members).values():
-        credential_for(wanted, brand := brands[wanted.brand], choices.auth, run)
+    brands = _read_brands(agents, run)
+    for model_choice in _labelled(agents).values():
+        credential_for(model_choice, brand := brands[model_choice.brand], choices.auth, run)
         if sandbox in ("bubblewrap", "process"):
             programs.check(brand.programs)
 
 
-def check_consent(members: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
+def check_consent(agents: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
     """Raise `CoralError` if the members need `--allow-unsandboxed`, and the run was not given it. Blocks."""
     if sandbox == "process":  # The other back ends always hide the user's files.
-        _check_isolation(sandbox, process.host_gaps(), _read_brands(members, run), choices.allow_unsandboxed)
+        _check_isolation(sandbox, process.host_gaps(), _read_brands(agents, run), choices.allow_unsandboxed)
 
 
 def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choices) -> list[str]:
@@ -130,11 +134,11 @@ def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choic
     return [f"{name} is the one on your PATH: --agent-version applies to Docker images only." for name in changed]
 
 
-def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBrand:
+def _chosen_brand(brand: Brand, credential: Credential | None, web: bool) -> ChosenBrand:
     fields: dict[str, Any] = dict(brand)
     fields |= {"web": web, "subscription": bool(credential and credential.subscription)}
     if credential:
-        spec = credential.spec
+        spec = credential.provider
         fields |= {"provider": {"name": spec.name, "wire": spec.wire, **spec.values}, "passed_env": credential.env}
         fields |= {"default_model": spec.model or brand.default_model}
     if credential and credential.login and (inside := credential.login.spec.inside):
@@ -142,21 +146,23 @@ def _chosen(brand: Brand, credential: Credential | None, web: bool) -> ChosenBra
     return ChosenBrand.model_construct(**fields)
 
 
-async def _credential(wanted: ModelChoice, brand: Brand, choices: Choices, run: RunFolder | None) -> Credential | None:
-    if (credential := await in_thread(credential_for, wanted, brand, choices.auth, run)) is None:
+async def _credential(
+    model_choice: ModelChoice, brand: Brand, choices: Choices, run: RunFolder | None
+) -> Credential | None:
+    if (credential := await in_thread(credential_for, model_choice, brand, choices.auth, run)) is None:
         return None
     if credential.metered:
-        await credential.headers()  # A login that has run out shows now.
-    client = await to_thread.run_sync(credential.client)  # Bad proxy or CA settings show now, not at the first request.
+        await credential.headers()  # Fail now if a login has expired.
+    client = await to_thread.run_sync(credential.client)  # Fail now on bad proxy or CA settings.
     await client.aclose()
     return credential
 
 
-def _credential_lines(wanted: Mapping[str, ModelChoice], credentials: Mapping[str, Credential | None]) -> list[str]:
+def _credential_lines(labelled: Mapping[str, ModelChoice], credentials: Mapping[str, Credential | None]) -> list[str]:
     """One for each brand, or for each of its models where they differ."""
     lines: list[str] = []
-    for name in dict.fromkeys(each.brand for each in wanted.values()):
-        own = [(each.model, credentials[label]) for label, each in wanted.items() if each.brand == name]
+    for name in dict.fromkeys(each.brand for each in labelled.values()):
+        own = [(each.model, credentials[label]) for label, each in labelled.items() if each.brand == name]
         alike = len({_credential_line(name, credential) for _, credential in own}) == 1
         lines += (_credential_line(name if alike else f"{name}/{model}", credential) for model, credential in own)
     return list(dict.fromkeys(lines))
@@ -169,7 +175,7 @@ def _credential_line(name: str, credential: Credential | None) -> str:
         return f"{name} uses {credential.source}. A copy of that login enters its sandboxes, where agents can read it."
     if credential.subscription:
         line = f"{name} uses {credential.account}. The login is passed to no sandbox."
-    elif credential.key or credential.signer or credential.more_headers:
+    elif credential.key or credential.signer or credential.extra_headers:
         line = f"{name} is billed to {credential.account}. The key is passed to no sandbox."
     else:
         line = f"{name} uses {credential.account}."
@@ -190,9 +196,6 @@ def _check_isolation(sandbox: str, gaps: Sequence[Gap], brands: Mapping[str, Bra
     return [f"{names} runs commands without asking and can reach your files, as --allow-unsandboxed permits."]
 
 
-# Remembers who is billed for each brand, so that resuming in another shell cannot change that unnoticed.
-
-
 class _Account(TypedDict):
     provider: str
     host: str
@@ -200,29 +203,36 @@ class _Account(TypedDict):
     words: str
 
 
-def keep_providers(store: Store, kits: Iterable[AgentImage]) -> None:
-    """Blocks. Raises `CoralError` if a brand's provider is not the one that the run had, and nobody asked for that."""
+def keep_providers(store: Store, images: Iterable[AgentImage]) -> None:
+    """Record who is billed for each brand. Blocks.
+
+    Raises `CoralError` if that has changed unasked, as it can when a run is resumed from another shell.
+    """
     with store.transaction():
         known: dict[str, _Account] = dict(store.settings.providers)
         earlier, auth = dict(known), choices_of(store).auth
-        for kit in kits:
-            if kit.credential and (wanted := kit.model_choice):
-                # Under a reader, each model can have its own provider.
-                name = " ".join((wanted.brand, wanted.model, *wanted.arguments)) if kit.brand.reader else wanted.brand
-                known[name] = _account(kit.credential)
-                _check(wanted.brand, earlier.get(name, known[name]), known[name], auth)
+        for image in images:
+            if image.credential and (model_choice := image.model_choice):
+                # With a settings reader, each model can have its own provider.
+                name = (
+                    " ".join((model_choice.brand, model_choice.model, *model_choice.arguments))
+                    if image.brand.reader
+                    else model_choice.brand
+                )
+                known[name] = _account(image.credential)
+                _check_same_account(model_choice.brand, earlier.get(name, known[name]), known[name], auth)
         store.settings.providers = known
 
 
 def _account(credential: Credential) -> _Account:
     host = "localhost" if credential.is_local else credential.url.host
     return _Account(
-        provider=credential.spec.name, host=host, subscription=credential.subscription, words=credential.account
+        provider=credential.provider.name, host=host, subscription=credential.subscription, words=credential.account
     )
 
 
-def _check(brand: str, old: _Account, new: _Account, auth: str | None) -> None:
-    variable, paying = f"{own_prefix(brand)}_PROVIDER", "subscription" if new["subscription"] else "key"
+def _check_same_account(brand: str, old: _Account, new: _Account, auth: str | None) -> None:
+    variable, paying = ModelChoice(brand).variable("PROVIDER"), "subscription" if new["subscription"] else "key"
     if old["subscription"] != new["subscription"]:
         accepted, how = auth == paying, f"resume with --auth {paying}"
     else:

@@ -10,15 +10,14 @@ import anyio
 from pydantic import BaseModel, Field, ValidationError
 
 from coral_mcp import pauses, text
-from coral_mcp.agents.context import AgentInbox
+from coral_mcp.agents.context import RunContext
 from coral_mcp.concurrency import in_thread
 from coral_mcp.guest.jobs import MAX_COMMAND, MAX_JOBS
 from coral_mcp.sandbox.channel import BadFrame
-from coral_mcp.store.store import Store
 
 SENDER = "background job"
 MAX_UNREAD = 10
-"""Notices of ended jobs, for each agent."""
+"""The most notices about jobs that may wait for one agent."""
 _SIGNALLED = 128
 
 
@@ -48,7 +47,7 @@ class BackgroundJob(BaseModel):
 class _Tracked:
     job: BackgroundJob
     overdue: bool
-    """It has outlasted a wait."""
+    """It was still running when a wait timed out."""
     by_agent: bool | None = None
     """False for a helper of the CLI. Unknown until the turn that started it is over."""
     since: float | None = None
@@ -56,17 +55,18 @@ class _Tracked:
 
 
 class BackgroundJobs:
-    """Those of one sandbox."""
+    """The jobs of one sandbox."""
 
-    def __init__(self, store: Store, inbox: AgentInbox, name: str) -> None:
-        self._inbox = inbox
-        self._store = store
+    def __init__(self, context: RunContext, name: str) -> None:
+        self._inbox = context.inbox(name)
+        self._store = context.store
+        self._assignments = context.assignments
         self._name = name
         self._running: dict[int, _Tracked] = {}
         self._endless: set[str] = set()
         """Commands that seem never to end. Starting one again, as a CLI does with its helpers, causes no wait."""
-        self._step: int | None = None
-        """The step that was open for the agent when its turn began."""
+        self._assignment: int | None = None
+        """The assignment that was open when the agent's turn began."""
 
     async def on_report(self, payload: bytes) -> None:
         try:
@@ -78,7 +78,7 @@ class BackgroundJobs:
             if job.code <= _SIGNALLED:
                 self._endless.discard(job.command)
             if not (tracked and tracked.by_agent is False):
-                await in_thread(self._tell, job.outcome)
+                await in_thread(self._notify, job.outcome)
             self._running.pop(job.id, None)
         elif tracked:
             tracked.job = job
@@ -86,12 +86,12 @@ class BackgroundJobs:
             self._running[job.id] = _Tracked(job, overdue=job.command in self._endless)
 
     async def begin_turn(self) -> None:
-        self._step = await in_thread(self._open_step)
+        self._assignment = await in_thread(self._assignments.current, self._name)
 
-    def end_turn(self, *, acted: bool) -> None:
-        """`acted` is whether the agent used a tool. If not, the turn's new processes are the CLI's own."""
+    def end_turn(self, *, used_tools: bool) -> None:
+        """If the agent used no tool, the turn's new processes are the CLI's own helpers."""
         for each in self._running.values():
-            each.by_agent = acted if each.by_agent is None else each.by_agent
+            each.by_agent = used_tools if each.by_agent is None else each.by_agent
 
     async def wait(self, on_wait: Callable[[str], None], *, progress: bool) -> bool:
         """After a turn, wait until a job ends, the agent is needed, or `check_in` has passed.
@@ -109,7 +109,7 @@ class BackgroundJobs:
         for each in awaited:
             each.since = now if each.overdue else each.since or now
         since, limit = max(each.since or now for each in awaited), await in_thread(self._inbox.check_in_seconds)
-        await in_thread(on_wait, _listed(awaited))
+        await in_thread(on_wait, _describe(awaited))
         while (left := limit - pauses.running_time(since)) > 0:
             if await self._woken_within(left):
                 return True
@@ -117,11 +117,11 @@ class BackgroundJobs:
             each.overdue = True
             self._endless.add(each.job.command)
         advice = "Check on it. If you end your turn again, you wait for it only if it is using the processor."
-        await in_thread(self._tell, f"Still running after {text.duration(limit)}: {_listed(awaited)}. {advice}")
+        await in_thread(self._notify, f"Still running after {text.duration(limit)}: {_describe(awaited)}. {advice}")
         return True
 
     async def sleep(self, seconds: float) -> None:
-        """A back-off between turns. Even a job that the agent does not wait for cuts it short by ending."""
+        """Sleep between turns. The end of any job, even one that the agent does not wait for, wakes it."""
         if self._running:
             await self._woken_within(seconds)
         else:
@@ -133,22 +133,19 @@ class BackgroundJobs:
         return not timer.cancelled_caught
 
     def _needed(self) -> bool:
-        """Heartbeats and peers' messages can wait for the next turn, and so cost no request of their own."""
+        """Whether to wake the agent. Heartbeats and peers' messages wait for its next turn, to save a paid request."""
         senders = self._senders()
-        return SENDER in senders or "operator" in senders or self._open_step() not in (None, self._step)
+        has_new_assignment = self._assignments.current(self._name) not in (None, self._assignment)
+        return SENDER in senders or "operator" in senders or has_new_assignment
 
     def _senders(self) -> Counter[str]:
         return Counter(each.name for each in self._inbox.waiting() if each.kind == "message")
 
-    def _open_step(self) -> int | None:
-        step = self._store.meetings.open_step(self._name)
-        return step.id if step else None
-
-    def _tell(self, news: str) -> None:
+    def _notify(self, message: str) -> None:
         if self._senders()[SENDER] < MAX_UNREAD:
-            self._inbox.post_message(SENDER, news)
+            self._inbox.post_message(SENDER, message)
 
 
-def _listed(jobs: list[_Tracked]) -> str:
+def _describe(jobs: list[_Tracked]) -> str:
     more = f" and {len(jobs) - 3} more" if len(jobs) > 3 else ""
     return ", ".join(str(each.job) for each in jobs[:3]) + more

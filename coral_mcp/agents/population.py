@@ -22,7 +22,7 @@ from coral_mcp.task.quantities import Count, Text
 from coral_mcp.task.yaml_file import FileModel, YamlFile
 
 MAX_AGENTS = 256
-_FORM = "Write BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner."
+_USAGE = "Write BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner."
 _ITEM = re.compile(
     r"(?P<brand>.*?\.(?i:ya?ml)|[^/]*?)(?:/(?P<model>.*?))?(?::0*(?P<count>[1-9][0-9]{0,400}))?", re.DOTALL
 )
@@ -32,6 +32,8 @@ _SUFFIXES = (".yaml", ".yml")
 
 @dataclass(frozen=True)
 class AgentSpec:
+    """One agent that the operator asked for."""
+
     brand: str
     """The brand's name."""
     model: str | None = None
@@ -40,9 +42,9 @@ class AgentSpec:
     options: str = ""
     """`AgentOptions`, as stored."""
     name: str | None = None
-    """None leaves it to the run."""
+    """None lets the run choose."""
     file: Path | None = field(default=None, compare=False)
-    """The brand's, if it was named by its path."""
+    """The brand's file, if the user gave its path."""
 
     @classmethod
     def of(cls, agent: Agent) -> "AgentSpec":
@@ -53,7 +55,7 @@ class AgentSpec:
         return ModelChoice(self.brand, self.model or "", tuple(AgentOptions.from_stored(self.options).arguments))
 
 
-class _Line(FileModel):
+class _PopulationEntry(FileModel):
     brand: Text
     model: Text | None = None
     count: Annotated[Count, Field(le=MAX_AGENTS)] = 1
@@ -63,78 +65,78 @@ class _Line(FileModel):
 
 
 class _Population(FileModel):
-    agents: tuple[_Line, ...]
+    agents: tuple[_PopulationEntry, ...]
 
 
-def parse_agents(written: str, run: RunFolder | None = None) -> list[AgentSpec]:
-    """One entry for each agent. With a run, its own copies of brands are known too."""
-    items = [written] if _is_file(written) else written.split(",")
-    members = [member for item in items if item.strip() for member in _item(item.strip(), run)]
-    if not members:
-        raise CoralError(f"--agents names no agent. {_FORM}")
-    if len(members) > MAX_AGENTS:
+def parse_agents(typed: str, run: RunFolder | None = None) -> list[AgentSpec]:
+    """Return one spec for each agent. With `run`, that run's copies of brand files are found too."""
+    items = [typed] if _is_file(typed) else typed.split(",")
+    specs = [spec for item in items if item.strip() for spec in _parse_item(item.strip(), run)]
+    if not specs:
+        raise CoralError(f"--agents names no agent. {_USAGE}")
+    if len(specs) > MAX_AGENTS:
         raise CoralError(f"--agents asks for more than the limit of {MAX_AGENTS} agents. Lower the counts.")
-    _check_distinct(members)
-    return members
+    _check_distinct(specs)
+    return specs
 
 
-def file_of(member: AgentSpec, run: RunFolder | None) -> Path:
-    return member.file or brand_file(member.brand, run)
+def file_of(spec: AgentSpec, run: RunFolder | None) -> Path:
+    return spec.file or brand_file(spec.brand, run)
 
 
-def keep_brands(run: RunFolder, members: Sequence[AgentSpec]) -> None:
-    """Blocks. From then on the run knows these members' brands by name."""
-    for name, file in {member.brand: file_of(member, run) for member in members}.items():
+def keep_brands(run: RunFolder, specs: Sequence[AgentSpec]) -> None:
+    """Copy the user's own brand files into the run. Blocks."""
+    for name, file in {spec.brand: file_of(spec, run) for spec in specs}.items():
         keep_brand(run, name, file)
 
 
-def _check_distinct(members: Sequence[AgentSpec]) -> None:
-    names = [member.name.lower() for member in members if member.name]
+def _check_distinct(specs: Sequence[AgentSpec]) -> None:
+    names = [spec.name.lower() for spec in specs if spec.name]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise CoralError(f"Two agents are named '{twice}'. Give each a name of its own.")
     files: dict[str, Path | None] = {}
-    for member in members:
-        if files.setdefault(member.brand, member.file) != member.file:
-            raise CoralError(f"Two different brands are named '{member.brand}'. Rename the file of one.")
+    for spec in specs:
+        if files.setdefault(spec.brand, spec.file) != spec.file:
+            raise CoralError(f"Two different brands are named '{spec.brand}'. Rename the file of one.")
 
 
-def _item(item: str, run: RunFolder | None) -> list[AgentSpec]:
+def _parse_item(item: str, run: RunFolder | None) -> list[AgentSpec]:
     shown = text.one_line(item, 80)
     match = _ITEM.fullmatch(item[:400] if "/" not in item else item[:4000])
     if not match or not match["brand"]:
-        raise CoralError(f"'{shown}' names no brand. {_FORM}")
-    # A folder on the way to a file can end in .yaml too, and what follows it is then no model.
+        raise CoralError(f"'{shown}' names no brand. {_USAGE}")
+    # A folder's name can end in .yaml too, and then what follows it is not a model.
     brand, model = (item, None) if _is_file(item) else (match["brand"], match["model"])
     if _is_yaml(brand):
         file = YamlFile(_path(brand, Path()))
         if isinstance(file.data, dict) and "agents" in file.data:
             if brand != item:
                 raise CoralError(f"In '{shown}', a population file takes no model or count. Write them in the file.")
-            return _population(file, run)
+            return _parse_population(file, run)
     elif ":" in brand:
-        raise CoralError(f"In '{shown}', the count must come last and be a whole number above 0. {_FORM}")
-    return [_member(brand, model, Path(), run)] * min(int(match["count"] or 1), MAX_AGENTS + 1)
+        raise CoralError(f"In '{shown}', the count must come last and be a whole number above 0. {_USAGE}")
+    return [_agent_spec(brand, model, Path(), run)] * min(int(match["count"] or 1), MAX_AGENTS + 1)
 
 
-def _is_yaml(written: str) -> bool:
-    return written.lower().endswith(_SUFFIXES)
+def _is_yaml(typed: str) -> bool:
+    return typed.lower().endswith(_SUFFIXES)
 
 
-def _is_file(written: str) -> bool:
-    return _is_yaml(written) and os.path.isfile(written)
+def _is_file(typed: str) -> bool:
+    return _is_yaml(typed) and os.path.isfile(typed)
 
 
-def _path(written: str, folder: Path) -> Path:
-    if "\0" in written:
-        raise CoralError(f"'{text.one_line(written, 80)}' is no path.")
-    return Path(os.path.abspath(folder / os.path.expanduser(written)))
+def _path(typed: str, folder: Path) -> Path:
+    if "\0" in typed:
+        raise CoralError(f"'{text.one_line(typed, 80)}' is not a valid path.")
+    return Path(os.path.abspath(folder / os.path.expanduser(typed)))
 
 
-def _member(
-    written: str, model: str | None, folder: Path, run: RunFolder | None, arguments: tuple[str, ...] = ()
+def _agent_spec(
+    typed: str, model: str | None, folder: Path, run: RunFolder | None, arguments: tuple[str, ...] = ()
 ) -> AgentSpec:
-    file = _path(written, folder) if _is_yaml(written) else None
-    name = (file.stem if file else written).lower()
+    file = _path(typed, folder) if _is_yaml(typed) else None
+    name = (file.stem if file else typed).lower()
     source = file or brand_file(name, run)
     brand = read_brand(source)
     check_brand_variables(brand.env, brand.values, str(source))
@@ -145,30 +147,30 @@ def _member(
     if model is None:
         model = default_model(name, brand, arguments, run)
     if model is not None and not _MODEL.fullmatch(model):
-        raise CoralError(f"For {name}, '{text.one_line(model, 80)}' is no model name. {_FORM}")
+        raise CoralError(f"For {name}, '{text.one_line(model, 80)}' is not a valid model name. {_USAGE}")
     return AgentSpec(name, model, file=file)
 
 
-def _population(file: YamlFile, run: RunFolder | None) -> list[AgentSpec]:
-    members: list[AgentSpec] = []
-    for index, line in enumerate(file.as_model(_Population).agents):
+def _parse_population(file: YamlFile, run: RunFolder | None) -> list[AgentSpec]:
+    specs: list[AgentSpec] = []
+    for index, entry in enumerate(file.as_model(_Population).agents):
         try:
-            members += [_described(line, file.path.parent, run)] * line.count
+            specs += [_from_entry(entry, file.path.parent, run)] * entry.count
         except (CoralError, Refused) as error:
             raise file.error(("agents", index), str(error)) from None
-    return members
+    return specs
 
 
-def _described(line: _Line, folder: Path, run: RunFolder | None) -> AgentSpec:
-    member = _member(line.brand, line.model, folder, run, tuple(line.options.arguments))
-    brand = read_brand(file_of(member, run))
-    if line.name is not None:
-        check_name(line.name)
-        if line.count > 1:
+def _from_entry(entry: _PopulationEntry, folder: Path, run: RunFolder | None) -> AgentSpec:
+    spec = _agent_spec(entry.brand, entry.model, folder, run, tuple(entry.options.arguments))
+    brand = read_brand(file_of(spec, run))
+    if entry.name is not None:
+        check_name(entry.name)
+        if entry.count > 1:
             raise CoralError("A name is for one agent. Leave out the name or the count.")
-    if not brand.takes_prompts and (line.persona or line.options.arguments):
-        raise CoralError(f"{member.brand} takes no persona and no arguments. Leave them out.")
-    for value in sorted(line.options.values.keys() - brand.values.keys()):
-        raise CoralError(f"{member.brand} has no value '{value}'. {text.did_you_mean(value, brand.values)}")
-    check_variables(line.options.env, "options.env")
-    return replace(member, persona=line.persona.strip(), options=line.options.stored(), name=line.name)
+    if not brand.takes_prompts and (entry.persona or entry.options.arguments):
+        raise CoralError(f"{spec.brand} takes no persona and no arguments. Leave them out.")
+    for value in sorted(entry.options.values.keys() - brand.values.keys()):
+        raise CoralError(f"{spec.brand} has no value '{value}'. {text.did_you_mean(value, brand.values)}")
+    check_variables(entry.options.env, "options.env")
+    return replace(spec, persona=entry.persona.strip(), options=entry.options.stored(), name=entry.name)

@@ -1,4 +1,4 @@
-"""Holds a spawned agent's workspace and home to their quota, and keeps it out of the disk's reserve."""
+"""Enforces the quota on a spawned agent's workspace and home, and keeps it from using the disk's reserve."""
 
 import math
 import time
@@ -15,50 +15,50 @@ from coral_mcp.workspace.protocol import Unmeasurable, Workspace
 
 LOOK_SECONDS = 2.0
 IDLE_SHARE = 1000
-"""While the disk does not fill, measuring takes one part in this many of a core."""
+"""While the disk is not filling, wait this many times a measurement's CPU time before the next one."""
 BUSY_SHARE = 10
 SLACK = 64 << 20
-"""What an agent that is past a limit may still add, since its CLI must write in order to clear up."""
+"""The bytes that an agent over its limit may still add, since its CLI must write in order to clean up."""
 REPAIR_SECONDS = 120
 STOPS = 5
-"""In a row, with no return to its limits in between. The last one parks the agent."""
+"""Consecutive stops without getting back within its limits. The last one parks the agent."""
 
 
 class DiskQuota:
-    """It outlasts the agent's sandboxes, so that ending one forgets nothing."""
+    """Outlives the agent's sandboxes, so that its counts survive a restart."""
 
     def __init__(self, store: Store, workspace_of: Callable[[Agent], Workspace], name: str) -> None:
         self._store = store
         self._workspace_of = workspace_of
         self._name = name
-        self._least = math.inf
-        """The least that it has held since it was last within its limits, or stopped."""
+        self._lowest_use = math.inf
+        """The agent's lowest disk use since it was last within its limits, or stopped."""
         self._stops = 0
-        self._room = 0.0
-        """How far the disk's free space can fall before it could be past a limit."""
+        self._headroom = 0.0
+        """How far the disk's free space can fall before the agent could be over a limit."""
         self._free = 0
-        self._looked = self._measured = self._stopped = -math.inf
+        self._checked = self._measured = self._stopped = -math.inf
         self._cost = 0.0
 
-    async def until_passed(self) -> ExitReason:
+    async def until_exceeded(self) -> ExitReason:
         """Run this only while the agent has a sandbox."""
         while True:
-            await anyio.sleep(max(self._looked + LOOK_SECONDS - time.monotonic(), 0))
-            if ending := await in_thread(self.look):
-                return ending
+            await anyio.sleep(max(self._checked + LOOK_SECONDS - time.monotonic(), 0))
+            if exit_reason := await in_thread(self.check):
+                return exit_reason
 
-    def look(self) -> ExitReason | None:
-        """Blocks. Asking the disk for its free space is cheap, so that decides when to walk the folders."""
-        self._looked, free = time.monotonic(), self._store.rate_limits.free_disk()
-        self._room, self._free = self._room - max(self._free - free, 0), free
-        if self._looked - self._measured < self._cost * (IDLE_SHARE if self._room > 0 else BUSY_SHARE):
+    def check(self) -> ExitReason | None:
+        """Blocks. Reading the disk's free space is cheap, so that decides when to measure the folders."""
+        self._checked, free = time.monotonic(), self._store.rate_limits.free_disk()
+        self._headroom, self._free = self._headroom - max(self._free - free, 0), free
+        if self._checked - self._measured < self._cost * (IDLE_SHARE if self._headroom > 0 else BUSY_SHARE):
             return None
         began = time.thread_time()
         try:
             return self._measure(free)
         except Unmeasurable as error:
-            self._room = 0
-            if self._looked - self._stopped < REPAIR_SECONDS:
+            self._headroom = 0
+            if self._checked - self._stopped < REPAIR_SECONDS:
                 return None
             return self._stop(f"workspace and home hold {error}, so they cannot be measured (agent_limits.files)")
         finally:
@@ -70,14 +70,14 @@ class DiskQuota:
         used = self._workspace_of(agent).disk_use()
         quota, reserve = spec.agent_limits.files, store.rate_limits.disk_reserve(spec.limits)
         if used <= quota and free >= reserve:
-            self._least, self._stops, self._room = used, 0, min(quota - used, free - reserve)
+            self._lowest_use, self._stops, self._headroom = used, 0, min(quota - used, free - reserve)
             return None
         slack = min(quota // 10, SLACK)
-        if used <= self._least + slack and (self._stops or used <= quota):
-            self._least = min(self._least, used)
-            self._room = self._least + slack - used
+        if used <= self._lowest_use + slack and (self._stops or used <= quota):
+            self._lowest_use = min(self._lowest_use, used)
+            self._headroom = self._lowest_use + slack - used
             return None
-        self._least, self._room = used, slack
+        self._lowest_use, self._headroom = used, slack
         if used > quota:
             limit = f"the limit of {text.size(quota)} (agent_limits.files)"
             return self._stop(f"workspace and home hold {text.size(used)}, which is past {limit}")
@@ -87,6 +87,6 @@ class DiskQuota:
     def _stop(self, why: str) -> ExitReason:
         self._stops, self._stopped = self._stops + 1, time.monotonic()
         if self._stops < STOPS:
-            # Its turn is cut short before its work is counted, so keeping to its limits until now stands for that.
+            # The turn ends before its work is counted, so a first stop counts as progress.
             return ExitReason("limited", why, progress=self._stops == 1)
-        return ExitReason("refused", f"its {why}. Make room, then 'coral-mcp agents resume {self._name}'.")
+        return ExitReason("needs_operator", f"its {why}. Make room, then 'coral-mcp agents resume {self._name}'.")

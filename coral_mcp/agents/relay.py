@@ -1,4 +1,8 @@
-"""The host's end of one connection that a relay carries, and the service that pipes it to the MCP server."""
+"""The host's end of `coral_mcp.guest.relay`, which starts the CLI in the sandbox and carries its connections.
+
+Everything travels as frames over the sandbox's standard streams. The agent can take the relay over, so no frame is
+trusted.
+"""
 
 import json
 import signal
@@ -22,10 +26,19 @@ from coral_mcp.sandbox.protocol import Sandbox
 Service = Callable[[ByteStream], Awaitable[None]]
 """Serves one connection to one of a sandbox's listeners."""
 Send = Callable[[Header, bytes], Awaitable[None]]
+OnLine = Callable[[str, str], Awaitable[None]]
+"""Takes `stdout` or `stderr`, and a line. The relay waits for it, so a flood of output slows only its source."""
+Throttle = Callable[[int], Awaitable[None]]
+"""Takes the cost in bytes of what the sandbox has just sent, and sleeps if that exceeds its rate limit."""
+LINE_COST = 4096
+"""The minimum cost of a line in bytes, since a short line takes as much work as one of this length."""
+_FRAME_COST = 256
+_READY_SECONDS = 60
+_SIGNAL_SECONDS = 10
 
 
 class Tunnel(ByteStream):
-    """It has no half-closed state: HTTP clients never ask for one."""
+    """One connection from the sandbox. It has no half-closed state, which HTTP clients do not need."""
 
     def __init__(self, number: int, send: Send) -> None:
         self.scope = anyio.CancelScope()
@@ -79,21 +92,6 @@ class Tunnel(ByteStream):
             stream.close()
 
 
-# The host's end of `coral_mcp.guest.relay`. The agent can take the relay over, so no frame is trusted.
-
-
-OnLine = Callable[[str, str], Awaitable[None]]
-"""Takes `stdout` or `stderr`, and a line. The relay waits for it, so a flood of output slows only its source."""
-Pace = Callable[[int], Awaitable[None]]
-"""Takes the cost in bytes of what the sandbox has just sent, and waits if that was too much."""
-
-LINE_COST = 4096
-"""A short line is as much work for the server as one of this length."""
-_FRAME_COST = 256
-_READY_SECONDS = 60
-_SIGNAL_SECONDS = 10
-
-
 @dataclass
 class _Child:
     on_line: OnLine
@@ -113,7 +111,7 @@ class JobSupport:
     """A request to it tells the guest that the CLI's turn is not over."""
 
 
-async def _unpaced(cost: int) -> None:
+async def _no_throttle(cost: int) -> None:
     pass
 
 
@@ -126,48 +124,57 @@ class Relay:
     """Runs one child at a time, and serves connections only while that child runs, except for the jobs' proxy."""
 
     def __init__(
-        self, sandbox: Sandbox, services: Sequence[Service], group: TaskGroup, pace: Pace, jobs: JobSupport | None
+        self,
+        sandbox: Sandbox,
+        services: Sequence[Service],
+        group: TaskGroup,
+        throttle: Throttle,
+        jobs: JobSupport | None,
     ) -> None:
         self.ports: list[int] = []
-        """Of the sandbox's listeners, one for each service."""
+        """The ports of the sandbox's listeners, one for each service."""
         self.scratch = ""
         self.guest_command: list[str] = []
         """Followed by the name of a guest, it runs that guest in the sandbox."""
         self.lost: str | None = None
-        """Why the relay is of no more use."""
+        """Why the relay stopped working, if it has."""
         self._sandbox = sandbox
         self._channel = Channel(sandbox, MAX_LINE)
         self._services = services
         self._group = group
-        self._pace = pace
+        self._throttle = throttle
         self._jobs = jobs
-        self._lasting: set[int] = set()
-        """The tunnels that the end of a child leaves open."""
+        self._persistent: set[int] = set()
+        """The tunnels that stay open when the child ends."""
         self._outgoing, self._to_write = anyio.create_memory_object_stream[tuple[Header, bytes]]()
         self._tunnels: dict[int, Tunnel] = {}
         self._serving = 0
         self._child: _Child | None = None
         self._ready = anyio.Event()
-        self._last_words = b""
+        self._stderr_tail = b""
 
     @classmethod
     @asynccontextmanager
     async def over(
-        cls, sandbox: Sandbox, services: Sequence[Service], pace: Pace = _unpaced, jobs: JobSupport | None = None
+        cls,
+        sandbox: Sandbox,
+        services: Sequence[Service],
+        throttle: Throttle = _no_throttle,
+        jobs: JobSupport | None = None,
     ) -> AsyncIterator["Relay"]:
-        """A relay that did not come up is `lost` from the start."""
+        """If the relay fails to start, it is yielded with `lost` already set."""
         async with anyio.create_task_group() as group:
-            relay = cls(sandbox, services, group, pace, jobs)
+            relay = cls(sandbox, services, group, throttle, jobs)
             with relay._outgoing, relay._to_write, ExitStack() as closing:
                 # These outlast a cancellation until the body is left, so that it can still tell its child to stop.
-                for work in (relay._read, relay._write, relay._keep_last_words):
+                for work in (relay._read, relay._write, relay._read_stderr):
                     scope = anyio.CancelScope(shield=True)
                     closing.callback(scope.cancel)
                     group.start_soon(_within, scope, work)
                 with anyio.move_on_after(_READY_SECONDS) as waited:
                     await relay._ready.wait()
                 if waited.cancelled_caught:
-                    relay._lose("its relay did not answer")
+                    relay._mark_lost("its relay did not answer")
                 yield relay
                 group.cancel_scope.cancel()
 
@@ -199,21 +206,21 @@ class Relay:
         if self._child:
             self._disconnect(self._child)
 
-    async def interrupt(self, politely: signal.Signals) -> None:
-        """End the child. From this instant it reaches nothing, so no answer can be lost on its way to it."""
+    async def interrupt(self, first_signal: signal.Signals) -> None:
+        """Disconnect the child first, so that no reply is lost on its way to it. Then signal it, then kill it."""
         if (child := self._child) is None:
             return
         self._disconnect(child)
-        for number in (politely, signal.SIGKILL):
+        for number in (first_signal, signal.SIGKILL):
             with anyio.move_on_after(_SIGNAL_SECONDS):
                 await self._send({"type": "signal", "number": int(number)}, b"")
                 await child.ended.wait()
                 return
-        self._lose("its relay did not end the CLI when told to")
+        self._mark_lost("its relay did not end the CLI when told to")
 
     def _disconnect(self, child: _Child) -> None:
         child.connectable = False
-        for number in self._tunnels.keys() - self._lasting:
+        for number in self._tunnels.keys() - self._persistent:
             self._tunnels[number].scope.cancel()
 
     def _end_child(self, code: int | None) -> None:
@@ -222,7 +229,7 @@ class Relay:
             self._disconnect(child)
             child.ended.set()
 
-    def _lose(self, why: str) -> None:
+    def _mark_lost(self, why: str) -> None:
         self.lost = self.lost or why
         self._to_write.close()
         self._end_child(None)
@@ -236,7 +243,7 @@ class Relay:
         """One task writes every frame, so that cancelling a connection never leaves half of one behind."""
         with suppress(anyio.ClosedResourceError):
             async for header, payload in self._to_write:
-                with suppress(ChannelClosed):  # The reader meets the same end, after the last lines.
+                with suppress(ChannelClosed):  # The reader gets the same error, after the last lines.
                     await self._channel.send(header, payload)
 
     async def _read(self) -> None:
@@ -244,9 +251,9 @@ class Relay:
             while not self.lost:
                 await self._handle(*await self._channel.receive())
         except BadFrame:
-            self._lose("its relay broke the protocol")
+            self._mark_lost("its relay broke the protocol")
         except ChannelClosed:
-            self._lose(await self._why_closed())
+            self._mark_lost(await self._why_closed())
 
     async def _why_closed(self) -> str:
         why = "its sandbox ended"
@@ -255,14 +262,14 @@ class Relay:
                 why += f" with code {await self._sandbox.wait()}"
         except SandboxError as error:
             return f"{why}: {error}"
-        said = self._last_words.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"{why}: {text.one_line(said)}" if said else why
+        last_line = self._stderr_tail.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"{why}: {text.one_line(last_line)}" if last_line else why
 
-    async def _keep_last_words(self) -> None:
+    async def _read_stderr(self) -> None:
         with suppress(*HUNG_UP):
             async for data in self._sandbox.stderr:
-                self._last_words = (self._last_words + data)[-2000:]
-                await self._pace(max(len(data), _FRAME_COST))
+                self._stderr_tail = (self._stderr_tail + data)[-2000:]
+                await self._throttle(max(len(data), _FRAME_COST))
 
     async def _handle(self, header: Header, payload: bytes) -> None:
         match header:
@@ -273,32 +280,32 @@ class Relay:
             case {"type": "line", "stream": "stdout" | "stderr" as stream}:
                 if self._child:
                     await self._child.on_line(stream, payload.decode(errors="replace").rstrip("\r\n"))
-                await self._pace(max(len(payload), LINE_COST))
+                await self._throttle(max(len(payload), LINE_COST))
             case {"type": "exit", "code": int(code)} if 0 <= code < 256:
                 self._end_child(code)
-                await self._pace(_FRAME_COST)
+                await self._throttle(_FRAME_COST)
             case {"type": "job"}:
                 if self._jobs:
                     await self._jobs.on_report(payload)
-                await self._pace(max(len(payload), LINE_COST))
+                await self._throttle(max(len(payload), LINE_COST))
             case {"type": "open", "id": int(number), "listener": int(index)} if 0 <= index < len(self._services):
                 self._open(number, index)
-                await self._pace(_FRAME_COST)
+                await self._throttle(_FRAME_COST)
             case {"type": "data" | "ack" | "close" as kind, "id": int(number)}:
                 if tunnel := self._tunnels.get(number):
                     tunnel.handle(kind, payload)
                 else:
-                    await self._pace(max(len(payload), _FRAME_COST))
+                    await self._throttle(max(len(payload), _FRAME_COST))
             case _:
                 raise BadFrame
 
     def _open(self, number: int, index: int) -> None:
-        # An honest relay keeps to the limit, but may open the next connection just before the last one is let go.
+        # The guest keeps to the limit, but may open a connection just before the previous one is released.
         if number in self._tunnels or self._serving >= 2 * MAX_CONNECTIONS:
             raise BadFrame
         tunnel = self._tunnels[number] = Tunnel(number, self._send)
         if self._jobs and index == self._jobs.proxy:
-            self._lasting.add(number)
+            self._persistent.add(number)
         elif not (self._child and self._child.connectable):
             tunnel.scope.cancel()
         self._serving += 1
@@ -311,7 +318,7 @@ class Relay:
                 await service(tunnel)
         finally:
             del self._tunnels[number]
-            self._lasting.discard(number)
+            self._persistent.discard(number)
             tunnel.close()
         await self._send({"type": "close", "id": number}, b"")
         self._serving -= 1

@@ -1,4 +1,4 @@
-"""The kits of a run's brands. One that is missing is prepared when an agent first needs it."""
+"""Runs one spawned agent: opens its sandbox, runs turn after turn, and backs off or parks it after failures."""
 
 import sqlite3
 import time
@@ -28,88 +28,42 @@ from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store import disk
 from coral_mcp.store.agents import Agent
 
-
-class ImageCache:
-    def __init__(self, site: RunContext, ready: Mapping[str, AgentImage]) -> None:
-        self._site = site
-        self._ready = {kit.model_choice or ModelChoice(label): kit for label, kit in ready.items()}
-        self._other: dict[tuple[ModelChoice, Recipe], AgentImage] = {}
-        self._preparing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
-
-    async def of(self, agent: Agent) -> AgentImage:
-        """Raises `CoralError`. A failure is not remembered, so the next call tries again."""
-        member = AgentSpec.of(agent)
-        async with self._preparing[member.brand]:
-            without_model = self._ready.get(ModelChoice(member.brand))
-            wanted = (
-                ModelChoice(member.brand) if without_model and not without_model.model_choice else member.model_choice
-            )
-            if wanted not in self._ready:
-                self._ready[wanted] = await self._prepare(member)
-            return await self._for_task(wanted, agent.task)
-
-    async def _for_task(self, wanted: ModelChoice, task: str) -> AgentImage:
-        """The tasks of a stream may each need other packages."""
-        kit, tasks = self._ready[wanted], self._site.store.tasks
-        specs = await in_thread(lambda: (tasks.first().spec, tasks.get(task).spec))
-        first, recipe = (recipe_for(spec, "agent", kit.brand.programs) for spec in specs)
-        if recipe != first and (wanted, recipe) not in self._other:
-            environment = await self._site.backend.prepare(recipe, lambda _: None)
-            self._other[wanted, recipe] = replace(kit, environment=environment)
-        return self._other.get((wanted, recipe), kit)
-
-    async def _prepare(self, member: AgentSpec) -> AgentImage:
-        store, brand = self._site.store, member.brand
-        ready = {wanted.brand: kit for wanted, kit in self._ready.items()}
-        task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
-        await in_thread(store.events.add, "run", f"Preparing {brand}.")
-        prepared = await prepare(self._site.backend, task.spec, [member], lambda _: None, choices, store.folder)
-        await in_thread(keep_providers, store, prepared.images.values())
-        before = await in_thread(self._site.cost_caveats, ready)
-        caveats = await in_thread(self._site.cost_caveats, {**ready, **prepared.images})
-        for line in (*prepared.banner, *(each for each in caveats if each not in before)):
-            await in_thread(store.events.add, "run", line)  # The operator learns what is billed, as at the start.
-        return prepared.images[brand]
-
-
-# Looks after one spawned agent: gives it a sandbox and turn after turn, and waits or gives up between them.
-
-
-_OWN_DOING = ("exited", "failed", "finished")
-"""These endings would in time cost an agent its place or its conversation."""
+_AGENTS_FAULT = ("exited", "failed", "finished")
+"""Exits that count against an agent, unless a full disk explains them."""
 
 
 class AgentRunner:
-    def __init__(self, site: RunContext, kits: ImageCache, roll: AgentStatus) -> None:
-        self._site = site
-        self._store = site.store
-        self._inbox = site.inbox(roll.name)
-        self._kits = kits
-        self._roll = roll
-        self._patience = Backoff()
-        self._quota = DiskQuota(site.store, site.workspace_of, roll.name)
+    def __init__(self, context: RunContext, images: "ImageCache", status: AgentStatus) -> None:
+        self._context = context
+        self._store = context.store
+        self._inbox = context.inbox(status.name)
+        self._images = images
+        self._status = status
+        self._backoff = Backoff(self._context.timing)
+        self._quota = DiskQuota(context.store, context.workspace_of, status.name)
         self._cause: ResumeCause = "restarted"
         self._at_work_since = time.time()
+        """Since when nothing has kept the agent from working. Its time to write a hand-over counts from here."""
 
-    async def mind(self) -> None:
-        """Returns once the agent is parked or finished. It raises nothing, so no agent can stop another."""
+    async def run(self) -> None:
+        """Returns once the agent is parked or finished. It raises nothing, so that no agent can stop another."""
         try:
-            while not self._roll.done:
+            while not self._status.inactive:
                 try:
                     await self._work_while_running()
-                except Exception as error:  # noqa: BLE001 - It is logged, and counts as a setback.
-                    log.exception("The supervision of %s failed", self._roll.name)
+                except Exception as error:  # noqa: BLE001 - It is logged, and counts as a failure.
+                    log.exception("The supervision of %s failed", self._status.name)
                     await self._recover(error)
         finally:
             with anyio.CancelScope(shield=True), suppress(sqlite3.Error):
-                await in_thread(self._roll.enter, "stopped")
+                await in_thread(self._status.set, "stopped")
 
     async def _recover(self, error: Exception) -> None:
         reason = f"its supervision failed with {text.one_line(repr(error))}; see {self._store.folder.server_log.name}"
-        step = self._patience.next_step(ExitReason("unplaced" if disk.is_outage(error) else "failed", reason))
-        with suppress(sqlite3.Error, OSError):  # A full disk may be the very cause.
-            await in_thread(self._record, step)
-        await anyio.sleep(step.pause or 1)
+        action = self._backoff.next_action(ExitReason("host_outage" if disk.is_outage(error) else "failed", reason))
+        with suppress(sqlite3.Error, OSError):  # The cause may be a full disk.
+            await in_thread(self._record, action)
+        await anyio.sleep(action.pause or 1)
 
     async def _work_while_running(self) -> None:
         store = self._store
@@ -119,99 +73,149 @@ class AgentRunner:
             await store.changes.until(lambda: store.settings.state != "running", "run")
             tasks.cancel_scope.cancel()
         if await in_thread(lambda: store.settings.state == "paused"):
-            await in_thread(self._roll.enter, "waiting", "the run is paused")
+            await in_thread(self._status.set, "waiting", "the run is paused")
         else:
-            await in_thread(self._roll.enter, "stopped")
+            await in_thread(self._status.set, "stopped")
 
     async def _work(self, scope: anyio.CancelScope) -> None:
-        await self._until_needed()
-        await in_thread(self._roll.enter, "starting")
-        await in_thread(self._site.duty.make_ready, self._roll.name)
+        await self._wait_for_assignment()
+        await in_thread(self._status.set, "starting")
+        await in_thread(self._context.assignments.prepare, self._status.name)
         self._at_work_since = time.time()
         try:
-            agent = await in_thread(self._store.agents.get, self._roll.name)
-            kit = await self._kits.of(agent)
+            agent = await in_thread(self._store.agents.get, self._status.name)
+            image = await self._images.of(agent)
         except CoralError as error:
-            kind: ExitKind = "unplaced" if isinstance(error, EngineUnavailable) else "refused"
-            await self._settle(ExitReason(kind, f"could not be prepared: {text.one_line(str(error), 600)}"))
+            kind: ExitKind = "host_outage" if isinstance(error, EngineUnavailable) else "needs_operator"
+            await self._back_off(ExitReason(kind, f"could not be prepared: {text.one_line(str(error), 600)}"))
         else:
-            while not self._roll.done:
-                await self._settle(await self._within_quota(kit))
+            while not self._status.inactive:
+                await self._back_off(await self._within_quota(image))
         scope.cancel()
 
-    async def _within_quota(self, kit: AgentImage) -> ExitReason:
-        """Passing it ends the whole sandbox, since a background job may be what writes."""
-        endings: list[ExitReason] = []
+    async def _within_quota(self, image: AgentImage) -> ExitReason:
+        """Exceeding the disk quota closes the whole sandbox, since a background job may be what is writing."""
+        results: list[ExitReason] = []
 
         async def first_to_end(work: Callable[[], Awaitable[ExitReason]]) -> None:
-            endings.append(await work())
+            results.append(await work())
             tasks.cancel_scope.cancel()
 
         async with task_group() as tasks:
-            tasks.start_soon(first_to_end, self._quota.until_passed)
-            tasks.start_soon(first_to_end, partial(self._in_one_sandbox, kit))
-        if (ending := endings[0]).kind != "limited":
-            return ending
-        await in_thread(self._tell_of_limit, ending.reason)
-        return replace(ending, reason=f"its {ending.reason}")
+            tasks.start_soon(first_to_end, self._quota.until_exceeded)
+            tasks.start_soon(first_to_end, partial(self._in_one_sandbox, image))
+        if (exit_reason := results[0]).kind != "limited":
+            return exit_reason
+        await in_thread(self._report_limit, exit_reason.detail)
+        return replace(exit_reason, detail=f"its {exit_reason.detail}")
 
-    def _tell_of_limit(self, what: str) -> None:
+    def _report_limit(self, what: str) -> None:
         with self._store.transaction():
             self._inbox.post_message("the run", f"You were stopped: your {what}.")
-            self._store.events.add("warning", f"was stopped: its {what}.", self._roll.name)
+            self._store.events.add("warning", f"was stopped: its {what}.", self._status.name)
 
-    async def _in_one_sandbox(self, kit: AgentImage) -> ExitReason:
+    async def _in_one_sandbox(self, image: AgentImage) -> ExitReason:
         cause: ResumeCause = self._cause if self._cause in ("stalled", "limited") else "restarted"
         try:
-            async with open_sandbox(self._site, self._roll.name, kit) as station:
+            async with open_sandbox(self._context, self._status.name, image) as sandbox:
                 while True:
-                    await self._until_needed()
-                    ending = await Turn(self._site, self._roll, kit, station).work(cause, self._at_work_since)
-                    if not ending.keeps_sandbox:
-                        return ending
-                    if self._site.duty.on_call and ending.kind == "exited" and ending.progress:
-                        self._patience, cause = Backoff(), "next_errand"  # Routine, and so no news.
+                    await self._wait_for_assignment()
+                    exit_reason = await Turn(self._context, self._status, image, sandbox).run(
+                        cause, self._at_work_since
+                    )
+                    if not exit_reason.keeps_sandbox:
+                        return exit_reason
+                    if self._context.assignments.on_call and exit_reason.kind == "exited" and exit_reason.progress:
+                        self._backoff, cause = (
+                            Backoff(self._context.timing),
+                            "next_assignment",
+                        )  # Routine, so no event is logged.
                         continue
-                    own_choice = ending.kind == "exited" and not ending.afresh
-                    if own_choice and await station.jobs.wait(self._record_wait, progress=ending.progress):
-                        self._patience, cause = Backoff(), "waited"
+                    ended_voluntarily = exit_reason.kind == "exited" and not exit_reason.new_conversation
+                    if ended_voluntarily and await sandbox.jobs.wait(self._record_wait, progress=exit_reason.progress):
+                        self._backoff, cause = Backoff(self._context.timing), "waited"
                         continue
-                    await self._settle(ending, station.jobs.sleep if own_choice else anyio.sleep)
-                    if self._roll.done:
-                        return ending
-                    cause = ending.cause
+                    await self._back_off(exit_reason, sandbox.jobs.sleep if ended_voluntarily else anyio.sleep)
+                    if self._status.inactive:
+                        return exit_reason
+                    cause = exit_reason.cause
         except SandboxError as error:
-            return ExitReason("unplaced", f"its sandbox could not start: {text.one_line(str(error), 300)}")
+            return ExitReason("host_outage", f"its sandbox could not start: {text.one_line(str(error), 300)}")
 
     def _record_wait(self, jobs: str) -> None:
         self._record(NextAction("waiting", f"for its background job {jobs}"))
 
-    async def _until_needed(self) -> None:
-        """An agent that is on call costs nothing between its errands."""
-        store, name = self._store, self._roll.name
-        if self._site.duty.on_call and not await in_thread(store.meetings.open_step, name):
-            await in_thread(self._roll.enter, "waiting", "for its next step")
-            await store.changes.until(lambda: store.meetings.open_step(name), f"steps:{name}")
+    async def _wait_for_assignment(self) -> None:
+        """An agent that is on call waits here between assignments, at no cost."""
+        assignments, name = self._context.assignments, self._status.name
+        if assignments.on_call and not await in_thread(assignments.current, name):
+            await in_thread(self._status.set, "waiting", "for its next step")
+            await self._store.changes.until(lambda: assignments.current(name), f"steps:{name}")
 
-    async def _settle(self, ending: ExitReason, sleep: Callable[[float], Awaitable[None]] = anyio.sleep) -> None:
-        """Record an ending, and wait for as long as it calls for."""
-        if ending.kind in _OWN_DOING and await in_thread(disk.is_full, self._store.folder.path):
-            ending = ExitReason("unplaced", f"the run's disk is full, and it {ending.reason}")
+    async def _back_off(self, exit_reason: ExitReason, sleep: Callable[[float], Awaitable[None]] = anyio.sleep) -> None:
+        """Record why a turn ended, and pause for as long as the back-off says."""
+        if exit_reason.kind in _AGENTS_FAULT and await in_thread(disk.is_full, self._store.folder.path):
+            exit_reason = ExitReason("host_outage", f"the run's disk is full, and it {exit_reason.detail}")
         warming_up = await in_thread(self._inbox.warm_up_left)
-        step = self._patience.next_step(ending, may_park=not (warming_up and ending.kind == "exited"))
-        self._cause = ending.cause
-        await in_thread(self._record, step)
-        if ending.kind in ("delayed", "unplaced"):
-            await in_thread(self._site.duty.delayed, self._roll.name, step.pause)
-        if not self._roll.done:
-            await sleep(step.pause)
-        if ending.kind in ("delayed", "unplaced"):
+        action = self._backoff.next_action(exit_reason, may_park=not (warming_up and exit_reason.kind == "exited"))
+        self._cause = exit_reason.cause
+        await in_thread(self._record, action)
+        if exit_reason.kind in ("delayed", "host_outage"):
+            await in_thread(self._context.assignments.excuse, self._status.name, action.pause)
+        if not self._status.inactive:
+            await sleep(action.pause)
+        if exit_reason.kind in ("delayed", "host_outage"):
             self._at_work_since = time.time()
 
-    def _record(self, step: NextAction) -> None:
-        if self._store.settings.state != "running":  # A run that is ending refuses requests, which is no fault.
+    def _record(self, action: NextAction) -> None:
+        if (
+            self._store.settings.state != "running"
+        ):  # A run that is stopping refuses requests, which is not the agent's fault.
             return
-        if step.afresh:
+        if action.new_conversation:
             self._inbox.start_afresh()
-        news = step.reason if step.state == "starting" else f"{step.state}: {step.reason}"
-        self._roll.enter(step.state, step.reason, news)
+        event = action.reason if action.state == "starting" else f"{action.state}: {action.reason}"
+        self._status.set(action.state, action.reason, event)
+
+
+class ImageCache:
+    """The images of a run. One that is missing, as for an agent that is added later, is prepared on first use."""
+
+    def __init__(self, context: RunContext, ready: Mapping[str, AgentImage]) -> None:
+        self._context = context
+        self._ready = {image.model_choice or ModelChoice(label): image for label, image in ready.items()}
+        self._by_recipe: dict[tuple[ModelChoice, Recipe], AgentImage] = {}
+        self._preparing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+
+    async def of(self, agent: Agent) -> AgentImage:
+        """Raises `CoralError`. A failure is not remembered, so the next call tries again."""
+        spec = AgentSpec.of(agent)
+        async with self._preparing[spec.brand]:
+            without_model = self._ready.get(ModelChoice(spec.brand))
+            choice = ModelChoice(spec.brand) if without_model and not without_model.model_choice else spec.model_choice
+            if choice not in self._ready:
+                self._ready[choice] = await self._prepare(spec)
+            return await self._for_task(choice, agent.task)
+
+    async def _for_task(self, choice: ModelChoice, task: str) -> AgentImage:
+        """Each task of a run may need different packages."""
+        image, tasks = self._ready[choice], self._context.store.tasks
+        specs = await in_thread(lambda: (tasks.first().spec, tasks.get(task).spec))
+        first, recipe = (recipe_for(spec, "agent", image.brand.programs) for spec in specs)
+        if recipe != first and (choice, recipe) not in self._by_recipe:
+            environment = await self._context.backend.prepare(recipe, lambda _: None)
+            self._by_recipe[choice, recipe] = replace(image, environment=environment)
+        return self._by_recipe.get((choice, recipe), image)
+
+    async def _prepare(self, spec: AgentSpec) -> AgentImage:
+        store, brand = self._context.store, spec.brand
+        ready = {choice.brand: image for choice, image in self._ready.items()}
+        task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
+        await in_thread(store.events.add, "run", f"Preparing {brand}.")
+        prepared = await prepare(self._context.backend, task.spec, [spec], lambda _: None, choices, store.folder)
+        await in_thread(keep_providers, store, prepared.images.values())
+        before = await in_thread(self._context.cost_caveats, ready)
+        caveats = await in_thread(self._context.cost_caveats, {**ready, **prepared.images})
+        for line in (*prepared.banner, *(each for each in caveats if each not in before)):
+            await in_thread(store.events.add, "run", line)  # Tell the operator what is billed, as at the start.
+        return prepared.images[brand]

@@ -1,4 +1,4 @@
-"""Writes down an agent's state, for as long as nobody else has changed it."""
+"""An agent's stored state, why its turn ended, and what the runner does next."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,12 +11,59 @@ from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 
 State = Literal["starting", "working", "waiting", "parked", "finished", "stopped"]
-"""Those that the supervisor sets. `paused`, `removed` and `resting` are orders."""
+"""The states that the runner sets. `paused`, `removed` and `resting` are set by an order."""
 
 INACTIVE = ("paused", "removed", "resting", "parked", "finished")
+_NEW_CONVERSATION_AFTER = 4
+"""Consecutive failures, after which the conversation is dropped in case it is the cause."""
+ExitKind = Literal[
+    "exited",  # The agent ended its turn.
+    "finished",  # Its exit code says that its work is done.
+    "interrupted",  # The run ended the turn, to deliver a notice or to hand over.
+    "failed",
+    "stalled",
+    "limited",  # It used too much memory or disk, or too many processes.
+    "delayed",  # Its model was rate-limited or out of reach.
+    "host_outage",  # The sandbox engine was away, or the disk was full.
+    "needs_operator",  # Trying again cannot help, as with a wrong key.
+]
+ResumeCause = Literal[
+    "interrupted", "exited", "delayed", "stalled", "limited", "restarted", "next_assignment", "waited"
+]
+"""Why a conversation has to be resumed."""
+_SAME_SANDBOX: dict[ExitKind, ResumeCause] = {"interrupted": "interrupted", "exited": "exited", "delayed": "delayed"}
+_NEW_SANDBOX: dict[ExitKind, ResumeCause] = {"stalled": "stalled", "limited": "limited"}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long the supervisor waits, in seconds, where the task has no setting for it."""
+
+    back_off: tuple[float, ...] = (1, 5, 20, 60, 240)
+    """After each consecutive exit without progress. One more such exit parks the agent."""
+    outage_pauses: tuple[float, ...] = (2, 10, 30, 60, 120, 300)
+    """After each consecutive rate limit or outage. The last one repeats indefinitely."""
+    longest_pause: float = 3600
+    """The cap on a wait that a provider asks for. A retry is free, while a misread date would waste the night."""
+    interrupt_after: float = 120
+    """Before a turn is interrupted to deliver an urgent notice."""
+    interrupt_after_with_hook: float = 1200
+    """A hook delivers notices as soon as the running command ends, so only a very long command is interrupted."""
+    connect: float = 90
+    """For a CLI to connect to the MCP server."""
+    confirm_fault: float = 2
+    """Before a refusal parks an agent, since its CLI may renew a login, or have sent only a side request."""
+    acp_initialize: float = 120
+    """For an Agent Client Protocol agent to answer `initialize`."""
+    acp_cancel: float = 10
+    """For such an agent to end a cancelled prompt."""
+    acp_exit: float = 2
+    """For it to exit once its input is closed. The protocol does not require that, so a signal follows."""
 
 
 class AgentStatus:
+    """Compare-and-set updates of an agent's state: they are dropped once someone has given the agent a new order."""
+
     def __init__(self, store: Store, agent: Agent, orders: int) -> None:
         self.name = agent.name
         self.orders = orders
@@ -25,67 +72,45 @@ class AgentStatus:
             agent.token,
             lambda: store.changes.announce([f"transcript:{agent.name}"]),
         )
-        self.done = False
+        self.inactive = False
         self._store = store
 
     def keep_conversation(self, conversation: str) -> None:
-        """Blocks. An order that came meanwhile may have been to start afresh."""
+        """Blocks. Skipped after a new order, which may have been to start a new conversation."""
         with self._store.transaction():
             if self._store.supervision.of(self.name).orders == self.orders:
                 self._store.agents.update(self.name, conversation=conversation)
 
-    def enter(self, state: State, reason: str = "", news: str = "") -> None:
-        """Blocks. An order that came meanwhile stands."""
+    def set(self, state: State, reason: str = "", event: str = "") -> None:
+        """Blocks. `event` also goes to the run's log and the transcript."""
         with self._store.transaction():
-            if self.done or self._store.supervision.of(self.name).orders != self.orders:
+            if self.inactive or self._store.supervision.of(self.name).orders != self.orders:
                 return
             self._store.agents.update(self.name, state=state, reason=reason)
-            if news:
-                self._store.events.add("warning" if state == "parked" else "agent", news, self.name)
-        self.done = state in INACTIVE
-        if news:
-            self.transcript.add([TranscriptEntry("status", news)])
-
-
-# How a turn ended, and what that calls for.
-
-
-BACK_OFF = (1.0, 5.0, 20.0, 60.0, 240.0)
-"""Seconds to wait after each exit in a row without progress. One more such exit parks the agent."""
-FRESH_AFTER = 4
-"""A conversation that fails this often in a row may itself be what is broken."""
-OUTAGE_PAUSES = (2.0, 10.0, 30.0, 60.0, 120.0, 300.0)
-"""For a limit or an outage that names no time. The last one repeats for ever."""
-LONGEST_WAIT = 3600.0
-"""A later time is not taken on trust: a retry costs nothing, and a misread date would cost the night."""
-
-ExitKind = Literal[
-    "interrupted", "exited", "delayed", "stalled", "limited", "failed", "unplaced", "refused", "finished"
-]
-"""`delayed` by its model's endpoint, `limited` for using too much, `unplaced` for want of a sandbox, `refused` until
-the operator acts."""
-
-ResumeCause = Literal["interrupted", "exited", "delayed", "stalled", "limited", "restarted", "next_errand", "waited"]
-"""Why a conversation has to be resumed."""
-
-_SAME_SANDBOX: dict[ExitKind, ResumeCause] = {"interrupted": "interrupted", "exited": "exited", "delayed": "delayed"}
-_NEW_SANDBOX: dict[ExitKind, ResumeCause] = {"stalled": "stalled", "limited": "limited"}
+            if event:
+                self._store.events.add("warning" if state == "parked" else "agent", event, self.name)
+        self.inactive = state in INACTIVE
+        if event:
+            self.transcript.add([TranscriptEntry("status", event)])
 
 
 @dataclass(frozen=True)
 class ExitReason:
     kind: ExitKind
-    reason: str
+    detail: str
+    """For the operator, such as "exited with code 1"."""
     progress: bool = False
+    """The agent submitted, completed an assignment, or worked for a long time."""
     answered: bool = False
-    """Its model answered during the turn, so an earlier outage is over."""
+    """Its model answered during the turn, so any earlier outage is over."""
     wait: float | None = None
-    afresh: bool = False
-    """Its conversation is of no more use."""
+    """The seconds that its provider asked it to wait."""
+    new_conversation: bool = False
+    """Its conversation cannot be continued."""
 
     @property
     def keeps_sandbox(self) -> bool:
-        """A sandbox lasts until something in it fails, so that background jobs live on."""
+        """The sandbox is kept unless something in it failed, so that background jobs keep running."""
         return self.kind in _SAME_SANDBOX
 
     @property
@@ -98,30 +123,30 @@ class NextAction:
     state: Literal["starting", "waiting", "parked", "finished"]
     reason: str
     pause: float = 0
-    afresh: bool = False
+    new_conversation: bool = False
 
 
-def after_fault(fault: Fault, name: str, kit: AgentImage) -> ExitReason:
+def exit_for_fault(fault: Fault, name: str, image: AgentImage) -> ExitReason:
     if fault.kind == "context":
-        return ExitReason("failed", str(fault), afresh=True)
+        return ExitReason("failed", str(fault), new_conversation=True)
     if not fault.needs_operator:
         return ExitReason("delayed", str(fault), wait=fault.wait)
     restart = "'coral-mcp stop' and 'coral-mcp resume'"
     add = "'coral-mcp agents add BRAND/MODEL' adds an agent to this run"
-    carry_on = {
+    next_steps = {
         "model": f"; {add}",
         "key": f", then {restart}",
         "account": f", then {restart}",
         "price": f", with {restart}",
     }
-    then = carry_on.get(fault.kind, f", then 'coral-mcp agents resume {name}'")
-    return ExitReason("refused", f"{fault}. {fix_for(fault, kit)}{then}.")
+    then = next_steps.get(fault.kind, f", then 'coral-mcp agents resume {name}'")
+    return ExitReason("needs_operator", f"{fault}. {fix_for(fault, image)}{then}.")
 
 
-def fix_for(fault: Fault, kit: AgentImage) -> str:
-    credential = kit.credential
+def fix_for(fault: Fault, image: AgentImage) -> str:
+    credential = image.credential
     source = credential.source if credential else "its key"
-    url = (credential and credential.spec.url_variable) or "its base URL"
+    url = (credential and credential.provider.url_variable) or "its base URL"
     fixes = {
         "key": f"Correct {source} or log in again",
         "account": "Use an API key, or a Code Assist Standard or Enterprise login with GOOGLE_CLOUD_PROJECT",
@@ -134,31 +159,38 @@ def fix_for(fault: Fault, kit: AgentImage) -> str:
 
 
 class Backoff:
-    """Counts one agent's setbacks in a row."""
+    """Counts one agent's consecutive failures and outages, and chooses the pause after each."""
 
-    def __init__(self) -> None:
-        self._setbacks = 0
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
+        self._failures = 0
         self._outages = 0
 
-    def next_step(self, ending: ExitReason, *, may_park: bool = True) -> NextAction:
-        if ending.progress:
-            self._setbacks = 0
-        if ending.progress or ending.answered:
+    def next_action(self, exit_reason: ExitReason, *, may_park: bool = True) -> NextAction:
+        if exit_reason.progress:
+            self._failures = 0
+        if exit_reason.progress or exit_reason.answered:
             self._outages = 0
-        if ending.kind in ("finished", "refused"):
-            return NextAction("finished" if ending.kind == "finished" else "parked", ending.reason)
-        if ending.kind in ("delayed", "unplaced"):
-            return self._sit_out(ending)
-        if ending.progress or ending.kind == "interrupted":
-            return NextAction("starting", ending.reason, afresh=ending.afresh)
-        self._setbacks += 1
-        if self._setbacks > len(BACK_OFF) and may_park:
-            return NextAction("parked", f"{self._setbacks} exits in a row without progress; the last: {ending.reason}")
-        afresh = ending.afresh or (ending.kind == "failed" and self._setbacks == FRESH_AFTER)
-        return NextAction("waiting", ending.reason, BACK_OFF[min(self._setbacks, len(BACK_OFF)) - 1], afresh)
+        if exit_reason.kind in ("finished", "needs_operator"):
+            return NextAction("finished" if exit_reason.kind == "finished" else "parked", exit_reason.detail)
+        if exit_reason.kind in ("delayed", "host_outage"):
+            return self._wait_out(exit_reason)
+        if exit_reason.progress or exit_reason.kind == "interrupted":
+            return NextAction("starting", exit_reason.detail, new_conversation=exit_reason.new_conversation)
+        self._failures += 1
+        pauses = self._timing.back_off
+        if self._failures > len(pauses) and may_park:
+            return NextAction(
+                "parked", f"{self._failures} exits in a row without progress; the last: {exit_reason.detail}"
+            )
+        new_conversation = exit_reason.new_conversation or (
+            exit_reason.kind == "failed" and self._failures == _NEW_CONVERSATION_AFTER
+        )
+        return NextAction("waiting", exit_reason.detail, pauses[min(self._failures, len(pauses)) - 1], new_conversation)
 
-    def _sit_out(self, ending: ExitReason) -> NextAction:
-        growing = OUTAGE_PAUSES[min(self._outages, len(OUTAGE_PAUSES) - 1)]
+    def _wait_out(self, exit_reason: ExitReason) -> NextAction:
+        pauses = self._timing.outage_pauses
+        scheduled = pauses[min(self._outages, len(pauses) - 1)]
         self._outages += 1
-        pause = max(min(ending.wait or 0, LONGEST_WAIT), growing)
-        return NextAction("waiting", f"{ending.reason}; tries again after {text.duration(pause)}", pause)
+        pause = max(min(exit_reason.wait or 0, self._timing.longest_pause), scheduled)
+        return NextAction("waiting", f"{exit_reason.detail}; tries again after {text.duration(pause)}", pause)

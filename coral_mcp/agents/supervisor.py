@@ -1,8 +1,7 @@
-"""Keeps a minder on every spawned agent that the database says should work."""
+"""Keeps one `AgentRunner` going for every spawned agent that should be working."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import anyio
 
@@ -11,44 +10,48 @@ from coral_mcp.agents.images import AgentImage
 from coral_mcp.agents.runner import AgentRunner, ImageCache
 from coral_mcp.agents.status import INACTIVE, AgentStatus
 from coral_mcp.concurrency import in_thread, task_group
-from coral_mcp.store.store import Store
 
 
-@dataclass(frozen=True)
-class _Post:
-    orders: int
-    scope: anyio.CancelScope
+async def supervise(context: RunContext, images: Mapping[str, AgentImage]) -> None:
+    """Never returns. Cancelling it closes the agents' sandboxes."""
+    await Supervisor(context, images).run()
 
 
-async def supervise(site: RunContext, ready: Mapping[str, AgentImage]) -> None:
-    """Never returns. Cancelling it ends the agents' sandboxes."""
-    kits = ImageCache(site, ready)
-    posts: dict[str, _Post] = {}
-    homes: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+class Supervisor:
+    """Follows the database: each new order for an agent, such as to pause or resume, replaces its runner."""
 
-    async def mind(roll: AgentStatus, scope: anyio.CancelScope) -> None:
-        with scope:
-            async with homes[roll.name]:  # Its last sandbox must be gone first.
-                await AgentRunner(site, kits, roll).mind()
+    def __init__(self, context: RunContext, images: Mapping[str, AgentImage]) -> None:
+        self._context = context
+        self._images = ImageCache(context, images)
+        self._orders: dict[str, int] = {}
+        self._scopes: dict[str, anyio.CancelScope] = {}
+        self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
-    async with task_group() as tasks:
-        with site.store.changes.watch("orders") as watch:
-            while True:
-                for roll, on_duty in await in_thread(_rolls, site.store):
-                    if post := posts.get(roll.name):
-                        if post.orders == roll.orders:
+    async def run(self) -> None:
+        async with task_group() as tasks:
+            with self._context.store.changes.watch("orders") as watch:
+                while True:
+                    for status, active in await in_thread(self._statuses):
+                        if self._orders.get(status.name) == status.orders:
                             continue
-                        post.scope.cancel()
-                    post = posts[roll.name] = _Post(roll.orders, anyio.CancelScope())
-                    if on_duty:
-                        tasks.start_soon(mind, roll, post.scope)
-                await watch.changed()
+                        self._orders[status.name] = status.orders
+                        if previous := self._scopes.pop(status.name, None):
+                            previous.cancel()
+                        if active:
+                            scope = self._scopes[status.name] = anyio.CancelScope()
+                            tasks.start_soon(self._run_agent, status, scope)
+                    await watch.changed()
 
+    async def _run_agent(self, status: AgentStatus, scope: anyio.CancelScope) -> None:
+        with scope:
+            async with self._locks[status.name]:  # Wait until the previous runner has closed its sandbox.
+                await AgentRunner(self._context, self._images, status).run()
 
-def _rolls(store: Store) -> list[tuple[AgentStatus, bool]]:
-    with store.transaction():  # A state and its count of orders must belong together.
-        return [
-            (AgentStatus(store, agent, store.supervision.of(agent.name).orders), agent.state not in INACTIVE)
-            for agent in store.agents.all()
-            if agent.spawned
-        ]
+    def _statuses(self) -> list[tuple[AgentStatus, bool]]:
+        store = self._context.store
+        with store.transaction():  # A state and its count of orders must be read together.
+            return [
+                (AgentStatus(store, agent, store.supervision.of(agent.name).orders), agent.state not in INACTIVE)
+                for agent in store.agents.all()
+                if agent.spawned
+            ]

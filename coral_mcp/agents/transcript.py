@@ -34,8 +34,8 @@ class TranscriptEntry:
 
 
 class Transcript:
-    def __init__(self, file: Path, token: str, added: Callable[[], None] = lambda: None) -> None:
-        self._added = added
+    def __init__(self, file: Path, token: str, on_write: Callable[[], None] = lambda: None) -> None:
+        self._on_write = on_write
         self._file = file
         self._token = token
         self._conversation = ""
@@ -46,27 +46,27 @@ class Transcript:
         with self._file.open("ab") as stream:
             if not self._at_line_start(stream.tell()):
                 stream.write(b"\n")
-            stream.writelines(self._line(entry).encode() for entry in entries if self._is_news(entry))
+            stream.writelines(self._line(entry).encode() for entry in entries if self._is_new(entry))
             full = stream.tell() > MAX_FILE
         if full:
             self._file.replace(f"{self._file}.1")
-        self._added()
+        self._on_write()
 
     def _at_line_start(self, end: int) -> bool:
-        """A kill or a full disk can leave half a line, which must not swallow the next."""
+        """A kill or a full disk can leave half a line, which the next entry must not be appended to."""
         with self._file.open("rb") as stream:
             stream.seek(max(end - 1, 0))
             return stream.read(1) in (b"", b"\n")
 
-    def _is_news(self, entry: TranscriptEntry) -> bool:
-        """Some CLIs name their conversation at every step."""
+    def _is_new(self, entry: TranscriptEntry) -> bool:
+        """Some CLIs repeat the conversation's id at every step."""
         known = self._conversation
         self._conversation = {"conversation": entry.text, "prompt": ""}.get(entry.kind, known)
         return entry.kind != "conversation" or entry.text != known
 
     def _line(self, entry: TranscriptEntry) -> str:
-        # People pass transcripts around, and an agent that prints its environment prints its token.
-        said = text.cut(text.storable(entry.text.replace(self._token, "[token]")), MAX_TEXT)
+        # Transcripts get shared, and an agent that prints its environment prints its token.
+        content = text.cut(text.storable(entry.text.replace(self._token, "[token]")), MAX_TEXT)
         extras = {"tool": text.one_line(entry.tool), "failed": entry.failed}
-        fields = {"time": round(time.time(), 3), "kind": entry.kind, "text": said}
+        fields = {"time": round(time.time(), 3), "kind": entry.kind, "text": content}
         return json.dumps(fields | {key: value for key, value in extras.items() if value}) + "\n"

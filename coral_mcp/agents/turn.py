@@ -1,4 +1,4 @@
-"""What an agent is told when its CLI starts."""
+"""One turn of an agent: builds its prompt, launches its CLI, watches it, and works out why it ended."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from coral_mcp.agents.images import AgentImage
 from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.monitor import TurnMonitor
 from coral_mcp.agents.sandbox import AgentSandbox
-from coral_mcp.agents.status import AgentStatus, ExitReason, ResumeCause, after_fault
+from coral_mcp.agents.status import AgentStatus, ExitReason, ResumeCause, exit_for_fault
 from coral_mcp.agents.transcript import TranscriptEntry
 from coral_mcp.agents.watchdogs import NOT_CONNECTED, Watchdog, Watchdogs
 from coral_mcp.concurrency import in_thread, task_group
@@ -22,24 +22,127 @@ from coral_mcp.gateway.meter import record_usage
 from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
 
-MAX_ERRAND = 50_000
-"""Bytes. A prompt is one argument of a command, and systems limit those."""
+MAX_ASSIGNMENT_BYTES = 50_000
+"""In bytes. A prompt is one argument of a command, and operating systems limit those."""
+STEADY_SECONDS = 300
+"""A turn that submitted nothing still made progress if it used tools and lasted this long."""
+
+
+class Turn:
+    def __init__(self, context: RunContext, status: AgentStatus, image: AgentImage, sandbox: AgentSandbox) -> None:
+        self._context = context
+        self._store = context.store
+        self._status = status
+        self._name = status.name
+        self._inbox = context.inbox(status.name)
+        self._image = image
+        self._sandbox = sandbox
+        self._interruption: ExitReason | None = None
+
+    async def run(self, cause: ResumeCause, at_work_since: float) -> ExitReason:
+        before = await in_thread(self._work_done)
+        await self._sandbox.jobs.begin_turn()
+        monitor, watchdogs, launch, driver = await in_thread(self._begin, cause, at_work_since)
+        with self._sandbox.traffic.listening(monitor.on_reply):
+            async with task_group() as tasks:
+                for watchdog in watchdogs.all(at_work_since):
+                    tasks.start_soon(self._interrupt_when, watchdog, monitor, driver)
+                code = await driver.run(launch)
+                tasks.cancel_scope.cancel()
+        self._sandbox.jobs.end_turn(used_tools=monitor.used_tools)
+        exit_reason = self._exit_reason(monitor, code, watchdogs.connected, driver.exit_reason)
+        steady = (
+            monitor.used_tools and watchdogs.connected and monitor.last_activity - monitor.started >= STEADY_SECONDS
+        )
+        progress = steady or await in_thread(self._work_done) > before
+        answered = monitor.replies.answered or (monitor.used_tools and monitor.prompt_read and not monitor.replies.seen)
+        return await in_thread(self._close, monitor, replace(exit_reason, progress=progress, answered=answered))
+
+    def _begin(self, cause: ResumeCause, at_work_since: float) -> tuple[TurnMonitor, Watchdogs, Launch, Driver]:
+        store, brand = self._store, self._image.brand
+        self._inbox.begin_turn(at_work_since)
+        agent = store.agents.get(self._name)
+        prompt = _build_prompt(self._context, brand, agent, cause)
+        if prompt.text:
+            self._status.transcript.add([TranscriptEntry("prompt", prompt.text)])
+        event = "resumed its conversation" if prompt.text and prompt.brief is None else "started"
+        self._status.set("working", event="" if cause == "next_assignment" else event)
+        on_usage = partial(record_usage, store, self._name, self._image.credential)
+        monitor = TurnMonitor(store, self._inbox, agent, brand, self._status, on_usage)
+        spec = store.tasks.get(agent.task).spec
+        watchdogs = Watchdogs(self._context, self._name, self._image, spec, monitor, self._sandbox.traffic)
+        launch = plan_launch(brand, agent, self._sandbox.environment, prompt.text, prompt.brief)
+        resumed = agent.conversation if prompt.brief is None else None
+        return (
+            monitor,
+            watchdogs,
+            launch,
+            open_driver(brand, self._sandbox.relay, monitor, prompt.text, resumed, self._context.timing),
+        )
+
+    async def _interrupt_when(self, watchdog: Watchdog, monitor: TurnMonitor, driver: Driver) -> None:
+        if (exit_reason := await watchdog()) and not monitor.interrupted:
+            monitor.interrupted, self._interruption = True, exit_reason
+            await driver.interrupt()
+
+    def _exit_reason(
+        self, monitor: TurnMonitor, code: int | None, connected: bool, reported: ExitReason | None
+    ) -> ExitReason:
+        interruption = self._interruption
+        if passed := self._sandbox.relay.passed_limit:
+            given = self._sandbox.resources
+            limit = text.size(given.memory) if passed == "memory" else f"{given.processes:,} processes and threads"
+            return ExitReason("limited", f"sandbox went past the limit of {limit} (agent_limits.{passed})")
+        if code is None:
+            return ExitReason("failed", self._sandbox.relay.lost or "its sandbox ended")
+        if interruption and not (
+            interruption.kind == "stalled" and monitor.replies.fault
+        ):  # It may be waiting out a limit.
+            return interruption
+        if reported:
+            return reported
+        if code in self._image.brand.finished_codes:
+            return ExitReason("finished", monitor.last_output)
+        if monitor.conversation_lost:
+            return ExitReason("failed", "could not resume its conversation", new_conversation=True)
+        if fault := monitor.replies.fault if interruption else monitor.fault(code):
+            return exit_for_fault(fault, self._name, self._image)
+        how = f"exited with code {code}" if code else "ended its turn"
+        how = f"{NOT_CONNECTED}, and {how}" if monitor.prompt_read and not connected else how
+        return ExitReason(
+            "failed" if code else "exited", f"{how}: {monitor.last_output}" if monitor.last_output else how
+        )
+
+    def _close(self, monitor: TurnMonitor, exit_reason: ExitReason) -> ExitReason:
+        if monitor.replies.answered or exit_reason.kind in ("exited", "finished"):
+            monitor.confirm_prompt()
+        completed = self._inbox.end_turn(exited=exit_reason.kind == "exited")
+        if completed == "handed_over":
+            return replace(exit_reason, progress=True, new_conversation=True)
+        if completed == "warmed_up":
+            return replace(exit_reason, kind="interrupted", progress=True)
+        return exit_reason
+
+    def _work_done(self) -> int:
+        return self._store.attempts.count_by_agent().get(self._name, 0) + self._context.assignments.completed(
+            self._name
+        )
 
 
 @dataclass(frozen=True)
-class TurnPrompt:
-    prompt: str = ""
+class _Prompt:
+    text: str = ""
     brief: str | None = None
     """Only for a new conversation."""
 
 
-def build_prompt(site: RunContext, brand: Brand, agent: Agent, cause: ResumeCause) -> TurnPrompt:
-    """Blocks. The notices in the prompt count as delivered only once `AgentInbox.confirm_prompt` says so."""
+def _build_prompt(context: RunContext, brand: Brand, agent: Agent, cause: ResumeCause) -> _Prompt:
+    """Blocks. The notices in the prompt count as delivered only after `AgentInbox.confirm_prompt`."""
     if not brand.takes_prompts:
-        return TurnPrompt()
-    if site.duty.on_call:
-        return _errand(site, brand, agent, cause)
-    notices = site.inbox(agent.name).take_for_prompt(warm_up=True)
+        return _Prompt()
+    if context.assignments.on_call:
+        return _assignment_prompt(context, brand, agent, cause)
+    notices = context.inbox(agent.name).take_for_prompt(warm_up=True)
     values = {
         "name": agent.name,
         "cause": cause,
@@ -48,126 +151,36 @@ def build_prompt(site: RunContext, brand: Brand, agent: Agent, cause: ResumeCaus
         "notices": notices.text,
     }
     if agent.conversation and brand.resumes:
-        return TurnPrompt(_render("resume.md", values).strip())
-    brief = _brief(site, agent)
-    values |= {"brief": "" if brand.instructions else brief, "recap": "" if notices.first_prompt else site.recap(agent)}
-    return TurnPrompt(_render("start.md", values).strip(), brief)
+        return _Prompt(_render("resume.md", values).strip())
+    brief = _brief(context, agent)
+    values |= {
+        "brief": "" if brand.instructions else brief,
+        "recap": "" if notices.first_prompt else context.recap(agent),
+    }
+    return _Prompt(_render("start.md", values).strip(), brief)
 
 
-def _errand(site: RunContext, brand: Brand, agent: Agent, cause: ResumeCause) -> TurnPrompt:
-    errand = site.duty.errand(agent) or "You have no step now."
-    if len(errand.encode()) > MAX_ERRAND:
-        errand = "A long step waits for you. Call read_step, and reply with answer_step."
-    brief = None if agent.conversation and brand.resumes else _brief(site, agent)
+def _assignment_prompt(context: RunContext, brand: Brand, agent: Agent, cause: ResumeCause) -> _Prompt:
+    assignment = context.assignments.prompt(agent) or "You have no step now."
+    if len(assignment.encode()) > MAX_ASSIGNMENT_BYTES:
+        assignment = "A long step waits for you. Call read_step, and reply with answer_step."
+    brief = None if agent.conversation and brand.resumes else _brief(context, agent)
     values = {
         "name": agent.name,
-        "errand": errand,
+        "assignment": assignment,
         "cause": cause,
         "fresh": brief is not None,
         "brief": "" if brand.instructions else brief,
-        "notices": site.inbox(agent.name).take_for_prompt(warm_up=False).text,
+        "notices": context.inbox(agent.name).take_for_prompt(warm_up=False).text,
     }
-    return TurnPrompt(_render("errand.md", values).strip(), brief)
+    return _Prompt(_render("assignment.md", values).strip(), brief)
 
 
-def _brief(site: RunContext, agent: Agent) -> str:
-    """In the instruction file, a persona outlasts the CLI's own compaction of the conversation."""
-    brief = site.brief(agent)
+def _brief(context: RunContext, agent: Agent) -> str:
+    """The persona goes in the instructions file, where it survives the CLI's compaction of the conversation."""
+    brief = context.brief(agent)
     return _render("persona.md", {"brief": brief.rstrip(), "persona": agent.persona}) if agent.persona else brief
 
 
 def _render(name: str, values: Mapping[str, object]) -> str:
     return templates.render((Path(__file__).with_name("prompts") / name).read_text(encoding="utf-8"), values)
-
-
-# Takes one agent through one turn: launches its CLI, watches it, and says how it ended.
-
-
-STEADY_SECONDS = 300
-"""A turn that submitted nothing still made progress if it used tools and lasted this long."""
-
-
-class Turn:
-    def __init__(self, site: RunContext, roll: AgentStatus, kit: AgentImage, station: AgentSandbox) -> None:
-        self._site = site
-        self._store = site.store
-        self._roll = roll
-        self._name = roll.name
-        self._inbox = site.inbox(roll.name)
-        self._kit = kit
-        self._station = station
-        self._called_off: ExitReason | None = None
-
-    async def work(self, cause: ResumeCause, at_work_since: float) -> ExitReason:
-        before = await in_thread(self._work_done)
-        await self._station.jobs.begin_turn()
-        turn, lookouts, launch, driver = await in_thread(self._begin, cause, at_work_since)
-        with self._station.traffic.listening(turn.on_reply):
-            async with task_group() as tasks:
-                for lookout in lookouts.all(at_work_since):
-                    tasks.start_soon(self._call_off_when, lookout, turn, driver)
-                code = await driver.run(launch)
-                tasks.cancel_scope.cancel()
-        self._station.jobs.end_turn(acted=turn.acted)
-        ending = self._ending(turn, code, lookouts.connected, driver.ending)
-        steady = turn.acted and lookouts.connected and turn.last_sign - turn.began >= STEADY_SECONDS
-        progress = steady or await in_thread(self._work_done) > before
-        answered = turn.replies.answered or (turn.acted and turn.heard and not turn.replies.seen)
-        return await in_thread(self._close, turn, replace(ending, progress=progress, answered=answered))
-
-    def _begin(self, cause: ResumeCause, at_work_since: float) -> tuple[TurnMonitor, Watchdogs, Launch, Driver]:
-        store, brand = self._store, self._kit.brand
-        self._inbox.begin_turn(at_work_since)
-        agent = store.agents.get(self._name)
-        opening = build_prompt(self._site, brand, agent, cause)
-        if opening.prompt:
-            self._roll.transcript.add([TranscriptEntry("prompt", opening.prompt)])
-        news = "resumed its conversation" if opening.prompt and opening.brief is None else "started"
-        self._roll.enter("working", news="" if cause == "next_errand" else news)
-        on_usage = partial(record_usage, store, self._name, self._kit.credential)
-        turn = TurnMonitor(store, self._inbox, agent, brand, self._roll, on_usage)
-        spec = store.tasks.get(agent.task).spec
-        lookouts = Watchdogs(self._site, self._name, self._kit, spec, turn, self._station.traffic)
-        launch = plan_launch(brand, agent, self._station.surroundings, opening.prompt, opening.brief)
-        resumed = agent.conversation if opening.brief is None else None
-        return turn, lookouts, launch, open_driver(brand, self._station.relay, turn, opening.prompt, resumed)
-
-    async def _call_off_when(self, lookout: Watchdog, turn: TurnMonitor, driver: Driver) -> None:
-        if (ending := await lookout()) and not turn.cut_short:
-            turn.cut_short, self._called_off = True, ending
-            await driver.interrupt()
-
-    def _ending(self, turn: TurnMonitor, code: int | None, connected: bool, reported: ExitReason | None) -> ExitReason:
-        called_off = self._called_off
-        if passed := self._station.relay.passed_limit:
-            given = self._station.resources
-            limit = text.size(given.memory) if passed == "memory" else f"{given.processes:,} processes and threads"
-            return ExitReason("limited", f"sandbox went past the limit of {limit} (agent_limits.{passed})")
-        if code is None:
-            return ExitReason("failed", self._station.relay.lost or "its sandbox ended")
-        if called_off and not (called_off.kind == "stalled" and turn.replies.fault):  # It may sleep out a limit.
-            return called_off
-        if reported:
-            return reported
-        if code in self._kit.brand.finished_codes:
-            return ExitReason("finished", turn.last_words)
-        if turn.conversation_lost:
-            return ExitReason("failed", "could not resume its conversation", afresh=True)
-        if fault := turn.replies.fault if called_off else turn.fault(code):
-            return after_fault(fault, self._name, self._kit)
-        how = f"exited with code {code}" if code else "ended its turn"
-        how = f"{NOT_CONNECTED}, and {how}" if turn.heard and not connected else how
-        return ExitReason("failed" if code else "exited", f"{how}: {turn.last_words}" if turn.last_words else how)
-
-    def _close(self, turn: TurnMonitor, ending: ExitReason) -> ExitReason:
-        if turn.replies.answered or ending.kind in ("exited", "finished"):
-            turn.hear()
-        completed = self._inbox.end_turn(exited=ending.kind == "exited")
-        if completed == "handed_over":
-            return replace(ending, progress=True, afresh=True)
-        if completed == "warmed_up":
-            return replace(ending, kind="interrupted", progress=True)
-        return ending
-
-    def _work_done(self) -> int:
-        return self._store.attempts.count_by_agent().get(self._name, 0) + self._site.duty.done(self._name)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from coral_mcp.agents.brands import load_brand
+from coral_mcp.agents.context import Assignments
 from coral_mcp.agents.population import AgentSpec
 from coral_mcp.agents.presence import Presence
 from coral_mcp.coevolution import steps
@@ -53,7 +54,7 @@ def answer_step(
     steps.answer(store, rules, agent, reference, given)
 
 
-class StepAssignments:
+class StepAssignments(Assignments):
     """The supervisor's view of a co-evolving run."""
 
     def __init__(self, store: Store, workspaces: Workspaces, on_stream: bool) -> None:
@@ -61,17 +62,21 @@ class StepAssignments:
         self._workspaces = workspaces
         self.on_call = on_stream
 
-    def errand(self, agent: Agent) -> str:
+    def current(self, name: str) -> int | None:
+        step = self._store.meetings.open_step(name)
+        return step.id if step else None
+
+    def prompt(self, agent: Agent) -> str:
         return steps.current(self._store, agent)
 
-    def make_ready(self, name: str) -> None:
+    def prepare(self, name: str) -> None:
         if self.on_call:
             self._workspaces.finish_reset(name)
 
-    def done(self, name: str) -> int:
+    def completed(self, name: str) -> int:
         return self._store.meetings.last_answered(name)
 
-    def delayed(self, name: str, seconds: float) -> None:
+    def excuse(self, name: str, seconds: float) -> None:
         self._store.pool.update(name, excused_until=time.time() + seconds)
 
 

@@ -93,7 +93,7 @@ def parse_pattern(typed: str) -> HostPattern:
     target = parse_target(typed.strip().removeprefix("*."))
     if target is None or (wildcard and target.address):
         raise CoralError(
-            f"'{text.one_line(typed, 80)}' is no host to allow. Write it like example.org, *.example.org, "
+            f"'{text.one_line(typed, 80)}' is not a valid host to allow. Write it like example.org, *.example.org, "
             "example.org:8080 or [2001:db8::1]:80, with no scheme or path. For any public host, use --web."
         )
     return HostPattern(target, wildcard)
@@ -108,20 +108,20 @@ class Allowlist:
         return Allowlist(tuple(dict.fromkeys((*self.patterns, *map(parse_pattern, typed)))), self.web)
 
     def lists(self, target: Target) -> bool:
-        """Ask this first: even looking a name up tells its owner something."""
+        """Whether the target is allowed. Check this before resolving it, since a DNS query can itself leak data."""
         return (self.web and target.port in WEB_PORTS) or any(each.matches(target) for each in self.patterns)
 
     def admits(self, target: Target, address: Address) -> bool:
         """Whether a listed target may be reached at one of its addresses."""
         address = _unwrapped(address)
-        if is_public(address) or self._names(Target(str(address), target.port)):
+        if is_public(address) or self._lists_exactly(Target(str(address), target.port)):
             return True
-        # Clouds hand out credentials at link-local addresses, so no name's owner gets to point there.
-        return self._names(target) and not address.is_link_local
+        # Clouds serve credentials at link-local addresses, so an allowed name must not resolve to one.
+        return self._lists_exactly(target) and not address.is_link_local
 
     def admits_unresolved(self, target: Target) -> bool:
         """Whether a listed name may be left for the host's proxy to look up."""
-        return self._names(target) or not _LOCAL_NAME.fullmatch(target.host)
+        return self._lists_exactly(target) or not _LOCAL_NAME.fullmatch(target.host)
 
-    def _names(self, target: Target) -> bool:
+    def _lists_exactly(self, target: Target) -> bool:
         return any(each.matches(target) for each in self.patterns if not each.wildcard)

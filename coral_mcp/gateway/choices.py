@@ -1,4 +1,4 @@
-"""What the operator chose for spawned agents. A run remembers it, and holds no secret in it."""
+"""The operator's options for spawned agents. The run stores them, so they hold no secret."""
 
 from typing import Any, Literal
 
@@ -15,11 +15,11 @@ class Choices(BaseModel):
     allow_unsandboxed: bool = False
     auth: Literal["key", "subscription"] | None = None
     allow_hosts: tuple[str, ...] = ()
-    """Besides those that the task allows."""
+    """In addition to the hosts that the task allows."""
     web: bool | None = None
-    """None leaves it to the task."""
+    """None means the task's own setting."""
     versions: dict[str, str] = Field(default_factory=dict)
-    """Of CLIs, by brand."""
+    """CLI versions, by brand."""
     prices: dict[str, str] = Field(default_factory=dict)
     """By model, as typed: dollars per million tokens, `INPUT,OUTPUT[,CACHE_READ[,CACHE_WRITE]]`."""
 
@@ -29,7 +29,7 @@ def choices_of(store: Store) -> Choices:
 
 
 def revised(store: Store, changes: dict[str, Any]) -> Choices:
-    """Refuses a bad host or price, which would otherwise be remembered."""
+    """Return the stored choices with these changes. Raises `CoralError` for an invalid host or price."""
     choices = Choices.model_validate(store.settings.choices | changes)
     for host in choices.allow_hosts:
         parse_pattern(host)

@@ -10,7 +10,7 @@ import httpx2
 from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.cli_settings import codex, kimi, opencode, qwen
-from coral_mcp.gateway.cli_settings.host import HostSettings, ModelChoice, SettingsReader, own_prefix
+from coral_mcp.gateway.cli_settings.host import HostSettings, ModelChoice, SettingsReader
 from coral_mcp.gateway.credentials import KEY_HEADERS, Connection, Credential
 from coral_mcp.gateway.providers import Key, ModelAccess, Provider, expanded, overlaid
 from coral_mcp.gateway.tokens import HEADER_VALUE, Login, signer_for
@@ -29,7 +29,7 @@ _FALSE = ("", "false", "0", "no", "off", "none")
 
 
 class NoCredential(CoralError):
-    """Nothing is set, as opposed to something being set wrongly."""
+    """No credential is configured, as opposed to one being configured wrongly."""
 
 
 def find_credential(
@@ -50,7 +50,7 @@ def find_credential(
         assert how
         raise CoralError(
             f"{name} has no {how.description} for --auth subscription. {how.how}, "
-            f"or give this brand alone a key in {own_prefix(name)}_API_KEY."
+            f"or give this brand alone a key in {ModelChoice(name).variable('API_KEY')}."
         )
     key, login = search.first()
     if key and login and auth is None:
@@ -60,25 +60,25 @@ def find_credential(
     if login and not login.metered and not key:
         raise CoralError(
             f"{name} has only {login.source}, which would be copied into its sandboxes, where agents can read it. "
-            f"Allow that with --auth subscription, or run 'export {_first_variable(login.spec)}=...'."
+            f"Allow that with --auth subscription, or run 'export {_first_variable(login.provider)}=...'."
         )
     if found := key or login:
         return search.completed(found)
-    missing = f": {variable} is not set" if (variable := _first_variable(search.usual)) else ""
+    missing = f": {variable} is not set" if (variable := _first_variable(search.default)) else ""
     raise NoCredential(
-        f"{name} has no credential{missing}. {_advice(search.usual)} Or try '--agents tuner', which needs none."
+        f"{name} has no credential{missing}. {_advice(search.default)} Or try '--agents tuner', which needs none."
     )
 
 
 def available_credentials(name: str, access: ModelAccess) -> list[str]:
-    """What a run could use, in words. Blocks, uses no network, and raises `CoralError` for a bad setting."""
+    """Describe the credentials that a run could use. Blocks, and raises `CoralError` for an invalid setting."""
     search = _Search(name, access)
     found = [search.completed(each) for each in search.first() if each]
     return [each.account + ("" if each.metered else ", which needs --auth subscription") for each in found]
 
 
 def unused_settings(name: str, access: ModelAccess) -> str:
-    """A sentence on the settings that lose to those in `available_credentials`, or nothing."""
+    """A sentence about the settings that are overridden by those in use, or an empty string."""
     search = _Search(name, access)
     return next((search.completed(each).unused_note for each in search.first() if each), "")
 
@@ -88,20 +88,24 @@ def default_model(
 ) -> str | None:
     """The model that the user's settings choose for the CLI, or else the brand's. Blocks."""
     if brand.reader:
-        settings, wanted = HostSettings.read(brand.settings), ModelChoice(name, arguments=arguments)
-        return READERS[brand.reader].default_model(settings, wanted, brand.default_model or "") or None
+        settings, choice = HostSettings.read(brand.settings), ModelChoice(name, arguments=arguments)
+        if choice.has_own_endpoint(settings):
+            return brand.default_model or None
+        return READERS[brand.reader].default_model(settings, choice, brand.default_model or "") or None
     if brand.uses_a_model:
         with suppress(CoralError):  # The search for the credential reports it.
             found = next(filter(None, _Search(name, brand, run=run).first()), None)
-            return (found and found.spec.model) or brand.default_model
+            return (found and found.provider.model) or brand.default_model
     return brand.default_model
 
 
 def setup_advice(name: str, access: ModelAccess) -> str:
-    return _advice(_Search(name, access).usual)
+    return _advice(_Search(name, access).default)
 
 
 class _Search:
+    """A brand's providers, rendered from the user's settings, in the order in which its CLI would try them."""
+
     def __init__(
         self,
         name: str,
@@ -112,49 +116,50 @@ class _Search:
         arguments: tuple[str, ...] = (),
     ) -> None:
         self._name = name
+        self._variable = variable = ModelChoice(name).variable
         if access.reader and not model:
             model = default_model(name, access, arguments) or ""
         self._model = model
         self._settings = settings = HostSettings.read(access.settings)
         entries = (*access.providers, *([access.credential] if access.credential else []))
 
-        def filled(entry: Provider) -> Provider:
+        def rendered(entry: Provider) -> Provider:
             provider = overlaid(expanded(entry, run), access.every_provider)
             return settings.render(provider.model_copy(update={"name": provider.name or name}), model)
 
-        listed = list(map(filled, entries))
+        listed = list(map(rendered, entries))
         if access.reader:
             listed[:0] = READERS[access.reader].providers(
                 settings, ModelChoice(name, model, arguments, auth), listed[-1]
             )
-        self._listed = listed
-        self.providers = [provider for provider in self._listed if not _is_off(provider)]
-        prefix = own_prefix(name)
-        if chosen := settings.get(f"{prefix}_PROVIDER").lower():
-            named = [provider for provider in self._listed if provider.name == chosen]
-            named = sorted(named, key=_is_off) or [filled(Provider(use=chosen))]
+        self._all = listed
+        self.providers = [provider for provider in self._all if not _is_off(provider)]
+        if chosen := settings.get(variable("PROVIDER")).lower():
+            named = [provider for provider in self._all if provider.name == chosen]
+            named = sorted(named, key=_is_off) or [rendered(Provider(use=chosen))]
             self._check_wire(named[0])
             self.providers = [named[0].model_copy(update={"when": "true"})]
-        # They replace the user's other settings as a whole, so that one provider's key never goes to another's address.
-        if settings.get(f"{prefix}_API_KEY") or settings.get(f"{prefix}_BASE_URL"):
-            own: dict[str, Any] = {"key_variable": f"{prefix}_API_KEY", "url_variable": f"{prefix}_BASE_URL"}
+        # These variables replace all other settings, so that one provider's key never goes to another's address.
+        if settings.get(variable("API_KEY")) or settings.get(variable("BASE_URL")):
+            own: dict[str, Any] = {"key_variable": variable("API_KEY"), "url_variable": variable("BASE_URL")}
             own |= {"keys": (), "login": None, "headers": "", "how": "", "when": None}
             own |= {} if chosen else {"passed": (), "model": "", "model_id": ""}
-            self.providers = [self.usual.model_copy(update=own)]
+            self.providers = [self.default.model_copy(update=own)]
 
     def _check_wire(self, provider: Provider) -> None:
-        if provider.wire not in (wires := {each.wire for each in self._listed}):
+        if provider.wire not in (wires := {each.wire for each in self._all}):
             raise CoralError(
-                f"{own_prefix(self._name)}_PROVIDER names {provider.name}, which speaks {provider.wire}, but "
+                f"{self._variable('PROVIDER')} names {provider.name}, which speaks {provider.wire}, but "
                 f"{self._name} speaks {', '.join(sorted(wires))}. Name another, or unset it."
             )
 
     @property
-    def usual(self) -> Provider:
-        """The one to suggest when nothing is set."""
-        return next((each for each in self.providers if each.when is None), (self.providers or self._listed)[-1])
+    def default(self) -> Provider:
+        """The provider to suggest when nothing is configured."""
+        return next((each for each in self.providers if each.when is None), (self.providers or self._all)[-1])
 
     def first(self) -> tuple[Credential | None, Credential | None]:
+        """The API key and the login of the first provider that has either."""
         for provider in self.providers:
             key, login = self._key(provider), self.login(provider)
             if key or login:
@@ -166,24 +171,29 @@ class _Search:
         return None, None
 
     def completed(self, found: Credential) -> Credential:
-        settings, spec = self._settings, found.spec
-        # Headers that are meant for a third party's address do not go to a login's issuer, and neither does a key.
-        headers = {} if found.subscription and settings.get(spec.url_variable) else _headers(spec)
+        """Add the custom headers, the connection settings, and the list of settings that were overridden."""
+        settings, provider = self._settings, found.provider
+        # A login's issuer gets neither an API key nor headers that were meant for a third party's address.
+        headers = {} if found.subscription and settings.get(provider.url_variable) else _headers(provider)
         headers = {name: value for name, value in headers.items() if not (found.subscription and name in KEY_HEADERS)}
-        used = (spec.login and spec.login.variable,) if found.subscription else (spec.key_variable, spec.url_variable)
-        variables = [name for each in self._listed if not _is_off(each) for name in _variables(each)]
+        used = (
+            (provider.login and provider.login.variable,)
+            if found.subscription
+            else (provider.key_variable, provider.url_variable)
+        )
+        variables = [name for each in self._all if not _is_off(each) for name in _variables(each)]
         variables = [name for name in variables if settings.get(name) and name not in used]
-        along = [name for name in variables if settings.get(name) in headers.values()]
-        others = [each for each in self._listed if each.name != spec.name]
+        in_headers = [name for name in variables if settings.get(name) in headers.values()]
+        others = [each for each in self._all if each.name != provider.name]
         switches = [each.switch for each in others if each.switch and settings.get(each.switch).lower() not in _FALSE]
-        unused = [settings.where(name) for name in (*switches, *variables) if name not in along]
+        unused = [settings.where(name) for name in (*switches, *variables) if name not in in_headers]
         on = (each for each in others if each.when and not _is_off(each) and each.switch not in switches)
         unused += [f"the set-up for {_title(each)}" for each in on]
-        found = replace(found, source=" and ".join([found.source, *map(settings.where, dict.fromkeys(along))]))
-        found = replace(found, connection=Connection.of(spec, found.url, settings))
-        env = settings.matching(spec.passed)
-        model = spec.model_id or self._model
-        return replace(found, more_headers=headers, env=env, unused=tuple(dict.fromkeys(unused)), model=model)
+        found = replace(found, source=" and ".join([found.source, *map(settings.where, dict.fromkeys(in_headers))]))
+        found = replace(found, connection=Connection.of(provider, found.url, settings))
+        env = settings.matching(provider.passed)
+        model = provider.model_id or self._model
+        return replace(found, extra_headers=headers, env=env, unused=tuple(dict.fromkeys(unused)), model=model)
 
     def _key(self, provider: Provider) -> Credential | None:
         for key in _keys(provider):
@@ -191,12 +201,12 @@ class _Search:
             if not (secret or key.command or key.signer):
                 continue
             header = {"header": key.header, "prefix": key.prefix} if key.header else {}
-            spec = provider.model_copy(update=header | {"key_variable": key.variable})
+            provider = provider.model_copy(update=header | {"key_variable": key.variable})
             if secret:
                 source = key.source or f"the API key in {self._settings.where(key.variable)}"
-                return Credential(spec, self._url(provider), secret, source=source)
+                return Credential(provider, self._url(provider), secret, source=source)
             url, signer = self._url(provider), signer_for(key, provider.values, self._settings.env)
-            return Credential(spec, url, source=signer.source, signer=signer)
+            return Credential(provider, url, source=signer.source, signer=signer)
         if provider.key_optional and self._settings.get(provider.url_variable):
             source = f"the endpoint in {self._settings.where(provider.url_variable)}, with no key"
             return Credential(provider, self._url(provider), source=source)
@@ -213,7 +223,7 @@ class _Search:
         passed = (*provider.passed, *(how.inside.variables if how.inside else ()))
         bearer = provider.model_copy(update={"header": "authorization", "prefix": "Bearer ", "passed": passed})
         # The base URL variable may name a third party, and the token opens the user's whole account.
-        url = _checked(how.url or provider.default_url, f"The brand's {'login.url' if how.url else 'default_url'}")
+        url = _checked_url(how.url or provider.default_url, f"The brand's {'login.url' if how.url else 'default_url'}")
         source = f"the {how.description} in {login.file if login else self._settings.where(how.variable or '')}"
         hosts = how.inside.hosts if how.inside else ()
         return Credential(bearer, url, token, True, metered=not how.inside, hosts=hosts, source=source, login=login)
@@ -224,12 +234,12 @@ class _Search:
     def _url(self, provider: Provider) -> httpx2.URL:
         if missing := [name for name in provider.needs if not provider.values.get(name)]:
             raise CoralError(f"{self._name} is set up for {_title(provider)}, but has no {missing[0]}. {provider.how}")
-        if written := self._settings.get(provider.url_variable):
-            return _checked(written, self._settings.where(provider.url_variable), provider.default_url)
+        if typed := self._settings.get(provider.url_variable):
+            return _checked_url(typed, self._settings.where(provider.url_variable), provider.default_url)
         if not provider.default_url:
             advice = provider.how or f"Set {provider.url_variable or 'default_url in its file'}."
             raise CoralError(f"{self._name} is set up for {_title(provider)}, but its address is unknown. {advice}")
-        return _checked(provider.default_url, f"The address of {_title(provider)}")
+        return _checked_url(provider.default_url, f"The address of {_title(provider)}")
 
 
 def _is_off(entry: Provider | Key) -> bool:
@@ -277,11 +287,11 @@ def _checked_secret(secret: str, origin: str) -> str:
     return secret
 
 
-def _checked(written: str, origin: str, example: str = "") -> httpx2.URL:
+def _checked_url(typed: str, origin: str, example: str = "") -> httpx2.URL:
     example = text.one_line(example.partition("?")[0]) or "https://models.example.com/v1"
-    problem = CoralError(f"{origin} is no base URL. Write one such as {example}, or unset it.")
+    problem = CoralError(f"{origin} is not a valid base URL. Write one such as {example}, or unset it.")
     try:
-        url = httpx2.URL(written)
+        url = httpx2.URL(typed)
     except httpx2.InvalidURL:
         raise problem from None
     if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 1) < 65536:

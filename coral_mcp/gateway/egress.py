@@ -1,4 +1,4 @@
-"""Opens the host's end of an agent's connection: to a checked address, or through the host's own proxy."""
+"""The HTTP proxy that is an agent's only route to hosts other than the MCP server and its model."""
 
 import base64
 import re
@@ -26,6 +26,9 @@ from coral_mcp.store.store import Store
 
 Resolver = Callable[[str], Awaitable[Sequence[Address]]]
 _SECONDS_PER_ADDRESS = 10
+CONNECT_SECONDS = 45
+_URL = re.compile(r"(?i:http)://(?P<authority>[^/?#]+)(?P<rest>[/?].*)?")
+_PER_HOP = frozenset(b"host connection keep-alive upgrade te proxy-authorization proxy-connection".split())
 
 
 async def resolve(name: str) -> Sequence[Address]:
@@ -45,6 +48,8 @@ async def connect(addresses: Sequence[Address], port: int) -> ByteStream:
 
 @dataclass(frozen=True)
 class HostProxy:
+    """The proxy that this machine itself uses, from HTTPS_PROXY and similar variables."""
+
     url: httpx2.URL
 
     @property
@@ -92,14 +97,6 @@ def bypasses_proxy(target: Target, addresses: Sequence[Address]) -> bool:
     return bool(urllib.request.proxy_bypass_environment(str(target)))  # type: ignore[attr-defined]
 
 
-# The HTTP proxy that is an agent's only way to hosts other than the server and its model.
-
-
-CONNECT_SECONDS = 45
-_URL = re.compile(r"(?i:http)://(?P<authority>[^/?#]+)(?P<rest>[/?].*)?")
-_PER_HOP = frozenset(b"host connection keep-alive upgrade te proxy-authorization proxy-connection".split())
-
-
 def allowlist_of(store: Store) -> Allowlist:
     """What the task and the operator opened to every spawned agent."""
     network, choices = store.tasks.first().spec.network, choices_of(store)
@@ -109,10 +106,10 @@ def allowlist_of(store: Store) -> Allowlist:
 
 
 class EgressProxy:
-    """`log` takes the target and the reason of a refusal, and may block."""
+    """`log` is called in a worker thread with the target and the reason of each refusal."""
 
-    def __init__(self, reach: Allowlist, log: Callable[[str, str], None], resolve: Resolver = resolve) -> None:
-        self._reach = reach
+    def __init__(self, allowlist: Allowlist, log: Callable[[str, str], None], resolve: Resolver = resolve) -> None:
+        self._allowlist = allowlist
         self._log = log
         self._resolve = resolve
 
@@ -121,7 +118,7 @@ class EgressProxy:
         with suppress(*HUNG_UP):
             try:
                 head = await exchange.head()
-                await (self._tunnel if head.method == b"CONNECT" else self._pass_on)(head, exchange, stream)
+                await (self._tunnel if head.method == b"CONNECT" else self._forward)(head, exchange, stream)
             except Rejection as rejection:
                 await exchange.reject(rejection)
 
@@ -133,14 +130,14 @@ class EgressProxy:
                 await server.send(exchange.unread)
             await splice(client, server)
 
-    async def _pass_on(self, head: h11.Request, exchange: Exchange, client: ByteStream) -> None:
-        """Exactly one request: the host's proxy would take a second one to any host that it named."""
+    async def _forward(self, head: h11.Request, exchange: Exchange, client: ByteStream) -> None:
+        """Forward exactly one request. The host's proxy would send a second one to any host that it named."""
         if not (url := _URL.fullmatch(head.target.decode())):
             raise Rejection(400, "This is a proxy. Use CONNECT, or ask for a whole http:// address.")
         target = _target(url["authority"], 80)
         server, proxy = await self._open(target, "http")
         authority, path = str(target).removesuffix(":80"), "/" + (url["rest"] or "").removeprefix("/")
-        headers = [(b"host", authority.encode()), *_passed_on(head), *(proxy.headers if proxy else ())]
+        headers = [(b"host", authority.encode()), *_forwardable(head), *(proxy.headers if proxy else ())]
         async with server, task_group() as group:
             group.start_soon(copy, server, client, group.cancel_scope)
             http, line = h11.Connection(h11.CLIENT), f"http://{authority}{path}" if proxy else path
@@ -153,13 +150,13 @@ class EgressProxy:
             await exchange.cancel_on_hang_up(group.cancel_scope)
 
     async def _open(self, target: Target, scheme: str) -> tuple[ByteStream, HostProxy | None]:
-        if not self._reach.lists(target):
+        if not self._allowlist.lists(target):
             raise await self._refusal(target, f"It is not allowed; --allow-host {target} would open it.")
         try:
             with anyio.fail_after(CONNECT_SECONDS):
                 addresses = await self._addresses(target)
                 proxy = None if bypasses_proxy(target, addresses) else host_proxy(scheme)
-                if proxy and (addresses or self._reach.admits_unresolved(target)):
+                if proxy and (addresses or self._allowlist.admits_unresolved(target)):
                     return await (proxy.tunnel(target) if scheme == "https" else proxy.connect()), proxy
                 if not addresses:
                     raise OSError("the name is unknown")
@@ -168,9 +165,9 @@ class EgressProxy:
             raise Rejection(502, f"Cannot reach {target}: {text.one_line(str(error)) or 'no answer'}") from None
 
     async def _addresses(self, target: Target) -> Sequence[Address]:
-        """Looked up once, so that the answer cannot change between the check and the connection."""
+        """Resolve once, so that the answer cannot change between the check and the connection."""
         addresses = [target.address] if target.address else await self._resolve(target.host)
-        if not all(self._reach.admits(target, address) for address in addresses):
+        if not all(self._allowlist.admits(target, address) for address in addresses):
             raise await self._refusal(target, "Its address is not public, and opens only if --allow-host names it.")
         return addresses
 
@@ -181,11 +178,11 @@ class EgressProxy:
 
 def _target(authority: str, default_port: int) -> Target:
     if not (target := parse_target(authority)):
-        raise Rejection(400, "This is no valid host.")
+        raise Rejection(400, "This is not a valid host.")
     return Target(target.host, target.port or default_port)
 
 
-def _passed_on(head: h11.Request) -> Headers:
+def _forwardable(head: h11.Request) -> Headers:
     chunked = any(name == b"transfer-encoding" for name, _ in head.headers)
     dropped = _PER_HOP | {b"content-length"} if chunked else _PER_HOP
     return [*((name, value) for name, value in head.headers if name not in dropped), (b"connection", b"close")]

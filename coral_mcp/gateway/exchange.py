@@ -1,4 +1,4 @@
-"""One HTTP request from a sandbox, and its answer."""
+"""The server side of one HTTP request from a sandbox, and helpers that pipe byte streams."""
 
 import json
 from contextlib import suppress
@@ -16,6 +16,8 @@ GATEWAY_ERROR = "gateway_error"
 
 
 class Rejection(Exception):
+    """Makes the gateway or the egress proxy answer with this status and message."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -28,7 +30,7 @@ class Exchange:
 
     @property
     def unread(self) -> bytes:
-        """What has arrived beyond the events that were taken."""
+        """Bytes received after the last parsed event."""
         return self._http.trailing_data[0]
 
     async def head(self) -> h11.Request:
@@ -56,12 +58,12 @@ class Exchange:
     async def send(self, event: h11.Event) -> None:
         try:
             data = self._http.send(event)
-        except h11.LocalProtocolError as error:  # The request was of a kind that cannot take this answer.
+        except h11.LocalProtocolError as error:  # The request's method or version does not permit this response.
             raise anyio.BrokenResourceError from error
         await self._stream.send(data or b"")
 
     async def reject(self, rejection: Rejection) -> None:
-        """In the middle of a reply, it is the missing end that tells the client."""
+        """Send an error response. If a response has begun, send nothing: its missing end signals the failure."""
         if self._http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
             return
         error = {"type": GATEWAY_ERROR, "code": rejection.status, "message": f"coral-mcp: {rejection}"}
@@ -70,7 +72,7 @@ class Exchange:
         await self.begin(rejection.status, headers + [(b"x-should-retry", b"false")] * (rejection.status < 500))
         await self.write(body)
         await self.send(h11.EndOfMessage())
-        with anyio.move_on_after(10):  # Closing on a client that is still sending would cost it the answer.
+        with anyio.move_on_after(10):  # Closing while the client still sends would make it lose the response.
             async for _ in self._stream:
                 pass
 
@@ -85,7 +87,7 @@ class Exchange:
             while (event := self._http.next_event()) is h11.NEED_DATA:
                 self._http.receive_data(await self._stream.receive())
         except h11.RemoteProtocolError:
-            raise Rejection(400, "This is no valid HTTP request.") from None
+            raise Rejection(400, "This is not a valid HTTP request.") from None
         return event
 
 

@@ -1,8 +1,4 @@
-"""Reads the type, code and message out of a provider's error.
-
-Routers nest one provider's error in another's, CLIs print it inside their own text, and long ones are cut. So the
-fields are searched for, and the whole need not be valid JSON.
-"""
+"""Classifies failed model requests: some pass with time, and others need the operator."""
 
 import json
 import re
@@ -40,35 +36,7 @@ _STATUSES = {
     529: "overloaded_error",
 }
 _STATUS_OF = {code: status for status, codes in _STATUSES.items() for code in codes.split()}
-
-
-def codes_in(error: str) -> list[str]:
-    """Its types and codes, in lower case. AWS puts a namespace before them."""
-    return [code.rpartition("#")[2].lower() for code in _CODE.findall(error)]
-
-
-def message_in(error: str) -> str:
-    """The provider's sentence, or else the whole text."""
-    if error.lstrip().startswith(("{", "[")) and (match := _MESSAGE.search(error)):
-        with suppress(ValueError):
-            return str(json.loads(match[1]))
-    return error
-
-
-def status_in(error: str) -> int | None:
-    """The HTTP status that an error's own fields name or stand for."""
-    codes = codes_in(error)
-    if number := next((code for code in codes if re.fullmatch(r"[45][0-9][0-9]", code)), None):
-        return int(number)
-    # OpenAI gives the type `invalid_request_error` to errors whose code says more.
-    return max((_STATUS_OF[code] for code in codes if code in _STATUS_OF), default=None)
-
-
-# Tells the failures of model requests apart: those that only the operator can mend, and those that pass.
-
-
 FaultKind = Literal["key", "account", "credit", "quota", "model", "price", "limit", "outage", "context"]
-
 MEANINGS: dict[FaultKind, str] = {
     "key": "its credential was refused",
     "account": "Google does not serve this login; it has discontinued Gemini CLI for individual accounts",
@@ -104,7 +72,6 @@ _USUAL_STATUS: dict[FaultKind, int] = {
     "limit": 429,
     "context": 400,
 }
-
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d{1,6}(?:\.\d+)?) ?(?!ms)([dhms])[a-z]*"
 _IN = re.compile(rf"(?:again|retry|resets?) (?:in|after) ((?:{_AMOUNT}[, ]*(?:and )?)+)", re.IGNORECASE)
@@ -192,18 +159,18 @@ def diagnose(status: int | None, error: str, phrases: Phrases, retry_after: floa
 
 def describe_error(status: int | None, error: str) -> str:
     """The status and the provider's message, on one line."""
-    message = message_in(error)
+    message = _message_in(error)
     return text.one_line(f"{status}: {message}".removesuffix(": ") if status else message, 500)
 
 
 def status_for(error: str) -> int:
     """The status to assume for an error inside a reply with status 200. An unknown error counts as an outage."""
     kind = _kind(None, error, _NO_PHRASES)
-    return status_in(error) or (kind and _USUAL_STATUS.get(kind)) or 502
+    return _status_in(error) or (kind and _USUAL_STATUS.get(kind)) or 502
 
 
 def _kind(status: int | None, error: str, phrases: Phrases) -> FaultKind | None:
-    code, codes = status or 0, set(codes_in(error))
+    code, codes = status or 0, set(_codes_in(error))
     # A CLI may print one of the gateway's own errors, which can quote any path, host or model name.
     message = "" if GATEWAY_ERROR in codes else error.lower()
 
@@ -241,3 +208,28 @@ def reset_in(message: str) -> float | None:
         return None
     hour = int(match[1]) % 12 + (12 if match[3].lower() == "p" else 0)
     return ((now.replace(hour=hour, minute=int(match[2] or 0), second=0) - now) % timedelta(days=1)).total_seconds()
+
+
+def _codes_in(error: str) -> list[str]:
+    """The error's types and codes, in lower case and without AWS's namespace.
+
+    Routers nest errors, CLIs print them inside other text, and long ones are cut, so the JSON need not be valid.
+    """
+    return [code.rpartition("#")[2].lower() for code in _CODE.findall(error)]
+
+
+def _message_in(error: str) -> str:
+    """The error's message field, or else the whole text."""
+    if error.lstrip().startswith(("{", "[")) and (match := _MESSAGE.search(error)):
+        with suppress(ValueError):
+            return str(json.loads(match[1]))
+    return error
+
+
+def _status_in(error: str) -> int | None:
+    """The HTTP status that an error's own fields name or stand for."""
+    codes = _codes_in(error)
+    if number := next((code for code in codes if re.fullmatch(r"[45][0-9][0-9]", code)), None):
+        return int(number)
+    # OpenAI gives the type `invalid_request_error` to errors whose code says more.
+    return max((_STATUS_OF[code] for code in codes if code in _STATUS_OF), default=None)

@@ -1,4 +1,4 @@
-"""Writes a question to the judge in the form that its provider takes, and finds the text in the reply."""
+"""Sends a grader's questions to the task's judge model from the host, so that the key enters no sandbox."""
 
 import json
 import re
@@ -28,7 +28,7 @@ from coral_mcp.task.spec import JudgeSpec
 from coral_mcp.task.yaml_file import YamlFile
 
 _ANTHROPIC_TOKENS = 8192
-# The ends of the paths that take one whole reply, the preferred one first.
+# The endings of the paths that return an unstreamed reply, in order of preference.
 _PATHS = {
     "anthropic": ("/messages",),
     "bedrock": ("/invoke",),
@@ -36,70 +36,10 @@ _PATHS = {
     "openai": ("/chat/completions", "/responses"),
 }
 _CLOUD_VERSIONS = {"bedrock": "bedrock-2023-05-31", "vertex": "vertex-2023-10-16"}
-
-
-def model_at(credential: Credential, model: str) -> str:
-    """A task names a Claude model as Anthropic does, and each cloud has its own form of that name."""
-    provider, dated = credential.spec, re.search(r"-[0-9]{8}$", model)
-    if provider.wire == "vertex" and dated:
-        return f"{model[: dated.start()]}@{dated[0][1:]}"
-    if not model.startswith("claude-"):
-        return model
-    if provider.wire != "bedrock":
-        return f"anthropic.{model}" if provider.values.get("cloud") == "mantle" else model
-    area = re.match(r"(us-gov|us|eu)-", provider.values.get("region", ""))
-    profile = credential.env.get("ANTHROPIC_BEDROCK_REGION_PREFIX") or (area[1] if area else "global")
-    return f"{profile}.anthropic.{model}{'-v1:0' if dated else ''}"
-
-
-def path_at(credential: Credential, model: str) -> str:
-    provider = credential.spec
-    paths = (path for end in _PATHS.get(provider.wire, ()) for path in provider.paths if path.endswith(end))
-    if (path := next(paths, None)) is None:
-        title = provider.description or provider.name
-        raise CoralError(f"The judge cannot use {title}, which lists no path for it. Set CORAL_JUDGE_PROVIDER.")
-    return path.replace("*", quote(model_at(credential, model), safe=":@"))
-
-
-def question(credential: Credential, spec: JudgeSpec, system: str, prompt: str) -> HttpRequest:
-    provider = credential.spec
-    path, messages = path_at(credential, spec.model), [{"role": "user", "content": prompt}]
-    body: dict[str, Any]
-    if provider.wire != "openai":
-        body = {"messages": messages, "max_tokens": spec.max_tokens or _ANTHROPIC_TOKENS, "system": system or None}
-    elif path.endswith("/responses"):
-        body = {"input": messages, "instructions": system or None, "max_output_tokens": spec.max_tokens, "store": False}
-    else:
-        messages = [{"role": "system", "content": system}, *messages] if system else messages
-        body = {"messages": messages, "max_completion_tokens": spec.max_tokens}
-    version = _CLOUD_VERSIONS.get(provider.wire)
-    body |= {"anthropic_version": version} if version else {"model": model_at(credential, spec.model)}
-    headers = [(b"anthropic-version", b"2023-06-01")] if provider.wire == "anthropic" else []
-    given = {key: value for key, value in body.items() if value is not None}
-    return HttpRequest(path.encode(), headers, json.dumps(given).encode())
-
-
-def answer_in(reply: bytes) -> str | None:
-    """None if the reply is in no known form."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        match json.loads(reply):
-            case {"choices": [{"message": {"content": content}}, *_]}:
-                return str(content or "")
-            case {"content": list(blocks)}:
-                return "".join(block["text"] for block in blocks if block["type"] == "text")
-            case {"output": list(items)}:
-                parts = (part for item in items if item["type"] == "message" for part in item["content"])
-                return "".join(part["text"] for part in parts if part["type"] == "output_text")
-    return None
-
-
-# Puts a grader's questions to the task's judge, from the host, so that the key enters no sandbox.
-
-
 RETRY_PAUSES = (2.0, 10.0, 30.0)
-"""Unlike an agent, a grading does not wait without end: it holds up the attempts behind it."""
+"""Seconds before each retry. They are limited, since a grading holds up the attempts behind it."""
 _LONGEST_PAUSE = 120
-# A task names neither the address nor the variable, or one from a stranger could send any secret anywhere.
+# A task cannot name an address or a variable, or a stranger's task could send any secret anywhere.
 _BRANDS = {"anthropic": "claude-code", "openai": "codex"}
 _OPENAI = (
     WrittenProvider(use="openai", key_optional=True),
@@ -116,7 +56,7 @@ _FIXES = {
 
 
 @dataclass
-class _Body:
+class _BufferedReply:
     data: bytearray = field(default_factory=bytearray)
 
     async def begin(self, status: int, headers: Headers) -> None:
@@ -135,15 +75,15 @@ class Judge:
 
     @property
     def model(self) -> str:
-        return model_at(self.credential, self.spec.model)
+        return _model_name(self.credential, self.spec.model)
 
     @property
     def banner(self) -> str:
         return f"The judge is {self.model}, using {self.credential.account}"
 
     async def ask(self, system: str, prompt: str, *, retry: bool = True) -> str:
-        """Raises `CoralError` once trying again is of no more use."""
-        request = question(self.credential, self.spec, system, prompt)
+        """Raises `CoralError` for a failure that a retry cannot fix, or when the retries are used up."""
+        request = _build_request(self.credential, self.spec, system, prompt)
         pauses = iter(RETRY_PAUSES if retry else ())
         async with await in_thread(self.credential.client) as http:
             while isinstance(result := await self._ask_once(http, request), ModelReply):
@@ -155,7 +95,7 @@ class Judge:
 
     async def _ask_once(self, http: httpx2.AsyncClient, request: HttpRequest) -> str | ModelReply:
         """The answer, or else the failure."""
-        traffic, body, replies = Traffic(), _Body(), list[ModelReply]()
+        traffic, body, replies = Traffic(), _BufferedReply(), list[ModelReply]()
         try:
             with traffic.listening(replies.append), anyio.fail_after(self.spec.timeout):
                 await ModelClient(self.credential, http, traffic, self.meter).send(request, body)
@@ -166,14 +106,15 @@ class Judge:
         if replies[-1].status >= 300:
             return replies[-1]
         reply = self.credential.redact(bytes(body.data))
-        if (answer := answer_in(reply)) is None:
+        if (answer := _answer_in(reply)) is None:
             return own_failure(502, f"its reply holds no answer: {reply[:300].decode(errors='replace')}")
         return answer
 
     def _give_up(self, reply: ModelReply, fault: Fault | None) -> str:
-        """Blocks. Agents are not left to work for gradings that cannot succeed."""
+        """Return the error message. Pause the run if no grading can succeed, so that agents stop spending. Blocks."""
         fix = _FIXES.get(fault.kind, "") if fault else ""
-        message = f"{self.banner}. It failed with status {describe_error(reply.status, reply.error).rstrip('.')}. {fix}".rstrip()
+        error = describe_error(reply.status, reply.error).rstrip(".")
+        message = f"{self.banner}. It failed with status {error}. {fix}".rstrip()
         # A router also answers 403 to a text that it will not pass on, which says nothing of the next one.
         if fault and fault.kind in ("model", "credit", "quota") and reply.status != 403:
             with self.store.transaction():
@@ -186,9 +127,9 @@ class Judge:
 def judge_for(store: Store, spec: JudgeSpec) -> Judge:
     """Blocks. Refuses a judge that has no key, or under which the cost budget could not hold."""
     credential = _find_credential(spec)
-    path_at(credential, spec.model)
+    _request_path(credential, spec.model)
     prices = credential.prices(choices_of(store).prices)
-    meter = Meter(store, None, credential.spec.wire, prices, web=True, extra_keys=credential.spec.extra_keys)
+    meter = Meter(store, None, credential.provider.wire, prices, web=True, extra_keys=credential.provider.extra_keys)
     judge = Judge(store, spec, credential, meter)
     if store.settings.budget.max_cost is not None and not (
         prices.knows(judge.model) or prices.predecessor(judge.model)
@@ -222,3 +163,58 @@ def _find_credential(spec: JudgeSpec) -> Credential:
         f"The task's judge, {spec.model}, has no key. Run 'export {spec.api.upper()}_API_KEY=...', or give it one of "
         "its own in CORAL_JUDGE_API_KEY. For an endpoint that takes no key, set CORAL_JUDGE_BASE_URL alone."
     )
+
+
+def _model_name(credential: Credential, model: str) -> str:
+    """Translate Anthropic's name of a Claude model to the one that this cloud uses."""
+    provider, dated = credential.provider, re.search(r"-[0-9]{8}$", model)
+    if provider.wire == "vertex" and dated:
+        return f"{model[: dated.start()]}@{dated[0][1:]}"
+    if not model.startswith("claude-"):
+        return model
+    if provider.wire != "bedrock":
+        return f"anthropic.{model}" if provider.values.get("cloud") == "mantle" else model
+    area = re.match(r"(us-gov|us|eu)-", provider.values.get("region", ""))
+    profile = credential.env.get("ANTHROPIC_BEDROCK_REGION_PREFIX") or (area[1] if area else "global")
+    return f"{profile}.anthropic.{model}{'-v1:0' if dated else ''}"
+
+
+def _request_path(credential: Credential, model: str) -> str:
+    provider = credential.provider
+    paths = (path for end in _PATHS.get(provider.wire, ()) for path in provider.paths if path.endswith(end))
+    if (path := next(paths, None)) is None:
+        title = provider.description or provider.name
+        raise CoralError(f"The judge cannot use {title}, which lists no path for it. Set CORAL_JUDGE_PROVIDER.")
+    return path.replace("*", quote(_model_name(credential, model), safe=":@"))
+
+
+def _build_request(credential: Credential, spec: JudgeSpec, system: str, prompt: str) -> HttpRequest:
+    provider = credential.provider
+    path, messages = _request_path(credential, spec.model), [{"role": "user", "content": prompt}]
+    body: dict[str, Any]
+    if provider.wire != "openai":
+        body = {"messages": messages, "max_tokens": spec.max_tokens or _ANTHROPIC_TOKENS, "system": system or None}
+    elif path.endswith("/responses"):
+        body = {"input": messages, "instructions": system or None, "max_output_tokens": spec.max_tokens, "store": False}
+    else:
+        messages = [{"role": "system", "content": system}, *messages] if system else messages
+        body = {"messages": messages, "max_completion_tokens": spec.max_tokens}
+    version = _CLOUD_VERSIONS.get(provider.wire)
+    body |= {"anthropic_version": version} if version else {"model": _model_name(credential, spec.model)}
+    headers = [(b"anthropic-version", b"2023-06-01")] if provider.wire == "anthropic" else []
+    given = {key: value for key, value in body.items() if value is not None}
+    return HttpRequest(path.encode(), headers, json.dumps(given).encode())
+
+
+def _answer_in(reply: bytes) -> str | None:
+    """None if the reply is in no known form."""
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        match json.loads(reply):
+            case {"choices": [{"message": {"content": content}}, *_]}:
+                return str(content or "")
+            case {"content": list(blocks)}:
+                return "".join(block["text"] for block in blocks if block["type"] == "text")
+            case {"output": list(items)}:
+                parts = (part for item in items if item["type"] == "message" for part in item["content"])
+                return "".join(part["text"] for part in parts if part["type"] == "output_text")
+    return None

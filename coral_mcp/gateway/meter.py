@@ -1,4 +1,4 @@
-"""Charges the model requests of one agent, or of the judge, to the run, and refuses an agent's past the cost budget."""
+"""Records what model requests cost, and refuses an agent's requests once the cost budget is spent."""
 
 import json
 import math
@@ -13,17 +13,25 @@ from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.exchange import Rejection
 from coral_mcp.gateway.prices import Prices, Usage, how_to_price
 from coral_mcp.gateway.replies import ReplyParser, count
-from coral_mcp.gateway.requests import Json, ModelRequest, read_request
+from coral_mcp.gateway.requests import JsonObject, ModelRequest, read_request
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.spend import Charge, Tokens
 from coral_mcp.store.store import Store
 
 CHARACTERS_PER_TOKEN = 4
 TOKENS_PER_SECOND = 50
-"""A model that reasons unseen is taken to write this fast."""
+"""The assumed speed of hidden reasoning, for estimating a request that was cut off."""
 PRESUMED_SECONDS = 10
-"""How long a request is taken to have run when the server was killed."""
+"""The assumed duration of a request that was in flight when the server was killed."""
 MAX_KEY_WARNINGS = 5
+_TOKEN_KINDS = ("input", "cache_read", "cache_write", "output")
+QUESTION = "Reply with the word OK, and nothing else."
+OUTPUT_TOKENS = 256
+"""The probe's output limit. Some models fail a request that leaves them no room to reason."""
+_SHORT_BLOCK = 300
+_SHORT_REQUEST = 2000
+_MAX_MODEL_CHECKS = 12
+_TOOL_KEYS = ("tools", "tool_choice", "toolConfig")
 
 
 class Unpriced(Rejection):
@@ -35,16 +43,19 @@ class Unpriced(Rejection):
 
 @dataclass(frozen=True)
 class PendingCharge:
-    """A request that has its row."""
+    """A request whose estimated cost is stored, until `settle` or `cancel` replaces it."""
 
     number: int
     request: ModelRequest
 
 
 class Meter:
-    """Every method blocks. With no agent it is the judge's, which grades what is pending even past the cap."""
+    """Meters one agent, or the judge if `agent` is None. Methods block.
 
-    max_written = math.inf
+    The judge may exceed the cap, so that pending attempts still get their grades.
+    """
+
+    max_output_chars = math.inf
     """A reply is cut off after this many characters."""
 
     def __init__(
@@ -64,9 +75,9 @@ class Meter:
         self._prices = prices
         self._web = web
         self._extra_keys = extra_keys
-        self._removed: set[str] = set()
+        self._reported_keys: set[str] = set()
         self._largest_context = 0
-        self._guessed: set[str] = set()
+        self._estimated_models: set[str] = set()
 
     def capped(self) -> bool:
         return self._cap() is not None
@@ -80,15 +91,17 @@ class Meter:
         except Rejection as rejection:
             self._store.refusals.add(self._name, "a model request", str(rejection))
             raise
-        for key in sorted(set(request.removed) - self._removed)[: max(MAX_KEY_WARNINGS - len(self._removed), 0)]:
-            self._removed.add(key)
-            news = f"sends the unknown key '{text.one_line(key, 60)}' in model requests, and the gateway removes it."
+        for key in sorted(set(request.removed) - self._reported_keys)[
+            : max(MAX_KEY_WARNINGS - len(self._reported_keys), 0)
+        ]:
+            self._reported_keys.add(key)
+            warning = f"sends the unknown key '{text.one_line(key, 60)}' in model requests, and the gateway removes it."
             advice = "To pass it on, list it under credential.extra_keys in a brand file."
-            self._store.events.add_once("warning", f"{news} {advice}", self._name)
+            self._store.events.add_once("warning", f"{warning} {advice}", self._name)
         return request
 
     def open(self, request: ModelRequest) -> PendingCharge:
-        """Rejects with status 400, which no CLI tries again."""
+        """Store an estimate before the request is sent. Rejects with status 400, which no CLI retries."""
         estimate = self._charge(request, ReplyParser(request.api), PRESUMED_SECONDS)
         cap = self._cap()
         if cap is not None and self._store.spend.total() >= cap:
@@ -101,61 +114,55 @@ class Meter:
             raise Unpriced(reason)
         return PendingCharge(self._store.spend.begin(self._name, self._brand, estimate), request)
 
-    def cancel(self, tab: PendingCharge) -> None:
-        self._store.spend.cancel(tab.number)
+    def cancel(self, pending: PendingCharge) -> None:
+        self._store.spend.cancel(pending.number)
 
-    def settle(self, tab: PendingCharge, reading: ReplyParser, seconds: float) -> None:
-        reading.end()
-        if reading.error and not (reading.bill or reading.written):
-            self.cancel(tab)
+    def settle(self, pending: PendingCharge, reply: ReplyParser, seconds: float) -> None:
+        reply.end()
+        if reply.error and not (reply.usage or reply.output_chars):
+            self.cancel(pending)
             return
-        charge = self._charge(tab.request, reading, seconds)
+        charge = self._charge(pending.request, reply, seconds)
         self._largest_context = max(self._largest_context, charge.tokens.context)
         with self._store.transaction():
             warn_if_unpriced(self._store, self._agent, charge)
-            self._store.spend.settle(tab.number, charge)
-        if charge.model not in self._guessed and (earlier := self._prices.predecessor(charge.model)):
-            self._guessed.add(charge.model)
-            news = f"uses {charge.model}, whose price is unknown, so its cost is estimated at that of {earlier}."
-            _warn_of_price(self._store, self._agent, news, charge.model)
+            self._store.spend.settle(pending.number, charge)
+        if charge.model not in self._estimated_models and (earlier := self._prices.predecessor(charge.model)):
+            self._estimated_models.add(charge.model)
+            warning = f"uses {charge.model}, whose price is unknown, so its cost is estimated at that of {earlier}."
+            _warn_of_price(self._store, self._agent, warning, charge.model)
 
-    def _charge(self, request: ModelRequest, reading: ReplyParser, seconds: float) -> Charge:
-        bill = reading.bill or Usage()
-        if not reading.complete:
-            bill = replace(bill, tokens=self._estimate(request, bill.tokens, reading.written, seconds))
-        bill = replace(bill, terms={**request.terms, **bill.terms})
-        model = self._prices.billed(request.model, reading.model)
+    def _charge(self, request: ModelRequest, reply: ReplyParser, seconds: float) -> Charge:
+        usage = reply.usage or Usage()
+        if not reply.complete:
+            usage = replace(usage, tokens=self._estimate(request, usage.tokens, reply.output_chars, seconds))
+        usage = replace(usage, terms={**request.terms, **usage.terms})
+        model = self._prices.billed(request.model, reply.model)
         earlier = self._prices.predecessor(model)
-        cost = self._prices.cost(earlier or model, bill)
-        return Charge(model, bill.tokens, cost, estimated=bool(earlier) or not reading.complete)
+        cost = self._prices.cost(earlier or model, usage)
+        return Charge(model, usage.tokens, cost, estimated=bool(earlier) or not reply.complete)
 
-    def _estimate(self, request: ModelRequest, seen: Tokens, written: int, seconds: float) -> Tokens:
-        sent = len(request.body) // CHARACTERS_PER_TOKEN + self._largest_context * request.refers_back
+    def _estimate(self, request: ModelRequest, seen: Tokens, output_chars: int, seconds: float) -> Tokens:
+        sent = len(request.body) // CHARACTERS_PER_TOKEN + self._largest_context * request.uses_stored_context
         unseen = min(int(seconds) * TOKENS_PER_SECOND, request.output_limit)
-        output = max(seen.output, written // CHARACTERS_PER_TOKEN, unseen)
+        output = max(seen.output, output_chars // CHARACTERS_PER_TOKEN, unseen)
         return replace(seen if seen.context else Tokens(sent), output=output)
 
 
 def warn_if_unpriced(store: Store, agent: str | None, charge: Charge) -> None:
-    """Once for each model, so call this before the charge is stored."""
+    """Warn once for each model. Call this before the charge is stored."""
     if charge.cost is None and not store.spend.has_unpriced(charge.model):
-        news = f"uses {text.one_line(charge.model, 80)}, whose price is unknown, so the run's cost leaves it out."
-        _warn_of_price(store, agent, news, charge.model)
+        warning = f"uses {text.one_line(charge.model, 80)}, whose price is unknown, so the run's cost leaves it out."
+        _warn_of_price(store, agent, warning, charge.model)
 
 
-def _warn_of_price(store: Store, agent: str | None, news: str, model: str) -> None:
-    store.events.add_once("warning", f"{'' if agent else 'The judge '}{news} {how_to_price(model)}", agent)
-
-
-# Counts a CLI's own figures where the gateway cannot see its requests.
-
-
-_TOKEN_KINDS = ("input", "cache_read", "cache_write", "output")
+def _warn_of_price(store: Store, agent: str | None, warning: str, model: str) -> None:
+    store.events.add_once("warning", f"{'' if agent else 'The judge '}{warning} {how_to_price(model)}", agent)
 
 
 @dataclass(frozen=True)
 class ReportedUsage:
-    """A CLI's own account of what it used. The four counts of tokens do not overlap."""
+    """The usage that a CLI prints. The four token counts do not overlap."""
 
     input: int = 0
     output: int = 0
@@ -164,11 +171,11 @@ class ReportedUsage:
     cost: float | None = None
     """In US dollars."""
     cumulative: bool = False
-    """The figures cover the whole conversation, resumes included, and not just what followed the last ones."""
+    """The figures are totals for the whole conversation, including earlier turns."""
 
 
 def record_usage(store: Store, name: str, credential: Credential | None, usage: ReportedUsage) -> None:
-    """Blocks. Call it with every report: it ignores those of an agent that the gateway meters."""
+    """Charge what a CLI reports, unless the gateway already meters its requests. Blocks."""
     if credential and credential.metered:
         return
     agent, prices = store.agents.get(name), Prices(choices_of(store).prices)
@@ -193,52 +200,47 @@ def _since_last(store: Store, agent: Agent, totals: dict[str, float]) -> dict[st
     if not any(totals.values()):  # A turn that failed at once.
         return totals
     before = store.spend.swap_reported_totals(agent.name, agent.conversation or "", totals)
-    if any(totals[key] < figure for key, figure in before.items()):  # The CLI has begun to count afresh.
+    if any(totals[key] < figure for key, figure in before.items()):  # The CLI has reset its counters.
         return totals
     return {key: figure - before.get(key, 0) for key, figure in totals.items()}
 
 
-# Lets one request of a CLI through, cut down to a few tokens, to find out whether its model answers.
-
-
-QUESTION = "Reply with the word OK, and nothing else."
-OUTPUT_TOKENS = 256
-"""Some models fail a request whose limit leaves them no room to reason."""
-_SHORT_BLOCK = 300
-_SHORT_REQUEST = 2000
-_MAX_TRIALS = 12
-_TOOL_KEYS = ("tools", "tool_choice", "toolConfig")
-
-
 class ProbeMeter(Meter):
-    """The first request to the agent's own model keeps its address, headers and settings. Later ones are refused."""
+    """For `doctor --live`: forwards the first request to the agent's own model, shortened to a few tokens.
 
-    max_written = 8 * OUTPUT_TOKENS
+    It keeps its address, headers and settings, so it fails where a real request would. Later requests are refused.
+    """
+
+    max_output_chars = 8 * OUTPUT_TOKENS
 
     def __init__(self, *arguments: Any, model: str | None, subscription: bool, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._named = (model or "").rpartition("/")[2].lower()
         self._subscription = subscription
         self._questions = threading.Semaphore(1)
-        self._trials = threading.Semaphore(_MAX_TRIALS)
+        self._model_checks = threading.Semaphore(_MAX_MODEL_CHECKS)
 
     def read(self, target: str, body: bytes) -> ModelRequest:
         request = super().read(target, body)
         if request.free:
             return request
         # On a cloud, Claude Code first asks models for one token each, and picks among those that answer.
-        if request.output_limit == 1 and len(request.body) < _SHORT_REQUEST and self._trials.acquire(blocking=False):
+        if (
+            request.output_limit == 1
+            and len(request.body) < _SHORT_REQUEST
+            and self._model_checks.acquire(blocking=False)
+        ):
             return replace(request, free=True)
         # A side request, such as for a title, offers no tools and goes to another model.
         is_own = self._named in request.model.lower() or b'"tools"' in request.body.replace(b'"tools":[]', b"")
         if not (is_own and self._questions.acquire(blocking=False)):
             raise Rejection(400, "This is a check, which lets only one request through.")
-        small = _cut_down(request, json.loads(request.body), self._subscription)
-        return replace(request, body=json.dumps(small).encode(), output_limit=OUTPUT_TOKENS, refers_back=False)
+        small = _shortened(request, json.loads(request.body), self._subscription)
+        return replace(request, body=json.dumps(small).encode(), output_limit=OUTPUT_TOKENS, uses_stored_context=False)
 
 
-def _cut_down(request: ModelRequest, body: Json, subscription: bool) -> Json:
-    def without(*keys: str) -> Json:
+def _shortened(request: ModelRequest, body: JsonObject, subscription: bool) -> JsonObject:
+    def without(*keys: str) -> JsonObject:
         return {key: value for key, value in body.items() if key not in (*keys, *_TOOL_KEYS)}
 
     messages = [{"role": "user", "content": QUESTION}]
@@ -248,8 +250,8 @@ def _cut_down(request: ModelRequest, body: Json, subscription: bool) -> Json:
         contents = [{"role": "user", "parts": [{"text": QUESTION}]}]
         return without("systemInstruction") | {"contents": contents, "generationConfig": config}
     if request.api == "converse":
-        said = [{"role": "user", "content": [{"text": QUESTION}]}]
-        return {"messages": said, "inferenceConfig": {"maxTokens": OUTPUT_TOKENS}}
+        question = [{"role": "user", "content": [{"text": QUESTION}]}]
+        return {"messages": question, "inferenceConfig": {"maxTokens": OUTPUT_TOKENS}}
     if request.api == "responses":
         asked = [{"type": "message", "role": "user", "content": [{"type": "input_text", "text": QUESTION}]}]
         limit = {} if subscription else {"max_output_tokens": OUTPUT_TOKENS}  # ChatGPT's endpoint refuses a limit.

@@ -1,4 +1,4 @@
-"""A provider is data: a file in `agent_configs/providers/` says where its models are and how requests are signed."""
+"""The schema of provider files (`agent_configs/providers/`), and of the part of a brand file that selects one."""
 
 import re
 from collections.abc import Callable
@@ -38,22 +38,22 @@ Wire = Literal["anthropic", "openai", "gemini", "bedrock", "vertex"]
 class HostFile(FileModel):
     folder_variable: Variable | None = None
     folder: Text = "."
-    """Below the user's home, unless the variable names another."""
+    """Relative to the user's home. Ignored if `folder_variable` is set."""
     name: Text
 
 
 class Renewal(FileModel):
-    """A command of the host that renews a login file in place, when it is sent these JSON-RPC messages."""
+    """A command on the host that renews a login file in place when it is sent these JSON-RPC messages."""
 
     command: Annotated[Texts, Field(min_length=1)]
     requests: tuple[dict[str, Any], ...] = ()
 
 
 class SandboxLogin(FileModel):
-    """For a login that the CLI has to hold itself. It is used only with `--auth subscription`."""
+    """A login that must be copied into the sandbox. It is used only with `--auth subscription`."""
 
     home_variable: Variable
-    """Moves the CLI's idea of the home, so that the login can lie in scratch space."""
+    """The variable that relocates the CLI's home, so that the login can be kept in scratch space."""
     path: HomePath
     kept: tuple[HomePath, ...] = ()
     """Folders that must outlast a sandbox, such as that of its conversations."""
@@ -70,7 +70,7 @@ class LoginSpec(FileModel):
     variable: Variable | None = None
     file: HostFile | None = None
     token: Text = ""
-    """Where it is in the file, as keys joined by dots."""
+    """The token's place in the file, as keys joined by dots."""
     headers: dict[Text, Text] = Field(default_factory=dict)
     """More headers, each with the place of its value in the file."""
     url: Text | None = None
@@ -90,10 +90,10 @@ class LoginSpec(FileModel):
 
 
 class Key(FileModel):
-    """One way to authenticate. It is at hand if its variable is set, or its value or command is not empty."""
+    """One way to authenticate. It is available if its variable is set, or its value or command is not empty."""
 
     when: Text | None = None
-    """It is left out unless this comes out true."""
+    """A template. The key is skipped unless it renders as true."""
     variable: Text = ""
     value: Text = Field(default="", repr=False)
     command: Text = Field(default="", repr=False)
@@ -103,7 +103,7 @@ class Key(FileModel):
     signer: Literal["aws", "google", "azure"] | None = None
     """The vendor's library finds the credentials. `aws` takes `region`, `service` and `profile` from `values`."""
     refresh: Text = Field(default="", repr=False)
-    """A shell command that logs in again, for when a command or signer gives nothing, or what it gave is refused."""
+    """A shell command that logs in again. It runs when `command` or `signer` fails, or its token is refused."""
     source: Text = ""
     """Where a value or command comes from, in words."""
     header: Text | None = None
@@ -114,23 +114,23 @@ class Key(FileModel):
 
 
 class Provider(FileModel):
-    """Where models are, how a request is authenticated, and the only requests that the gateway does that for."""
+    """Where models are, how to authenticate to them, and which requests the gateway forwards."""
 
     use: Text = ""
-    """The provider file that this one changes."""
+    """The provider file that this one extends."""
     name: Text = ""
     """By default that of its file, or else `use`."""
     description: Text = ""
     switch: Variable | None = None
     """The variable that turns it on, unless there is a `when`."""
     when: Text | None = None
-    """It is chosen if and only if this comes out true. Without it, it is chosen if a key or login is at hand."""
+    """A template that decides whether it is chosen. Without one, it is chosen if it has a key or login."""
     wire: Annotated[Wire, AnyCase] = "openai"
     """The form of requests and replies. `openai` covers both Responses and Chat Completions."""
     url_variable: Text = ""
     default_url: Text = ""
     paths: Texts = ()
-    """Below the base URL. A `*` stands for any part of one segment."""
+    """The allowed paths, relative to the base URL. A `*` matches any part of one segment."""
     key_variable: Text = ""
     """Tried after `keys`."""
     keys: tuple[Key, ...] = ()
@@ -159,9 +159,9 @@ class Provider(FileModel):
     model: Text = ""
     """The model that the user's settings choose. It comes before the brand's `default_model`."""
     values: dict[Variable, Text] = Field(default_factory=dict)
-    """For its own templates, and as `provider.NAME` for the brand's. They can enter a sandbox, so hold no secret."""
+    """Values for its own templates, and for the brand's as `provider.NAME`. They can enter a sandbox: no secrets."""
     needs: Texts = ()
-    """The values that must not come out empty."""
+    """The `values` that must not be empty."""
     passed: Texts = ()
     """Variables of the user's that the CLI gets too. A `*` stands for any part of a name."""
 
@@ -180,7 +180,7 @@ def _filled(model: FileModel, fields: tuple[str, ...], fill: Callable[[str], str
 
 
 class WrittenProvider(Provider):
-    """As a file has it, with templates over the user's settings."""
+    """A provider as written in a file, before its templates are rendered."""
 
     @model_validator(mode="after")
     def _valid_templates(self) -> Self:
@@ -202,19 +202,19 @@ class SettingsFile(FileModel):
     variables: Text = ""
     """The key under which it holds variables. All of a `dotenv` file is variables."""
     overrides: bool = False
-    """Its variables come before the shell's, and its keys before those of earlier files."""
+    """Its variables take precedence over the shell's, and its keys over those of earlier files."""
     untrusted: Texts = ()
     """Patterns of the variables that choose a provider, for a project's file in the working folder. Such a file could
     send a key anywhere, so it is never applied, and the run is refused if it would choose differently."""
 
 
 class ModelAccess(FileModel):
-    """How a program finds its model on the host."""
+    """The part of a brand that says how its CLI finds a model provider on the host."""
 
     providers: tuple[ProviderEntry, ...] = ()
     """In the CLI's own order of precedence. Each is a name, or the keys to change in the one named by `use`."""
     credential: WrittenProvider | None = None
-    """A provider that is written out in place. It comes last."""
+    """A provider defined inline. It is tried last."""
     every_provider: WrittenProvider = WrittenProvider()
     """Keys to change in whichever provider is chosen."""
     settings: tuple[SettingsFile, ...] = ()
@@ -235,7 +235,7 @@ class ModelAccess(FileModel):
 
 
 def provider_files(run: RunFolder | None = None) -> dict[str, Path]:
-    """A run's own copies come before the user's files, and those before the bundled ones."""
+    """By name. A run's own copies override the user's files, which override the bundled ones."""
     folders = (locations.bundled("agent_configs"), locations.settings(), *([run.brands] if run else []))
     files = (file for folder in folders for file in sorted(folder.glob("providers/*.yaml")))
     return {file.stem: file for file in files if NAME.fullmatch(file.stem)}
@@ -246,7 +246,7 @@ def load_provider(name: str, run: RunFolder | None = None) -> Provider:
 
 
 def expanded(entry: Provider, run: RunFolder | None = None, seen: tuple[str, ...] = ()) -> Provider:
-    """The entry, laid over the file that it uses."""
+    """Apply the entry's keys to the provider file that its `use` names."""
     if not entry.use:
         return entry
     files = provider_files(run)

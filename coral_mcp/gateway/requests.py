@@ -1,4 +1,4 @@
-"""Which keys and headers of a model request may leave the gateway.
+"""Checks a model request before it is forwarded. An agent's shell can send anything, so nothing is trusted.
 
 Providers and routers keep adding keys that choose another model, route, account or price, and LiteLLM takes any of its
 own arguments from a request. So only listed top-level keys pass. An unlisted one is refused if its name shows that it
@@ -26,7 +26,7 @@ def _folded_names(written: str) -> frozenset[str]:
     return frozenset(map(fold, written.split()))
 
 
-# The web keys are checked apart, since --web allows them.
+# Checked separately, since --web allows them.
 WEB_KEYS = _folded_names("mcp_servers web_search_options search_parameters enable_search plugins")
 _COMMON = WEB_KEYS | _folded_names(
     "model stream tools tool_choice temperature top_p top_k metadata service_tier cache_control context_management"
@@ -66,7 +66,7 @@ _REROUTING = re.compile(
     r"|(customllm)?provider(options)?|(specific)?deployment(id)?|api(base|key|version)|baseurl|.*costper.*|tags"
     r"|userconfig|extra(body|headers|query)|litellm.*"
 )
-# At the top, these do too, or are answered later, or bring in models and tools that the request does not name.
+# Top-level keys that also reroute, or defer the answer, or bring in models and tools that the request does not name.
 _UNMETERED = _folded_names(
     "background background_options billing_policy cached_content container headers inference_geo preset prompt "
     "storage_routing thread workspace_id"
@@ -81,50 +81,8 @@ _REROUTING_HEADER = re.compile(
 )
 
 
-def unknown_keys(api: str, document: dict[str, Any], extra: Collection[str]) -> list[str]:
-    """Return the top-level keys to remove. Raise `Rejection` if the request would be rerouted."""
-    trusted, unknown = set(map(fold, extra)), []
-    for key, value in document.items():
-        if (name := fold(key)) in trusted:
-            continue
-        if name not in _ALLOWED[api]:
-            if (value and name in _UNMETERED) or (value not in _EMPTY and _REROUTING.fullmatch(name)):
-                raise _refusal(key)
-            unknown.append(key)
-        elif name == "metadata" and isinstance(value, str):  # LiteLLM would parse it as JSON.
-            raise _refusal(key)
-        elif name != "generatecontentrequest" and (nested := next(_rerouting_keys(value), None)):
-            raise _refusal(f"{key}.{nested}")
-    return unknown
-
-
-def reroutes(header: bytes) -> bool:
-    """Whether routers or providers choose a model, route or account by this request header."""
-    return bool(_REROUTING_HEADER.fullmatch(header.lower().replace(b"_", b"-")))
-
-
-def _rerouting_keys(value: object) -> Iterator[str]:
-    waiting = [value]
-    while waiting:
-        if isinstance(value := waiting.pop(), list):
-            waiting += value
-        elif isinstance(value, dict):
-            for key, inner in value.items():
-                if inner not in _EMPTY and _REROUTING.fullmatch(fold(key)):
-                    yield key
-                elif isinstance(inner, dict | list) and not _FREE_FORM.fullmatch(fold(key)):
-                    waiting.append(inner)
-
-
-def _refusal(key: str) -> Rejection:
-    return Rejection(400, f"A request with '{text.one_line(key, 80)}' cannot be metered. Leave that out.")
-
-
-# Reads a model request before it leaves. An agent's shell can write any request, so none is taken on trust.
-
-
 Api = Literal["messages", "responses", "chat", "gemini", "converse"]
-Json = dict[str, Any]
+JsonObject = dict[str, Any]
 
 DEFAULT_OUTPUT_LIMIT = 64_000
 
@@ -159,13 +117,14 @@ class ModelRequest:
     api: Api
     model: str
     body: bytes
-    """What to send on."""
+    """The body to forward."""
     free: bool
-    """It only counts tokens."""
+    """The request only counts tokens, and costs nothing."""
     output_limit: int
-    refers_back: bool
-    """The provider holds the rest of its context."""
+    uses_stored_context: bool
+    """The request continues a conversation that the provider stores, so its size understates its context."""
     terms: Mapping[str, str]
+    """Options that affect the price, such as the service tier."""
     removed: tuple[str, ...] = ()
     """Unknown keys that were taken out of the body."""
 
@@ -180,7 +139,7 @@ def read_request(wire: str, target: str, body: bytes, *, web: bool, extra_keys: 
         raise Rejection(400, "The request names no model.")
     if _SEVERAL_MODELS.search(f"{model} {fields.get('model')}"):
         raise Rejection(400, "A request that names more than one model cannot be metered. Name one.")
-    _check_reach(api, model, fields, web)
+    _check_web_access(api, model, fields, web)
     removed = unknown_keys(api, document, extra_keys)
     # Where the path names the model, a router might believe the body instead.
     dropped = {*removed, *(key for key in document if path.get("model") and fold(key) == "model")}
@@ -191,12 +150,12 @@ def read_request(wire: str, target: str, body: bytes, *, web: bool, extra_keys: 
         body = json.dumps(sent, separators=(",", ":")).encode()
     limits = (_folded(fields.get("generationconfig") or fields.get("inferenceconfig")) | fields).get
     limit = next((each for each in map(limits, _LIMIT_KEYS) if type(each) is int and each > 0), DEFAULT_OUTPUT_LIMIT)
-    refers_back = bool(fields.get("previousresponseid") or fields.get("conversation"))
+    uses_stored_context = bool(fields.get("previousresponseid") or fields.get("conversation"))
     free = bool(path.get("free"))
-    return ModelRequest(api, model, body, free, limit, refers_back, terms_in(document), tuple(removed))
+    return ModelRequest(api, model, body, free, limit, uses_stored_context, terms_in(document), tuple(removed))
 
 
-def terms_in(document: Json) -> dict[str, str]:
+def terms_in(document: JsonObject) -> dict[str, str]:
     return {key: value for key in ("service_tier", "speed") if isinstance(value := document.get(key), str)}
 
 
@@ -209,7 +168,7 @@ def _endpoint(wire: str, target: str) -> tuple[Api, dict[str, str | None]]:
     raise Rejection(400, f"A request to {text.one_line(target, 100)} cannot be metered.")
 
 
-def _document(body: bytes) -> Json:
+def _document(body: bytes) -> JsonObject:
     try:
         document = json.loads(body.decode(), object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
@@ -219,14 +178,14 @@ def _document(body: bytes) -> Json:
     return document
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    """The endpoint might believe the other one."""
+def _without_repeats(pairs: list[tuple[str, Any]]) -> JsonObject:
+    """Refuse repeated keys, since the endpoint might use the value that was not checked."""
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError
     return found
 
 
-def _folded(value: object) -> Json:
+def _folded(value: object) -> JsonObject:
     if not isinstance(value, dict):
         return {}
     if len(folded := {fold(key): each for key, each in value.items()}) < len(value):
@@ -234,12 +193,12 @@ def _folded(value: object) -> Json:
     return folded
 
 
-def _asking_for_usage(document: Json) -> Json:
+def _asking_for_usage(document: JsonObject) -> JsonObject:
     others = {key: value for key, value in document.items() if fold(key) != "streamoptions"}
     return others | {"stream_options": {"include_usage": True}}
 
 
-def _check_reach(api: Api, model: str, fields: Json, web: bool) -> None:
+def _check_web_access(api: Api, model: str, fields: JsonObject, web: bool) -> None:
     # Bedrock's Converse holds its tools, and whatever else the model's maker accepts, one level down.
     inner = (fields.get(key) for key in ("toolconfig", "additionalmodelrequestfields") if api == "converse")
     parts = [*_parts(fields), *map(_folded, inner)]
@@ -250,38 +209,77 @@ def _check_reach(api: Api, model: str, fields: Json, web: bool) -> None:
         raise Rejection(400, f"The provider's tool '{name}' cannot be metered. Turn it off in the CLI's settings.")
     extra = _folded(fields.get("additionalmodelrequestfields"))
     options = any(each.get(key) not in (None, False, []) for each in (fields, extra) for key in WEB_KEYS)
-    if not web and (hosted or options or _WEB_MODEL.search(model.lower()) or any(map(_names_address, parts))):
+    if not web and (hosted or options or _WEB_MODEL.search(model.lower()) or any(map(_has_url, parts))):
         raise Rejection(400, "The web is off, so the provider may not search, fetch or call servers. --web allows it.")
 
 
-def _parts(fields: Json) -> Iterator[Json]:
+def _parts(fields: JsonObject) -> Iterator[JsonObject]:
     """The request and the parts of its messages, but not the arguments of tool calls, which may hold anything."""
     yield fields
-    waiting = [fields.get(key) for key in ("input", "systeminstruction", *_PART_KEYS)]
-    while waiting:
-        if isinstance(value := waiting.pop(), list):
-            waiting += value
+    stack = [fields.get(key) for key in ("input", "systeminstruction", *_PART_KEYS)]
+    while stack:
+        if isinstance(value := stack.pop(), list):
+            stack += value
         elif part := _folded(value):
             yield part
-            waiting += [part[key] for key in _PART_KEYS if key in part]
-            waiting.append(_folded(part.get("functionresponse")).get("parts"))
+            stack += [part[key] for key in _PART_KEYS if key in part]
+            stack.append(_folded(part.get("functionresponse")).get("parts"))
 
 
 def _tool_kinds(api: Api, tools: object) -> Iterator[str]:
-    waiting = [tools]
-    while waiting:
-        if isinstance(value := waiting.pop(), list):
-            waiting += value
+    stack = [tools]
+    while stack:
+        if isinstance(value := stack.pop(), list):
+            stack += value
         elif api == "gemini":
             yield from _folded(value)
         elif api == "converse" and "type" not in _folded(value):
             yield from _folded(value).keys() - {"toolspec", "cachepoint"}
         elif tool := _folded(value):
             yield fold(tool.get("type") or "custom")
-            waiting.append(tool.get("tools"))
+            stack.append(tool.get("tools"))
 
 
-def _names_address(part: Json) -> bool:
-    """For the provider to fetch."""
+def _has_url(part: JsonObject) -> bool:
+    """Whether this message part holds a URL for the provider to fetch."""
     values = (part.get(key) for key in _ADDRESS_KEYS)
     return any(isinstance(value, str) and re.match(r"\s*(?!data:)\w+:", value[:100]) for value in values)
+
+
+def unknown_keys(api: str, document: dict[str, Any], extra: Collection[str]) -> list[str]:
+    """Return the top-level keys to remove. Raise `Rejection` if the request would be rerouted."""
+    trusted, unknown = set(map(fold, extra)), []
+    for key, value in document.items():
+        if (name := fold(key)) in trusted:
+            continue
+        if name not in _ALLOWED[api]:
+            if (value and name in _UNMETERED) or (value not in _EMPTY and _REROUTING.fullmatch(name)):
+                raise _refusal(key)
+            unknown.append(key)
+        elif name == "metadata" and isinstance(value, str):  # LiteLLM would parse it as JSON.
+            raise _refusal(key)
+        elif name != "generatecontentrequest" and (nested := next(_rerouting_keys(value), None)):
+            raise _refusal(f"{key}.{nested}")
+    return unknown
+
+
+def reroutes(header: bytes) -> bool:
+    """Whether routers or providers choose a model, route or account by this request header."""
+    return bool(_REROUTING_HEADER.fullmatch(header.lower().replace(b"_", b"-")))
+
+
+def _rerouting_keys(value: object) -> Iterator[str]:
+    stack = [value]
+    while stack:
+        if isinstance(value := stack.pop(), list):
+            stack += value
+        elif isinstance(value, dict):
+            for key, inner in value.items():
+                if inner not in _EMPTY and _REROUTING.fullmatch(fold(key)):
+                    yield key
+                elif isinstance(inner, dict | list) and not _FREE_FORM.fullmatch(fold(key)):
+                    stack.append(inner)
+
+
+def _refusal(key: str) -> Rejection:
+    return Rejection(400, f"A request with '{text.one_line(key, 80)}' cannot be metered. Leave that out.")

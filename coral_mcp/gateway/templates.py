@@ -1,4 +1,4 @@
-"""Fills in a brand's templates. A value is inserted once and never read as a template, so text stays text."""
+"""Renders the Jinja templates in brand and provider files. A value is never evaluated as a template itself."""
 
 import json
 import re
@@ -24,7 +24,7 @@ def check(template: str, known: Collection[str]) -> str:
     try:
         unknown = meta.find_undeclared_variables(_JINJA.parse(template)).difference(known)
     except TemplateSyntaxError as error:
-        raise ValueError(f"this is no valid Jinja template: {error.message}".rstrip(".")) from None
+        raise ValueError(f"this is not a valid Jinja template: {error.message}".rstrip(".")) from None
     for name in sorted(unknown):
         raise ValueError(f"there is no value '{name}'. {text.did_you_mean(name, known)}".rstrip("."))
     return template
@@ -35,7 +35,7 @@ def render(template: str, values: Mapping[str, object]) -> str:
 
 
 def render_leniently(template: str, values: Mapping[str, object]) -> str:
-    """For the user's settings, any of which may be missing or of another type."""
+    """For templates over the user's settings, any of which may be missing or of an unexpected type."""
     try:
         return _LENIENT.from_string(template).render(values) if "{" in template else template
     except (TemplateError, TypeError, ValueError, ArithmeticError):

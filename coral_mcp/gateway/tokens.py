@@ -1,4 +1,4 @@
-"""Reads a subscription login from where its CLI keeps it, and has that CLI renew it."""
+"""Credentials that expire: a subscription login that its CLI renews, and tokens from a command or a cloud."""
 
 import base64
 import importlib.metadata
@@ -33,6 +33,18 @@ HEADER_VALUE = re.compile(r"[!-~]+")
 _MAX_BYTES = 1 << 20
 _LOGIN_RENEW_AHEAD = 300
 _RENEW_SECONDS = 60
+_COMMAND_SECONDS = 120
+_RENEW_AHEAD = 120
+_REFRESH_INTERVAL = 300
+"""Minimum seconds between two runs of the `refresh` command, which may open a browser."""
+_CLOUD_SECONDS = 900
+"""Maximum seconds to cache a cloud's credentials, since another program may replace them."""
+_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|KEY")
+_CLOUDS = {
+    "aws": ("AWS credentials", "botocore", "Check them with 'aws sts get-caller-identity', or run 'aws sso login'."),
+    "google": ("Google Cloud credentials", "google-auth", "Run 'gcloud auth application-default login'."),
+    "azure": ("Microsoft Entra ID credentials", "azure-identity", "Run 'az login'."),
+}
 
 
 @dataclass(frozen=True)
@@ -42,14 +54,14 @@ class Login:
 
     @classmethod
     def find(cls, spec: LoginSpec) -> "Login | None":
-        """None unless the file holds a token: a CLI may keep an API key in the same file."""
+        """None unless the file holds a token. The same file may hold only an API key."""
         if spec.file is None:
             return None
         login = cls(spec, host_path(spec.file))
         return login if login.token() else None
 
     def content(self) -> object:
-        """Blocks, as do all but `headers`."""
+        """The parsed file, or None. Blocks."""
         try:
             if not self.file.is_file():
                 return None
@@ -59,21 +71,25 @@ class Login:
             return None
 
     def token(self) -> str:
-        return _pick(self.content(), self.spec.token)
+        return _header_value(self.content(), self.spec.token)
 
     async def headers(self) -> dict[str, str]:
-        """From the file as it is now, since the user's own CLI may have renewed the login too."""
+        """Reread the file each time, since the user's own CLI may have renewed the login."""
         content = await to_thread.run_sync(self.content)
         if self._seconds_left(content) < _LOGIN_RENEW_AHEAD:
             async with cache.locked(f"login-{cache.digest(str(self.file))}"):  # Other runs may share it.
                 content = await self._renewed()
-        more = {name.lower(): _pick(content, place) for name, place in self.spec.headers.items()}
-        bearer = {"authorization": f"Bearer {_pick(content, self.spec.token)}"}
+        more = {name.lower(): _header_value(content, place) for name, place in self.spec.headers.items()}
+        bearer = {"authorization": f"Bearer {_header_value(content, self.spec.token)}"}
         return bearer | {name: value for name, value in more.items() if value}
 
     async def _renewed(self) -> object:
         content = await to_thread.run_sync(self.content)
-        if self.spec.renew and _pick(content, self.spec.token) and self._seconds_left(content) < _LOGIN_RENEW_AHEAD:
+        if (
+            self.spec.renew
+            and _header_value(content, self.spec.token)
+            and self._seconds_left(content) < _LOGIN_RENEW_AHEAD
+        ):
             await _renew(self.spec.renew)
             content = await to_thread.run_sync(self.content)
         if self._seconds_left(content) <= 0:
@@ -81,42 +97,42 @@ class Login:
         return content
 
     def _seconds_left(self, content: object) -> float:
-        if not (token := _pick(content, self.spec.token)):
+        if not (token := _header_value(content, self.spec.token)):
             return 0
         try:
             return float(json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"]) - time.time()
-        except (LookupError, ValueError, TypeError):  # It is no JWT, so only the provider knows.
+        except (LookupError, ValueError, TypeError):  # Not a JWT, so its expiry is unknown.
             return float("inf")
 
 
-def _pick(content: object, place: str) -> str:
+def _header_value(content: object, place: str) -> str:
     for key in place.split("."):
         content = content.get(key) if isinstance(content, dict) else None
     return content if isinstance(content, str) and HEADER_VALUE.fullmatch(content) else ""
 
 
 async def _renew(renewal: Renewal) -> None:
-    """The file shows whether it worked. Shielded, since a renewal that is cut short could cost the user the login."""
+    """The caller rereads the file for the result. Shielded, since an interrupted renewal can lose the login."""
     failures = (OSError, anyio.BrokenResourceError, anyio.IncompleteRead, anyio.DelimiterNotFound)
     with anyio.move_on_after(_RENEW_SECONDS, shield=True), suppress(*failures):
         async with await anyio.open_process(renewal.command, stderr=subprocess.DEVNULL, cwd=Path.home()) as process:
-            await _converse(process, renewal)
+            await _send_renewal_requests(process, renewal)
 
 
-async def _converse(process: Process, renewal: Renewal) -> None:
+async def _send_renewal_requests(process: Process, renewal: Renewal) -> None:
     assert process.stdin
     assert process.stdout
     replies = BufferedByteReceiveStream(process.stdout)
     for request in renewal.requests:
         await process.stdin.send(json.dumps(request).encode() + b"\n")
-        while "id" in request and not _answers(await replies.receive_until(b"\n", _MAX_BYTES), request["id"]):
+        while "id" in request and not _is_response_to(await replies.receive_until(b"\n", _MAX_BYTES), request["id"]):
             pass
     await process.stdin.aclose()
     async for _ in replies:
         pass
 
 
-def _answers(line: bytes, number: object) -> bool:
+def _is_response_to(line: bytes, number: object) -> bool:
     try:
         message = json.loads(line)
     except ValueError:
@@ -124,29 +140,12 @@ def _answers(line: bytes, number: object) -> bool:
     return isinstance(message, dict) and message.get("id") == number and "method" not in message
 
 
-# Authenticates requests on the host with credentials that expire: a command's token, or a cloud's.
-
-
-_COMMAND_SECONDS = 120
-_RENEW_AHEAD = 120
-_REFRESH_PAUSE = 300
-"""Between two runs of a command that logs in again, which may open a browser."""
-_CLOUD_SECONDS = 900
-"""The longest that a cloud's credentials are kept: another program may replace them without saying when they expire."""
-_SECRET_NAME = re.compile(r"SECRET|TOKEN|PASSWORD|KEY")
-_CLOUDS = {
-    "aws": ("AWS credentials", "botocore", "Check them with 'aws sts get-caller-identity', or run 'aws sso login'."),
-    "google": ("Google Cloud credentials", "google-auth", "Run 'gcloud auth application-default login'."),
-    "azure": ("Microsoft Entra ID credentials", "azure-identity", "Run 'az login'."),
-}
-
-
 class SigningError(CoralError):
-    """No credentials could be had. That may pass: a token server can be down, and a user can log in again."""
+    """No token could be obtained. This may be temporary: a token server can be down, and a user can log in again."""
 
 
 class Signer:
-    """Runs a command for a token, and again when that is old or was refused. One serves all agents of a brand."""
+    """Gets a token from a command, and caches it until it expires or is refused. Shared by a brand's agents."""
 
     def __init__(self, source: str, command: Sequence[str], env: Mapping[str, str], seconds: float, key: Key) -> None:
         self.source = source
@@ -156,8 +155,8 @@ class Signer:
         self._command = command
         self._env = env
         self._seconds = seconds
-        self._found: dict[str, Any] = {}
-        self._until = 0.0
+        self._token: dict[str, Any] = {}
+        self._valid_until = 0.0
         self._lock = anyio.Lock()
         self._refused = False
         self._refreshed = 0.0
@@ -170,26 +169,26 @@ class Signer:
     def is_refusal(self, reply: httpx2.Response) -> bool:
         return reply.status_code in (401, 403)
 
-    def forget(self) -> None:
-        self._until, self._refused = 0, True
+    def invalidate(self) -> None:
+        self._valid_until, self._refused = 0, True
 
     async def _current(self) -> dict[str, Any]:
         async with self._lock:
-            if time.time() >= self._until:  # The wall clock, which goes on while the machine sleeps.
-                self._found = await self._fetch()
-                self.secrets.update(self._found.get(key, "") for key in ("token", "access_key", "secret_key"))
-                expires = self._found.get("expires") or float("inf")
-                self._until = min(time.time() + self._seconds, expires - _RENEW_AHEAD)
-            return self._found
+            if time.time() >= self._valid_until:  # The wall clock, which goes on while the machine sleeps.
+                self._token = await self._fetch()
+                self.secrets.update(self._token.get(key, "") for key in ("token", "access_key", "secret_key"))
+                expires = self._token.get("expires") or float("inf")
+                self._valid_until = min(time.time() + self._seconds, expires - _RENEW_AHEAD)
+            return self._token
 
     async def _fetch(self) -> dict[str, Any]:
         refused, self._refused = self._refused, False
-        if self._refresh and time.time() - self._refreshed > _REFRESH_PAUSE:
+        if self._refresh and time.time() - self._refreshed > _REFRESH_INTERVAL:
             with suppress(SigningError):
                 if not refused:
                     return self._parse(await self._output(self._command))
             self._refreshed = time.time()
-            with suppress(SigningError):  # The credentials show whether it worked.
+            with suppress(SigningError):  # The next command shows whether it worked.
                 await self._output(shell(self._refresh))
         return self._parse(await self._output(self._command))
 
@@ -242,7 +241,7 @@ class _CloudSigner(Signer):
         try:
             found = dict(json.loads(output))
             if not found.keys() & {"error", "token"}:
-                found = _exported(found.get("Credentials", found))
+                found = _parse_aws_export(found.get("Credentials", found))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise SigningError(f"Cannot use {self.source}: it must print the credentials as JSON.") from None
         if problem := found.get("error"):
@@ -252,8 +251,8 @@ class _CloudSigner(Signer):
         return found
 
 
-def _exported(keys: dict[str, Any]) -> dict[str, Any]:
-    """From the output of `aws sts assume-role`, or of `aws configure export-credentials`."""
+def _parse_aws_export(keys: dict[str, Any]) -> dict[str, Any]:
+    """Parse the output of `aws sts assume-role` or `aws configure export-credentials`."""
     expires = keys.get("Expiration") and datetime.fromisoformat(keys["Expiration"]).timestamp()
     found = {"access_key": str(keys["AccessKeyId"]), "secret_key": str(keys["SecretAccessKey"])}
     return found | {"token": str(keys.get("SessionToken") or ""), "expires": expires}

@@ -13,9 +13,8 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from coral_mcp import pauses, text
-from coral_mcp.agents.assignments import NoAssignments
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.context import RunContext
+from coral_mcp.agents.context import Assignments, RunContext
 from coral_mcp.agents.images import AgentImage, check_version, keep_providers, prepare
 from coral_mcp.agents.population import AgentSpec, parse_agents
 from coral_mcp.agents.presence import Presence
@@ -243,7 +242,7 @@ class Server:
         """Until the run is over."""
         store = self.store
         context = await in_thread(strategy.context_of, store, self.workspaces, self.presence)
-        duty = StepAssignments(store, self.workspaces, context.on_stream) if context else NoAssignments()
+        duty = StepAssignments(store, self.workspaces, context.on_stream) if context else Assignments()
         site = RunContext(
             store,
             backend,

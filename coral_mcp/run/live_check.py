@@ -199,9 +199,9 @@ async def _first_outcome(
             tasks.start_soon(end_at_time_limit)
             if not metered and kit.brand.events != "plain":
                 tasks.start_soon(end_after_first_words)
-            ending = await Turn(site, roll, kit, station).work("restarted", time.time())
+            ending = await Turn(site, roll, kit, station).run("restarted", time.time())
             answered = not metered and ending.kind in ("exited", "finished")
-            end_with(None if answered else f"Its CLI got no answer from a model: {ending.reason}")
+            end_with(None if answered else f"Its CLI got no answer from a model: {ending.detail}")
     return outcomes[0]
 
 

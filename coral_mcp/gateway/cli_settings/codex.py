@@ -15,10 +15,10 @@ from coral_mcp.errors import CoralError
 from coral_mcp.gateway.cli_settings.host import (
     HostSettings,
     ModelChoice,
+    configured,
     header_lines,
     host_path,
     merged,
-    own_prefix,
     read_document,
     string_at,
     table_at,
@@ -45,37 +45,37 @@ _OTHER_LOGINS = ("CODEX_ACCESS_TOKEN", "OPENAI_FEDERATION_RULE_ID")
 _FLAG = re.compile(r"(--profile|--config|--local-provider)(?:=(.*))?|(-p|-c)=?(.+)?", re.DOTALL)
 
 
-def default_model(settings: HostSettings, wanted: ModelChoice, shipped: str) -> str:
-    config = _config(settings, wanted)
+def default_model(settings: HostSettings, choice: ModelChoice, fallback: str) -> str:
+    config = _config(settings, choice)
     chosen = string_at(config, "model_provider")
-    return string_at(config, "model") or (_BEDROCK[chosen][-1] if chosen in _BEDROCK else "") + shipped
+    return string_at(config, "model") or (_BEDROCK[chosen][-1] if chosen in _BEDROCK else "") + fallback
 
 
-def providers(settings: HostSettings, wanted: ModelChoice, usual: Provider) -> list[Provider]:
-    config = _config(settings, wanted)
-    carried = {key: config[key] for key in _MODEL_SETTINGS if isinstance(config.get(key), str | int)}
-    lines = "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in carried.items())
-    usual = usual.model_copy(update={"values": usual.values | {"model_settings": lines}})
-    if wanted.auth == "subscription" or wanted.has_own_endpoint(settings):
-        return [usual]
-    return [_Reader(settings, wanted, config, usual).provider()]
+def providers(settings: HostSettings, choice: ModelChoice, default: Provider) -> list[Provider]:
+    config = _config(settings, choice)
+    model_settings = {key: config[key] for key in _MODEL_SETTINGS if isinstance(config.get(key), str | int)}
+    lines = "\n".join(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in model_settings.items())
+    default = default.model_copy(update={"values": default.values | {"model_settings": lines}})
+    if choice.auth == "subscription" or choice.has_own_endpoint(settings):
+        return [default]
+    return [_ProviderBuilder(settings, choice, config, default).provider()]
 
 
 def _file(name: str) -> Path:
     return host_path(HostFile(folder_variable="CODEX_HOME", folder=".codex", name=name))
 
 
-def _config(settings: HostSettings, wanted: ModelChoice) -> dict[str, Any]:
-    """Codex's layers, lowest first. A project's own file is left out, since Codex takes no provider from there."""
-    if wanted.has_own_endpoint(settings):
+def _config(settings: HostSettings, choice: ModelChoice) -> dict[str, Any]:
+    """Merge Codex's settings files. A project's own file is skipped, since Codex takes no provider from there."""
+    if choice.has_own_endpoint(settings):
         return {}
-    flags = list(_flags(wanted.arguments))
+    flags = list(_flags(choice.arguments))
     config = merged(*(read_document(path, "toml") for path in (_SYSTEM / "config.toml", _file("config.toml"))))
-    profile = dict(flags).get("--profile") or settings.get(wanted.variable("PROFILE")) or string_at(config, "profile")
+    profile = dict(flags).get("--profile") or settings.get(choice.variable("PROFILE")) or string_at(config, "profile")
     overrides = (_override(value) for flag, value in flags if flag == "--config")
     config = merged(config, _profile(config, profile), *overrides)
     config = merged(config, read_document(_SYSTEM / "managed_config.toml", "toml"))
-    if chosen := settings.get(wanted.variable("PROVIDER")):
+    if chosen := settings.get(choice.variable("PROVIDER")):
         names = (name for name in table_at(config, "model_providers") if name.lower() == chosen.lower())
         config["model_provider"] = next(names, chosen.lower())
     return config
@@ -110,12 +110,12 @@ def _profile(config: dict[str, Any], name: str) -> dict[str, Any] | None:
     return table_at(config, "profiles", name) if found is None else found
 
 
-class _Reader:
-    def __init__(self, settings: HostSettings, wanted: ModelChoice, config: dict[str, Any], usual: Provider) -> None:
+class _ProviderBuilder:
+    def __init__(self, settings: HostSettings, choice: ModelChoice, config: dict[str, Any], default: Provider) -> None:
         self._settings = settings
-        self._wanted = wanted
+        self._choice = choice
         self._config = config
-        self._usual = usual
+        self._default = default
         self._id = string_at(config, "model_provider") or "openai"
         self._entry = table_at(config, "model_providers", self._id)
         self._auth_file = _file("auth.json")
@@ -130,68 +130,69 @@ class _Reader:
             return self._bedrock()
         if string_at(self._entry, "base_url") or string_at(self._entry, "name"):
             return self._custom()
-        if not self._settings.get(self._wanted.variable("PROVIDER")):  # That may name a provider file.
+        if not self._settings.get(self._choice.variable("PROVIDER")):  # That may name a provider file.
             self._refuse(f"the provider '{text.one_line(self._id, 60)}', which has no base_url in [model_providers]")
-        return self._usual
+        return self._default
 
     def _check_arguments(self) -> None:
-        """These would reach the CLI in the sandbox, and turn it away from the gateway."""
-        for flag, value in _flags(self._wanted.arguments):
+        """Refuse arguments that would point the CLI in the sandbox away from the gateway."""
+        for flag, value in _flags(self._choice.arguments):
             if flag == "--local-provider" or (flag == "--config" and value.lstrip().startswith("model_provider")):
                 raise CoralError(
-                    f"options.arguments cannot choose {self._wanted.brand}'s provider. Set model_provider in a "
+                    f"options.arguments cannot choose {self._choice.brand}'s provider. Set model_provider in a "
                     f"profile, such as {_file('local.config.toml')}, and write 'arguments: [--profile, local]'."
                 )
 
     def _refuse(self, what: str, advice: str = "") -> NoReturn:
-        own = own_prefix(self._wanted.brand)
-        advice = advice or f"Change {_file('config.toml')}, or set {own}_BASE_URL and {own}_API_KEY."
-        raise CoralError(f"{self._wanted.brand} is set up for {what}. A spawned agent cannot use that. {advice}")
+        url, key = map(self._choice.variable, ("BASE_URL", "API_KEY"))
+        advice = advice or f"Change {_file('config.toml')}, or set {url} and {key}."
+        raise CoralError(f"{self._choice.brand} is set up for {what}. A spawned agent cannot use that. {advice}")
 
-    def _chosen(self, **fields: Any) -> Provider:
-        blank = {"url_variable": "", "key_variable": "", "login": None, "headers": "", "key_optional": True}
+    def _configured(self, **fields: Any) -> Provider:
         named = {"name": self._id.lower(), "description": f"Codex's provider '{text.one_line(self._id, 60)}'"}
-        fields["values"] = self._usual.values | fields.get("values", {})
-        return self._usual.model_copy(update=blank | named | {"when": "true"} | fields)
+        fields["values"] = self._default.values | fields.get("values", {})
+        return configured(self._default, **(named | {"key_optional": True} | fields))
 
-    def _saved(self) -> dict[str, Any]:
+    def _auth(self) -> dict[str, Any]:
         return read_document(self._auth_file, "json") or {}
 
     def _openai_key(self) -> Key | None:
-        """The key of Codex's own, which comes before any login. Codex reads no CODEX_ variable from its `.env`."""
+        """The API key that Codex would use in preference to a login. It ignores CODEX_ variables in its `.env`."""
         if string_at(self._config, "forced_login_method") == "chatgpt":
             return None
         if key := os.environ.get("CODEX_API_KEY", "").strip():
             return Key(value=key, source="the API key in CODEX_API_KEY")
-        saved, store = self._saved(), string_at(self._config, "cli_auth_credentials_store")
-        mode = string_at(saved, "auth_mode").lower() or ("apikey" if string_at(saved, "OPENAI_API_KEY") else "chatgpt")
+        auth, store = self._auth(), string_at(self._config, "cli_auth_credentials_store")
+        mode = string_at(auth, "auth_mode").lower() or ("apikey" if string_at(auth, "OPENAI_API_KEY") else "chatgpt")
         others = [f"the login in {name}" for name in _OTHER_LOGINS if self._settings.get(name)]
-        if store == "keyring" or (store == "auto" and not saved):
+        if store == "keyring" or (store == "auto" and not auth):
             others.append("a login in the system's keyring")
         if mode not in ("apikey", "chatgpt"):
             others.append(f"a login of the kind '{text.one_line(mode, 40)}' in {self._auth_file}")
-        if others and self._wanted.auth != "key":
+        if others and self._choice.auth != "key":
             self._refuse(others[0], "Run 'export CODEX_API_KEY=...', or choose OPENAI_API_KEY with --auth key.")
         if mode == "apikey" and not others:
-            return Key(value=string_at(saved, "OPENAI_API_KEY"), source=f"the API key in {self._auth_file}")
+            return Key(value=string_at(auth, "OPENAI_API_KEY"), source=f"the API key in {self._auth_file}")
         return None
 
     def _openai(self) -> Provider:
-        usual, url = self._usual, string_at(self._config, "openai_base_url")
-        shell_url, shell_key = self._settings.get(usual.url_variable), self._settings.get(usual.key_variable)
+        default, url = self._default, string_at(self._config, "openai_base_url")
+        shell_url, shell_key = self._settings.get(default.url_variable), self._settings.get(default.key_variable)
         # Codex itself reads neither variable. As a pair they can name a third party, which must not get a saved key.
         if shell_url and shell_key and not (url or os.environ.get("CODEX_API_KEY")):
-            return usual
+            return default
         key = self._openai_key()
         if not url:
             # A saved key stays with OpenAI, as under the bare CLI: the shell's address may be meant for another tool.
             address = {} if os.environ.get("CODEX_API_KEY", "").strip() else {"url_variable": ""}
-            return usual.model_copy(update={"keys": (key,), "login": None, "when": "true"} | address) if key else usual
-        if key is None and self._wanted.auth != "key" and table_at(self._saved(), "tokens"):
+            return (
+                default.model_copy(update={"keys": (key,), "login": None, "when": "true"} | address) if key else default
+            )
+        if key is None and self._choice.auth != "key" and table_at(self._auth(), "tokens"):
             self._refuse_login("openai_base_url")
-        own = usual.key_variable if shell_url.rstrip("/") in ("", url.rstrip("/")) else ""
-        fields = {"default_url": url, "keys": (key,) if key else (), "key_variable": own, "headers": usual.headers}
-        return self._chosen(description="Codex's openai_base_url", **fields)
+        own = default.key_variable if shell_url.rstrip("/") in ("", url.rstrip("/")) else ""
+        fields = {"default_url": url, "keys": (key,) if key else (), "key_variable": own, "headers": default.headers}
+        return self._configured(description="Codex's openai_base_url", **fields)
 
     def _refuse_login(self, place: str) -> NoReturn:
         advice = "A login goes only to its issuer: allow that with --auth subscription, or set CODEX_API_KEY."
@@ -200,15 +201,15 @@ class _Reader:
     def _local(self) -> Provider:
         url, port = (os.environ.get(f"CODEX_OSS_{part}", "").strip() for part in ("BASE_URL", "PORT"))
         url = url or (f"http://localhost:{port}/v1" if port else load_provider(self._id).default_url)
-        return self._chosen(default_url=url)
+        return self._configured(default_url=url)
 
     def _bedrock(self) -> Provider:
         title, address, service, _ = _BEDROCK[self._id]
-        aws, saved = table_at(self._entry, "aws"), self._saved()
-        if "credential_export" in aws or saved.get("bedrock_access_keys"):
+        aws, auth = table_at(self._entry, "aws"), self._auth()
+        if "credential_export" in aws or auth.get("bedrock_access_keys"):
             advice = "Put the credentials in an AWS profile, and name it in the provider's aws.profile."
             self._refuse("AWS credentials that Codex exports or keeps itself", advice)
-        saved_key, profile = table_at(saved, "bedrock_api_key"), string_at(aws, "profile")
+        saved_key, profile = table_at(auth, "bedrock_api_key"), string_at(aws, "profile")
         region = string_at(saved_key, "region") or string_at(aws, "region") or self._settings.aws_region(profile)
         if not region:
             self._refuse("Amazon Bedrock with no region", "Run 'export AWS_REGION=...'.")
@@ -217,7 +218,7 @@ class _Reader:
             Key(value=string_at(saved_key, "api_key"), source=f"the API key in {self._auth_file}"),
         ]
         keys += [Key(variable="AWS_BEARER_TOKEN_BEDROCK"), Key(signer="aws")]
-        return self._chosen(
+        return self._configured(
             default_url=string_at(self._entry, "base_url") or address.format(region),
             keys=(Key(signer="aws"),) if profile else tuple(keys),
             headers=header_lines(self._headers()),
@@ -234,13 +235,13 @@ class _Reader:
         elif variables := [it for it in table_at(entry, "env_http_headers").items() if it[0].lower() == "api-key"]:
             keys = (Key(variable=str(variables[0][1]), header="api-key"),)  # Azure's way.
             headers.pop("api-key", None)
-        url = string_at(entry, "base_url") or self._usual.default_url
+        url = string_at(entry, "base_url") or self._default.default_url
         query = urlencode(table_at(entry, "query_params"), safe="%/:,")
         variable, azure = (
             keys[0].variable if keys else "",
             string_at(entry, "name").lower() == "azure" or ".azure." in url,
         )
-        return self._chosen(
+        return self._configured(
             default_url=f"{url}{'&' if '?' in url else '?'}{query}" if query else url,
             keys=keys,
             key_optional=not keys,
@@ -257,7 +258,7 @@ class _Reader:
             return (Key(value=token, source="the experimental_bearer_token in Codex's settings"),)
         if not entry.get("requires_openai_auth"):
             return self._command()
-        if (key := self._openai_key()) is None and table_at(self._saved(), "tokens"):
+        if (key := self._openai_key()) is None and table_at(self._auth(), "tokens"):
             self._refuse_login(f"the provider '{text.one_line(self._id, 60)}'")
         return (key or Key(),)
 

@@ -1,4 +1,4 @@
-"""The settings that a bare CLI would see: the shell's variables, and its files in the user's home."""
+"""The settings that a bare CLI would see (the shell's variables and its own files), and what their readers share."""
 
 import configparser
 import io
@@ -56,7 +56,7 @@ class HostSettings:
         return {name: value for name in names if (value := self.get(name))}
 
     def render(self, provider: Provider, model: str = "") -> Provider:
-        """The provider with its templates filled in. A setting that is missing comes out empty."""
+        """Render the provider's templates. A missing setting renders as empty."""
         values: dict[str, str] = {}
         known: dict[str, object] = {
             "env": {name: self.get(name) for name in self.env},
@@ -135,11 +135,8 @@ def read_document(path: Path, form: Literal["json", "toml", "dotenv"]) -> dict[s
     return content
 
 
-# What the readers of CLIs' settings share. A reader is for settings that a provider's templates cannot describe.
-
-
 class ModelChoice(NamedTuple):
-    """All about an agent that can decide its provider."""
+    """Everything about an agent that can affect which provider it uses."""
 
     brand: str
     model: str = ""
@@ -147,25 +144,27 @@ class ModelChoice(NamedTuple):
     auth: str | None = None
 
     def variable(self, part: str) -> str:
-        """The name of a variable that is for this brand alone."""
-        return f"{own_prefix(self.brand)}_{part}"
+        """The name of this brand's own variable, such as `CORAL_CODEX_API_KEY`."""
+        return f"CORAL_{self.brand.upper().replace('-', '_')}_{part}"
 
     def has_own_endpoint(self, settings: HostSettings) -> bool:
-        """If so, the CLI's own settings do not apply."""
+        """Whether the brand's own variables name a key or address. The CLI's settings are then ignored."""
         return any(settings.get(self.variable(part)) for part in ("API_KEY", "BASE_URL"))
 
 
 class SettingsReader(Protocol):
-    """Both functions block, and raise `CoralError` for a set-up that cannot be carried over."""
+    """Implemented by a module for each CLI. Both functions block, and raise `CoralError` for an unusable set-up."""
 
-    def default_model(self, settings: HostSettings, wanted: ModelChoice, shipped: str) -> str: ...
+    def default_model(self, settings: HostSettings, choice: ModelChoice, fallback: str) -> str: ...
 
-    def providers(self, settings: HostSettings, wanted: ModelChoice, usual: Provider) -> list[Provider]:
-        """Those that come before the brand's own, of which `usual` is the last. They are not filled in again."""
+    def providers(self, settings: HostSettings, choice: ModelChoice, default: Provider) -> list[Provider]:
+        """Rendered providers to try before the brand's own. `default` is the last of the brand's."""
 
 
-def own_prefix(brand: str) -> str:
-    return f"CORAL_{brand.upper().replace('-', '_')}"
+def configured(base: Provider, **fields: Any) -> Provider:
+    """A provider that a CLI's settings file selects. It inherits no key or address, so none can reach a third party."""
+    cleared = {"key_variable": "", "url_variable": "", "login": None, "headers": ""}
+    return base.model_copy(update={"when": "true"} | cleared | fields)
 
 
 def table_at(document: object, *keys: str) -> dict[str, Any]:
@@ -182,7 +181,7 @@ def string_at(document: object, *keys: str) -> str:
 
 
 def merged(*layers: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A later layer wins, key by key at every depth."""
+    """Merge nested mappings. A later layer wins."""
     result: dict[str, Any] = {}
     for layer in layers:
         for key, value in (layer or {}).items():

@@ -4,7 +4,7 @@ from typing import Any
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.gateway.cli_settings.host import HostSettings, ModelChoice, header_lines, string_at, table_at
+from coral_mcp.gateway.cli_settings.host import HostSettings, ModelChoice, configured, header_lines, string_at, table_at
 from coral_mcp.gateway.providers import Key, Provider, load_provider
 
 _TYPES = ("kimi", "openai", "anthropic")
@@ -12,43 +12,40 @@ _TYPES = ("kimi", "openai", "anthropic")
 _HOW = "Run 'export KIMI_MODEL_API_KEY=...', and for another endpoint also set KIMI_MODEL_BASE_URL."
 
 
-def default_model(settings: HostSettings, wanted: ModelChoice, shipped: str) -> str:
-    if wanted.has_own_endpoint(settings):
-        return shipped
-    return settings.get("KIMI_MODEL_NAME") or string_at(_entry(settings, ""), "model") or shipped
+def default_model(settings: HostSettings, choice: ModelChoice, fallback: str) -> str:
+    return settings.get("KIMI_MODEL_NAME") or string_at(_entry(settings, ""), "model") or fallback
 
 
-def providers(settings: HostSettings, wanted: ModelChoice, usual: Provider) -> list[Provider]:
-    if wanted.has_own_endpoint(settings):
+def providers(settings: HostSettings, choice: ModelChoice, default: Provider) -> list[Provider]:
+    if choice.has_own_endpoint(settings):
         return []
-    entry = _entry(settings, wanted.model)
+    entry = _entry(settings, choice.model)
     source = table_at(settings.config, "kimi", "providers", string_at(entry, "provider"))
     kind = string_at(source, "type") if entry else settings.get("KIMI_MODEL_PROVIDER_TYPE") or "kimi"
     if kind not in _TYPES:
         raise CoralError(
-            f"{wanted.brand} is set up for a provider of type '{text.one_line(kind, 40)}', but can use only "
+            f"{choice.brand} is set up for a provider of type '{text.one_line(kind, 40)}', but can use only "
             f"{', '.join(_TYPES)} here. {_HOW}"
         )
-    base = usual if kind == "kimi" else settings.render(load_provider(kind))
+    base = default if kind == "kimi" else settings.render(load_provider(kind))
     context = entry.get("max_context_size") or settings.get("KIMI_MODEL_MAX_CONTEXT_SIZE")
-    changes: dict[str, Any] = {"values": {"type": kind, "context_tokens": str(context)}, "login": None, "passed": ()}
+    common: dict[str, Any] = {"values": {"type": kind, "context_tokens": str(context)}, "passed": ()}
     if not entry:
-        changes |= usual.model_dump(include={"key_variable", "url_variable", "key_optional", "keys", "headers"})
-        return [base.model_copy(update=changes)]
+        variables = default.model_dump(include={"key_variable", "url_variable", "key_optional", "keys", "headers"})
+        return [base.model_copy(update=common | variables | {"login": None})]
     key = string_at(source, "api_key") or string_at(source, "env", f"{kind.upper()}_API_KEY")
-    changes |= {
-        "when": "true",
-        "keys": (Key(value=key, source="the API key in its config.toml"),),
-        "key_variable": string_at(source, "api_key_env"),
-        "key_optional": False,
-        "url_variable": "",
-        "default_url": string_at(source, "base_url")
-        or string_at(source, "env", f"{kind.upper()}_BASE_URL")
-        or base.default_url,
-        "headers": header_lines(table_at(source, "custom_headers")),
-        "how": f"A Kimi login is not read. {_HOW}",
-    }
-    return [base.model_copy(update=changes)]
+    url = string_at(source, "base_url") or string_at(source, "env", f"{kind.upper()}_BASE_URL")
+    provider = configured(
+        base,
+        keys=(Key(value=key, source="the API key in its config.toml"),),
+        key_variable=string_at(source, "api_key_env"),
+        key_optional=False,
+        default_url=url or base.default_url,
+        headers=header_lines(table_at(source, "custom_headers")),
+        how=f"A Kimi login is not read. {_HOW}",
+        **common,
+    )
+    return [provider]
 
 
 def _entry(settings: HostSettings, model: str) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from coral_mcp.gateway.cli_settings.host import (
     header_lines,
     host_path,
     merged,
-    own_prefix,
     read_document,
     string_at,
     table_at,
@@ -45,77 +44,74 @@ _VERTEX_LOCATIONS = ("GOOGLE_VERTEX_LOCATION", "GOOGLE_CLOUD_LOCATION", "VERTEX_
 _PRICE_LISTS = {"azure": "azure", "openrouter": "openrouter", "amazon-bedrock": "aws", "google-vertex": "google"}
 
 
-def default_model(settings: HostSettings, wanted: ModelChoice, shipped: str) -> str:
-    if wanted.has_own_endpoint(settings):
-        return shipped
+def default_model(settings: HostSettings, choice: ModelChoice, fallback: str) -> str:
     _check_project(settings, "model")
-    return string_at(_config(settings), "model") or shipped
+    return string_at(_config(settings), "model") or fallback
 
 
-def providers(settings: HostSettings, wanted: ModelChoice, usual: Provider) -> list[Provider]:
-    forced = settings.get(wanted.variable("PROVIDER"))
-    name, _, model = wanted.model.partition("/") if "/" in wanted.model else ("openai", "", wanted.model)
-    if wanted.has_own_endpoint(settings):
-        return [_own_endpoint(settings, wanted, usual, name, model)]
-    shell_url = settings.get(usual.url_variable)
+def providers(settings: HostSettings, choice: ModelChoice, default: Provider) -> list[Provider]:
+    forced = settings.get(choice.variable("PROVIDER"))
+    name, _, model = choice.model.partition("/") if "/" in choice.model else ("openai", "", choice.model)
+    if choice.has_own_endpoint(settings):
+        return [_own_endpoint(settings, choice, default, name, model)]
+    shell_url = settings.get(default.url_variable)
     if forced and forced != name:
-        name, model = forced, wanted.model
-    if shell_url and name == "openai" and _is_endpoints_name(wanted.model, shell_url):
-        return [_endpoint(settings, wanted, usual, shell_url)]
-    reader = _Reader(settings, wanted, name, model)
+        name, model = forced, choice.model
+    if shell_url and name == "openai" and _prefix_is_part_of_name(choice.model, shell_url):
+        return [_endpoint(settings, choice, default, shell_url)]
+    builder = _ProviderBuilder(settings, choice, name, model)
     if forced:  # One that OpenCode does not know may be a provider file.
-        return [reader.provider()] if reader.is_known else []
-    if not reader.is_set_up and (shell_url or "/" not in wanted.model):  # As in org/model, on a server of the user's.
-        return [_endpoint(settings, wanted, usual, shell_url or usual.default_url)]
-    return [reader.provider()]
+        return [builder.provider()] if builder.is_known else []
+    if not builder.is_set_up and (shell_url or "/" not in choice.model):  # As in org/model, on a server of the user's.
+        return [_endpoint(settings, choice, default, shell_url or default.default_url)]
+    return [builder.provider()]
 
 
-def _is_endpoints_name(model: str, url: str) -> bool:
-    """Whether the whole name is the endpoint's, although it may start with `openai/`."""
+def _prefix_is_part_of_name(model: str, url: str) -> bool:
+    """Whether the endpoint expects the whole model name, including a leading `openai/`."""
     return not model.startswith("openai/") or "gpt-oss" in model or "//openrouter.ai" in url
 
 
-def _own_endpoint(settings: HostSettings, wanted: ModelChoice, usual: Provider, name: str, model: str) -> Provider:
-    own = own_prefix(wanted.brand)
-    if url := settings.get(wanted.variable("BASE_URL")):
-        return _endpoint(settings, wanted, usual, url)
-    if name != "openai" and not settings.get(wanted.variable("PROVIDER")):
+def _own_endpoint(settings: HostSettings, choice: ModelChoice, default: Provider, name: str, model: str) -> Provider:
+    if url := settings.get(choice.variable("BASE_URL")):
+        return _endpoint(settings, choice, default, url)
+    if name != "openai" and not settings.get(choice.variable("PROVIDER")):
         raise CoralError(
-            f"{own}_API_KEY would go to OpenAI, which has no model {text.one_line(wanted.model, 80)}. "
-            f"Set {own}_BASE_URL too, or unset it and use that provider's own variable."
+            f"{choice.variable('API_KEY')} would go to OpenAI, which has no model {text.one_line(choice.model, 80)}. "
+            f"Set {choice.variable('BASE_URL')} too, or unset it and use that provider's own variable."
         )
-    return _endpoint(settings, wanted._replace(model=model), usual, usual.default_url)
+    return _endpoint(settings, choice._replace(model=model), default, default.default_url)
 
 
-def _endpoint(settings: HostSettings, wanted: ModelChoice, usual: Provider, url: str) -> Provider:
+def _endpoint(settings: HostSettings, choice: ModelChoice, default: Provider, url: str) -> Provider:
     """An address that OpenCode knows nothing about, so the API is chosen here.
 
     OpenAI's reasoning models take tools only through Responses, and many other servers have only Chat Completions.
     """
-    api = settings.get(wanted.variable("API")).lower()
+    api = settings.get(choice.variable("API")).lower()
     if api not in ("", "chat", "responses"):
-        raise CoralError(f"{own_prefix(wanted.brand)}_API must be chat or responses. Correct it, or unset it.")
-    values = {"id": "coral", "npm": opencode_catalog.COMPATIBLE, "model": wanted.model}
+        raise CoralError(f"{choice.variable('API')} must be chat or responses. Correct it, or unset it.")
+    values = {"id": "coral", "npm": opencode_catalog.COMPATIBLE, "model": choice.model}
     if ".openai.azure.com" in url or "api-version=" in url:
         chat = api == "chat" or (not api and "/deployments/" in url)
         values |= {
             "id": "azure",
             "npm": opencode_catalog.AZURE,
-            "options": _members({"useCompletionUrls": chat}, _OPTION_KEYS),
+            "options": _json_members({"useCompletionUrls": chat}, _OPTION_KEYS),
         }
-        usual = usual.model_copy(update={"header": "api-key", "prefix": "", "prices": "azure"})
-    elif api == "responses" or (not api and (url == usual.default_url or _OPENAI_REASONING.match(wanted.model))):
+        default = default.model_copy(update={"header": "api-key", "prefix": "", "prices": "azure"})
+    elif api == "responses" or (not api and (url == default.default_url or _OPENAI_REASONING.match(choice.model))):
         values |= {"id": "openai", "npm": opencode_catalog.OPENAI}
-    return usual.model_copy(update={"values": values})
+    return default.model_copy(update={"values": values})
 
 
-def _members(settings: dict[str, Any], keys: tuple[str, ...]) -> str:
-    """These settings as the start of a JSON object's content, for the brand's template to add its own to."""
+def _json_members(settings: dict[str, Any], keys: tuple[str, ...]) -> str:
+    """Serialise these settings as the first members of a JSON object, which the brand's template completes."""
     return "".join(f'"{key}": {json.dumps(settings[key])}, ' for key in keys if key in settings)
 
 
 def _config(settings: HostSettings) -> dict[str, Any]:
-    """OpenCode's layers, lowest first, without a project's own files."""
+    """Merge OpenCode's settings files, except a project's own."""
     home = host_path(HostFile(folder_variable="XDG_CONFIG_HOME", folder=".config", name="opencode"))
     files = [home / name for name in ("config.json", *_CONFIG_NAMES)]
     files += [Path(it).absolute() for it in [settings.get("OPENCODE_CONFIG")] if it]
@@ -167,7 +163,7 @@ def _substituted(config: Any, settings: HostSettings) -> Any:
 
 
 def _check_project(settings: HostSettings, *keys: str) -> None:
-    """A project's file can come from anyone, and `resume` may run in another folder, so it is used only if named."""
+    """Refuse a project file that sets these keys. It is untrusted, and `resume` may run in another folder."""
     if settings.get("OPENCODE_DISABLE_PROJECT_CONFIG"):
         return
     named = Path(settings.get("OPENCODE_CONFIG")).resolve()
@@ -184,21 +180,21 @@ def _check_project(settings: HostSettings, *keys: str) -> None:
             return
 
 
-class _Reader:
-    def __init__(self, settings: HostSettings, wanted: ModelChoice, name: str, model: str) -> None:
+class _ProviderBuilder:
+    def __init__(self, settings: HostSettings, choice: ModelChoice, name: str, model: str) -> None:
         _check_project(settings, "provider", name)
         self._settings = settings
-        self._wanted = wanted
+        self._choice = choice
         self._name = name
         self._model = model
         self._config = _config(settings)
-        self._written = table_at(self._config, "provider", name)
-        self._entry = _substituted(self._written, settings)
+        self._raw_entry = table_at(self._config, "provider", name)
+        self._entry = _substituted(self._raw_entry, settings)
         self._options = table_at(self._entry, "options")
-        self._listed = opencode_catalog.catalog_provider(name)
+        self._catalog_entry = opencode_catalog.catalog_provider(name)
         self._own_model = table_at(self._entry, "models", model)
         self._model_id = string_at(self._own_model, "id") or model
-        self._listed_model = opencode_catalog.catalog_model(name, self._listed, self._model_id)
+        self._catalog_model = opencode_catalog.catalog_model(name, self._catalog_entry, self._model_id)
         self._npm = self._setting("npm") or opencode_catalog.COMPATIBLE
         self._library = opencode_catalog.LIBRARIES.get(self._npm, opencode_catalog.Library())
         self._auth_file = host_path(
@@ -212,12 +208,12 @@ class _Reader:
 
     @property
     def is_known(self) -> bool:
-        return bool(self._entry or self._listed)
+        return bool(self._entry or self._catalog_entry)
 
     @property
     def is_set_up(self) -> bool:
         """Whether the bare CLI would offer this model."""
-        listed = table_at(self._listed, "models")
+        listed = table_at(self._catalog_entry, "models")
         if listed and self._name != "openai" and not (self._model_id in listed or self._own_model):
             return False
         variables = [*self._key_variables(), *(_VERTEX_PROJECTS if self._on_google else ())]
@@ -232,7 +228,7 @@ class _Reader:
         needs_key = "apiKey" in self._options or not (
             self._npm == opencode_catalog.COMPATIBLE and (self._entry or local)
         )
-        unset = _REFERENCE.fullmatch(string_at(self._written, "options", "apiKey"))
+        unset = _REFERENCE.fullmatch(string_at(self._raw_entry, "options", "apiKey"))
         variable = unset[2] if unset and unset[1] == "env" else next(iter(self._key_variables()), "")
         return Provider(
             name=self._name.lower(),
@@ -258,15 +254,15 @@ class _Reader:
         places = (
             table_at(self._own_model, "provider"),
             self._entry,
-            table_at(self._listed_model, "provider"),
-            self._listed,
+            table_at(self._catalog_model, "provider"),
+            self._catalog_entry,
         )
         return next(filter(None, (string_at(place, key) for place in places)), "")
 
     def _refuse(self, why: str, advice: str = "") -> NoReturn:
-        own = own_prefix(self._wanted.brand)
-        advice = advice or f"Name another provider, or set {own}_BASE_URL to an OpenAI-compatible endpoint."
-        raise CoralError(f"{self._wanted.brand} cannot use '{text.one_line(self._name, 60)}': {why}. {advice}")
+        variable = self._choice.variable("BASE_URL")
+        advice = advice or f"Name another provider, or set {variable} to an OpenAI-compatible endpoint."
+        raise CoralError(f"{self._choice.brand} cannot use '{text.one_line(self._name, 60)}': {why}. {advice}")
 
     def _check(self) -> None:
         config, name = self._config, self._name
@@ -278,14 +274,14 @@ class _Reader:
                 self._refuse("OpenCode may take its settings from 'providers' or from a remote file", advice)
         if not self.is_known:
             advice = "Describe it in your opencode.json, or run 'opencode models --refresh'."
-            own = own_prefix(self._wanted.brand)
-            self._refuse("no such provider is set up", f"{advice} For a model of your own server, set {own}_BASE_URL.")
+            advice += f" For a model of your own server, set {self._choice.variable('BASE_URL')}."
+            self._refuse("no such provider is set up", advice)
         enabled, disabled = config.get("enabled_providers"), config.get("disabled_providers")
         if (isinstance(enabled, list) and name not in enabled) or (isinstance(disabled, list) and name in disabled):
             self._refuse("your opencode.json turns it off")
         if self._npm not in opencode_catalog.LIBRARIES or name.startswith("github-copilot"):
             self._refuse(f"the gateway cannot meter its client, {text.one_line(self._npm, 80)}")
-        if string_at(self._saved, "type") == "oauth" and name != "azure" and self._wanted.auth != "key":
+        if string_at(self._saved, "type") == "oauth" and name != "azure" and self._choice.auth != "key":
             why = f"it has a subscription login in {self._auth_file}, which a spawned agent cannot use"
             self._refuse(why, "Set the provider's API key, and choose it with --auth key.")
         for option in self._options.keys() & {"googleAuthOptions", "accessKeyId", "api_keys", "extraBody"}:
@@ -302,7 +298,7 @@ class _Reader:
         return trusted
 
     def _key_variables(self) -> list[str]:
-        named = self._entry.get("env") or self._listed.get("env")
+        named = self._entry.get("env") or self._catalog_entry.get("env")
         named = [it for it in named if isinstance(it, str)] if isinstance(named, list) else []
         own = "AZURE_API_KEY" if self._name == "azure" else self._library.key_variable
         # OpenCode takes a provider's variable as the key only if it has just one. Otherwise the library reads its own.
@@ -387,21 +383,21 @@ class _Reader:
         """The user's own figures, or the catalogue's for a model that the price list lacks."""
         cost = table_at(self._own_model, "cost")
         if not cost and not Prices({}).knows(self._model_id):
-            cost = table_at(self._listed_model, "cost")
+            cost = table_at(self._catalog_model, "cost")
         rates = [cost.get("input"), cost.get("output")]
         rates += [cost.get(key, rates[0]) for key in ("cache_read", "cache_write")]
         return ",".join(map(str, rates)) if all(isinstance(it, int | float) and it >= 0 for it in rates) else ""
 
     def _values(self, variables: dict[str, str]) -> dict[str, str]:
-        model = merged(self._listed_model, self._own_model, {"id": self._model_id})
+        model = merged(self._catalog_model, self._own_model, {"id": self._model_id})
         limits = {key: str(it) for key, it in table_at(model, "limit").items() if isinstance(it, int) and it > 0}
         scope = "https://cognitiveservices.azure.com/.default" if self._name == "azure" else ""
         return {
             "id": self._name,
             "npm": self._npm,
             "model": self._model,
-            "model_settings": _members(model, _MODEL_KEYS),
-            "options": _members(self._options, _OPTION_KEYS),
+            "model_settings": _json_members(model, _MODEL_KEYS),
+            "options": _json_members(self._options, _OPTION_KEYS),
             "context_tokens": limits.get("context", ""),
             "output_tokens": limits.get("output", ""),
             "region": variables["AWS_REGION"] if self._on_aws else "",

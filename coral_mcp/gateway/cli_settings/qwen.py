@@ -5,7 +5,7 @@ from typing import Any
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.gateway.cli_settings.host import HostSettings, ModelChoice, header_lines, string_at, table_at
+from coral_mcp.gateway.cli_settings.host import HostSettings, ModelChoice, configured, header_lines, string_at, table_at
 from coral_mcp.gateway.providers import Key, Provider, load_provider
 
 _MODEL_VARIABLES = {
@@ -13,7 +13,7 @@ _MODEL_VARIABLES = {
     "anthropic": ("ANTHROPIC_MODEL",),
     "gemini": ("GEMINI_MODEL",),
 }
-"""By protocol. Each protocol has a provider file of the same name."""
+"""The variables that name a model, by protocol. Each protocol has a provider file of the same name."""
 # Unless the settings choose a protocol, it is the first whose variables are all set.
 _BY_VARIABLES = (
     ("openai", "OPENAI_API_KEY", "OPENAI_BASE_URL", "OPENAI_MODEL"),
@@ -25,47 +25,46 @@ _BY_VARIABLES = (
 )
 
 
-def default_model(settings: HostSettings, wanted: ModelChoice, shipped: str) -> str:
-    if wanted.has_own_endpoint(settings):
-        return shipped
+def default_model(settings: HostSettings, choice: ModelChoice, fallback: str) -> str:
     variables = map(settings.get, _MODEL_VARIABLES.get(_protocol(settings), ()))
     return _expanded(settings, string_at(settings.config, "qwen", "model", "name")) or next(
-        filter(None, variables), shipped
+        filter(None, variables), fallback
     )
 
 
-def providers(settings: HostSettings, wanted: ModelChoice, usual: Provider) -> list[Provider]:
-    if wanted.has_own_endpoint(settings):
+def providers(settings: HostSettings, choice: ModelChoice, default: Provider) -> list[Provider]:
+    if choice.has_own_endpoint(settings):
         return []
     config, protocol = table_at(settings.config, "qwen"), _protocol(settings)
     if protocol not in _MODEL_VARIABLES:
         raise CoralError(
-            f"{wanted.brand} is set up for '{text.one_line(protocol, 40)}', which it cannot use here. Give it an "
-            f"OpenAI-compatible endpoint in {wanted.variable('BASE_URL')} and {wanted.variable('API_KEY')}."
+            f"{choice.brand} is set up for '{text.one_line(protocol, 40)}', which it cannot use here. Give it an "
+            f"OpenAI-compatible endpoint in {choice.variable('BASE_URL')} and {choice.variable('API_KEY')}."
         )
 
     def setting(source: object, *keys: str) -> str:
         return _expanded(settings, string_at(source, *keys))
 
-    base, entry = settings.render(load_provider(protocol)), _entry(config, protocol, wanted.model)
+    base, entry = settings.render(load_provider(protocol)), _entry(config, protocol, choice.model)
     auth = {} if entry else table_at(config, "security", "auth")
     url = setting(entry, "baseUrl") or settings.get(base.url_variable) or setting(auth, "baseUrl")
     if protocol == "openai" and not (url or entry or setting(auth, "apiKey")):
         return []
     headers = table_at(entry or table_at(config, "model"), "generationConfig", "customHeaders")
     variable = setting(entry, "envKey") or base.key_variable
-    changes: dict[str, Any] = {
-        "when": "true",
-        "description": "",
-        "url_variable": "" if setting(entry, "baseUrl") else base.url_variable,
-        "default_url": url or (usual if protocol == "openai" else base).default_url,
-        "keys": (Key(variable=variable), Key(value=setting(auth, "apiKey"), source="the API key in its settings")),
-        "key_variable": variable,
-        "key_optional": protocol == "openai" and not entry,
-        "headers": header_lines({name: setting(headers, name) for name in headers}),
-        "values": {"auth_type": protocol},
-    }
-    return [base.model_copy(update=changes | {"login": None, "passed": ()})]
+    provider = configured(
+        base,
+        description="",
+        url_variable="" if setting(entry, "baseUrl") else base.url_variable,
+        default_url=url or (default if protocol == "openai" else base).default_url,
+        keys=(Key(variable=variable), Key(value=setting(auth, "apiKey"), source="the API key in its settings")),
+        key_variable=variable,
+        key_optional=protocol == "openai" and not entry,
+        headers=header_lines({name: setting(headers, name) for name in headers}),
+        values={"auth_type": protocol},
+        passed=(),
+    )
+    return [provider]
 
 
 def _protocol(settings: HostSettings) -> str:
