@@ -13,6 +13,10 @@ from coral_mcp.store.tasks import StoredTask
 
 AGENT_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,47}")
 RESERVED = ("all", "operator", "seed")
+INHERITED = "inherited:"
+"""Prefix for the author of a note or skill from an earlier run. No agent's name has a colon."""
+OWN_OR_INHERITED = f"(agent = coalesce(?, agent) OR agent GLOB '{INHERITED}*')"
+"""SQL condition for one agent's rows and the inherited ones. With a null parameter, it is true for all."""
 
 
 @dataclass(frozen=True)
@@ -133,14 +137,6 @@ def _agent(row: Row) -> Agent:
     return Agent(**row)
 
 
-# The authors of notes and skills that came from an earlier run. No agent's name has a colon.
-
-INHERITED = "inherited:"
-"""Prefix for the author of a note or skill from an earlier run. No agent's name has a colon."""
-OWN_OR_INHERITED = f"(agent = coalesce(?, agent) OR agent GLOB '{INHERITED}*')"
-"""SQL condition for one agent's rows and the inherited ones. With a null parameter, it is true for all."""
-
-
 def is_inherited(author: str) -> bool:
     return author.startswith(INHERITED)
 
@@ -149,17 +145,16 @@ def inherited(author: str) -> str:
     return author if is_inherited(author) else INHERITED + author
 
 
-# What the supervisor must remember of each spawned agent across a restart.
-
-
 @dataclass(frozen=True)
 class SupervisionState:
+    """What the supervisor must remember of a spawned agent across a restart."""
+
     agent: str
     orders: int = 0
-    """How often it was paused, resumed or removed. A minder acts only while this stays what it was."""
+    """How often it was paused, resumed or removed. Its runner acts only while this count is unchanged."""
     prompted: bool = False
     warm_up_ends: float | None = None
-    """On the run's clock."""
+    """In seconds of the run's running time."""
     hand_over_asked: float | None = None
     handed_over: float | None = None
     hand_over_entry: int | None = None
@@ -199,12 +194,12 @@ class Supervision:
             self.update(agent, orders=self.of(agent).orders + 1)
 
     def latest_writing(self, agent: str, since: float = 0) -> NoteWrite | None:
-        return self._writing("agent = ? AND created >= ?", agent, since)
+        return self._latest_write("agent = ? AND created >= ?", agent, since)
 
     def hand_over_note(self, agent: str) -> NoteWrite | None:
-        return self._writing("id = ?", self.of(agent).hand_over_entry)
+        return self._latest_write("id = ?", self.of(agent).hand_over_entry)
 
-    def _writing(self, where: str, *values: object) -> NoteWrite | None:
+    def _latest_write(self, where: str, *values: object) -> NoteWrite | None:
         sql = f"SELECT id, note, body, created FROM note_entries WHERE {where} ORDER BY id DESC LIMIT 1"
         row = self._db.row(sql, *values)
         return NoteWrite(**row) if row else None

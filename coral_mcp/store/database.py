@@ -18,6 +18,10 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.search_terms import segmented
 
 Found = TypeVar("Found")
+MIGRATIONS = Path(__file__).with_name("migrations")
+Row = dict[str, Any]
+_MAX_IDLE = 16
+"""Connections that are kept for later. Each holds a few megabytes of cache."""
 
 
 class Subscription:
@@ -74,16 +78,8 @@ class ChangeNotifier:
                     watch.wake()
 
 
-# The run's SQLite file: connections, transactions, migrations, and word of what changed.
-
-
 if TYPE_CHECKING:
     import sqlite_utils
-
-MIGRATIONS = Path(__file__).with_name("migrations")
-Row = dict[str, Any]
-_MAX_IDLE = 16
-"""Connections that are kept for later. Each holds a few megabytes of cache."""
 
 
 class _ThreadState(threading.local):

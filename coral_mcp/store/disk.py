@@ -25,6 +25,11 @@ _NETWORK_TYPES = re.compile(
 # Some FUSE clients give no type, and show what they are only in their source.
 _NETWORK_SOURCES = re.compile(r"mfs#|sshfs#|mountpoint-s3|blobfuse|s3fs|gcsfuse")
 _FIX = "Choose a --run-dir on a local disk. A stopped run's folder can be copied anywhere."
+RETRY_SECONDS = 2.0
+_FULL_BELOW_BYTES = 1 << 20
+_OUTAGE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_OUTAGE_SQLITE_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
+Result = TypeVar("Result")
 
 
 def check_file_system(folder: Path) -> None:
@@ -88,16 +93,6 @@ def _missing_feature(scratch: Path) -> str | None:
             raise OSError(None, "No space left on device") from error
         return f"SQLite's write-ahead log ({error})"
     return None
-
-
-# A full or failing disk, which a run sits out. Every write is a transaction, so trying again is safe.
-
-
-RETRY_SECONDS = 2.0
-_FULL_BELOW_BYTES = 1 << 20
-_OUTAGE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
-_OUTAGE_SQLITE_CODES = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
-Result = TypeVar("Result")
 
 
 def is_outage(error: BaseException) -> bool:

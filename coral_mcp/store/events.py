@@ -12,6 +12,9 @@ from coral_mcp.store.database import Database
 ReadKind = Literal["note", "skill", "attempt", "checkout", "workspace"]
 READS_PER_HOUR = 10_000
 """The most reads that are recorded for one agent. Further ones are still served."""
+MAX_REFUSAL_KINDS = 20
+"""For each agent. Further ones are counted together."""
+_OTHER_REFUSALS = ("other targets", "There are too many to list.")
 
 
 @dataclass(frozen=True)
@@ -50,14 +53,6 @@ class Events:
             return
         self._reads[agent].take(1)
         self._db.insert("reads", {"agent": agent, "kind": kind, "ref": ref, "created": time.time()})
-
-
-# What agents were denied, counted so that a loop cannot flood the operator's log.
-
-
-MAX_REFUSAL_KINDS = 20
-"""For each agent. Further ones are counted together."""
-_OTHER_REFUSALS = ("other targets", "There are too many to list.")
 
 
 @dataclass(frozen=True)

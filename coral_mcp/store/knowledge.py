@@ -17,6 +17,10 @@ from coral_mcp.store.search import SearchIndex
 
 _CONTRIBUTORS = """SELECT json_group_array(DISTINCT entry.agent) FROM note_entries entry
     WHERE entry.note = notes.number AND entry.agent != notes.agent"""
+MANIFEST = "SKILL.md"
+_ENTRIES = """SELECT note, e.agent, e.title, body, e.created FROM note_entries e JOIN notes ON number = note
+    WHERE superseded_by IS NULL ORDER BY updated, note, id"""
+_SKILLS = "SELECT id, name, version, agent, description, instructions, tree, created FROM skills ORDER BY id"
 
 
 @dataclass(frozen=True)
@@ -154,12 +158,6 @@ class Notes:
         return [Note(contributors=tuple(json.loads(row.pop("added_by"))), **row) for row in rows]
 
 
-# Skills, with every version kept.
-
-
-MANIFEST = "SKILL.md"
-
-
 @dataclass(frozen=True)
 class Skill:
     id: int
@@ -215,14 +213,6 @@ class Skills:
     def latest(self, of: str | None = None) -> list[Skill]:
         newest = f"SELECT max(id) FROM skills WHERE {OWN_OR_INHERITED} GROUP BY name"
         return [Skill(**row) for row in self._db.rows(f"SELECT * FROM skills WHERE id IN ({newest}) ORDER BY name", of)]
-
-
-# Reads another run's notes and skills. Opening it as a `Store` could migrate it, and this changes nothing.
-
-
-_ENTRIES = """SELECT note, e.agent, e.title, body, e.created FROM note_entries e JOIN notes ON number = note
-    WHERE superseded_by IS NULL ORDER BY updated, note, id"""
-_SKILLS = "SELECT id, name, version, agent, description, instructions, tree, created FROM skills ORDER BY id"
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,8 @@ class RateLimits:
             if disk_is_low and (
                 size > LOW_DISK_BYTES_PER_HOUR or self._consume(agent, "low disk", LOW_DISK_BYTES_PER_HOUR, size)
             ):
-                what = f"{text.size(LOW_DISK_BYTES_PER_HOUR)} of new files an hour while the disk is nearly full (limits.disk_reserve)"
+                low_limit = text.size(LOW_DISK_BYTES_PER_HOUR)
+                what = f"{low_limit} of new files an hour while the disk is nearly full (limits.disk_reserve)"
                 self._refuse(agent, what, f"{advice}.")
             if wait := self._consume(agent, "stored", limit, size):
                 what = f"{text.size(limit)} of new files in snapshots an hour (limits.stored_per_hour)"

@@ -7,37 +7,36 @@ import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
 from coral_mcp.task import dockerfile
+from coral_mcp.task.datasets import Datasets
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.task import IsIgnored, copy_for_sandbox, make_readable
+from coral_mcp.task.spec import GraderSpec, TaskSpec
+from coral_mcp.task.task import IsIgnored, Task, copy_for_sandbox, make_readable
+from coral_mcp.workspace.snapshots import sync_to_disk
 
-if TYPE_CHECKING:
-    from coral_mcp.task.datasets import Datasets
-    from coral_mcp.task.spec import GraderSpec, TaskSpec
-    from coral_mcp.task.task import Task
-
-_OVERTAKEN = "Another regrade of this run began meanwhile. Wait for it, and try again."
+_CONCURRENT_REGRADE = "Another regrade of this run began meanwhile. Wait for it, and try again."
 
 
 @dataclass(frozen=True)
 class StoredTask:
     name: str
     folder: Path
+    """Holds the run's copies of the grader and of the image's build context."""
     source: Path
+    """The author's task file."""
     hidden: tuple[Path, ...]
     """The author's own task file and grader folders."""
     seed: int
+    """The number of the seed's attempt."""
     spec_json: str
     edition: int = 1
+    """Goes up each time a regrade brings a new grader."""
 
     @cached_property
-    def spec(self) -> "TaskSpec":
-        from coral_mcp.task.spec import TaskSpec  # Commands that only read start faster without pydantic.
-
+    def spec(self) -> TaskSpec:
         spec = TaskSpec.model_validate_json(self.spec_json)
         # The author's data folders are absolute. Those made from datasets are relative, so that a run can be moved.
         spec = spec.model_copy(update={"data": {name: str(self.folder / path) for name, path in spec.data.items()}})
@@ -71,13 +70,13 @@ class Tasks:
     def __init__(self, db: Database, folder: Path) -> None:
         self._db = db
         self._folder = folder
-        self._known: dict[str, StoredTask] = {}
+        self._cache: dict[str, StoredTask] = {}
 
     def add(
         self,
-        source: "Task",
+        source: Task,
         seed: int,
-        datasets: "Datasets | None" = None,
+        datasets: Datasets | None = None,
         leaves_out: IsIgnored = lambda root, path: False,
     ) -> StoredTask:
         name = source.spec.name
@@ -94,22 +93,23 @@ class Tasks:
             "hidden": json.dumps([str(path) for path in hidden]),
             "seed": seed,
         }
+        _sync_folder(self._folder / folder)
         self._db.insert("tasks", row)
-        self._known.pop(name, None)  # An earlier try may have been rolled back.
+        self._cache.pop(name, None)  # An earlier try may have been rolled back.
         return self.get(name)
 
     def get(self, name: str) -> StoredTask:
-        known, sql = self._known.get(name), "SELECT 1 FROM tasks WHERE name = ? AND edition = ? AND spec = ?"
-        if not (known and self._db.value(sql, name, known.edition, known.spec_json)):
+        cached, sql = self._cache.get(name), "SELECT 1 FROM tasks WHERE name = ? AND edition = ? AND spec = ?"
+        if not (cached and self._db.value(sql, name, cached.edition, cached.spec_json)):
             (row,) = self._db.rows("SELECT * FROM tasks WHERE name = ?", name)
             hidden = tuple(map(Path, json.loads(row["hidden"])))
             folder = self._folder / row["folder"]
-            self._known[name] = StoredTask(
+            self._cache[name] = StoredTask(
                 name, folder, Path(row["source"]), hidden, row["seed"], row["spec"], row["edition"]
             )
-        return self._known[name]
+        return self._cache[name]
 
-    def set_grader(self, task: StoredTask, grader: "GraderSpec") -> None:
+    def set_grader(self, task: StoredTask, grader: GraderSpec) -> None:
         """Change the grader's settings, and keep its files."""
         spec = json.loads(task.spec_json) | {"grader": grader.model_dump(mode="json")}
         with self._db.transaction("tasks"):
@@ -120,21 +120,23 @@ class Tasks:
         target = replace(task, edition=task.edition + 1).grader
         with tempfile.TemporaryDirectory(dir=task.folder, ignore_cleanup_errors=True) as scratch:
             copy_for_sandbox(grader, Path(scratch, "new"))
+            _sync_folder(Path(scratch, "new"))
             with self._db.transaction():
                 if self.get(task.name).edition != task.edition:  # Then the target is the grader in use.
-                    raise CoralError(_OVERTAKEN)
+                    raise CoralError(_CONCURRENT_REGRADE)
                 if target.exists():
                     target.rename(Path(scratch, "old"))
                 Path(scratch, "new").rename(target)
+                sync_to_disk([task.folder])
 
-    def revise(self, task: StoredTask, source: "Task") -> None:
+    def revise(self, task: StoredTask, source: Task) -> None:
         """Switch to the staged grader."""
         hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
         # As stored, since `Task.spec` has made these paths absolute, and the run may yet be moved.
         spec = source.spec.model_copy(update={"data": json.loads(task.spec_json)["data"]})
         with self._db.transaction("tasks"):
             if not replace(task, edition=task.edition + 1).grader.is_dir():
-                raise CoralError(_OVERTAKEN)
+                raise CoralError(_CONCURRENT_REGRADE)
             sql = "UPDATE tasks SET edition = edition + 1, spec = ?, source = ?, hidden = ? WHERE name = ?"
             self._db.execute(sql, spec.model_dump_json(), str(source.file), hidden, task.name)
 
@@ -145,11 +147,19 @@ class Tasks:
 
     def first(self) -> StoredTask:
         if (name := self._db.value("SELECT name FROM tasks ORDER BY rowid LIMIT 1")) is None:
-            raise CoralError(f"{self._folder.parent} was cut short as it was made. Delete it, and start again.")
+            raise CoralError(
+                f"{self._folder.parent} was interrupted while it was being created. Delete it, and start again."
+            )
         return self.get(name)
 
 
-def _install(datasets: "Datasets", folder: Path) -> dict[str, str]:
+def _sync_folder(folder: Path) -> None:
+    """A committed row must not refer to files that a power cut could lose."""
+    copies = (path for path in folder.rglob("*") if not path.is_symlink())
+    sync_to_disk([folder.parent, folder, *copies])
+
+
+def _install(datasets: Datasets, folder: Path) -> dict[str, str]:
     """Returns the data folders that this made."""
     datasets.install(folder / "grader", folder / "data")
     for each in (folder / "grader", *folder.glob("data")):

@@ -18,6 +18,8 @@ from coral_mcp.workspace import diff
 from coral_mcp.workspace.paths import folders_of
 from coral_mcp.workspace.snapshots import Files, Snapshots
 
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -65,12 +67,6 @@ def _is_sparse(repository: pygit2.Repository) -> bool:
 
 def _exists(file: Path) -> bool:
     return file.is_symlink() or file.is_file()
-
-
-# Writes snapshots as a new branch of the user's repository.
-
-
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
 @dataclass(frozen=True)

@@ -69,9 +69,6 @@ def _file_diff(path: str, old: FileSet, new: FileSet) -> str:
     return head + (mark[1:] + hunks).decode(errors="replace")
 
 
-# A patch between two snapshots, whole and exact, for `git apply`.
-
-
 def git_patch(snapshots: Snapshots, old: Files, new: Files) -> Iterator[bytes]:
     """Complete and exact, with binary files and modes."""
     # The changed files are copied, so that the patch holds what `snapshots.read` gives, which may be redacted.

@@ -22,6 +22,15 @@ _CHARACTER_CLASSES = {
     "upper": "A-Z",
     "xdigit": "0-9a-fA-F",
 }
+MAX_IGNORE_FILE = 64 * 1024
+MOVED_ASIDE = ".coral-moved"
+"""The folder to which a checkout moves the ignored files that are in its way."""
+_SKIPPED_NAMES = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".venv", ".DS_Store"})
+# MCP clients keep their tokens and skills here.
+CLIENT_FILES = (".agents", ".claude", ".codex", ".cursor", ".gemini", ".opencode", ".mcp.json", "opencode.json")
+_SKIPPED_AT_TOP = frozenset({*CLIENT_FILES, "coral-runs", MOVED_ASIDE})
+Gitignores = Mapping[str, str]
+"""Maps a folder (`""`, or `"src/"`) to the text of its `.gitignore`."""
 
 
 @dataclass(frozen=True)
@@ -115,22 +124,7 @@ def _for_fnmatch(match: re.Match[str]) -> str:
     return f"[{match[0][1]}]" if match[0][1] in "*?[" else match[0][1]
 
 
-# What stays out of a snapshot.
-
-
-MAX_IGNORE_FILE = 64 * 1024
-MOVED_ASIDE = ".coral-moved"
-"""The folder to which a checkout moves the ignored files that are in its way."""
-
-_SKIPPED_NAMES = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".venv", ".DS_Store"})
-# MCP clients keep their tokens and skills here.
-CLIENT_FILES = (".agents", ".claude", ".codex", ".cursor", ".gemini", ".opencode", ".mcp.json", "opencode.json")
-_SKIPPED_AT_TOP = frozenset({*CLIENT_FILES, "coral-runs", MOVED_ASIDE})
-
 parse_gitignore = lru_cache(maxsize=1024)(IgnorePatterns)
-
-Gitignores = Mapping[str, str]
-"""Maps a folder (`""`, or `"src/"`) to the text of its `.gitignore`."""
 
 
 class RuleFile(NamedTuple):

@@ -79,9 +79,6 @@ def _read_head(identify: Identify, repository: pygit2.Repository, limits: SizeLi
     return Scan(files, tuple(left_out))
 
 
-# The ignore rules of one agent's workspace.
-
-
 class WorkspaceRules:
     """The seed's rules, those carried over checkouts and, in a folder that the user lent, the user's own."""
 

@@ -22,6 +22,9 @@ FILE, PROGRAM, LINK, FOLDER = 0o100644, 0o100755, 0o120000, 0o40000
 BLOCK = 4096
 """The bytes of disk that the smallest file takes."""
 _MAX_REMEMBERED_OBJECTS = 200_000
+_TOKEN = r"coral-[a-z]+-[0-9a-f]{40}"
+_TOKEN_IN_TEXT, _TOKEN_IN_BYTES = re.compile(_TOKEN), re.compile(_TOKEN.encode())
+_TOKEN_REMOVED = "[token removed]"
 
 
 class FileEntry(NamedTuple):
@@ -197,14 +200,6 @@ def _is_stored(file: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
-
-
-# Takes tokens out of what leaves a run. An agent knows its own, and can write it anywhere.
-
-
-_TOKEN = r"coral-[a-z]+-[0-9a-f]{40}"
-_TOKEN_IN_TEXT, _TOKEN_IN_BYTES = re.compile(_TOKEN), re.compile(_TOKEN.encode())
-_TOKEN_REMOVED = "[token removed]"
 
 
 def redact(words: str) -> str:

@@ -83,7 +83,7 @@ def test_half_a_line_of_a_transcript_does_not_swallow_the_next(tmp_path):
 def test_a_run_that_was_killed_as_it_was_made_says_so(tmp_path, command):
     with Store(RunFolder(tmp_path)):
         pass
-    assert "was cut short as it was made" in CliRunner().invoke(main, [command, str(tmp_path)]).output
+    assert "was interrupted" in CliRunner().invoke(main, [command, str(tmp_path)]).output
 
 
 async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):

@@ -25,6 +25,8 @@ from coral_mcp.workspace.diff import git_patch
 from coral_mcp.workspace.snapshots import RedactedSnapshots, Snapshots, redact
 from coral_mcp.workspace.write import write_files
 
+Sink = Callable[[bytes], None]
+
 
 def free_name(stem: str, suffix: str = "", taken: Callable[[str], bool] = os.path.lexists) -> str:
     names = (f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}" for number in count(1))
@@ -63,9 +65,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
         if not existed:
             shutil.rmtree(folder, ignore_errors=True)
         raise
-
-
-# An attempt and its ancestors, as a branch.
 
 
 @dataclass(frozen=True)
@@ -118,12 +117,6 @@ def _message(attempt: Attempt, run: str) -> str:
     title = "The seed, as the run found it" if attempt.parent is None else text.one_line(redact(attempt.title))
     trailers = {"Run": run, "Attempt": attempt.id, "Status": attempt.status, "Score": text.score(attempt.score)}
     return f"{title}\n\n" + "".join(f"Coral-{key}: {value}\n" for key, value in trailers.items())
-
-
-# One method for each thing that can be exported.
-
-
-Sink = Callable[[bytes], None]
 
 
 @dataclass(frozen=True)
