@@ -16,7 +16,7 @@ from coral_mcp.cli.signals import signals_interrupt
 
 if TYPE_CHECKING:
     from coral_mcp.run.doctor import Diagnosis
-    from coral_mcp.run.live_check import Check, LiveReport
+    from coral_mcp.run.live_check import AgentCheck, LiveReport
     from coral_mcp.sandbox.protocol import CachedItem
 
 _HEADINGS = {
@@ -100,7 +100,7 @@ def _say_live_report(report: "LiveReport", as_json: bool) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _say_check(check: "Check") -> None:
+def _say_check(check: "AgentCheck") -> None:
     mark = click.style("ok " if check.ok else "no ", fg="green" if check.ok else "red")
     click.echo(f"  {mark} {check.name:16} {text.one_line(_check_result(check), 4000)}")
     lines = [f"Uses {check.account}."] if check.account and check.account not in check.error else []
@@ -110,7 +110,7 @@ def _say_check(check: "Check") -> None:
         output.say(f"{'':23}{text.one_line(line, 1000)}")
 
 
-def _check_result(check: "Check") -> str:
+def _check_result(check: "AgentCheck") -> str:
     if not check.ok:
         return f"{check.model}: {check.error}" if check.status else check.error
     if check.model is None:

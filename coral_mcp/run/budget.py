@@ -15,7 +15,7 @@ _WRAP_UP = "Write up what you learned in a note, then stop."
 
 
 def check_open(store: Store) -> None:
-    """Call this in the transaction that adds an attempt, and the limit holds exactly."""
+    """Refuse a new attempt unless the run takes one. Call it in the transaction that adds it, so the limit is exact."""
     if _attempts_left(store) <= 0:
         limit = text.plural(store.settings.budget.max_attempts or 0, "attempt")
         raise Refused(f"The attempt budget is spent ({limit}). {_WRAP_UP}", "budget_spent")
@@ -23,12 +23,12 @@ def check_open(store: Store) -> None:
         raise Refused(
             f"The run is paused: {store.settings.reason}. Work locally, and submit again later.", "run_paused"
         )
-    if store.settings.state != "running" or _reached(store):
+    if store.settings.state != "running" or _limit_reached(store):
         raise Refused(f"The run is ending, and takes no more attempts. {_WRAP_UP}", "run_ending")
 
 
 def what_is_left(store: Store) -> str:
-    """For agents."""
+    """The remaining budget, in words for agents."""
     budget = store.settings.budget
     parts = []
     if budget.max_attempts is not None:
@@ -50,12 +50,12 @@ def finish(store: Store, reason: StopReason) -> None:
     with store.transaction():
         if store.settings.state in ("starting", "running", "paused"):
             store.settings.set_state("finishing", reason)
-            store.events.add("run", f"Finishing: {store.settings.reason}.")
+            store.events.add("run", f"Finishing: {reason.text}.")
 
 
 def finish_if_spent(store: Store) -> None:
-    reason = _reached(store)
-    # A grader error gives its attempt back, so the budget is not spent for good until all are graded.
+    reason = _limit_reached(store)
+    # An attempt that ends in a grader error is not counted, so the count is final only once all are graded.
     if not reason and _attempts_left(store) <= 0 and not store.attempts.pending():
         reason = StopReason.MAX_ATTEMPTS
     if reason:
@@ -64,20 +64,20 @@ def finish_if_spent(store: Store) -> None:
 
 async def until_over(store: Store) -> None:
     with store.changes.watch("run", "attempts", "spend") as watch:
-        while (seconds := await in_thread(_look, store)) is not None:
+        while (seconds := await in_thread(_seconds_until_over, store)) is not None:
             with anyio.move_on_after(seconds):
                 await watch.changed()
 
 
-def _look(store: Store) -> float | None:
-    """None if the run is over, or else how long it may go on with nothing changing."""
+def _seconds_until_over(store: Store) -> float | None:
+    """None if the run is over. Otherwise, how long it can go on if nothing changes."""
     finish_if_spent(store)
     if store.settings.state == "finishing":
         return None if jobs.all_done(store) else math.inf
     return _seconds_left(store)
 
 
-def _reached(store: Store) -> StopReason | None:
+def _limit_reached(store: Store) -> StopReason | None:
     target = store.settings.budget.target
     if target is not None:
         task = store.tasks.first()

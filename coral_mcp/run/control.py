@@ -1,4 +1,4 @@
-"""What the operator can do to a run from another process."""
+"""Messages, stopping and unpausing. Each writes to the database, so it works from any process."""
 
 import time
 from dataclasses import replace
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def say(store: Store, to: str, body: str) -> str:
     """Returns who will get it and when, in words."""
     if to.strip().lower() == OPERATOR or not store.agents.all():
-        raise CoralError("There is no such agent to tell. 'coral-mcp agents' lists them.")
+        raise CoralError("There is no such agent. 'coral-mcp agents' lists them.")
     with store.transaction():
         if not (names := send_message(store, OPERATOR, to, body)):
             raise CoralError("Every agent was removed, so nothing was sent. 'coral-mcp agents add' adds one.")
@@ -52,8 +52,8 @@ def unpause(store: Store, config: "RunConfig | None" = None) -> bool:
     with store.transaction():
         if store.settings.state != "paused" or not store.folder.is_held():
             return False
-        where = (config.sandbox, config.host, config.port, config.grade_on, config.grade_slots) if config else ()
-        if config and any((config.agents, config.coevolution_changes(), *where)):
+        placement = (config.sandbox, config.host, config.port, config.grade_on, config.grade_slots) if config else ()
+        if config and any((config.agents, config.coevolution_changes(), *placement)):
             raise CoralError("A paused run can change only its limits. For the rest, use 'coral-mcp stop' first.")
         store.settings.budget = replace(store.settings.budget, **(config.budget_changes() if config else {}))
         store.settings.grader_errors = 0

@@ -1,12 +1,14 @@
-"""A void strikes out files, whoever sends them. Attempts are copies if the grader is given the same files for both."""
+"""How the operator corrects scores: `void` and `regrade`. Both keep the history, and tell the agents.
+
+A void applies to files, whoever submits them. Two attempts are copies if the grader is given the same files for both.
+"""
 
 import hashlib
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from coral_mcp import text
 from coral_mcp.analysis.lineage import descendants_of
@@ -20,26 +22,96 @@ from coral_mcp.run.grading import write_best
 from coral_mcp.run.inbox import Announcer
 from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.store import Store
+from coral_mcp.task.task import Task
 from coral_mcp.workspace.snapshots import Snapshots
 
 COPY_REASON = "It has the same files as a void attempt."
 """The operator's own reason may describe the original, which the copy's author may not be allowed to see."""
+_MAX_REASON = 1000
+_digests: WeakKeyDictionary[Snapshots, dict[tuple[str, str, tuple[str, ...]], str]] = WeakKeyDictionary()
+"""Each submission is compared with every void attempt, so digests are kept for as long as their run is open."""
+
+
+def void(store: Store, references: Sequence[str], reason: str, *, descendants: bool = False) -> list[Attempt]:
+    """Void these attempts and their copies. Returns those that were not void already."""
+    reason = text.one_line(reason, _MAX_REASON)
+    with store.transaction():
+        chosen = [store.attempts.named(each) for each in references]
+        if any(each.agent == SEED for each in chosen):
+            raise CoralError("The seed cannot be struck out. Fix the grader, and use 'coral-mcp regrade'.")
+        if descendants:
+            family = descendants_of(store, [*chosen, *_copies_of(store, chosen)])
+            chosen += [store.attempts.get(each.number) for each in family]
+        voided = _void_with_copies(store, chosen, reason)
+    notify_server(store)
+    if run_state(store)[0] == "stopped":
+        write_best(store)
+    return voided
+
+
+def begin_regrade(store: Store, source: Task, references: Sequence[str], top: int | None, reason: str) -> int:
+    """Take in the task's grader as it is now, and queue the attempts, the best first. Returns how many."""
+    with store.transaction():
+        task = store.tasks.first()
+        chosen = [store.attempts.named(each) for each in references]
+        chosen += store.attempts.ranked(task.name, top) if top else []
+        if not references and not top:
+            everything = (store.attempts.get(each.number) for each in store.attempts.outline(task.name))
+            chosen = [each for each in everything if each.status != "void" and not each.trial]
+            task_changes.accept_data_changes(store, task)
+        before_regrade(store, task, source.spec.grader.protected, {each.number for each in chosen})
+        store.tasks.revise(task, source)
+        # A void attempt comes back with its copies. New protected paths can make more copies of those that stay void.
+        restored = [each for each in chosen if each.status == "void"]
+        chosen += [each for each in _copies_of(store, restored) if each.status == "void"]
+        numbers = {each.number for each in chosen}
+        staying = [each for each in _all_void(store, task.name) if each.number not in numbers]
+        voided = {each.number for each in _void_with_copies(store, staying, "")}
+        chosen = [each for each in chosen if each.number not in voided]
+        for each in (*store.attempts.pending(), *store.attempts.to_regrade(-1)):
+            store.scores.retire_samples(each.number)  # A mean must not mix two graders.
+        store.scores.restart_finals(wanted=source.spec.grader.final is not None)
+        graded = {each.number: each for each in chosen if each.status != "pending"}.values()
+        queued = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
+        for turn, each in enumerate(queued):
+            store.scores.set_aside(each, "regrade", text.one_line(reason, _MAX_REASON))
+            waiting = replace(_unscored(each), status="pending", feedback="", regrade_turn=turn)
+            store.attempts.save_grade(waiting, store.attempts.details(each.number))
+        store.events.add("run", f"Regrading {text.plural(len(queued), 'attempt')}.")
+        Announcer(store).grader_updated(text.one_line(reason, _MAX_REASON))
+    notify_server(store)
+    return len(queued)
+
+
+def _void_with_copies(store: Store, chosen: Sequence[Attempt], reason: str) -> list[Attempt]:
+    """Also recomputes the records, and tells the agents."""
+    named = list({each.number: each for each in chosen if each.status != "void"}.values())
+    copies = [each for each in _copies_of(store, chosen) if each.status != "void"]
+    for attempts, why in ((named, reason), (copies, COPY_REASON)):
+        for each in attempts:
+            mark_void(store, each, why)
+    for task in {each.task for each in (*named, *copies)}:
+        record.recompute_standings(store, task)
+    for attempts, why in ((named, reason), (copies, COPY_REASON.rstrip("."))):
+        for task in {each.task for each in attempts}:
+            Announcer(store).voided(task, [each for each in attempts if each.task == task], why)
+    return [*named, *copies]
 
 
 def mark_void(store: Store, attempt: Attempt, reason: str) -> Attempt:
     store.scores.set_aside(attempt, "void", reason)
     feedback = f"The operator struck this attempt out. {reason}".strip()
-    gone = replace(unscored(attempt), status="void", feedback=feedback, graded=attempt.graded or time.time())
-    store.attempts.save_grade(gone, store.attempts.details(attempt.number))
+    voided = replace(_unscored(attempt), status="void", feedback=feedback, graded=attempt.graded or time.time())
+    store.attempts.save_grade(voided, store.attempts.details(attempt.number))
     store.events.add("warning", f"{attempt.id} is struck out. {reason}".strip(), attempt.agent)
-    return gone
+    return voided
 
 
-def unscored(attempt: Attempt) -> Attempt:
+def _unscored(attempt: Attempt) -> Attempt:
     return replace(attempt, score=None, merit=None, record=False, metrics={}, repeats=1, spread=None, regrade_turn=None)
 
 
-def all_void(store: Store, task: str) -> list[Attempt]:
+def _all_void(store: Store, task: str) -> list[Attempt]:
     return [each for each in store.attempts.listed(store.scores.void()) if each.task == task]
 
 
@@ -48,10 +120,10 @@ def void_with_files(store: Store, task: str, tree: str) -> list[Attempt]:
     if not store.tasks.get(task).spec.grader.protected:
         return [each for each in store.attempts.with_tree(task, tree) if each.status == "void"]
     identity = _identity(store, task)
-    return [each for each in all_void(store, task) if identity(each.tree) == identity(tree)]
+    return [each for each in _all_void(store, task) if identity(each.tree) == identity(tree)]
 
 
-def copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
+def _copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
     """The other attempts with the same files, in any state. The seed is never one."""
     found: list[Attempt] = []
     for task in {each.task for each in attempts}:
@@ -68,6 +140,7 @@ def copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
 
 
 def _identity(store: Store, name: str) -> Callable[[str], str]:
+    """A function of a tree that gives the same value for copies."""
     task = store.tasks.get(name)
     seed, protected = store.attempts.get(task.seed).tree, tuple(task.spec.grader.protected)
 
@@ -79,82 +152,10 @@ def _identity(store: Store, name: str) -> Callable[[str], str]:
     return identity
 
 
-@lru_cache(maxsize=1 << 16)
 def _digest(snapshots: Snapshots, tree: str, seed: str, protected: tuple[str, ...]) -> str:
-    graded, _ = restore_protected(snapshots.files(tree), snapshots.files(seed), protected)
-    return hashlib.sha256(repr([(path, entry.mode, entry.oid) for path, entry in graded.items()]).encode()).hexdigest()
-
-
-# How the operator corrects scores: `void` and `regrade`. Both keep the history, and tell the agents.
-
-
-if TYPE_CHECKING:
-    from coral_mcp.task.task import Task
-
-MAX_REASON = 1000
-
-
-def void(store: Store, references: Sequence[str], reason: str, *, descendants: bool = False) -> list[Attempt]:
-    """Returns the attempts that it struck out."""
-    reason = text.one_line(reason, MAX_REASON)
-    with store.transaction():
-        chosen = [store.attempts.named(each) for each in references]
-        if any(each.agent == SEED for each in chosen):
-            raise CoralError("The seed cannot be struck out. Fix the grader, and use 'coral-mcp regrade'.")
-        if descendants:
-            family = descendants_of(store, [*chosen, *copies_of(store, chosen)])
-            chosen += [store.attempts.get(each.number) for each in family]
-        struck = _strike(store, chosen, reason)
-    notify_server(store)
-    if run_state(store)[0] == "stopped":
-        write_best(store)
-    return struck
-
-
-def begin_regrade(store: Store, source: "Task", references: Sequence[str], top: int | None, reason: str) -> int:
-    """Take in the task's grader as it is now, and queue the attempts, the best first. Returns how many."""
-    with store.transaction():
-        task = store.tasks.first()
-        chosen = [store.attempts.named(each) for each in references]
-        chosen += store.attempts.ranked(task.name, top) if top else []
-        if not references and not top:
-            everything = (store.attempts.get(each.number) for each in store.attempts.outline(task.name))
-            chosen = [each for each in everything if each.status != "void" and not each.trial]
-            task_changes.accept_data_changes(store, task)
-        before_regrade(store, task, source.spec.grader.protected, {each.number for each in chosen})
-        store.tasks.revise(task, source)
-        # A void attempt comes back with its copies. New protected paths can make more copies of those that stay void.
-        restored = [each for each in chosen if each.status == "void"]
-        chosen += [each for each in copies_of(store, restored) if each.status == "void"]
-        numbers = {each.number for each in chosen}
-        staying = [each for each in all_void(store, task.name) if each.number not in numbers]
-        struck = {each.number for each in _strike(store, staying, "")}
-        chosen = [each for each in chosen if each.number not in struck]
-        for each in (*store.attempts.pending(), *store.attempts.to_regrade(-1)):
-            store.scores.retire_samples(each.number)  # A mean must not mix two graders.
-        store.scores.restart_finals(wanted=source.spec.grader.final is not None)
-        graded = {each.number: each for each in chosen if each.status != "pending"}.values()
-        in_line = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
-        for turn, each in enumerate(in_line):
-            store.scores.set_aside(each, "regrade", text.one_line(reason, MAX_REASON))
-            waiting = replace(unscored(each), status="pending", feedback="", regrade_turn=turn)
-            store.attempts.save_grade(waiting, store.attempts.details(each.number))
-        store.events.add("run", f"Regrading {text.plural(len(in_line), 'attempt')}.")
-        Announcer(store).grader_updated(text.one_line(reason, MAX_REASON))
-    notify_server(store)
-    return len(in_line)
-
-
-def _strike(store: Store, chosen: Sequence[Attempt], reason: str) -> list[Attempt]:
-    """Strike out these attempts and their copies. Returns those that were not void already."""
-    named = list({each.number: each for each in chosen if each.status != "void"}.values())
-    copies = [each for each in copies_of(store, chosen) if each.status != "void"]
-    for attempts, why in ((named, reason), (copies, COPY_REASON)):
-        for each in attempts:
-            mark_void(store, each, why)
-    for task in {each.task for each in (*named, *copies)}:
-        record.recompute_standings(store, task)
-    for attempts, why in ((named, reason), (copies, COPY_REASON.rstrip("."))):
-        for task in {each.task for each in attempts}:
-            Announcer(store).voided(task, [each for each in attempts if each.task == task], why)
-    return [*named, *copies]
+    known, key = _digests.setdefault(snapshots, {}), (tree, seed, protected)
+    if key not in known:
+        graded, _ = restore_protected(snapshots.files(tree), snapshots.files(seed), protected)
+        listing = [(path, entry.mode, entry.oid) for path, entry in graded.items()]
+        known[key] = hashlib.sha256(repr(listing).encode()).hexdigest()
+    return known[key]

@@ -28,9 +28,9 @@ from coral_mcp.task import dockerfile as build_context
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.task import Task
 
-_NONE_USABLE = "To use them, change CUDA_VISIBLE_DEVICES, or turn MIG off."
+_NO_USABLE_GPU_FIX = "To use them, change CUDA_VISIBLE_DEVICES, or turn MIG off."
 
-_MUCH_UNUSED = 5 << 30
+_PRUNE_ADVICE_BYTES = 5 << 30
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Diagnosis:
     sandbox: str | None
     """The one that `--sandbox auto` takes."""
     ready: list[str]
-    """The brands that lack nothing under it."""
+    """The brands that can be spawned under it."""
     findings: list[Finding]
 
 
@@ -63,19 +63,24 @@ async def diagnose(source: Task | None, run_dir: Path | None, progress: Progress
 
 async def _diagnose(task: TaskSpec | None, place: Path, progress: Progress) -> Diagnosis:
     recipe = recipe_for(task, "agent") if task else Recipe()
-    storage = await in_thread(_storage, place)
+    storage = await in_thread(_check_storage, place)
     # Sandboxes are not to blame for a folder that cannot hold a run.
     place = place if storage.ok else Path(tempfile.gettempdir())
     smallest = Recipe(system=SystemRecipe(recipe.system.image))
-    tried = {name: await _sandbox(name, smallest, place, progress) for name in BACKENDS}
+    tried = {name: await _check_sandbox(name, smallest, place, progress) for name in BACKENDS}
     sandbox = next((name for name, (opened, _) in tried.items() if opened), None)
-    findings = [*(finding for _, finding in tried.values()), storage, *await _sleep(), *await in_thread(_unused)]
+    findings = [
+        *(finding for _, finding in tried.values()),
+        storage,
+        *await _check_sleep(),
+        *await in_thread(_check_unused_images),
+    ]
     if sandbox and tried[sandbox][1].ok:
-        findings += await _gpus(sandbox, task, smallest, progress)
+        findings += await _check_gpus(sandbox, task, smallest, progress)
     ready = []
     for name in brand_files():
         try:
-            own = await in_thread(_brand, name, load_brand(name), sandbox, recipe)
+            own = await in_thread(_check_brand, name, load_brand(name), sandbox, recipe)
         except CoralError as error:
             own = [Finding("cli", name, False, "It cannot be checked.", str(error))]
         findings += own
@@ -83,12 +88,12 @@ async def _diagnose(task: TaskSpec | None, place: Path, progress: Progress) -> D
     return Diagnosis(sandbox, ready, findings)
 
 
-async def _sandbox(name: str, recipe: Recipe, place: Path, progress: Progress) -> tuple[bool, Finding]:
-    """Also whether the back end opens, which is all that `auto` asks of it."""
+async def _check_sandbox(name: str, recipe: Recipe, place: Path, progress: Progress) -> tuple[bool, Finding]:
+    """Also returns whether the back end opens, which is all that `auto` requires."""
     try:
         backend = await open_backend(name, f"doctor-{secrets.token_hex(8)}", ())
     except SandboxError as error:
-        fix = str(error).removeprefix(f"The {name} sandbox does not work here. ")
+        fix = str(error.__cause__ or error)
         return False, Finding("sandbox", name, False, "It does not work here.", fix)
     try:
         await checks.check_mount(backend, await backend.prepare(recipe, progress), place)
@@ -96,10 +101,10 @@ async def _sandbox(name: str, recipe: Recipe, place: Path, progress: Progress) -
         return True, Finding("sandbox", name, False, "It is there, but a trial sandbox failed.", str(error))
     finally:
         await backend.close()
-    return True, _working(backend)
+    return True, _working_sandbox(backend)
 
 
-def _working(backend: Backend) -> Finding:
+def _working_sandbox(backend: Backend) -> Finding:
     name = backend.name
     if not backend.gaps:
         return Finding("sandbox", name, True, "It works, and keeps every promise.")
@@ -107,8 +112,8 @@ def _working(backend: Backend) -> Finding:
     return Finding("sandbox", name, True, f"It works, with gaps. {gaps}", "Docker closes them." * (name != "docker"))
 
 
-async def _gpus(sandbox: str, task: TaskSpec | None, recipe: Recipe, progress: Progress) -> list[Finding]:
-    """Nothing, if the machine has none and the task wants none."""
+async def _check_gpus(sandbox: str, task: TaskSpec | None, recipe: Recipe, progress: Progress) -> list[Finding]:
+    """No findings, if the machine has none and the task wants none."""
     try:
         async with AsyncExitStack() as stack:
             pool = GpuPool(await open_backend(sandbox, f"doctor-{secrets.token_hex(8)}", ()))
@@ -120,7 +125,7 @@ async def _gpus(sandbox: str, task: TaskSpec | None, recipe: Recipe, progress: P
             )
             machine = await pool.describe()
             if not pool.total:
-                return [Finding("machine", "gpus", False, machine, _NONE_USABLE)] if pool.installed else []
+                return [Finding("machine", "gpus", False, machine, _NO_USABLE_GPU_FIX)] if pool.installed else []
             warning = await checks.check_gpus(pool, await pool.prepare(recipe, progress), plan.grading or 1)
     except CoralError as error:
         return [Finding("machine", "gpus", False, "A run that asks for GPUs would be refused.", str(error))]
@@ -133,7 +138,7 @@ def _nearest_folder(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if os.path.isdir(each))
 
 
-def _storage(place: Path) -> Finding:
+def _check_storage(place: Path) -> Finding:
     try:
         disk.check_file_system(place)
     except CoralError as error:
@@ -141,12 +146,12 @@ def _storage(place: Path) -> Finding:
     return Finding("machine", "run folder", True, f"Runs can be kept in {place}.")
 
 
-async def _sleep() -> list[Finding]:
+async def _check_sleep() -> list[Finding]:
     async with keep_awake() as awake:
         return [Finding("machine", "sleep", awake.held, awake.found, awake.fix)] if awake else []
 
 
-def _unused() -> list[Finding]:
+def _check_unused_images() -> list[Finding]:
     from coral_mcp.sandbox import pruning
 
     try:
@@ -154,14 +159,14 @@ def _unused() -> list[Finding]:
     except SandboxError:  # The sandboxes' own findings name the cause.
         return []
     found = f"{text.size(size)} of images and environments have not been used for a week."
-    return [Finding("machine", "disk", True, found, "Run: coral-mcp prune")] if size >= _MUCH_UNUSED else []
+    return [Finding("machine", "disk", True, found, "Run: coral-mcp prune")] if size >= _PRUNE_ADVICE_BYTES else []
 
 
-def _brand(name: str, brand: Brand, sandbox: str | None, recipe: Recipe) -> list[Finding]:
-    findings = [_image(name, replace(recipe, programs=brand.programs))] if sandbox == "docker" else []
+def _check_brand(name: str, brand: Brand, sandbox: str | None, recipe: Recipe) -> list[Finding]:
+    findings = [_check_image(name, replace(recipe, programs=brand.programs))] if sandbox == "docker" else []
     for program in brand.programs:
         if path := shutil.which(program.command):
-            findings.append(_on_the_host(name, program, path, used=sandbox != "docker"))
+            findings.append(_check_host_program(name, program, path, used=sandbox != "docker"))
         elif sandbox == "docker":
             findings.append(Finding("cli", name, True, "It is not on your PATH, and Docker does not need it there."))
         else:
@@ -175,7 +180,7 @@ def _brand(name: str, brand: Brand, sandbox: str | None, recipe: Recipe) -> list
     return findings
 
 
-def _on_the_host(name: str, program: Program, path: str, *, used: bool) -> Finding:
+def _check_host_program(name: str, program: Program, path: str, *, used: bool) -> Finding:
     try:
         programs.check([program] if used else [])
     except SandboxError as error:
@@ -183,7 +188,7 @@ def _on_the_host(name: str, program: Program, path: str, *, used: bool) -> Findi
     return Finding("cli", name, True, f"It is at {path}.")
 
 
-def _image(name: str, recipe: Recipe) -> Finding:
+def _check_image(name: str, recipe: Recipe) -> Finding:
     from coral_mcp.sandbox.docker.images import still_to_build
 
     missing = still_to_build(recipe)

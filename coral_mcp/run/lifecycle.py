@@ -1,4 +1,7 @@
-"""Keeps a run resumable: neither a flag that fails nor an agent that cannot start may stand in the way later."""
+"""A run's server, from start to stop.
+
+Starting and resuming are the same code: both continue from what the database says.
+"""
 
 import socket
 import threading
@@ -39,96 +42,14 @@ from coral_mcp.store.settings import ALIVE_INTERVAL, StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 
-_FLAGS = (
-    "budget",
-    "choices",
-    "sharing",
-    "coevolution",
-    "spawning",
-    "sandbox",
-    "grade_on",
-    "grade_slots",
-    "host",
-    "port",
-    "url",
+_CONFIG_SETTINGS = (
+    *("budget", "choices", "sharing", "coevolution", "spawning"),
+    *("sandbox", "grade_on", "grade_slots", "host", "port", "url"),
 )
-"""The settings that flags change."""
-
-
-@contextmanager
-def flags_undone_on_failure(store: Store) -> Iterator[None]:
-    """If a resume fails before the run opens, restore the settings that it had. Blocks."""
-    settings = store.settings
-    began = settings.running_since
-    _drop_bad_versions(store)
-    separate_from_original(store)  # Or a copy would get the original's address back.
-    before = {name: getattr(settings, name) for name in _FLAGS}
-    try:
-        yield
-    except Exception as error:
-        if began and settings.running_since == began and not is_outage(error):
-            with store.transaction():
-                for name, value in before.items():
-                    setattr(settings, name, value)
-        raise
-
-
-def _drop_bad_versions(store: Store) -> None:
-    """Release 0.1.0 stored a refused `--agent-version`, and no flag clears one."""
-    choices, good = choices_of(store), {}
-    for name, version in choices.versions.items():
-        with suppress(CoralError):
-            check_version(name, load_brand(name, store.folder), version)
-            good[name] = version
-    if good != choices.versions:
-        store.settings.choices = choices.model_copy(update={"versions": good}).model_dump()
-
-
-async def startable(store: Store, backend: Backend, wanted: Sequence[AgentSpec], progress: Progress) -> list[AgentSpec]:
-    """Leave out agents that have never worked and cannot start. The supervisor parks them, with the reason.
-
-    An agent that has worked stays in, so that a key which is merely not exported stops the resume at once.
-    """
-    untried = await in_thread(lambda: {each.name for each in store.agents.all() if each.connected is None})
-    spec, choices = await in_thread(lambda: (store.tasks.first().spec, choices_of(store)))
-    unable = set()
-    for kind, member in {each.model_choice: each for each in wanted if each.name in untried}.items():
-        try:
-            await prepare(backend, spec, [member], progress, choices, store.folder)
-        except CoralError:
-            unable.add(kind)
-    return [each for each in wanted if not (each.name in untried and each.model_choice in unable)]
-
-
-# Keeps the record of a run's running time true while a server holds it.
-
-
-_LOOK_SECONDS = 1.0
-_WORTH_TELLING = 2.0
-
-
-async def _record_running_time(store: Store) -> None:
-    """Never returns. Writes down each pause soon after it, and now and then that the server is alive."""
-    recorded = 0
-    while True:
-        with anyio.move_on_after(ALIVE_INTERVAL):
-            while len(pauses.since(0)) == recorded:  # noqa: ASYNC110 - A thread finds the pauses.
-                await anyio.sleep(_LOOK_SECONDS)
-        recorded = len(pauses.since(0))
-        await in_thread(_record, store)
-
-
-def _record(store: Store) -> None:
-    with store.transaction():
-        if (paused := store.settings.update_period()) >= _WORTH_TELLING:
-            store.events.add("run", f"The server was suspended for {text.duration(paused)}, which is not running time.")
-
-
-# A run from start to stop. Starting and resuming are the same thing: carry on from what the database says.
-
-
+"""The stored settings that a `RunConfig` can change."""
+_PAUSE_POLL_SECONDS = 1.0
+_MIN_REPORTED_PAUSE = 2.0
 _CLOSING_SECONDS = 10
-
 Front = Callable[[socket.socket], AbstractAsyncContextManager[object]]
 """Answers requests on the socket for as long as its context is open."""
 Crew = Callable[[RunContext, Mapping[str, AgentImage]], Coroutine[Any, Any, None]]
@@ -159,7 +80,7 @@ class Server:
         """Serve the run until it ends. Cancelling this stops it cleanly, and leaves pending attempts for a resume."""
         store = self.store
         await _wait_for_last_server(store)
-        with store.folder.held(), pauses.detecting(), flags_undone_on_failure(store), ExitStack() as sockets:
+        with store.folder.held(), pauses.detecting(), _config_undone_on_failure(store), ExitStack() as sockets:
             _recover(store)
             reason, stopped = StopReason.FAILED, anyio.Event()
             async with task_group() as fronts:
@@ -172,9 +93,8 @@ class Server:
                         tasks.start_soon(retry_outages, _cancel_on_stop_request, store, tasks.cancel_scope)
                         await self._work(listener, partial(fronts.start, self._serve_front, listener, stopped))
                         tasks.cancel_scope.cancel()
-                    reason = (
-                        StopReason.OPERATOR if store.settings.stop_requested else store.settings.stop_reason or reason
-                    )
+                    requested = store.settings.stop_requested
+                    reason = StopReason.OPERATOR if requested else store.settings.stop_reason or reason
                 except anyio.get_cancelled_exc_class():
                     reason = self.cancel_reason
                     raise
@@ -209,12 +129,11 @@ class Server:
         ):
             await in_thread(_save_config, store, config, wanted)
             if not config.agents:
-                wanted = await startable(store, backend, wanted, progress)
+                wanted = await _startable(store, backend, wanted, progress)
             notes = await in_thread(preflight.check_spending, store, wanted)
             gpus = await preflight.plan_gpus(store, backend, len(wanted), grades_here=not cluster)
-            prepared = await prepare(
-                backend, task.spec, wanted, progress, await in_thread(choices_of, store), store.folder
-            )
+            choices = await in_thread(choices_of, store)
+            prepared = await prepare(backend, task.spec, wanted, progress, choices, store.folder)
             await in_thread(keep_providers, store, prepared.images.values())
             notes += await preflight.check_sandbox(
                 store, backend, prepared.images, gpus, progress, grades_here=not cluster
@@ -222,11 +141,10 @@ class Server:
             notes += await preflight.storage_notes(store)
             notes += await held.enter_async_context(preflight.awake_for(prepared.images))
             await _start_grading(store, backend, cluster, tasks, progress)
-            await (
-                in_thread(members.set_population, store, wanted)
-                if config.agents
-                else in_thread(members.restart_agents, store)
-            )
+            if config.agents:
+                await in_thread(members.set_population, store, wanted)
+            else:
+                await in_thread(members.restart_agents, store)
             await in_thread(_mark_running, store)
             tasks.start_soon(retry_outages, _record_running_time, store)
             self.notes = [*prepared.banner, *notes, *await in_thread(preflight.cost_caveats, store, prepared.images)]
@@ -268,6 +186,46 @@ class Server:
             await retry_outages(in_thread, engine.advance, context)  # The last grades still earn their rewards.
 
 
+async def _wait_for_last_server(store: Store) -> None:
+    """A server that has just recorded the stop holds the run until its front has closed."""
+
+    def is_closing() -> bool:
+        just_stopped = 0 <= time.time() - store.settings.stopped_at < _CLOSING_SECONDS
+        return just_stopped and store.settings.state == "stopped" and store.folder.is_held()
+
+    while await in_thread(is_closing):  # noqa: ASYNC110 - Another process's exit cannot be watched.
+        await anyio.sleep(0.1)
+
+
+@contextmanager
+def _config_undone_on_failure(store: Store) -> Iterator[None]:
+    """If a resume fails before the run opens, restore the settings that it had. Blocks."""
+    settings = store.settings
+    began = settings.running_since
+    _drop_bad_versions(store)
+    separate_from_original(store)  # First, or a failure would restore the original's address in a copy.
+    before = {name: getattr(settings, name) for name in _CONFIG_SETTINGS}
+    try:
+        yield
+    except Exception as error:
+        if began and settings.running_since == began and not is_outage(error):
+            with store.transaction():
+                for name, value in before.items():
+                    setattr(settings, name, value)
+        raise
+
+
+def _drop_bad_versions(store: Store) -> None:
+    """Release 0.1.0 stored a refused `--agent-version`, and no flag clears one."""
+    choices, good = choices_of(store), {}
+    for name, version in choices.versions.items():
+        with suppress(CoralError):
+            check_version(name, load_brand(name, store.folder), version)
+            good[name] = version
+    if good != choices.versions:
+        store.settings.choices = choices.model_copy(update={"versions": good}).model_dump()
+
+
 def _recover(store: Store) -> None:
     """Settle whatever a killed server left open, and mark the run as starting."""
     settings = store.settings
@@ -279,20 +237,39 @@ def _recover(store: Store) -> None:
         settings.set_state("starting")
 
 
-async def _wait_for_last_server(store: Store) -> None:
-    """A server that has just recorded the stop holds the run until its front has closed."""
-
-    def is_closing() -> bool:
-        just_stopped = 0 <= time.time() - store.settings.stopped_at < _CLOSING_SECONDS
-        return just_stopped and store.settings.state == "stopped" and store.folder.is_held()
-
-    while await in_thread(is_closing):  # noqa: ASYNC110 - Another process's exit wakes nobody here.
-        await anyio.sleep(0.1)
-
-
 async def _cancel_on_stop_request(store: Store, everything: anyio.CancelScope) -> None:
     await store.changes.until(lambda: store.settings.stop_requested, "run")
     everything.cancel()
+
+
+def _save_config(store: Store, config: RunConfig, wanted: list[AgentSpec]) -> None:
+    settings = store.settings
+    with store.transaction():
+        settings.budget = replace(settings.budget, **config.budget_changes())
+        settings.choices = revised(store, config.agent_changes()).model_dump()
+        settings.sharing = replace(settings.sharing, **config.sharing_changes())
+        if config.agents:
+            settings.spawning = True
+        strategy.configure(store, config.coevolution_changes())
+        strategy.check_population(store, wanted)
+
+
+async def _startable(
+    store: Store, backend: Backend, wanted: Sequence[AgentSpec], progress: Progress
+) -> list[AgentSpec]:
+    """Leave out agents that have never worked and cannot start. The supervisor parks them, with the reason.
+
+    An agent that has worked stays in, so that a key which is merely not exported stops the resume at once.
+    """
+    untried = await in_thread(lambda: {each.name for each in store.agents.all() if each.connected is None})
+    spec, choices = await in_thread(lambda: (store.tasks.first().spec, choices_of(store)))
+    unable = set()
+    for kind, member in {each.model_choice: each for each in wanted if each.name in untried}.items():
+        try:
+            await prepare(backend, spec, [member], progress, choices, store.folder)
+        except CoralError:
+            unable.add(kind)
+    return [each for each in wanted if not (each.name in untried and each.model_choice in unable)]
 
 
 async def _start_grading(
@@ -319,25 +296,6 @@ def _tasks_to_check(store: Store) -> list[StoredTask]:
     return [store.tasks.get(name) for name in dict.fromkeys(names)]
 
 
-async def _grade_held_out(store: Store) -> None:
-    """The agents have gone by now, so none can watch the held-out grading."""
-    if await in_thread(lambda: store.tasks.first().spec.grader.final and not store.problems.count()):
-        await in_thread(grading.queue_final_gradings, store)
-        await store.changes.until(partial(jobs.all_done, store), "attempts")
-
-
-def _save_config(store: Store, config: RunConfig, wanted: list[AgentSpec]) -> None:
-    settings = store.settings
-    with store.transaction():
-        settings.budget = replace(settings.budget, **config.budget_changes())
-        settings.choices = revised(store, config.agent_changes()).model_dump()
-        settings.sharing = replace(settings.sharing, **config.sharing_changes())
-        if config.agents:
-            settings.spawning = True
-        strategy.configure(store, config.coevolution_changes())
-        strategy.check_population(store, wanted)
-
-
 async def _grade_seed(store: Store, task: StoredTask, progress: Progress) -> None:
     number = task.seed
     if (await in_thread(store.attempts.get, number)).status in ("pending", "grader_error"):
@@ -350,7 +308,7 @@ async def _grade_seed(store: Store, task: StoredTask, progress: Progress) -> Non
         advice = f"Fix it, and check with 'coral-mcp validate'.\n{note}".rstrip()
         raise CoralError(f"The grader failed on the seed of {task.name}:\n{log}\n{advice}")
     if note:
-        progress(note)  # The log of events cuts long lines, and this one is for pasting.
+        progress(note)  # Events are cut when they are shown, and this note has a command to paste.
         await in_thread(store.events.add, "warning", f"The seed of {task.name} has no score. {note}")
 
 
@@ -362,14 +320,31 @@ def _mark_running(store: Store) -> None:
         budget.finish_if_spent(store)
 
 
+async def _record_running_time(store: Store) -> None:
+    """Record each suspension of this process soon after it, and regularly that the server is alive. Never returns."""
+    recorded = 0
+    while True:
+        with anyio.move_on_after(ALIVE_INTERVAL):
+            while len(pauses.since(0)) == recorded:  # noqa: ASYNC110 - A thread finds the pauses.
+                await anyio.sleep(_PAUSE_POLL_SECONDS)
+        recorded = len(pauses.since(0))
+        await in_thread(_update_running_time, store)
+
+
+def _update_running_time(store: Store) -> None:
+    with store.transaction():
+        if (paused := store.settings.update_period()) >= _MIN_REPORTED_PAUSE:
+            store.events.add("run", f"The server was suspended for {text.duration(paused)}, which is not running time.")
+
+
 async def _finish_when_no_agent_is_left(store: Store) -> None:
-    """A run that was opened with `serve` stays up for clients to come."""
+    """A run that spawns no agents stays up for outside clients."""
     if await in_thread(lambda: store.settings.spawning):
         await store.changes.until(partial(_finish_if_no_agent_is_left, store), "agents", "attempts")
 
 
 def _finish_if_no_agent_is_left(store: Store) -> bool:
-    """An operator who has removed every agent is at hand, and may be about to add others."""
+    """If the operator removed every agent, the run goes on: they may be about to add others."""
     with store.transaction():
         states = {agent.state for agent in store.agents.all()} - {"removed"}
         if not states or states - {"parked", "finished"} or store.attempts.pending():
@@ -377,6 +352,13 @@ def _finish_if_no_agent_is_left(store: Store) -> bool:
         budget.finish_if_spent(store)
         budget.finish(store, StopReason.NO_AGENTS)
         return True
+
+
+async def _grade_held_out(store: Store) -> None:
+    """The agents have gone by now, so none can watch the held-out grading."""
+    if await in_thread(lambda: store.tasks.first().spec.grader.final and not store.problems.count()):
+        await in_thread(grading.queue_final_gradings, store)
+        await store.changes.until(partial(jobs.all_done, store), "attempts")
 
 
 def _mark_stopped(store: Store, reason: StopReason) -> None:

@@ -1,4 +1,4 @@
-"""Starts each agent's CLI in a run that is thrown away, and lets one small request through to its model."""
+"""Starts each agent's CLI in a temporary run, and lets one small request through to its model."""
 
 import json
 import socket
@@ -42,14 +42,14 @@ from coral_mcp.task.task import Task
 
 TIME_LIMIT = 180.0
 """For one CLI to start, and its model to answer."""
-_LAST_SECONDS = 15.0
+_UNMETERED_GRACE_SECONDS = 15.0
 """How long a CLI whose requests the gateway cannot see may go on after its model's first words."""
-_AT_ONCE = 4
+_MAX_CONCURRENT = 4
 _BRIEF = f"This is only a check of the connection. Use no tools. {QUESTION} Then end your turn."
 
 
 @dataclass(frozen=True)
-class Check:
+class AgentCheck:
     name: str
     brand: str
     model: str | None
@@ -73,8 +73,8 @@ class Check:
 class LiveReport:
     ok: bool
     sandbox: str
-    agents: list[Check]
-    judge: Check | None
+    agents: list[AgentCheck]
+    judge: AgentCheck | None
 
 
 async def check_live(
@@ -89,7 +89,7 @@ async def check_live(
         source = source or await in_thread(_empty_task, Path(scratch, "task"))
         folder = await in_thread(create_run, source, Path(scratch, "run"))
         with Store(folder) as store, folder.held(), address.bind(store, None, 0) as listener:
-            await in_thread(_open, store, config.agent_changes())
+            await in_thread(_mark_running, store, config.agent_changes())
             run = Run(store)
             async with grading.open_run_backend(store, config.sandbox or "auto") as backend, serve_http(run, listener):
                 site = RunContext(
@@ -115,35 +115,35 @@ def _empty_task(folder: Path) -> Task:
     return replace(read_task(str(folder)), users_own=False)
 
 
-def _open(store: Store, choices: Mapping[str, Any]) -> None:
+def _mark_running(store: Store, choices: Mapping[str, Any]) -> None:
     store.settings.choices = revised(store, dict(choices)).model_dump()
     store.settings.begin_period()
     store.settings.set_state("running")
 
 
-async def _check_agents(site: RunContext, wanted: Sequence[AgentSpec], progress: Progress) -> list[Check]:
-    store, room, checks = site.store, anyio.Semaphore(_AT_ONCE), dict[int, Check]()
+async def _check_agents(site: RunContext, wanted: Sequence[AgentSpec], progress: Progress) -> list[AgentCheck]:
+    store, slots, checks = site.store, anyio.Semaphore(_MAX_CONCURRENT), dict[int, AgentCheck]()
     task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
 
-    async def check(place: int, agent: Agent, kit: AgentImage) -> None:
-        async with room:
+    async def check(index: int, agent: Agent, kit: AgentImage) -> None:
+        async with slots:
             progress(f"Checking {agent.name}")
-            checks[place] = await _check_agent(site, agent, kit)
+            checks[index] = await _check_agent(site, agent, kit)
 
     ready = []
-    # Those with a name of their own come first, as in a run. One brand's fault must not hide another's.
-    for place, member in sorted(enumerate(wanted), key=lambda pair: pair[1].name is None):
+    # Named agents come first, as in a run. Each is prepared alone, so one brand's error cannot hide another's.
+    for index, member in sorted(enumerate(wanted), key=lambda pair: pair[1].name is None):
         agent = await in_thread(_spawn, store, member)
         try:
             prepared = await prepare(site.backend, task.spec, [member], progress, choices, store.folder)
         except CoralError as error:
-            checks[place] = Check(agent.name, agent.brand, agent.model, error=str(error))
+            checks[index] = AgentCheck(agent.name, agent.brand, agent.model, error=str(error))
         else:
-            ready += [(place, agent, kit) for kit in prepared.images.values()]
+            ready += [(index, agent, kit) for kit in prepared.images.values()]
     async with task_group() as tasks:
         for each in ready:
             tasks.start_soon(check, *each)
-    return [checks[place] for place in sorted(checks)]
+    return [checks[index] for index in sorted(checks)]
 
 
 def _spawn(store: Store, member: AgentSpec) -> Agent:
@@ -151,9 +151,9 @@ def _spawn(store: Store, member: AgentSpec) -> Agent:
         return members.spawn(store, [member])[0]
 
 
-async def _check_agent(site: RunContext, agent: Agent, kit: AgentImage) -> Check:
+async def _check_agent(site: RunContext, agent: Agent, kit: AgentImage) -> AgentCheck:
     credential = kit.credential
-    check = Check(agent.name, agent.brand, agent.model, account=credential.account if credential else "")
+    check = AgentCheck(agent.name, agent.brand, agent.model, account=credential.account if credential else "")
     if not kit.brand.takes_prompts:
         return replace(check, ok=True)
     meter = partial(ProbeMeter, model=agent.model, subscription=bool(credential and credential.subscription))
@@ -186,7 +186,7 @@ async def _first_outcome(
     async def end_after_first_words() -> None:
         with store.changes.watch(f"turn:{agent.name}") as watch:
             await watch.changed()
-        await anyio.sleep(_LAST_SECONDS)
+        await anyio.sleep(_UNMETERED_GRACE_SECONDS)
         end_with(None)
 
     async def end_at_time_limit() -> None:
@@ -205,7 +205,7 @@ async def _first_outcome(
     return outcomes[0]
 
 
-def _with_reply(check: Check, reply: ModelReply, kit: AgentImage) -> Check:
+def _with_reply(check: AgentCheck, reply: ModelReply, kit: AgentImage) -> AgentCheck:
     check = replace(check, model=reply.model, status=reply.status, ok=reply.status < 300)
     if check.ok:
         return check
@@ -214,8 +214,8 @@ def _with_reply(check: Check, reply: ModelReply, kit: AgentImage) -> Check:
     return replace(check, error=describe_error(reply.status, reply.error), fix=fix)
 
 
-async def _check_judge(store: Store, spec: JudgeSpec) -> Check:
-    check = Check("judge", "judge", spec.model)
+async def _check_judge(store: Store, spec: JudgeSpec) -> AgentCheck:
+    check = AgentCheck("judge", "judge", spec.model)
     small = spec.model_copy(update={"max_tokens": OUTPUT_TOKENS, "timeout": min(spec.timeout, TIME_LIMIT)})
     try:
         judge = await in_thread(judge_for, store, small)
@@ -227,7 +227,7 @@ async def _check_judge(store: Store, spec: JudgeSpec) -> Check:
     return await in_thread(_with_cost, store, "operator", check)
 
 
-def _with_cost(store: Store, payer: str, check: Check) -> Check:
+def _with_cost(store: Store, payer: str, check: AgentCheck) -> AgentCheck:
     charges = [each.charge for each in store.spend.subtotals(in_flight=True) if each.agent == payer]
     if not charges:
         return check
