@@ -1,4 +1,4 @@
-"""Which agents are in the middle of an MCP call. A heartbeat can ride on such a call, so it needs no interrupt."""
+"""Which agents are connected or in an MCP call. A call's reply delivers notices, so that agent needs no interrupt."""
 
 import time
 from collections import Counter
@@ -9,7 +9,7 @@ from coral_mcp.store.database import ChangeNotifier
 
 
 class Presence:
-    """Lives on the event loop. Announces the topic `calls:NAME` when a call starts or ends."""
+    """Kept in memory, and changed only on the event loop. Announces the topic `calls:NAME` when a call starts or ends."""
 
     def __init__(self, changes: ChangeNotifier) -> None:
         self._changes = changes
@@ -46,7 +46,7 @@ class Presence:
         return self._calls[agent] > 0
 
     def reporting(self, agent: str) -> int:
-        """How many of its calls may be about to report a grade. That grade's heartbeats belong on that call."""
+        """How many of its calls may be about to report a grade."""
         return self._reporting[agent]
 
     def last_call(self, agent: str) -> float | None:

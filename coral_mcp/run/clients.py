@@ -1,4 +1,4 @@
-"""How each kind of outside client is connected to a run."""
+"""The MCP clients that `invite` knows: the commands that connect each to a run, and its time-outs."""
 
 import json
 import re
@@ -13,9 +13,9 @@ _URL = re.compile(r"(?P<site>https?://(?:[\w.-]+|\[[0-9a-f:.]+\])(?::\d{1,5})?)(
 FIRST_PROMPT = "Call the coral tool read_task, and work as it says until it tells you to stop."
 
 TIMEOUT_HEADER = "Coral-Tool-Timeout"
-"""In it a client can say after how many seconds it gives up on a tool call."""
+"""An optional request header: after how many seconds the client gives up on a tool call."""
 USUAL_TIMEOUT = 60
-"""That of the TypeScript SDK, and so of most clients that have no setting for it."""
+"""The TypeScript SDK's default, and so that of most clients that have no setting for it."""
 LONGEST_TIMEOUT = 300
 """Node's `fetch` and the Python SDK give up on a silent response after this long, whatever a client's setting says."""
 _CONFIGURED_TIMEOUT = 600
@@ -26,7 +26,7 @@ _PYTHON_SDK = "mcp"
 class Client:
     label: str
     skills: str
-    """Where in its working folder it finds skills."""
+    """The folder, relative to its working folder, in which it finds skills."""
     lines: Callable[[str, str], list[str]]
     """What to paste, given the URL and the token."""
     timeout: int = USUAL_TIMEOUT
@@ -38,7 +38,7 @@ def _server(url: str, token: str, **more: object) -> dict[str, object]:
 
 
 def _server_without_timeout(url: str, token: str, **more: object) -> dict[str, object]:
-    """For a client that has no setting for it, the server is told to answer sooner."""
+    """For a client with no time-out setting: a header tells the server to answer in time."""
     headers = {"Authorization": f"Bearer {token}", TIMEOUT_HEADER: str(USUAL_TIMEOUT)}
     return _server(url, token, **more) | {"headers": headers}
 
@@ -51,7 +51,7 @@ def _claude_code(url: str, token: str) -> list[str]:
 def _codex(url: str, token: str) -> list[str]:
     # `codex mcp add` is global, so two agents on one machine would overwrite each other.
     settings = [f'url="{url}"', 'bearer_token_env_var="CORAL_TOKEN"', f"tool_timeout_sec={_CONFIGURED_TIMEOUT}"]
-    # As a direct tool, a call blocks. In a script it would be cut short when the script's cell is.
+    # Keep the tools direct: a call from one of Codex's scripts would be cut short by the script's time limit.
     settings.append('omit_tools_from=["deferred","code_mode"]')
     flags = [word for setting in settings for word in ("-c", f"mcp_servers.coral.{setting}")]
     return [f"CORAL_TOKEN={token} " + shlex.join(["codex", *flags, FIRST_PROMPT])]
@@ -90,7 +90,7 @@ CLIENTS = {
 
 
 def public_url(given: str) -> str:
-    """With no path, it gets the server's own."""
+    """Check and normalize a `--public-url`. Without a path, it gets `/mcp`."""
     found = _URL.fullmatch(given.strip())
     if not found:
         raise CoralError("Write it as https://HOST[:PORT][/PATH], with no spaces, user name or query.")
@@ -98,7 +98,7 @@ def public_url(given: str) -> str:
 
 
 def invitation(url: str, token: str, workspace: Path | None, client: str | None) -> str:
-    """A client on another machine has no workspace to go to."""
+    """The lines to paste, for one client or for all. `workspace` is None for a client on another machine."""
     lines = [f"cd {shlex.quote(str(workspace))}"] if workspace else []
     if client:
         return "\n".join(lines + CLIENTS[client].lines(url, token))
@@ -108,12 +108,12 @@ def invitation(url: str, token: str, workspace: Path | None, client: str | None)
 
 
 def brand_of(client_name: str) -> str | None:
-    """From the name that an MCP client gives itself."""
+    """Recognize a client by the name in its MCP handshake."""
     return next(
         (brand for brand in CLIENTS if brand.partition("-")[0] in client_name.lower() and brand != "json"), None
     )
 
 
 def default_timeout(client_name: str) -> int:
-    """The tool time-out of a client that its user set up, from the name that it gives itself."""
+    """The tool time-out, in seconds, of a client that was not configured by `invite`."""
     return LONGEST_TIMEOUT if client_name == _PYTHON_SDK else CLIENTS[brand_of(client_name) or "json"].timeout

@@ -7,7 +7,7 @@ from coral_mcp import pauses, text
 from coral_mcp.errors import Refused
 from coral_mcp.run import prompts
 from coral_mcp.run.scope import Scope
-from coral_mcp.store.notices import RUN, HeartbeatState
+from coral_mcp.store.notices import WHOLE_RUN, HeartbeatState
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import HEARTBEAT_NAME, MAX_PROMPT, HeartbeatSpec, Trigger
 
@@ -140,7 +140,7 @@ class HeartbeatSchedule:
             )
 
     def _owner(self, heartbeat: Heartbeat) -> str:
-        return RUN if heartbeat.trigger == "run_attempts" else self._agent
+        return WHOLE_RUN if heartbeat.trigger == "run_attempts" else self._agent
 
     def _state(self, heartbeat: Heartbeat) -> HeartbeatState:
         return self._store.heartbeats.of(self._owner(heartbeat), self._task).get(heartbeat.name, HeartbeatState())

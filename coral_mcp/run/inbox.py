@@ -75,7 +75,7 @@ class Inbox:
         A heartbeat such as `reflect` must arrive with its attempt's grade. So while another call of the agent's is
         waiting for a grade, the heartbeats of other attempts are left for that call.
         """
-        return self._notices.send(
+        return self._notices.take_for_reply(
             self._name, route, lambda notice: notice.attempt in (None, reported) or not grade_awaited()
         )
 
@@ -88,7 +88,7 @@ class Inbox:
     # Delivery in a turn's prompt
 
     def begin_turn(self, at_work_since: float) -> None:
-        self._notices.put_back_launch(self._name)
+        self._notices.put_back_prompt(self._name)
         if self._hand_over_left(at_work_since) <= 0:
             self.start_afresh()
 
@@ -103,10 +103,10 @@ class Inbox:
             return PromptNotices(as_text(taken), first, left, self._scope().knowledge_enabled)
 
     def confirm_prompt(self) -> None:
-        self._notices.confirm_launch(self._name)
+        self._notices.confirm_prompt(self._name)
 
     def end_turn(self, *, exited: bool) -> Literal["handed_over", "warmed_up"] | None:
-        self._notices.put_back_launch(self._name)
+        self._notices.put_back_prompt(self._name)
         if not exited:
             return None
         # In a run without notes, ending the turn is the only way to say that the writing or research is done.
@@ -257,7 +257,7 @@ class Inbox:
 
 
 class Announcer:
-    """Tells every agent whom it concerns of what happens in the run. The grading queue calls it, as a listener."""
+    """Turns grades, regrades and voids into notices, for the agents that may see them. It is a `GradeListener`."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

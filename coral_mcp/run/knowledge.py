@@ -93,8 +93,7 @@ def write_note(
         raise Refused(f"One note can supersede up to {MAX_SUPERSEDED} others. Merge them in steps.")
     store.rate_limits.count_write(agent.name, agent.task)
     with store.transaction():
-        # If the note was superseded meanwhile, add to its replacement, which is the one that peers read.
-        target = store.notes.current(scope.writable_note(add_to)) if add_to else None
+        target = scope.note_to_add_to(add_to) if add_to else None
         replaced = [scope.writable_note(reference) for reference in supersedes]
         title = title or (target.title if target else text.one_line(body.splitlines()[0].lstrip("# "), 80))
         note = store.notes.repeat_of(agent.name, title, body, target)

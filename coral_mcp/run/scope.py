@@ -107,6 +107,14 @@ class Scope(ABC):
             raise Refused(f"{attempt.id} belongs to another problem. You can read it, but not build on it.")
         return attempt
 
+    def note_text(self, note: Note) -> str:
+        """A visible note as Markdown, with all additions and the id of any note that superseded it."""
+        return self._store.notes.markdown(note)
+
+    def note_to_add_to(self, reference: str) -> Note:
+        """If the note was superseded, an addition goes to its replacement, which is the one that peers read."""
+        return self._store.notes.current(self.writable_note(reference))
+
     @property
     def knowledge_enabled(self) -> bool:
         """Whether the run has notes and skills at all."""

@@ -1,4 +1,4 @@
-"""What waits to be told to each agent, and the messages behind some of it."""
+"""The tables behind `run/inbox.py`: notices, messages, and the progress of heartbeats."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -9,13 +9,16 @@ from coral_mcp.store.database import Database
 
 Kind = Literal["heartbeat", "message", "record"]
 Via = Literal["result", "hook", "launch", "prompt", "result-sent", "hook-sent"]
-"""`launch` is a prompt that the model has not answered yet, and `-sent` a reply that is not known to have arrived."""
+"""The route that delivered a notice. `launch` is a prompt, and `-sent` a reply, that is not yet confirmed."""
 ReplyRoute = Literal["result", "hook"]
 OPERATOR = "operator"
-"""The sender or recipient of a message from or to the person who runs the run."""
+"""The sender or recipient of a message from or to the operator."""
+WHOLE_RUN = ""
+"""In place of an agent's name, for a heartbeat count that all agents share."""
 _UNCONFIRMED = "via IN ('result-sent', 'hook-sent')"
-MESSAGE_ROOM = 2500
-"""Characters of messages in one delivery. The rest wait for the next, so that a result stays small."""
+MAX_MESSAGE_CHARACTERS = 2500
+"""In one delivery. Further messages wait for the next, so that a result stays small."""
+_HEADING_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,10 @@ class Notice:
     id: int
     kind: Kind
     name: str
+    """The heartbeat's name, the message's sender, or the record's attempt."""
     text: str
     attempt: int | None
+    """The attempt whose grade made this heartbeat due."""
     created: float
 
     @property
@@ -52,13 +57,13 @@ class Notices:
 
     def add(self, agent: str, kind: Kind, name: str, text: str, attempt: int | None = None) -> None:
         with self._db.transaction(f"notices:{agent}"):
-            if kind == "record":  # Only the latest record is news.
+            if kind == "record":  # A newer record replaces one that is unread.
                 self._withdraw("agent = ? AND kind = 'record'", agent)
             row = {"agent": agent, "kind": kind, "name": name, "text": text, "attempt": attempt}
             self._db.insert("notices", row | {"created": time.time()})
 
     def withdraw_records(self) -> None:
-        """News of a record that nobody has read yet may no longer be true."""
+        """For when scores have changed, so that an unread notice of a record may be false."""
         self._withdraw("kind = 'record'")
 
     def waiting(self, agent: str) -> list[Notice]:
@@ -70,16 +75,16 @@ class Notices:
         return bool(self._db.value("SELECT 1 FROM notices WHERE agent = ? AND delivered IS NULL LIMIT 1", agent))
 
     def take(self, agent: str, via: Via, wanted: Callable[[Notice], bool] = lambda notice: True) -> list[Notice]:
-        """Hand over what is waiting, once."""
+        """Mark the waiting notices as delivered, and return them."""
         if not self.any_waiting(agent):
             return []
         with self._db.transaction(f"notices:{agent}"):
             taken: list[Notice] = []
-            room = MESSAGE_ROOM
+            room = MAX_MESSAGE_CHARACTERS
             for notice in self.waiting(agent):
                 if notice.kind == "message":
-                    first = room == MESSAGE_ROOM
-                    room -= len(notice.text) + 60
+                    first = room == MAX_MESSAGE_CHARACTERS
+                    room -= len(notice.text) + _HEADING_CHARACTERS
                     if room < 0 and not first:
                         continue
                 if wanted(notice):
@@ -89,7 +94,7 @@ class Notices:
                     )
             return taken
 
-    def send(self, agent: str, via: ReplyRoute, wanted: Callable[[Notice], bool]) -> list[Notice]:
+    def take_for_reply(self, agent: str, via: ReplyRoute, wanted: Callable[[Notice], bool]) -> list[Notice]:
         """Take notices for a reply that may get lost. Follow this with `confirm` or `put_back`."""
         return self.take(agent, "result-sent" if via == "result" else "hook-sent", wanted)
 
@@ -113,10 +118,10 @@ class Notices:
             f"UPDATE notices SET via = replace(via, '-sent', '') WHERE {where} AND {_UNCONFIRMED}", *values
         )
 
-    def confirm_launch(self, agent: str) -> None:
+    def confirm_prompt(self, agent: str) -> None:
         self._db.execute("UPDATE notices SET via = 'prompt' WHERE agent = ? AND via = 'launch'", agent)
 
-    def put_back_launch(self, agent: str) -> None:
+    def put_back_prompt(self, agent: str) -> None:
         self._put_back(agent, "via = 'launch'")
 
     def put_back_since(self, agent: str, since: float) -> None:
@@ -150,17 +155,12 @@ class Notices:
         return [Message(**row) for row in reversed(self._db.rows(sql, recipient, limit))]
 
 
-# How near each heartbeat is to being due, and agents' own changes to them.
-
-
-RUN = ""
-"""Stands for the agent in a count that the whole run shares."""
-
-
 @dataclass(frozen=True)
 class HeartbeatState:
     progress: float = 0
+    """Attempts counted so far or, for an `idle` heartbeat, when its timer last started."""
     every: float | None = None
+    """This and `prompt` are the agent's own changes."""
     prompt: str | None = None
 
 

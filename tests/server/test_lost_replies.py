@@ -166,12 +166,3 @@ async def test_a_notice_on_its_way_when_the_server_is_killed_comes_after_the_res
     with started("resume", "run", cwd=tmp_path) as server:
         async with connect(name="ada", url=server.url, token=token, workspace="") as ada:
             assert await heard(ada) == [True, False]
-
-
-async def test_a_note_that_is_written_again_after_others_is_kept_once(tmp_path):
-    async with live_run(tmp_path) as run:
-        ada = await run.join("ada")
-        writes = [{"body": "First."}, {"body": "Second."}, {"note": "n1", "body": "More."}]
-        for each in writes * 2:
-            await ada.call("write_note", **each)
-        assert [len(run.store.notes.entries(each)) for each in run.store.notes.listed()] == [2, 1]

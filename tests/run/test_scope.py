@@ -1,4 +1,4 @@
-"""The sharing switches cut access in every tool, resource and notice."""
+"""Each sharing switch applies in every tool, resource and notice."""
 
 import pytest
 from mcp import MCPError
@@ -15,7 +15,7 @@ MARKS = {
     "skills": ("zebra-skill",),
     "messages": ("zebra-message",),
 }
-EVERY_WAY_IN = [
+EVERY_READ = [
     ("read_task", {}),
     *(("read_leaderboard", {"view": view}) for view in ("best", "recent", "agents", "pareto")),
     ("read_attempt", {"attempt": "a0"}),
@@ -41,7 +41,7 @@ async def all_that_bob_can_learn(live):
     await ann.call("write_note", title="zebra-note", body="zebra-note")
     await ann.call("publish_skill", name="polish", description="zebra-skill", instructions="zebra-skill")
     await ann.client.call_tool("send_message", {"to": "all", "body": "zebra-message"})
-    seen = [await bob.client.call_tool(tool, arguments) for tool, arguments in EVERY_WAY_IN]
+    seen = [await bob.client.call_tool(tool, arguments) for tool, arguments in EVERY_READ]
     seen.append(await bob.client.list_resources())
     for uri in ("coral://task", "coral://notes/n1", "coral://skills/polish"):
         try:
