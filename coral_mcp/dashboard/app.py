@@ -1,6 +1,7 @@
-"""Keeps other sites out, and tells the browser to trust nothing but this server's own files.
+"""The dashboard's ASGI application.
 
-There is no cookie: a browser would send one to every port of the host, and with another site's requests too.
+The static files are public and hold no data. Everything under `api/` needs the operator's token, which is sent in a
+header. A cookie would be unsafe: a browser sends it to every port of the host, and with other sites' requests too.
 """
 
 import hmac
@@ -27,11 +28,18 @@ from coral_mcp.errors import CoralError, Refused
 from coral_mcp.log import log
 from coral_mcp.run.run import Run
 
-# Plotly adds its rules to an empty style element, and this is the hash of nothing.
-_EMPTY = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
-_HEADERS = {
+PATH = "/dashboard"
+"""Where the server mounts the dashboard."""
+STATIC = Path(__file__).with_name("static")
+PAGE_THREADS = 2
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+# Plotly adds its CSS rules to an empty <style> element, so the policy allows the hash of the empty string.
+_EMPTY_HASH = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_SECURITY_HEADERS = {
     "Content-Security-Policy": (
-        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY}; img-src data:; connect-src 'self';"
+        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_HASH}; img-src data:; connect-src 'self';"
         " base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Opener-Policy": "same-origin",
@@ -44,74 +52,66 @@ _HEADERS = {
 
 
 class SecurityMiddleware:
-    def __init__(self, app: ASGIApp, bound: str) -> None:
+    """Rejects cross-origin and DNS-rebinding requests, and adds the security headers to every response."""
+
+    def __init__(self, app: ASGIApp, bound_address: str) -> None:
         self._app = app
-        # Beyond loopback any Host is right, and the token is the guard.
-        names = {"127.0.0.1", "localhost", "[::1]", f"[{bound}]" if ":" in bound else bound}
-        self._names = names if ipaddress.ip_address(bound).is_loopback else None
+        # On a public address the server may be reached by any name, so only the token protects it.
+        names = {"127.0.0.1", "localhost", "[::1]", f"[{bound_address}]" if ":" in bound_address else bound_address}
+        self._allowed_hosts = names if ipaddress.ip_address(bound_address).is_loopback else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_guarded(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                headers.update(_HEADERS)
+                headers.update(_SECURITY_HEADERS)
                 headers.setdefault("Cache-Control", "no-cache")
             await send(message)
 
-        refusal = PlainTextResponse("Open the dashboard by the link that 'coral-mcp dashboard' prints.", 403)
-        await (self._app if self._is_own(Headers(scope=scope)) else refusal)(scope, receive, send_guarded)
+        refusal = PlainTextResponse("Open the dashboard with the link that 'coral-mcp dashboard' prints.", 403)
+        await (self._app if self._is_allowed(Headers(scope=scope)) else refusal)(scope, receive, send_with_headers)
 
-    def _is_own(self, headers: Headers) -> bool:
+    def _is_allowed(self, headers: Headers) -> bool:
         host = headers.get("host", "")
-        if self._names is not None and re.sub(r":\d+$", "", host) not in self._names:
+        if self._allowed_hosts is not None and re.sub(r":\d+$", "", host) not in self._allowed_hosts:
             return False
         return headers.get("origin") in (None, f"http://{host}", f"https://{host}")
 
 
-# The dashboard's routes. The static files hold nothing of the run, and all else takes the operator's token.
-
-
-PATH = "/dashboard"
-"""Where the server mounts the dashboard."""
-STATIC = Path(__file__).with_name("static")
-THREADS = 2
-_KEEP = {"Cache-Control": "max-age=86400"}
-
-Endpoint = Callable[[Request], Awaitable[Response]]
-
-
 class Dashboard:
-    def __init__(self, run: Run, token: str, bound: str) -> None:
+    """`welcome` is a second application, for the server's root page."""
+
+    def __init__(self, run: Run, token: str, bound_address: str) -> None:
         self._run = run
         self._authorization = f"Bearer {token}".encode()
-        # Its own threads, so that no page delays an agent, and no slow page delays the stop button.
-        self._reading, self._steering = anyio.CapacityLimiter(THREADS), anyio.CapacityLimiter(1)
-        self._updates = EventStreams(run.views, self._html)
+        # Separate thread limits, so that pages never delay agents, and a slow page never delays the stop button.
+        self._page_threads, self._action_thread = anyio.CapacityLimiter(PAGE_THREADS), anyio.CapacityLimiter(1)
+        self._streams = EventStreams(run.views, self._render)
         routes = [
-            Route("/api/pages/{name}", self._private(self._page)),
-            Route("/api/actions/{name}", self._private(self._action), methods=["POST"]),
-            Route("/api/changes", self._private(self._changes)),
+            Route("/api/pages/{name}", self._authenticated(self._page)),
+            Route("/api/actions/{name}", self._authenticated(self._action), methods=["POST"]),
+            Route("/api/changes", self._authenticated(self._changes)),
             Route("/plotly.min.js", _plotly),
             Mount("/", StaticFiles(directory=STATIC, html=True, check_dir=False)),
         ]
-        handlers = {CoralError: _refusal, Refused: _refusal, Exception: _fault}
-        self._app = SecurityMiddleware(Starlette(routes=routes, exception_handlers=handlers), bound)
+        handlers = {CoralError: _bad_request, Refused: _bad_request, Exception: _internal_error}
+        self._app = SecurityMiddleware(Starlette(routes=routes, exception_handlers=handlers), bound_address)
         self.welcome = SecurityMiddleware(
-            request_response(lambda request: FileResponse(STATIC / "welcome.html")), bound
+            request_response(lambda request: FileResponse(STATIC / "welcome.html")), bound_address
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._updates.note_request()
+        self._streams.note_request()
         await self._app(scope, receive, send)
 
     async def close(self) -> None:
-        """Send open pages their final contents, and end the event streams, which the server would wait for."""
-        await self._updates.finish()
+        """Send open pages their final contents, and end the event streams, which would otherwise delay shutdown."""
+        await self._streams.finish()
 
-    def _private(self, endpoint: Endpoint) -> Endpoint:
+    def _authenticated(self, endpoint: Endpoint) -> Endpoint:
         async def checked(request: Request) -> Response:
             if not hmac.compare_digest(request.headers.get("authorization", "").encode(), self._authorization):
-                advice = "This needs the operator's link, whole and with its token. 'coral-mcp dashboard' prints it."
+                advice = "The operator's token is missing or wrong. Open the complete link that 'coral-mcp dashboard' prints."
                 return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
             response = await endpoint(request)
             response.headers["Cache-Control"] = "no-store"
@@ -120,34 +120,32 @@ class Dashboard:
         return checked
 
     async def _page(self, request: Request) -> Response:
-        return HTMLResponse(await self._html(f"{request.path_params['name']}?{request.query_params}"))
+        return HTMLResponse(await self._render(f"{request.path_params['name']}?{request.query_params}"))
 
-    async def _html(self, address: str) -> str:
+    async def _render(self, address: str) -> str:
         name, _, query = address.partition("?")
         render = partial(pages.render, self._run.views, name, dict(parse_qsl(query, keep_blank_values=True)))
-        return await anyio.to_thread.run_sync(render, limiter=self._reading, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(render, limiter=self._page_threads, abandon_on_cancel=True)
 
     async def _action(self, request: Request) -> Response:
         async with request.form(max_files=0) as form:
             fields = {key: str(value) for key, value in form.items()}
         perform = partial(actions.perform, self._run, request.path_params["name"], fields)
-        return PlainTextResponse(await anyio.to_thread.run_sync(perform, limiter=self._steering))
+        return PlainTextResponse(await anyio.to_thread.run_sync(perform, limiter=self._action_thread))
 
     async def _changes(self, request: Request) -> Response:
-        events = self._updates.events(request.query_params.get("page", "overview"), request.query_params.get("hidden"))
+        events = self._streams.events(request.query_params.get("page", "overview"), request.query_params.get("hidden"))
         return StreamingResponse(events, media_type="text/event-stream")
 
 
 def _plotly(request: Request) -> Response:
-    return Response(plotly_script(), headers=_KEEP, media_type="text/javascript")
+    return Response(plotly_script(), headers={"Cache-Control": "max-age=86400"}, media_type="text/javascript")
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
+async def _bad_request(request: Request, error: Exception) -> Response:
     return PlainTextResponse(str(error), 400)
 
 
-async def _fault(request: Request, error: Exception) -> Response:
+async def _internal_error(request: Request, error: Exception) -> Response:
     log.error("The dashboard failed on %r", request.url.path, exc_info=error)
-    return PlainTextResponse(
-        "The dashboard failed here, which does not affect the run. The server's log says why.", 500
-    )
+    return PlainTextResponse("The dashboard had an internal error. The run is not affected. See the server's log.", 500)

@@ -1,4 +1,4 @@
-"""Turns what agents wrote into things that a page can hold without running or loading anything."""
+"""Helpers for the templates: Markdown, pictures, diffs and scores. What an agent wrote must never run or load anything."""
 
 import base64
 import re
@@ -12,8 +12,11 @@ from markupsafe import Markup
 
 from coral_mcp import text
 
-MAX_LINES = 4000
+MAX_DIFF_LINES = 4000
 MAX_TEXT = 200_000
+SCORE_DIGITS = 6
+_FLOAT_DIGITS = 17
+_LONG_NUMBER = re.compile(r"(?<![\w.])-?\d{1,16}\.\d{7,}(?:e[-+]\d\d?)?(?!\w|\.\d)")
 
 
 class _Markdown(MarkdownIt):
@@ -36,12 +39,14 @@ def markdown(source: str) -> Markup:
 
 
 def picture(svg: str) -> str:
-    """The address for an `img`, inside which a browser gives SVG no scripts and no network."""
+    """A data URL for an `<img>`. There, a browser runs none of an SVG's scripts and loads none of its links."""
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode(errors='replace')).decode()}"
 
 
 @dataclass(frozen=True)
 class DiffLine:
+    """The line is `start + changed + end`, with `changed` highlighted. `kind` is its CSS class."""
+
     kind: str
     start: str
     changed: str = ""
@@ -49,65 +54,65 @@ class DiffLine:
 
 
 def diff_lines(diff: str) -> list[DiffLine]:
-    """Where one line replaces one other, the part that differs is set apart."""
-    every = text.printable(text.cut(diff, MAX_TEXT)).removesuffix("\n").split("\n") if diff else []
-    raw = every[:MAX_LINES]
-    lines = [DiffLine(_kind(line), line) for line in raw]
+    """Where one line replaces one other, the part that differs is highlighted."""
+    all_lines = text.printable(text.cut(diff, MAX_TEXT)).removesuffix("\n").split("\n") if diff else []
+    raw = all_lines[:MAX_DIFF_LINES]
+    lines = [DiffLine(_line_kind(line), line) for line in raw]
     kinds = ["", *(line.kind for line in lines), ""]
     for at in range(len(raw) - 1):
         if kinds[at + 1 : at + 3] == ["removed", "added"] and kinds[at] != "removed" and kinds[at + 3] != "added":
-            lines[at : at + 2] = _marked(raw[at], raw[at + 1])
-    cut = [DiffLine("hunk", f"[... {len(every) - len(raw):,} more lines cut ...]")] if len(every) > len(raw) else []
+            lines[at : at + 2] = _highlight_difference(raw[at], raw[at + 1])
+    cut = (
+        [DiffLine("hunk", f"[... {len(all_lines) - len(raw):,} more lines cut ...]")]
+        if len(all_lines) > len(raw)
+        else []
+    )
     return lines + cut
 
 
-def _kind(line: str) -> str:
+def _line_kind(line: str) -> str:
     if line.startswith(("--- a/", "+++ b/", "--- /dev/null", "+++ /dev/null")):
         return "file"
     return {"+": "added", "-": "removed", "@": "hunk"}.get(line[:1], "same")
 
 
-def _shared(one: str, other: str) -> int:
+def _common_prefix_length(one: str, other: str) -> int:
     differing = (at for at, (left, right) in enumerate(zip(one, other, strict=False)) if left != right)
     return next(differing, min(len(one), len(other)))
 
 
-def _marked(old: str, new: str) -> list[DiffLine]:
-    start = 1 + _shared(old[1:], new[1:])
-    end = _shared(old[start:][::-1], new[start:][::-1])
+def _highlight_difference(old: str, new: str) -> list[DiffLine]:
+    start = 1 + _common_prefix_length(old[1:], new[1:])
+    end = _common_prefix_length(old[start:][::-1], new[start:][::-1])
     return [
         DiffLine(kind, line[:start], line[start : len(line) - end], line[len(line) - end :])
         for kind, line in (("removed", old), ("added", new))
     ]
 
 
-# Shortens scores for display, but never so far that two records or leaders look the same.
-
-
-DIGITS = 6
-ALL_DIGITS = 17
-_LONG_NUMBER = re.compile(r"(?<![\w.])-?\d{1,16}\.\d{7,}(?:e[-+]\d\d?)?(?!\w|\.\d)")
-
-
 class ScoreFormat:
-    def __init__(self, rivals: Iterable[float]) -> None:
-        self._rivals = sorted(rivals)
+    """Rounds scores for display, but keeps enough digits to tell each from the `notable` scores."""
 
-    def __call__(self, score: float | None, least: int = DIGITS) -> str:
-        """With the fewest significant digits that tell it from its nearest rivals. Whole digits are all kept."""
+    def __init__(self, notable: Iterable[float]) -> None:
+        self._notable = sorted(notable)
+
+    def __call__(self, score: float | None, min_digits: int = SCORE_DIGITS) -> str:
+        """Use at least `min_digits` significant digits, and never round the integer part."""
         if score is None:
             return text.score(score)
-        below, above = bisect_left(self._rivals, score), bisect_right(self._rivals, score)
-        nearest = [*self._rivals[max(below - 1, 0) : below], *self._rivals[above : above + 1]]
-        whole = len(f"{abs(score):.0f}")
-        for digits in range(max(least, whole) if whole < ALL_DIGITS else least, ALL_DIGITS):
+        below, above = bisect_left(self._notable, score), bisect_right(self._notable, score)
+        nearest = [*self._notable[max(below - 1, 0) : below], *self._notable[above : above + 1]]
+        integer_digits = len(f"{abs(score):.0f}")
+        for digits in range(
+            max(min_digits, integer_digits) if integer_digits < _FLOAT_DIGITS else min_digits, _FLOAT_DIGITS
+        ):
             rounded = f"{score:.{digits}g}"
-            if all(f"{rival:.{digits}g}" != rounded for rival in nearest):
+            if all(f"{other:.{digits}g}" != rounded for other in nearest):
                 return text.score(float(rounded))
         return text.score(score)
 
     def within(self, sentence: str) -> str:
-        """For an event or caveat, which was written with every digit."""
+        """Round the long numbers in the text of an event or a caveat."""
         return _LONG_NUMBER.sub(lambda number: self(float(number[0])), sentence)
 
 
@@ -115,11 +120,9 @@ def metric(value: object) -> str:
     return ScoreFormat(())(value) if isinstance(value, float) else str(value)
 
 
-# Plotly's JavaScript bundle, from the installed package, so that charts need no network.
-
-
 @cache
 def plotly_script() -> str:
+    """Plotly's JavaScript bundle, from the installed package, so that charts need no network."""
     # Importing Plotly is slow, and most runs never draw a chart.
     from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 
