@@ -13,12 +13,12 @@ import click
 
 from benchmarks.speed import suite, table
 from benchmarks.speed.sizes import FULL, QUICK
-from coral_mcp.sandbox.backends import BACKENDS
+from coral_mcp.sandbox import BACKENDS
 
 
 @click.command(help=__doc__)
 @click.option("--only", multiple=True, type=click.Choice(suite.MEASURES), help="Take this measure. Can be repeated.")
-@click.option("--sandbox", multiple=True, type=click.Choice(BACKENDS), help="Use this back end. Can be repeated.")
+@click.option("--sandbox", multiple=True, type=click.Choice(list(BACKENDS)), help="Use this back end. Can be repeated.")
 @click.option("--quick", is_flag=True, help="Small sizes and few samples, which are not judged against the targets.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, which holds more figures.")
 def main(only, sandbox, quick, as_json):

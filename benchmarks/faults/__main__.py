@@ -12,13 +12,13 @@ import click
 
 from benchmarks.faults import processes, rounds
 from benchmarks.faults.table import report
-from coral_mcp.sandbox.backends import BACKENDS
+from coral_mcp.sandbox import BACKENDS
 
 
 @click.command()
 @click.option("--kills", type=click.IntRange(1), default=20, help="In all. Each kind of fault comes at least once.")
 @click.option("--seed", default=1, help="Fixes the order of the faults, but not what the run is doing at the time.")
-@click.option("--sandbox", "chosen", type=click.Choice(BACKENDS), multiple=True, help="By default all that work.")
+@click.option("--sandbox", "chosen", type=click.Choice(list(BACKENDS)), multiple=True, help="By default all that work.")
 def main(kills: int, seed: int, chosen: tuple[str, ...]) -> None:
     """Break a busy run at random, and check it after each recovery. Exits 1 if a check fails or none could be made."""
     if sys.platform != "linux":

@@ -19,9 +19,8 @@ from coral_mcp.gateway.exchange import HUNG_UP
 from coral_mcp.guest.frames import Header
 from coral_mcp.guest.relay import MAX_LINE, Launch
 from coral_mcp.guest.tunnels import CHUNK, MAX_CONNECTIONS, WINDOW
-from coral_mcp.sandbox import monitor
 from coral_mcp.sandbox.channel import BadFrame, Channel, ChannelClosed
-from coral_mcp.sandbox.protocol import Sandbox
+from coral_mcp.sandbox.protocol import ExceededLimit, Sandbox
 
 Service = Callable[[ByteStream], Awaitable[None]]
 """Serves one connection to one of a sandbox's listeners."""
@@ -179,14 +178,14 @@ class Relay:
                 group.cancel_scope.cancel()
 
     @property
-    def passed_limit(self) -> monitor.ExceededLimit | None:
-        return monitor.passed_limit(self._sandbox)
+    def passed_limit(self) -> ExceededLimit | None:
+        return self._sandbox.exceeded_limit()
 
     async def run(self, launch: Launch, on_line: OnLine, on_start: Callable[[], None] | None = None) -> int | None:
         """The child's exit code, or None if the relay was lost. With `on_start`, it takes input from that call on."""
         if self.lost:
             return None
-        monitor.begin(self._sandbox)
+        self._sandbox.monitor_limits()
         self._child = child = _Child(on_line, anyio.Event())
         header = {"type": "start", "input": on_start is not None, "model": self._jobs.model if self._jobs else None}
         await self._send(header, json.dumps(launch).encode())

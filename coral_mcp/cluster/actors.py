@@ -1,6 +1,7 @@
-"""What runs in Ray's workers.
+"""The Ray actors.
 
-It is sent by value and imports nothing of this package, so that a node with another coral-mcp, or none, can say so.
+This module is pickled by value and imports nothing of this package, so that a node can report that its
+coral-mcp is missing or differs.
 """
 
 import asyncio
@@ -19,7 +20,7 @@ _SECRET_FILES = ("RAY_AUTH_TOKEN_PATH", "RAY_TLS_SERVER_KEY")
 
 
 class Placer:
-    """One for a run. A reservation is a placement group, which unlike a task needs no worker process to hold it."""
+    """Reserves resources for one run, as placement groups, which unlike tasks need no worker process."""
 
     def __init__(self) -> None:
         self._held: dict[int, tuple[PlacementGroup, asyncio.Future[Any]]] = {}
@@ -67,7 +68,7 @@ def _name(node: dict[str, Any]) -> str:
 
 
 class Pipe:
-    """One for a run on each node. It starts the program `node`, and carries each connection's bytes to and from it."""
+    """One per run and node. It starts the `node` program, and relays each connection's bytes to and from it."""
 
     def __init__(self, version: str) -> None:
         self._version = version
@@ -82,7 +83,7 @@ class Pipe:
                 return refusal
             ours, theirs = socket.socketpair()
             with theirs:
-                self._hand_over(theirs)
+                self._pass_connection(theirs)
             self._streams[key] = await asyncio.open_unix_connection(sock=ours, limit=_CHUNK)
         return None
 
@@ -99,7 +100,7 @@ class Pipe:
             if key in self._streams:
                 self._streams.pop(key)[1].transport.abort()
 
-    def _hand_over(self, connection: socket.socket) -> None:
+    def _pass_connection(self, connection: socket.socket) -> None:
         assert self._control is not None
         try:
             socket.send_fds(self._control, [b"."], [connection.fileno()])
@@ -123,5 +124,5 @@ class Pipe:
             self._control = ours
             return None
         ours.close()
-        said = started.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        return f"{said} Install coral-mcp {self._version}, as on the server, for {sys.executable}."
+        reason = started.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"{reason} Install coral-mcp {self._version}, as on the server, for {sys.executable}."

@@ -11,12 +11,12 @@ _ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<host>\w[\w.-]
 
 
 def parse_address(given: str) -> str:
-    """Only what names an existing cluster passes: given `local` or nothing, Ray would start one."""
+    """Accept only the address of an existing cluster. Given `local` or nothing, Ray would start one."""
     address = given.strip().lower().removesuffix("/")
     if address in (HERE, AUTO) or endpoint(address):
         return address
     raise CoralError(
-        f"'{text.one_line(given, 80)}' is no cluster's address. Write ray://HOST:PORT (usually port 10001); "
+        f"'{text.one_line(given, 80)}' is not a valid cluster address. Write ray://HOST:PORT (usually port 10001); "
         f"on a machine of the cluster, {AUTO} or HOST:PORT; or {HERE}, for no cluster."
     )
 

@@ -1,4 +1,4 @@
-"""What one grading reserves, and which nodes have that much."""
+"""The server's client for a cluster. It talks to Ray through a driver process, which it restarts when needed."""
 
 import importlib.util
 import math
@@ -14,61 +14,19 @@ from pathlib import Path
 import anyio
 
 from coral_mcp import text
-from coral_mcp.cluster import address as addresses
+from coral_mcp.cluster.address import endpoint, parse_address
 from coral_mcp.cluster.node import version
-from coral_mcp.cluster.wire import ConnectionLost, Header, Wire, wire_on
+from coral_mcp.cluster.wire import ConnectionLost, Wire, wire_on
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.guest.frames import Header
 from coral_mcp.task.spec import Limits
 
 Reservation = Mapping[str, float]
 """Amounts, by Ray's names for resources."""
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    name: str
-    resources: Reservation
-
-    def room(self, bundle: Reservation) -> int:
-        """How many such gradings it holds when it is otherwise idle."""
-        return min(math.floor(self.resources.get(name, 0) / amount + 1e-9) for name, amount in bundle.items())
-
-
-def reservation_for(limits: Limits) -> Reservation:
-    cpus = limits.cpus or 1
-    bundle = {"CPU": math.ceil(cpus) if cpus > 1 else cpus, "memory": limits.memory}  # Ray splits only a single CPU.
-    return bundle | ({"GPU": limits.gpus} if limits.gpus else {})
-
-
-def describe_reservation(bundle: Reservation) -> str:
-    cpus, gpus = bundle.get("CPU", 0), int(bundle.get("GPU", 0))
-    parts = [f"{cpus:g} CPU{'' if cpus == 1 else 's'}", f"{text.size(int(bundle.get('memory', 0)))} of memory"]
-    return ", ".join(parts + ([text.plural(gpus, "GPU")] if gpus else []))
-
-
-def why_no_node(bundle: Reservation, nodes: Sequence[Node], refusals: Mapping[str, str]) -> str | None:
-    """None if some node that has not refused is large enough."""
-    large = [node for node in nodes if node.room(bundle)]
-    if any(node.id not in refusals for node in large):
-        return None
-    if large:
-        reasons = {refusals[node.id]: node.name for node in large}
-        return "\n".join(["No node can grade this task.", *(f"Node {name}: {why}" for why, name in reasons.items())])
-    kinds = "; ".join(sorted({describe_reservation(node.resources) for node in nodes}))
-    return (
-        f"No node is large enough for one grading, which reserves {describe_reservation(bundle)}. The nodes have: {kinds}. "
-        "Add a larger node, or lower the task's limits.cpus, limits.memory or limits.gpus."
-    )
-
-
-# The server's hold on a cluster: a driver process, which is started again whenever it has ended.
-
-
-_KNOCK_SECONDS = 10
+_CONNECT_SECONDS = 10
 _JOIN_SECONDS = 120
-_BY_CHANCE = "Starting Ray client server failed"
+_TRANSIENT_ERROR = "Starting Ray client server failed"
 """The head forks for each client, and gRPC does not always survive that."""
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -79,29 +37,70 @@ _SETTINGS = {
 }
 
 
+@dataclass(frozen=True)
+class Node:
+    id: str
+    name: str
+    resources: Reservation
+
+    def room(self, reservation: Reservation) -> int:
+        """How many such gradings fit on it when it is otherwise idle."""
+        return min(math.floor(self.resources.get(name, 0) / amount + 1e-9) for name, amount in reservation.items())
+
+
+def reservation_for(limits: Limits) -> Reservation:
+    cpus = limits.cpus or 1
+    reservation = {
+        "CPU": math.ceil(cpus) if cpus > 1 else cpus,
+        "memory": limits.memory,
+    }  # Ray splits only a single CPU.
+    return reservation | ({"GPU": limits.gpus} if limits.gpus else {})
+
+
+def describe_reservation(reservation: Reservation) -> str:
+    cpus, gpus = reservation.get("CPU", 0), int(reservation.get("GPU", 0))
+    parts = [f"{cpus:g} CPU{'' if cpus == 1 else 's'}", f"{text.size(int(reservation.get('memory', 0)))} of memory"]
+    return ", ".join(parts + ([text.plural(gpus, "GPU")] if gpus else []))
+
+
+def why_no_node(reservation: Reservation, nodes: Sequence[Node], refusals: Mapping[str, str]) -> str | None:
+    """Explain why no node can take a grading, or return None if one can."""
+    large = [node for node in nodes if node.room(reservation)]
+    if any(node.id not in refusals for node in large):
+        return None
+    if large:
+        reasons = {refusals[node.id]: node.name for node in large}
+        return "\n".join(["No node can grade this task.", *(f"Node {name}: {why}" for why, name in reasons.items())])
+    kinds = "; ".join(sorted({describe_reservation(node.resources) for node in nodes}))
+    return (
+        f"No node is large enough for one grading, which reserves {describe_reservation(reservation)}. "
+        f"The nodes have: {kinds}. Add a larger node, or lower the task's limits.cpus, limits.memory or limits.gpus."
+    )
+
+
 class ClusterUnreachable(CoralError):
-    """Waiting may be the remedy."""
+    """The cluster does not answer. It may later."""
 
 
 class ClusterClient:
     def __init__(self, address: str, log: Path) -> None:
         if not all(map(importlib.util.find_spec, ("ray", "grpc"))):
             raise CoralError("Grading on a cluster needs Ray. Install coral-mcp[ray], or use --grade-on here.")
-        self.address = addresses.parse_address(address)
+        self.address = parse_address(address)
         self._log = log
-        self._driver: _Driver | None = None
+        self._driver: _DriverProcess | None = None
         self._joining = anyio.Lock()
 
     @asynccontextmanager
-    async def ask(self, request: Header) -> AsyncIterator[Wire]:
+    async def request(self, request: Header) -> AsyncIterator[Wire]:
         """A connection to the driver. Raises `ClusterUnreachable`, or at any time `ConnectionLost`."""
-        driver = await self._joined()
+        driver = await self._running_driver()
         async with driver.connect(request) as wire:
             yield wire
 
     async def nodes(self) -> list[Node]:
         try:
-            async with self.ask({"op": "nodes"}) as wire:
+            async with self.request({"op": "nodes"}) as wire:
                 return [Node(**each) for each in (await wire.receive())[0]["nodes"]]
         except ConnectionLost:
             await self.close()
@@ -113,25 +112,25 @@ class ClusterClient:
             with anyio.CancelScope(shield=True):
                 await in_thread(driver.end)
 
-    async def _joined(self) -> "_Driver":
+    async def _running_driver(self) -> "_DriverProcess":
         async with self._joining:
-            if self._driver is None or self._driver.has_ended():
+            if self._driver is None or self._driver.has_exited():
                 await self.close()
-                await self._knock()
+                await self._check_port()
                 self._driver = await self._join()
             return self._driver
 
-    async def _knock(self) -> None:
+    async def _check_port(self) -> None:
         """Ray takes minutes to give up on an address where nothing listens."""
-        if endpoint := addresses.endpoint(self.address):
+        if host_and_port := endpoint(self.address):
             try:
-                with anyio.fail_after(_KNOCK_SECONDS):
-                    await (await anyio.connect_tcp(*endpoint)).aclose()
+                with anyio.fail_after(_CONNECT_SECONDS):
+                    await (await anyio.connect_tcp(*host_and_port)).aclose()
             except (OSError, UnicodeError):
                 raise self._unreachable("nothing answers there") from None
 
-    async def _join(self, tries: int = 3) -> "_Driver":
-        driver, error = await in_thread(_Driver, self.address, self._log), "it did not answer in time"
+    async def _join(self, tries: int = 3) -> "_DriverProcess":
+        driver, error = await in_thread(_DriverProcess, self.address, self._log), "it did not answer in time"
         try:
             with anyio.move_on_after(_JOIN_SECONDS):
                 async with driver.connect({"op": "join"}) as wire:
@@ -141,7 +140,7 @@ class ClusterClient:
         finally:
             if error:
                 driver.end()
-        if _BY_CHANCE in error and tries > 1:
+        if _TRANSIENT_ERROR in error and tries > 1:
             return await self._join(tries - 1)
         if error:
             raise self._unreachable(text.one_line(error, 600).rstrip("."))
@@ -151,10 +150,10 @@ class ClusterClient:
         return ClusterUnreachable(f"The Ray cluster at {self.address} cannot be reached: {why}.")
 
 
-class _Driver:
+class _DriverProcess:
     def __init__(self, address: str, log: Path) -> None:
         env = os.environ | _SETTINGS
-        if not addresses.endpoint(env.get("RAY_ADDRESS", "")):  # `auto` follows it, and `local` would start a cluster.
+        if not endpoint(env.get("RAY_ADDRESS", "")):  # `auto` follows it, and `local` would start a cluster.
             env.pop("RAY_ADDRESS", None)
         command = [sys.executable, "-P", "-Wignore", "-m", "coral_mcp.cluster.driver", address, version()]
         self._control, theirs = socket.socketpair()
@@ -177,7 +176,7 @@ class _Driver:
                 await wire.send(request)
                 yield wire
 
-    def has_ended(self) -> bool:
+    def has_exited(self) -> bool:
         return self._process.poll() is not None
 
     def end(self) -> None:

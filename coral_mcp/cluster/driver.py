@@ -1,6 +1,6 @@
-"""The one process that speaks to Ray. Its end, however it comes, makes Ray free all that the run held.
+"""The only process that talks to Ray. When it ends, for any reason, Ray frees all that the run held.
 
-It is apart from the server because Ray blocks beyond cancelling, and ends a process whose cluster has gone.
+It is separate from the server because Ray's calls cannot be cancelled, and Ray ends a process whose cluster has gone.
 """
 
 import asyncio
@@ -21,13 +21,14 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from coral_mcp.cluster import actors
-from coral_mcp.cluster.wire import ConnectionLost, Header, Wire, accepted, wire_on
+from coral_mcp.cluster.wire import ConnectionLost, Wire, accepted, wire_on
 from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.guest.frames import Header
 
-_BROKEN = (RayError, ConnectionError, grpc.RpcError)
+_RAY_ERRORS = (RayError, ConnectionError, grpc.RpcError)
 _CALLS_AT_ONCE = 10_000
-_PULSE_SECONDS = 10
-_SILENCE_SECONDS = 120
+_PING_SECONDS = 10
+_PING_TIMEOUT = 120
 _log = logging.getLogger(__name__)
 
 
@@ -42,7 +43,7 @@ class _Driver:
 
     async def serve(self, connection: socket.socket) -> None:
         async with wire_on(connection) as wire:
-            with suppress(ConnectionLost, *_BROKEN):  # The server learns of it from the closed connection.
+            with suppress(ConnectionLost, *_RAY_ERRORS):  # The server learns of it from the closed connection.
                 request, _ = await wire.receive()
                 if request["op"] == "join":
                     await self._join(wire)
@@ -55,18 +56,18 @@ class _Driver:
         try:
             await in_thread(self._connect)
             await _call(self._placer.nodes)
-        except (*_BROKEN, RuntimeError, ValueError, OSError) as error:
-            said = str(error).strip() or type(error).__name__
-            await wire.send({"error": said.rpartition("\n")[2] if "Traceback" in said else said})
+        except (*_RAY_ERRORS, RuntimeError, ValueError, OSError) as error:
+            message = str(error).strip() or type(error).__name__
+            await wire.send({"error": message.rpartition("\n")[2] if "Traceback" in message else message})
             return
         await wire.send({})
-        # A cut cable closes no connection, so only silence shows it.
-        with suppress(TimeoutError, *_BROKEN):
+        # A network outage closes no connection, so only a time-out reveals it.
+        with suppress(TimeoutError, *_RAY_ERRORS):
             while True:
-                await anyio.sleep(_PULSE_SECONDS)
-                with anyio.fail_after(_SILENCE_SECONDS):
+                await anyio.sleep(_PING_SECONDS)
+                with anyio.fail_after(_PING_TIMEOUT):
                     await _call(self._placer.nodes)
-        _end()
+        _exit()
 
     def _connect(self) -> None:
         ray.cloudpickle.register_pickle_by_value(actors)  # type: ignore[no-untyped-call]
@@ -82,8 +83,8 @@ class _Driver:
                 tasks.start_soon(_until_closed, wire)
                 node, gpus = await _call(self._placer.reserve, key, request["bundle"], request["avoid"])
                 tasks.cancel_scope.cancel()
-            await self._visit(wire, key, node, gpus)
-        except _BROKEN as error:
+            await self._connect_to_node(wire, key, node, gpus)
+        except _RAY_ERRORS as error:
             _log.warning("Ray lost a grading: %s", error)
             # If it is the placer that has gone, only a fresh start helps.
             await self._check_placer()
@@ -93,10 +94,10 @@ class _Driver:
     async def _check_placer(self) -> None:
         try:
             await _call(self._placer.nodes)
-        except _BROKEN:
-            _end()
+        except _RAY_ERRORS:
+            _exit()
 
-    async def _visit(self, wire: Wire, key: int, node: str, gpus: list[str]) -> None:
+    async def _connect_to_node(self, wire: Wire, key: int, node: str, gpus: list[str]) -> None:
         async with self._creating:
             if node not in self._pipes:
                 self._pipes[node] = await in_thread(self._new_pipe, node)
@@ -106,7 +107,7 @@ class _Driver:
             await wire.send({"node": node, "gpus": gpus, "refusal": refusal})
             if not refusal:
                 await _relay(wire, partial(_call, pipe.read, key), partial(_call, pipe.write, key))
-        except _BROKEN:
+        except _RAY_ERRORS:
             if self._pipes.get(node) is pipe:
                 del self._pipes[node]
             raise
@@ -146,14 +147,14 @@ async def _relay(wire: Wire, read: Callable[[], Any], write: Callable[[bytes], A
         raise both.exceptions[0] from None
 
 
-def _end() -> NoReturn:
+def _exit() -> NoReturn:
     os._exit(0)  # Ray's threads would hold up an orderly exit, and it needs none.
 
 
-def _give_up(kind: type[BaseException], error: BaseException, trace: object) -> None:
+def _exit_on_error(kind: type[BaseException], error: BaseException, trace: object) -> None:
     """Once disconnected, Ray's client raises plain `Exception`. The server starts another driver."""
     _log.error("The connection to Ray has ended.", exc_info=error)
-    _end()
+    _exit()
 
 
 async def _main(address: str, version: str) -> None:
@@ -161,9 +162,9 @@ async def _main(address: str, version: str) -> None:
     async with task_group() as tasks:
         async for connection in accepted(socket.socket(fileno=0)):
             tasks.start_soon(driver.serve, connection)
-        _end()
+        _exit()
 
 
 if __name__ == "__main__":
-    sys.excepthook = _give_up
+    sys.excepthook = _exit_on_error
     anyio.run(_main, sys.argv[1], sys.argv[2])

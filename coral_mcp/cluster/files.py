@@ -1,4 +1,7 @@
-"""What the server tells a node."""
+"""Copies a task's folders and snapshots to nodes. Files are named by content hash, so each is sent once.
+
+The server has a `FileIndex`, which answers the requests of each node's `FileCache`.
+"""
 
 import hashlib
 import json
@@ -14,18 +17,23 @@ from typing import Literal, NamedTuple
 import anyio
 from pydantic import BaseModel, ConfigDict
 
-from coral_mcp.cluster.wire import Header
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
+from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox import mounts
 from coral_mcp.sandbox.cache import digest
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
 from coral_mcp.workspace.snapshots import FileEntry, Snapshots
 
+Fetch = Callable[[Header], Awaitable[bytes]]
+Piece = tuple[str, int, int]
+"""A content hash, an offset and a size."""
+BATCH_BYTES = 8 * 1024 * 1024
+
 
 class ListedFile(NamedTuple):
-    """One entry of a folder that travels."""
+    """One entry of a folder's listing."""
 
     path: str
     kind: Literal["folder", "file", "program", "link"]
@@ -35,7 +43,7 @@ class ListedFile(NamedTuple):
 
 
 class TaskBundle(BaseModel):
-    """A task. Its folders are named by the hashes of their listings."""
+    """A task, as sent to a node. Its folders are named by the hashes of their listings."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -53,15 +61,12 @@ class GradeRequest(BaseModel):
     task: TaskBundle
     gpus: tuple[str, ...]
     tree: str | None
-    """With none, the node only shows that it can start the task's sandboxes."""
+    """If None, the node only checks that it can start the task's sandboxes."""
     phase: Phase
 
 
-# The server's side of what travels: folders and snapshots, listed by content hash and read on request.
-
-
 class FileIndex:
-    """Every method blocks."""
+    """The server's side. Every method blocks."""
 
     def __init__(self, snapshots: Snapshots, hidden: Sequence[Path]) -> None:
         self._snapshots = snapshots
@@ -69,8 +74,8 @@ class FileIndex:
         self._listings: dict[str, bytes] = {}
         self._files: dict[str, Path] = {}
 
-    def pack(self, folder: Path) -> str:
-        """Returns the hash of its listing, which leaves out what a sandbox on this machine would not see."""
+    def add_folder(self, folder: Path) -> str:
+        """Index a folder, without what a sandbox here would not see. Returns the hash of its listing."""
         root = folder.resolve()
         try:
             items = list(_walk(root, self._hidden))
@@ -124,20 +129,13 @@ def _hash(path: Path, size: int, changed: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-# A node's copies of one run's folders and snapshots. Each file is fetched once.
-
-
-Fetch = Callable[[Header], Awaitable[bytes]]
-Piece = tuple[str, int, int]
-"""A content hash, an offset and a size."""
-BATCH_BYTES = 8 * 1024 * 1024
-
-
 class FileChanged(Exception):
     """A file on the server is no longer what its folder's listing says."""
 
 
 class FileCache:
+    """A node's copies of one run's folders and snapshots."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._objects = root / "objects"
@@ -146,18 +144,18 @@ class FileCache:
         self._known: set[str] = set()
         self._fetching = anyio.Lock()
 
-    async def task(self, shipment: TaskBundle, fetch: Fetch) -> StoredTask:
-        spec = json.loads(shipment.spec_json)
-        spec["data"] = {name: str(self._root / "data" / listing) for name, listing in shipment.data.items()}
-        folder = self._root / "tasks" / digest(shipment.grader, shipment.image)
+    async def task(self, bundle: TaskBundle, fetch: Fetch) -> StoredTask:
+        spec = json.loads(bundle.spec_json)
+        spec["data"] = {name: str(self._root / "data" / listing) for name, listing in bundle.data.items()}
+        folder = self._root / "tasks" / digest(bundle.grader, bundle.image)
         task = StoredTask(spec["name"], folder, folder, (), 0, json.dumps(spec))
-        await self._folder(shipment.grader, task.grader, fetch)
-        if shipment.image and task.spec.dockerfile:
-            await self._folder(shipment.image, Path(task.spec.dockerfile).parent, fetch)
-        for name, listing in shipment.data.items():
+        await self._folder(bundle.grader, task.grader, fetch)
+        if bundle.image and task.spec.dockerfile:
+            await self._folder(bundle.image, Path(task.spec.dockerfile).parent, fetch)
+        for name, listing in bundle.data.items():
             await self._folder(listing, Path(task.spec.data[name]), fetch)
         if task.spec.grader.protected:
-            await self.tree(shipment.seed_tree, fetch)
+            await self.tree(bundle.seed_tree, fetch)
         return task
 
     async def tree(self, name: str, fetch: Fetch) -> None:
@@ -190,7 +188,7 @@ class FileCache:
                 await in_thread(self._write, batch, await fetch({"op": "pieces", "pieces": batch}))
             await in_thread(self._verify, sizes)
             self._known.update(sizes)
-            await in_thread(self._lay_out, items, target)
+            await in_thread(self._build_folder, items, target)
             self._known.add(str(target))
 
     def _write(self, batch: Sequence[Piece], data: bytes) -> None:
@@ -204,8 +202,8 @@ class FileCache:
                 if hashlib.file_digest(file, "sha256").hexdigest() != content:
                     raise FileChanged
 
-    def _lay_out(self, items: Sequence[ListedFile], target: Path) -> None:
-        """A sandbox's user can read all of it. The depot itself is private."""
+    def _build_folder(self, items: Sequence[ListedFile], target: Path) -> None:
+        """A sandbox's user can read all of it. The cache's root is private."""
         draft = Path(tempfile.mkdtemp(dir=self._root))
         draft.chmod(0o755)
         for item in items:
@@ -217,7 +215,7 @@ class FileCache:
                 path.mkdir()
             elif not item.size:
                 path.touch()
-            elif item.kind == "program":  # A second name would share its mode with any plain file of that content.
+            elif item.kind == "program":  # A hard link would share its mode with any plain file of that content.
                 shutil.copyfile(self._objects / item.content, path)
             else:
                 os.link(self._objects / item.content, path)

@@ -18,11 +18,12 @@ from coral_mcp.cluster.client import (
     why_no_node,
 )
 from coral_mcp.cluster.files import FileIndex, GradeRequest, TaskBundle
-from coral_mcp.cluster.wire import ConnectionLost, Header, Wire
+from coral_mcp.cluster.wire import ConnectionLost, Wire
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, SandboxError
-from coral_mcp.grading.outcome import Outcome
-from coral_mcp.grading.two_sandboxes import AskJudge, GraderDied
+from coral_mcp.grading.outcome import GraderDied, Outcome
+from coral_mcp.grading.two_sandboxes import AskJudge
+from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -30,34 +31,34 @@ from coral_mcp.task.spec import Phase
 
 MAX_SLOTS = 256
 MAX_STARTS = 5
-"""Of one grading's submitted code, which may itself be what brings its nodes down."""
+"""How often one grading may start, since the submitted code may itself be what brings nodes down."""
 _TIMED_GAP = "Times are measured on whichever node has room, beside the cluster's other work."
-_PATIENCE_SECONDS = 5
-_LONGEST_PAUSE = 10
-_SHUN_SECONDS = 60
+_EXPLAIN_WAIT_AFTER_SECONDS = 5
+_MAX_RETRY_SECONDS = 10
+_EXCLUDE_SECONDS = 60
 _REMIND_SECONDS = 600
-_LOSSES_AT_START = 3
+_MAX_LOSSES_AT_START = 3
 
 
 class Cluster:
     """A run's cluster, for all its tasks."""
 
-    def __init__(self, store: Store, link: ClusterClient, sandbox: str, hidden: Sequence[Path]) -> None:
+    def __init__(self, store: Store, client: ClusterClient, sandbox: str, hidden: Sequence[Path]) -> None:
         self.store = store
-        self.link = link
+        self.client = client
         self.sandbox = sandbox
-        self.parcels = FileIndex(store.snapshots, hidden)
+        self.files = FileIndex(store.snapshots, hidden)
         self._warned: dict[str, float] = {}
 
     async def warn(self, warning: str) -> None:
-        """Many gradings meet the same trouble at once."""
+        """Record a warning, unless it was recorded recently: many gradings hit the same problem at once."""
         if anyio.current_time() - self._warned.get(warning, -math.inf) > _REMIND_SECONDS:
             self._warned[warning] = anyio.current_time()
             await in_thread(self.store.events.add, "warning", warning)
 
 
 @dataclass(frozen=True)
-class _Answer:
+class _NodeReply:
     node: str
     header: Header
 
@@ -72,37 +73,35 @@ class ClusterHarness:
         self._cluster = cluster
         self._seed_tree = seed_tree
         self._ask_judge = ask_judge
-        self._bundle = reservation_for(task.spec.limits)
-        self._shipment: TaskBundle | None = None
+        self._reservation = reservation_for(task.spec.limits)
+        self._bundle: TaskBundle | None = None
         self._refusals: dict[str, tuple[str, float]] = {}
 
     async def check(self, progress: Progress) -> None:
-        """See one node start the task's sandboxes, or raise `CoralError`."""
+        """Check that one node can start the task's sandboxes, or raise `CoralError`."""
         refused: dict[str, str] = {}
         losses = 0
         while True:
-            nodes = await self._cluster.link.nodes()
-            if why := why_no_node(self._bundle, nodes, refused):
+            nodes = await self._cluster.client.nodes()
+            if why := why_no_node(self._reservation, nodes, refused):
                 raise CoralError(why)
             try:
-                answer = await self._visit(None, "search", progress, refused)
+                reply = await self._grade_on_a_node(None, "search", progress, refused)
             except ConnectionLost:
-                if (losses := losses + 1) == _LOSSES_AT_START:
+                if (losses := losses + 1) == _MAX_LOSSES_AT_START:
                     log = self._cluster.store.folder.server_log
                     raise CoralError(f"Nodes keep being lost as they start. {log} or Ray's logs say why.") from None
                 continue
-            if answer and answer.header["op"] == "ready":
+            if reply and reply.header["op"] == "ready":
                 break
-            refused |= {answer.node: answer.header["text"]} if answer and answer.header["op"] == "refused" else {}
-        room = sum(node.room(self._bundle) for node in nodes if node.id not in refused)
+            refused |= {reply.node: reply.header["text"]} if reply and reply.header["op"] == "refused" else {}
+        room = sum(node.room(self._reservation) for node in nodes if node.id not in refused)
         self.slots = self.task.spec.grader.workers or min(room, MAX_SLOTS)
-        self.gaps, self.environment = self._gaps_of(answer), answer.header["environment"]
+        self.gaps, self.environment = self._gaps_of(reply), reply.header["environment"]
         for node, why in refused.items():
-            await self._shun(node, why)
-        where = self._cluster.link.address
-        progress(
-            f"Grading on {where}, which has room for {text.plural(room, 'grading')} of {describe_reservation(self._bundle)}"
-        )
+            await self._exclude(node, why)
+        where, each = self._cluster.client.address, describe_reservation(self._reservation)
+        progress(f"Grading on {where}, which has room for {text.plural(room, 'grading')} of {each}")
 
     def prepare(self) -> AbstractAsyncContextManager[Self]:
         """Nothing is reserved ahead of need, since others may share the cluster."""
@@ -112,83 +111,85 @@ class ClusterHarness:
         pause, starts = 0.25, list[str]()
         while len(starts) < MAX_STARTS:
             try:
-                answer = await self._visit(tree, phase, lambda line: None, None, starts.append)
-            except (ConnectionLost, ClusterUnreachable) as trouble:
+                reply = await self._grade_on_a_node(tree, phase, lambda line: None, None, starts.append)
+            except (ConnectionLost, ClusterUnreachable) as error:
                 lost = "A node or the connection to it was lost. Its gradings start again."
-                await self._cluster.warn(lost if isinstance(trouble, ConnectionLost) else f"Grading waits. {trouble}")
-                await anyio.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+                await self._cluster.warn(lost if isinstance(error, ConnectionLost) else f"Grading waits. {error}")
+                await anyio.sleep(pause := min(2 * pause, _MAX_RETRY_SECONDS))
                 continue
-            if answer and answer.header["op"] == "refused":
-                await self._shun(answer.node, answer.header["text"])
-            elif answer and answer.header["op"] != "changed":
-                return await self._outcome(answer)
+            if reply and reply.header["op"] == "refused":
+                await self._exclude(reply.node, reply.header["text"])
+            elif reply and reply.header["op"] != "changed":
+                return await self._outcome(reply)
         feedback = f"The machine that ran your code was lost {MAX_STARTS} times. Use less memory and fewer processes."
         return Outcome(failure="crashed", feedback=feedback, log=f"Lost on nodes {', '.join(starts)}.")
 
-    async def _outcome(self, answer: _Answer) -> Outcome:
-        where = f"Graded on node {answer.node[:8]}."
-        if answer.header["op"] == "fault":
-            raise SandboxError(f"{answer.header['text']}\n{where}")
-        gaps, outcome = self._gaps_of(answer), Outcome(**answer.header["outcome"])
+    async def _outcome(self, reply: _NodeReply) -> Outcome:
+        where = f"Graded on node {reply.node[:8]}."
+        if reply.header["op"] == "fault":
+            raise SandboxError(f"{reply.header['text']}\n{where}")
+        gaps, outcome = self._gaps_of(reply), Outcome(**reply.header["outcome"])
         if not set(gaps) <= set(self.gaps):
             self.gaps = tuple(dict.fromkeys((*self.gaps, *gaps)))
             await in_thread(_report_gaps, self._cluster.store, gaps)
         # An average of repeats may come from any of the nodes.
         gaps = self.gaps if self.task.spec.grader.repeats > 1 else gaps
         outcome = replace(outcome, gaps=gaps, log=f"{outcome.log}\n{where}".lstrip())
-        if answer.header["op"] == "died":
+        if reply.header["op"] == "died":
             raise GraderDied(outcome)
         return outcome
 
-    def _gaps_of(self, answer: _Answer) -> tuple[str, ...]:
-        return (*answer.header["gaps"], *([_TIMED_GAP] if self.task.spec.grader.timed else []))
+    def _gaps_of(self, reply: _NodeReply) -> tuple[str, ...]:
+        return (*reply.header["gaps"], *([_TIMED_GAP] if self.task.spec.grader.timed else []))
 
-    async def _shun(self, node: str, why: str) -> None:
-        self._refusals[node] = why, anyio.current_time() + _SHUN_SECONDS
+    async def _exclude(self, node: str, why: str) -> None:
+        self._refusals[node] = why, anyio.current_time() + _EXCLUDE_SECONDS
         await self._cluster.warn(f"Node {node[:8]} is left out. {why}")
 
-    def _shunned(self) -> dict[str, str]:
-        """A node is asked again after a while, since it may have been put right."""
+    def _excluded(self) -> dict[str, str]:
+        """A node is asked again after a while, since it may have been fixed."""
         return {node: why for node, (why, until) in self._refusals.items() if until > anyio.current_time()}
 
-    async def _visit(
+    async def _grade_on_a_node(
         self,
         tree: str | None,
         phase: Phase,
         progress: Progress,
         refused: dict[str, str] | None,
         on_start: Callable[[str], None] = lambda node: None,
-    ) -> _Answer | None:
-        """None if it is better to ask for room anew."""
-        shipment = self._shipment = self._shipment or await in_thread(self._pack)
-        avoid = self._shunned() if refused is None else refused
-        async with self._cluster.link.ask({"op": "place", "bundle": self._bundle, "avoid": [*avoid]}) as wire:
-            placed = await self._placed(wire, avoid, None if refused is None else progress)
+    ) -> _NodeReply | None:
+        """Reserve a node and grade there. Returns None if the reservation should be requested again."""
+        bundle = self._bundle = self._bundle or await in_thread(self._bundle_task)
+        avoid = self._excluded() if refused is None else refused
+        async with self._cluster.client.request(
+            {"op": "place", "bundle": self._reservation, "avoid": [*avoid]}
+        ) as wire:
+            placed = await self._wait_for_node(wire, avoid, None if refused is None else progress)
             if placed is None:
                 return None
             if placed["refusal"]:
-                return _Answer(placed["node"], {"op": "refused", "text": placed["refusal"]})
-            await wire.send(GradeRequest(task=shipment, gpus=placed["gpus"], tree=tree, phase=phase).model_dump())
-            header = await self._converse(wire, progress, lambda: on_start(placed["node"][:8]))
+                return _NodeReply(placed["node"], {"op": "refused", "text": placed["refusal"]})
+            await wire.send(GradeRequest(task=bundle, gpus=placed["gpus"], tree=tree, phase=phase).model_dump())
+            header = await self._serve_node(wire, progress, lambda: on_start(placed["node"][:8]))
         if header["op"] == "changed":
-            self._shipment = None
-        return _Answer(placed["node"], header)
+            self._bundle = None
+        return _NodeReply(placed["node"], header)
 
-    async def _placed(self, wire: Wire, avoid: dict[str, str], progress: Progress | None) -> Header | None:
+    async def _wait_for_node(self, wire: Wire, avoid: dict[str, str], progress: Progress | None) -> Header | None:
         """The request stays with Ray while it waits, which is what makes a cluster grow."""
 
         async def explain_the_wait() -> None:
-            await anyio.sleep(_PATIENCE_SECONDS)
+            await anyio.sleep(_EXPLAIN_WAIT_AFTER_SECONDS)
             if progress:
                 progress("Waiting for room on the cluster")
                 return
-            while avoid.keys() <= self._shunned().keys():
+            while avoid.keys() <= self._excluded().keys():
                 try:
-                    if why := why_no_node(self._bundle, await self._cluster.link.nodes(), avoid):
+                    if why := why_no_node(self._reservation, await self._cluster.client.nodes(), avoid):
                         await self._cluster.warn(f"Grading waits. {why}")
                 except ClusterUnreachable:
                     break
-                await anyio.sleep(_LONGEST_PAUSE)
+                await anyio.sleep(_MAX_RETRY_SECONDS)
             tasks.cancel_scope.cancel()
 
         placed = None
@@ -198,7 +199,7 @@ class ClusterHarness:
             tasks.cancel_scope.cancel()
         return placed
 
-    async def _converse(self, wire: Wire, progress: Progress, on_start: Callable[[], None]) -> Header:
+    async def _serve_node(self, wire: Wire, progress: Progress, on_start: Callable[[], None]) -> Header:
         while True:
             request, _ = await wire.receive()
             if request["op"] == "progress":
@@ -209,7 +210,7 @@ class ClusterHarness:
             elif request["op"] == "judge":
                 await wire.send(await self._judge(request))
             elif request["op"] in ("folder", "pieces", "tree", "blobs"):
-                await wire.send({}, await in_thread(self._cluster.parcels.answer, request))
+                await wire.send({}, await in_thread(self._cluster.files.answer, request))
             else:
                 return request
 
@@ -222,14 +223,14 @@ class ClusterHarness:
         except CoralError as error:
             return {"error": str(error)}
 
-    def _pack(self) -> TaskBundle:
-        pack, spec = self._cluster.parcels.pack, self.task.spec
+    def _bundle_task(self) -> TaskBundle:
+        add_folder, spec = self._cluster.files.add_folder, self.task.spec
         return TaskBundle(
             sandbox=self._cluster.sandbox,
             spec_json=self.task.spec_json,
-            grader=pack(self.task.grader),
-            image=pack(Path(spec.dockerfile).parent) if spec.dockerfile else None,
-            data={name: pack(Path(path)) for name, path in spec.data.items()},
+            grader=add_folder(self.task.grader),
+            image=add_folder(Path(spec.dockerfile).parent) if spec.dockerfile else None,
+            data={name: add_folder(Path(path)) for name, path in spec.data.items()},
             seed_tree=self._seed_tree,
         )
 

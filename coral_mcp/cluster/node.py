@@ -1,4 +1,4 @@
-"""What a node's coral-mcp must share with the server's."""
+"""The program that grades for one run on one node. When Ray disconnects, it removes the run's files and exits."""
 
 import fcntl
 import functools
@@ -18,62 +18,60 @@ from coral_mcp import __version__, locations
 from coral_mcp.cluster.wire import accepted
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import SandboxError
-from coral_mcp.sandbox import cache
-from coral_mcp.sandbox.backends import BACKENDS, open_backend
+from coral_mcp.sandbox import BACKENDS, cache
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.cache import digest
 
-_RUN_ON_NODES = ("cluster", "grading", "guest", "sandbox", "store", "task")
+_RUN_ON_NODES = ("cluster", "grading", "guest", "sandbox", "store", "task", "workspace")
 
 
 @functools.cache
 def version() -> str:
-    """With a digest of the code that grades, since two checkouts can differ under one number."""
+    """What a node must share with the server. It includes a digest of the grading code,
+    since two checkouts can differ under one number."""
     files = [file for name in _RUN_ON_NODES for file in sorted((locations.PACKAGE / name).rglob("*.py"))]
     files += [locations.PACKAGE / "grader.py", locations.PACKAGE / "charsets.py"]
     return f"{__version__}+{digest(*(file.read_bytes() for file in files))[:8]}"
 
 
-# The program that grades for one run on one node. It ends, and removes the run's files, when Ray lets go of it.
-
-
 def main(wanted: str, *secrets: str) -> None:
-    """Every version takes these arguments, and says on its last line why it will not work."""
+    """Every version must take these arguments, and print its reason for refusing as the last line of stderr."""
     if wanted != version():
         sys.exit(f"It has coral-mcp {version()}.")
     try:
-        depots = cache.folder("nodes")
+        caches = cache.folder("nodes")
     except SandboxError as error:
         sys.exit(str(error))
     if os.fork():  # Ray kills a worker's children with it, which would leave hidden files behind.
         return
     os.dup2(1, 2)
-    anyio.run(_serve, socket.socket(fileno=0), depots, [depots, *map(Path, secrets)])
+    anyio.run(_serve, socket.socket(fileno=0), caches, [caches, *map(Path, secrets)])
 
 
-async def _serve(control: socket.socket, depots: Path, hidden: Sequence[Path]) -> None:
-    from coral_mcp.cluster.worker import Worker  # Only now, so that the wrong version is refused whatever it lacks.
+async def _serve(control: socket.socket, caches: Path, hidden: Sequence[Path]) -> None:
+    from coral_mcp.cluster.worker import Worker  # Late, so that a wrong version is refused before an import fails.
 
-    async with _private_folder(depots) as folder, AsyncExitStack() as backends, task_group() as tasks:
-        workshop = await in_thread(Worker, folder, hidden, backends)
-        tasks.start_soon(_obey_signals, tasks.cancel_scope)
+    async with _private_folder(caches) as folder, AsyncExitStack() as backends, task_group() as tasks:
+        worker = await in_thread(Worker, folder, hidden, backends)
+        tasks.start_soon(_stop_on_signal, tasks.cancel_scope)
         async for connection in accepted(control):
-            tasks.start_soon(workshop.serve, connection)
+            tasks.start_soon(worker.serve, connection)
         tasks.cancel_scope.cancel()
 
 
-async def _obey_signals(everything: anyio.CancelScope) -> None:
+async def _stop_on_signal(scope: anyio.CancelScope) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
         await anext(signals)
-        everything.cancel()
+        scope.cancel()
 
 
 @asynccontextmanager
-async def _private_folder(depots: Path) -> AsyncIterator[Path]:
+async def _private_folder(caches: Path) -> AsyncIterator[Path]:
     """It is locked while in use, so one with no lock was left by a node that lost power."""
     async with cache.locked("nodes"):
-        for left in await in_thread(_abandoned, depots):
-            await _sweep(left)
-        folder = Path(tempfile.mkdtemp(prefix=f"{socket.gethostname()}@", dir=depots))
+        for left in await in_thread(_abandoned, caches):
+            await _remove_leftovers(left)
+        folder = Path(tempfile.mkdtemp(prefix=f"{socket.gethostname()}@", dir=caches))
         lock = os.open(folder, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_SH)
     try:
@@ -83,10 +81,10 @@ async def _private_folder(depots: Path) -> AsyncIterator[Path]:
         os.close(lock)
 
 
-def _abandoned(depots: Path) -> list[Path]:
+def _abandoned(caches: Path) -> list[Path]:
     found = []
     # Nodes may share a home folder, and its locks may not reach from one to another.
-    for folder in depots.glob(f"{socket.gethostname()}@*"):
+    for folder in caches.glob(f"{socket.gethostname()}@*"):
         with suppress(OSError):
             lock = os.open(folder, os.O_RDONLY)
             try:
@@ -97,7 +95,7 @@ def _abandoned(depots: Path) -> list[Path]:
     return found
 
 
-async def _sweep(folder: Path) -> None:
+async def _remove_leftovers(folder: Path) -> None:
     for name in BACKENDS:
         if await anyio.Path(folder, name).exists():
             with suppress(SandboxError):

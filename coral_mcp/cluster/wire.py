@@ -1,19 +1,17 @@
-"""Frames on a connection: a JSON header, and bytes."""
+"""Connections between the server, the driver and a node. They carry the frames of `coral_mcp.guest.frames`."""
 
 import json
 import socket
-import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import anyio
 from anyio.abc import ByteStream, UNIXSocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-Header = dict[str, Any]
-_SIZES = struct.Struct("!IQ")
-_ENDS = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
+from coral_mcp.guest.frames import PREFIX, Header, pack
+
+_CLOSED = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 class ConnectionLost(Exception):
@@ -27,27 +25,26 @@ class Wire:
         self._sending = anyio.Lock()
 
     async def send(self, header: Header, payload: bytes = b"") -> None:
-        encoded = json.dumps(header).encode()
-        await self.send_raw(_SIZES.pack(len(encoded), len(payload)) + encoded + payload)
+        await self.send_raw(pack(header, payload))
 
     async def receive(self) -> tuple[Header, bytes]:
         frame = await self.receive_raw()
-        end = _SIZES.size + _SIZES.unpack_from(frame)[0]
-        return json.loads(frame[_SIZES.size : end]), frame[end:]
+        end = PREFIX.size + PREFIX.unpack_from(frame)[0]
+        return json.loads(frame[PREFIX.size : end]), frame[end:]
 
     async def send_raw(self, data: bytes) -> None:
         try:
             async with self._sending:
                 await self._stream.send(data)
-        except _ENDS:
+        except _CLOSED:
             raise ConnectionLost from None
 
     async def receive_raw(self) -> bytes:
         """One whole frame."""
         try:
-            sizes = await self._incoming.receive_exactly(_SIZES.size)
-            return sizes + await self._incoming.receive_exactly(sum(_SIZES.unpack(sizes)))
-        except _ENDS:
+            sizes = await self._incoming.receive_exactly(PREFIX.size)
+            return sizes + await self._incoming.receive_exactly(sum(PREFIX.unpack(sizes)))
+        except _CLOSED:
             raise ConnectionLost from None
 
 
@@ -58,7 +55,7 @@ async def wire_on(connection: socket.socket) -> AsyncIterator[Wire]:
 
 
 async def accepted(control: socket.socket) -> AsyncIterator[socket.socket]:
-    """The connections that are handed over `control`, until it closes. Nothing listens, so nobody else can connect."""
+    """The connections that are passed over `control`, until it closes. Nothing listens, so nobody else can connect."""
     while True:
         await anyio.wait_readable(control)
         try:

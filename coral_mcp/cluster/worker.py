@@ -11,17 +11,18 @@ import anyio
 import pygit2
 
 from coral_mcp.cluster.files import FileCache, FileChanged, GradeRequest, TaskBundle
-from coral_mcp.cluster.wire import ConnectionLost, Header, Wire, wire_on
+from coral_mcp.cluster.wire import ConnectionLost, Wire, wire_on
 from coral_mcp.concurrency import task_group
 from coral_mcp.errors import CoralError, EngineUnavailable, SandboxError
-from coral_mcp.grading import harness as interruptions
-from coral_mcp.grading.harness import SandboxedHarness, Sandboxes, build_harness
-from coral_mcp.grading.two_sandboxes import GraderDied, TwoSandboxHarness
+from coral_mcp.grading.harness import SandboxedHarness, Sandboxes, build_harness, grade_detecting_pauses
+from coral_mcp.grading.outcome import GraderDied
+from coral_mcp.grading.two_sandboxes import TwoSandboxHarness
+from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.process import gaps_with_gpus
 from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe, Sandbox, SandboxSpec
 
-_LAST_BREATH_SECONDS = 0.5
+_SHUTDOWN_GRACE_SECONDS = 0.5
 
 
 class Worker:
@@ -29,36 +30,36 @@ class Worker:
         self._folder = folder
         self._hidden = hidden
         self._closing = backends
-        self._depot = FileCache(folder)
+        self._files = FileCache(folder)
         self._backends: dict[str, Backend] = {}
         self._harnesses: dict[str, SandboxedHarness] = {}
-        self._assembling = anyio.Lock()
+        self._building = anyio.Lock()
 
     async def serve(self, connection: socket.socket) -> None:
-        """One order. The connection's end cancels it."""
+        """Serve one request. It is cancelled if the connection closes."""
         async with wire_on(connection) as wire, task_group() as tasks:
             with suppress(ConnectionLost):
-                order = GradeRequest.model_validate((await wire.receive())[0])
-                server = _Server(wire)
+                request = GradeRequest.model_validate((await wire.receive())[0])
+                server = _ServerConnection(wire)
                 tasks.start_soon(server.listen, tasks.cancel_scope)
-                tasks.start_soon(server.pass_on_progress)
-                await wire.send(await self._fulfil(order, server))
+                tasks.start_soon(server.forward_progress)
+                await wire.send(await self._handle(request, server))
                 await anyio.sleep_forever()
             tasks.cancel_scope.cancel()
 
-    async def _fulfil(self, order: GradeRequest, server: "_Server") -> Header:
+    async def _handle(self, request: GradeRequest, server: "_ServerConnection") -> Header:
         """The sandboxes have ended before it answers, so the next grading finds their room free."""
         try:
-            harness = await self._harness(order.task, server)
-            harness = replace(harness, backend=WithGpus(harness.backend, order.gpus)) if order.gpus else harness
+            harness = await self._harness(request.task, server)
+            harness = replace(harness, backend=WithGpus(harness.backend, request.gpus)) if request.gpus else harness
             harness = (
                 replace(harness, ask_judge=server.ask_judge) if isinstance(harness, TwoSandboxHarness) else harness
             )
-            if order.tree:
-                await self._depot.tree(order.tree, server.fetch)
+            if request.tree:
+                await self._files.tree(request.tree, server.fetch)
             async with harness.prepare() as sandboxes:
                 await server.announce_start()
-                result = await _grade(sandboxes, order)
+                result = await _grade(sandboxes, request)
         except FileChanged:
             return {"op": "changed"}
         except (SandboxError, OSError, pygit2.GitError) as error:
@@ -66,21 +67,19 @@ class Worker:
             return {"op": "refused", "text": str(error)}
         return result | {"gaps": harness.gaps, "environment": harness.environment.summary}
 
-    async def _harness(self, shipment: TaskBundle, server: "_Server") -> SandboxedHarness:
-        key = shipment.model_dump_json()
-        async with self._assembling:
+    async def _harness(self, bundle: TaskBundle, server: "_ServerConnection") -> SandboxedHarness:
+        key = bundle.model_dump_json()
+        async with self._building:
             if key not in self._harnesses:
-                backend = await self._backend(shipment.sandbox)
-                task = await self._depot.task(shipment, server.fetch)
-                snapshots = self._depot.snapshots
-                self._harnesses[key] = await build_harness(
-                    backend, task, snapshots, shipment.seed_tree, server.progress
-                )
+                backend = await self._backend(bundle.sandbox)
+                task = await self._files.task(bundle, server.fetch)
+                snapshots = self._files.snapshots
+                self._harnesses[key] = await build_harness(backend, task, snapshots, bundle.seed_tree, server.progress)
             return self._harnesses[key]
 
     async def _backend(self, name: str) -> Backend:
         if name not in self._backends:
-            await anyio.Path(self._folder, name).touch()  # Tells a later sweep where to look for leftovers.
+            await anyio.Path(self._folder, name).touch()  # Tells the next node program where to look for leftovers.
             self._backends[name] = await open_backend(name, self._folder.name, self._hidden)
             self._closing.push_async_callback(_close, self._backends[name])
         return self._backends[name]
@@ -91,11 +90,11 @@ async def _close(backend: Backend) -> None:
         await backend.close()
 
 
-async def _grade(sandboxes: Sandboxes, order: GradeRequest) -> Header:
-    if order.tree is None:
+async def _grade(sandboxes: Sandboxes, request: GradeRequest) -> Header:
+    if request.tree is None:
         return {"op": "ready"}
     try:
-        outcome = await interruptions.grade_detecting_pauses(sandboxes, order.tree, order.phase)
+        outcome = await grade_detecting_pauses(sandboxes, request.tree, request.phase)
     except GraderDied as died:
         return {"op": "died", "outcome": asdict(died.outcome)}
     except EngineUnavailable:
@@ -103,13 +102,13 @@ async def _grade(sandboxes: Sandboxes, order: GradeRequest) -> Header:
     except SandboxError as error:
         return {"op": "fault", "text": str(error)}
     if outcome.failure == "crashed":
-        # A node that shuts down may kill the candidate a moment before this program, and that is no crash.
-        await anyio.sleep(_LAST_BREATH_SECONDS)
+        # A node that shuts down may kill the candidate just before this program. That must not count as a crash.
+        await anyio.sleep(_SHUTDOWN_GRACE_SECONDS)
     return {"op": "graded", "outcome": asdict(outcome)}
 
 
-class _Server:
-    """The far end of one grading's connection. It is asked one thing at a time."""
+class _ServerConnection:
+    """The server, as seen over one grading's connection. Only one request to it is open at a time."""
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
@@ -123,7 +122,7 @@ class _Server:
                 self._replies.put_nowait(await self._wire.receive())
         grading.cancel()
 
-    async def pass_on_progress(self) -> None:
+    async def forward_progress(self) -> None:
         with suppress(ConnectionLost):
             while True:
                 await self._wire.send({"op": "progress", "text": await self._lines.get()})
@@ -132,19 +131,19 @@ class _Server:
         self._loop.call_soon_threadsafe(self._lines.put_nowait, line)
 
     async def fetch(self, request: Header) -> bytes:
-        return (await self._ask(request))[1]
+        return (await self._request(request))[1]
 
     async def announce_start(self) -> None:
         """Waits for the reply, so that the start is counted even if the node does not survive it."""
-        await self._ask({"op": "start"})
+        await self._request({"op": "start"})
 
     async def ask_judge(self, system: str, prompt: str) -> str:
-        reply, _ = await self._ask({"op": "judge", "system": system, "prompt": prompt})
+        reply, _ = await self._request({"op": "judge", "system": system, "prompt": prompt})
         if "error" in reply:
             raise CoralError(reply["error"])
         return str(reply["text"])
 
-    async def _ask(self, request: Header) -> tuple[Header, bytes]:
+    async def _request(self, request: Header) -> tuple[Header, bytes]:
         with suppress(ConnectionLost):  # Then `listen` is about to cancel this.
             await self._wire.send(request)
         return await self._replies.get()

@@ -1,1 +1,6 @@
-"""The queue, and the two-sandbox harness."""
+"""Turns a pending attempt into a recorded score.
+
+Start at `queue`, which picks the next attempt and hands it to a `harness`. The usual harness is `two_sandboxes`, with
+`candidate` as the host's side of the submitted code. Its `outcome` goes to `record`, which asks `repeats` whether to
+grade again, and then writes the score.
+"""

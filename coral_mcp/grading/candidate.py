@@ -1,53 +1,60 @@
-"""The host's side of the candidate sandbox: its clock, its limits, and what an agent may learn of a failure."""
+"""The host's side of the candidate sandbox: its files, clock and limits, and what an agent may learn of a failure."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 
 import anyio
 
 from coral_mcp import text
-from coral_mcp.concurrency import in_thread
+from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import SandboxError
 from coral_mcp.grading.guest import START_SECONDS, Guest, TimeBudget
-from coral_mcp.grading.outcome import GradingAborted
+from coral_mcp.grading.outcome import GradingAborted, Outcome, join_lines
 from coral_mcp.guest.frames import Header
-from coral_mcp.sandbox import monitor, scratch
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.workspace.snapshots import LINK, Files, Snapshots
 
 _BATCH_BYTES = 2 * 1024 * 1024
 _FILE_OVERHEAD = 4096
+"""Roughly what a file takes up besides its content."""
 _MAX_LOGGED = 20
 _NO_SPACE = b"No space left on device"
+_KILLED = 137
 _SIGNALS = {134: "aborted", 139: "hit a segmentation fault"}
 
 
 class CandidateFailed(Exception):
-    """The submitted code failed. The text is safe to show to its agent."""
+    """The submitted code failed. The message is safe to show to its agent."""
 
 
 class Candidate:
-    def __init__(self, guest: Guest, spec: TaskSpec, files: Files, *, has_input: bool = False) -> None:
-        self.clock = TimeBudget(spec.grader.timeout)
-        self.log: list[str] = []
-        """For the operator: what `CandidateFailed` had to leave out."""
+    """One set of files in one sandbox. `coral_mcp.guest.candidate` answers its requests."""
+
+    def __init__(self, guest: Guest, spec: TaskSpec, *, has_input: bool = False) -> None:
+        self.output = ""
+        """What the sandbox printed. Set by `supervise`."""
         self._guest = guest
         self._spec = spec
-        self._files = files
-        self._given_input = has_input
+        self._clock = TimeBudget(spec.grader.timeout)
+        self._log: list[str] = []
+        self._has_input = has_input
         self._ran_out_of_disk = False
-        self._death: str | None = None
+        self._cause_of_death: str | None = None
         self._command_output = 0
 
     @property
     def secret(self) -> bool:
-        """Whether what the candidate says could now hold hidden inputs."""
-        return self._given_input and not self._spec.grader.show_output
+        """Whether the candidate's output and errors could now contain hidden inputs."""
+        return self._has_input and not self._spec.grader.show_output
 
     @property
     def withheld(self) -> str:
-        """The one text for every failure after hidden input. The candidate chooses how it fails, and so could encode
-        an input in a line number, an exception's type, an exit code or the limit that it passes."""
+        """The message for every failure after hidden input.
+
+        The candidate chooses how it fails, so it could encode an input in a line number, an exception's type, an exit
+        code or the limit that it exceeds.
+        """
         limits = self._spec.limits
         sizes = [
             f"{text.size(getattr(limits, name))} (limits.{name})" for name in ("memory", "disk", "output", "result")
@@ -59,20 +66,41 @@ class Candidate:
         )
 
     def for_agent(self, cause: str) -> str:
-        """What the agent may read of a failure. What it may not read goes to the operator's log."""
+        """Return what the agent may read of a failure. A withheld cause goes to the operator's log."""
         if not self.secret:
             return cause
-        if len(self.log) < _MAX_LOGGED:
-            self.log.append(cause)
+        if len(self._log) < _MAX_LOGGED:
+            self._log.append(cause)
         return self.withheld
 
-    async def check_room(self) -> None:
-        """Call this when a grading has failed. Raises `SandboxError` if the host's full disk may be the cause."""
-        await scratch.check_room(self._guest.sandbox, ran_out=self._ran_out_of_disk)
+    async def supervise(self, grading: Callable[[], Awaitable[Outcome]]) -> Outcome:
+        """Run `grading` under the output limit, and add the candidate's time and log to its outcome.
 
-    async def load(self, snapshots: Snapshots) -> None:
-        """Send the files. No submitted code has run yet, so any failure but a lack of room is the sandbox's."""
-        batches = _batches(self._files, snapshots)
+        Raises `SandboxError` if it failed and the host's full disk may be the cause.
+        """
+        limit, outcome = self._spec.limits.output, Outcome(failure="crashed")
+
+        async def cancel_on_flood() -> None:
+            await self._guest.wait_for_output_over(limit)
+            tasks.cancel_scope.cancel()
+
+        async with task_group() as tasks:
+            tasks.start_soon(cancel_on_flood)
+            try:
+                outcome = await grading()
+            except GradingAborted as aborted:
+                outcome = aborted.outcome
+            tasks.cancel_scope.cancel()
+        self.output = await self._guest.output()
+        if self._guest.printed > limit:
+            outcome = self._too_much_output().outcome
+        if outcome.failure:
+            await self._guest.sandbox.check_host_disk(ran_out=self._ran_out_of_disk)
+        return replace(outcome, log=join_lines(outcome.log, *self._log), seconds=self._clock.spent)
+
+    async def send_files(self, files: Files, snapshots: Snapshots) -> None:
+        """No submitted code has run yet, so any failure but a lack of room is the sandbox's fault."""
+        batches = _batches(files, snapshots)
         while batch := await in_thread(next, batches, None):
             try:
                 with anyio.fail_after(START_SECONDS):
@@ -80,7 +108,7 @@ class Candidate:
                     reply, detail = await self._guest.receive()
             except (ChannelClosed, BadFrame, TimeoutError):
                 # Scratch space can be memory, and running out of memory leaves no reply.
-                size = sum(entry.size + _FILE_OVERHEAD for entry in self._files.values())
+                size = sum(entry.size + _FILE_OVERHEAD for entry in files.values())
                 if 2 * size + 4 * _BATCH_BYTES > self._spec.limits.memory:
                     raise self._files_do_not_fit("memory") from None
                 raise SandboxError("The candidate's sandbox ended before it had its files.") from None
@@ -89,82 +117,83 @@ class Candidate:
             if reply.get("op") != "done":
                 raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
 
-    def _files_do_not_fit(self, limit: str) -> GradingAborted:
-        self._ran_out_of_disk = limit == "disk"
-        return GradingAborted("crashed", f"The submitted files do not fit. {self._limit(limit)}")
-
     async def call(self, target: str, arguments: bytes, has_input: bool) -> bytes:
-        if has_input and not self._given_input:
-            # Import first: an error there cannot hold any input yet, so the agent may read all of it.
-            await self._ask({"op": "load", "target": target}, b"", "done", target)
-            self._given_input = True
-        _, value = await self._ask({"op": "call", "target": target}, arguments, "value", target)
+        """Call a function. The arguments and the result are encoded by `coral_mcp.guest.values`."""
+        if has_input and not self._has_input:
+            # Import first: an error there cannot contain any input yet, so the agent may read all of it.
+            await self._request({"op": "load", "target": target}, b"", "done", target)
+            self._has_input = True
+        _, value = await self._request({"op": "call", "target": target}, arguments, "value", target)
         if len(value) > self._spec.limits.result:
-            raise self._too_large()
+            raise self._result_too_large()
         return value
 
     async def run(self, argv: list[str], stdin: bytes, timeout: float | None, has_input: bool) -> tuple[Header, bytes]:
-        self._given_input |= has_input  # An argument can be an input too.
+        """Run a command, and return the reply for the grader."""
+        self._has_input |= has_input  # An argument can be an input too.
         room = self._spec.limits.output - self._command_output
-        before = self.clock.spent
+        before = self._clock.spent
         request = {"op": "run", "argv": argv, "timeout": timeout, "max_output": room}
-        reply, output = await self._ask(request, stdin, "ran", "The command")
+        reply, output = await self._request(request, stdin, "ran", "The command")
         self._command_output += len(output)
         self._ran_out_of_disk |= _NO_SPACE in output
         if len(output) > room:
-            raise self.too_much_output()
+            raise self._too_much_output()
         code, split = reply.get("exit_code"), reply.get("stdout")
         if type(code) is not int or type(split) is not int:
             raise self._broke_protocol()
-        result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self.clock.spent - before}
+        result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self._clock.spent - before}
         return result | {"timed_out": reply.get("timed_out") is True}, output
 
-    def too_much_output(self) -> GradingAborted:
-        limit = text.size(self._spec.limits.output)
-        return self._crashed(f"Your code printed more than {limit} (limits.output). Print less.")
-
-    async def _ask(self, request: Header, payload: bytes, expected: str, what: str) -> tuple[Header, bytes]:
-        if self._death:
-            raise CandidateFailed(self._death)
-        monitor.begin(self._guest.sandbox)
+    async def _request(self, request: Header, payload: bytes, expected: str, what: str) -> tuple[Header, bytes]:
+        if self._cause_of_death:
+            raise CandidateFailed(self._cause_of_death)
+        self._guest.sandbox.monitor_limits()
         try:
-            with self.clock.spending():
+            with self._clock.spending():
                 reply, payload = await self._exchange(request, payload)
         except TimeoutError:
             limit = text.duration(self._spec.grader.timeout)
             advice = "Make it faster, or have it watch the clock and return its best answer in time."
-            raise GradingAborted(
-                "timeout", f"Your code ran past its time limit of {limit} (grader.timeout). {advice}"
-            ) from None
+            feedback = f"Your code ran past its time limit of {limit} (grader.timeout). {advice}"
+            raise GradingAborted("timeout", feedback) from None
         if reply.get("op") == "error":
             self._ran_out_of_disk |= reply.get("limit") == "disk"
             traceback = text.cut(payload.decode(errors="replace"), 20_000 if self.secret else 3000).rstrip()
-            raise CandidateFailed(
-                self.for_agent(f"{what} failed:\n{traceback}\n{self._limit(reply.get('limit'))}".rstrip())
-            )
+            cause = f"{what} failed:\n{traceback}\n{self._describe_limit(reply.get('limit'))}"
+            raise CandidateFailed(self.for_agent(cause.rstrip()))
         if reply.get("op") != expected:
             raise self._broke_protocol()
         return reply, payload
 
     async def _exchange(self, request: Header, payload: bytes) -> tuple[Header, bytes]:
-        """The candidate gets no free time between requests. A command may leave a server running for the next."""
+        """The sandbox is frozen between requests, so that the candidate gets no time off the clock."""
         freezer = self._guest.sandbox.freezer
         try:
             await freezer.resume()
             await self._guest.send(request, payload)
             reply = await self._guest.receive()
         except FrameTooLarge:
-            raise self._too_large() from None
+            raise self._result_too_large() from None
         except BadFrame:
             raise self._broke_protocol() from None
         except ChannelClosed:
-            self._death = self.for_agent(self._obituary(await self._guest.sandbox.wait()))
+            self._cause_of_death = self.for_agent(self._describe_exit(await self._guest.sandbox.wait()))
             await self._guest.output(to_the_end=True)
-            raise CandidateFailed(self._death) from None
+            raise CandidateFailed(self._cause_of_death) from None
+        # A command may leave a server running for the next one, so its work is measured instead.
         await (freezer.meter() if request["op"] == "run" else freezer.freeze())
         return reply
 
-    def _too_large(self) -> GradingAborted:
+    def _files_do_not_fit(self, limit: str) -> GradingAborted:
+        self._ran_out_of_disk = limit == "disk"
+        return GradingAborted("crashed", f"The submitted files do not fit. {self._describe_limit(limit)}")
+
+    def _too_much_output(self) -> GradingAborted:
+        limit = text.size(self._spec.limits.output)
+        return self._crashed(f"Your code printed more than {limit} (limits.output). Print less.")
+
+    def _result_too_large(self) -> GradingAborted:
         limit = text.size(self._spec.limits.result)
         return self._crashed(f"Your code returned more than {limit} (limits.result). Return less.")
 
@@ -174,16 +203,17 @@ class Candidate:
     def _crashed(self, cause: str) -> GradingAborted:
         return GradingAborted("crashed", self.for_agent(cause))
 
-    def _obituary(self, code: int) -> str:
-        self.log.append(f"The candidate's process ended with code {code}.")
-        if passed := monitor.passed_limit(self._guest.sandbox):
-            what = "using too much memory" if passed == "memory" else "starting too many processes and threads"
-            return f"Your code was killed for {what}. {self._limit(passed)}"
-        if code == 137:
-            return f"Your code was killed, most likely for using too much memory. {self._limit('memory')}"
+    def _describe_exit(self, code: int) -> str:
+        self._log.append(f"The candidate's process ended with code {code}.")
+        if exceeded := self._guest.sandbox.exceeded_limit():
+            what = "using too much memory" if exceeded == "memory" else "starting too many processes and threads"
+            return f"Your code was killed for {what}. {self._describe_limit(exceeded)}"
+        if code == _KILLED:
+            return f"Your code was killed, most likely for using too much memory. {self._describe_limit('memory')}"
         return f"Your code's process {_SIGNALS.get(code, f'exited with code {code}')} before it returned an answer."
 
-    def _limit(self, name: object) -> str:
+    def _describe_limit(self, name: object) -> str:
+        """`name` may come from the candidate, and so may be anything."""
         limits = self._spec.limits
         amounts = {"memory": text.size(limits.memory), "disk": text.size(limits.disk), "processes": limits.processes}
         return f"The limit is {amounts[str(name)]} (limits.{name})." if str(name) in amounts else ""

@@ -1,4 +1,4 @@
-"""A started sandbox that waits for an attempt, and what it prints."""
+"""The host's handle on a guest program in a started sandbox: its frames, and what it prints."""
 
 import math
 from collections.abc import AsyncIterator, Iterator
@@ -18,13 +18,15 @@ START_SECONDS = 120
 
 
 class Guest:
+    """The guest writes `FLUSHED` among its output before each reply. These markers are counted, and left out."""
+
     def __init__(self, sandbox: Sandbox, max_payload: int) -> None:
         self.sandbox = sandbox
         self._channel = Channel(sandbox, max_payload)
         self._head, self._tail = b"", b""
-        self._received = self._marks = self._replies = 0
+        self._received = self._markers = self._replies = 0
         self._ended = False
-        self._more = anyio.Event()
+        self._output_arrived = anyio.Event()
 
     async def send(self, header: Header, payload: bytes = b"") -> None:
         await self._channel.send(header, payload)
@@ -43,18 +45,19 @@ class Guest:
 
     @property
     def printed(self) -> int:
-        return max(self._received - min(self._marks, self._replies + 1), 0)
+        """Bytes of output. Markers beyond one for each reply count as output, so that a flood of them is caught."""
+        return max(self._received - min(self._markers, self._replies + 1), 0)
 
-    async def printed_over(self, limit: int) -> None:
+    async def wait_for_output_over(self, limit: int) -> None:
         while self.printed <= limit:
-            await self._more.wait()
+            await self._output_arrived.wait()
 
     async def output(self, *, to_the_end: bool = False) -> str:
-        """Output travels apart from replies, so give it a moment to catch up with them."""
+        """The start and end of the output. It arrives on another stream than replies, so wait briefly for it."""
         with anyio.move_on_after(0.5):
-            while not self._ended and (to_the_end or self._marks < self._replies):
-                await self._more.wait()
-        skipped = self._received - self._marks - len(self._head) - len(self._tail)
+            while not self._ended and (to_the_end or self._markers < self._replies):
+                await self._output_arrived.wait()
+        skipped = self._received - self._markers - len(self._head) - len(self._tail)
         gap = f"\n[... {skipped:,} bytes cut ...]\n" if skipped else ""
         return (self._head + gap.encode() + self._tail).decode(errors="replace")
 
@@ -62,22 +65,22 @@ class Guest:
         with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError, OSError):
             async for chunk in self.sandbox.stderr:
                 self._received += len(chunk)
-                self._marks += chunk.count(FLUSHED)
+                self._markers += chunk.count(FLUSHED)
                 data = chunk.replace(FLUSHED, b"")
                 room = KEPT_OUTPUT - len(self._head)
                 self._head += data[:room]
                 self._tail = (self._tail + data[room:])[-KEPT_OUTPUT:]
-                self._wake()
+                self._notify()
         self._ended = True
-        self._wake()
+        self._notify()
 
-    def _wake(self) -> None:
-        self._more.set()
-        self._more = anyio.Event()
+    def _notify(self) -> None:
+        self._output_arrived.set()
+        self._output_arrived = anyio.Event()
 
 
 class TimeBudget:
-    """Time that is spent in several stretches."""
+    """A time limit that is shared between several calls."""
 
     def __init__(self, seconds: float = math.inf) -> None:
         self._seconds = seconds

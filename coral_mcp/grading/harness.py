@@ -1,4 +1,4 @@
-"""What the queue needs of a harness."""
+"""What the queue needs from a harness, and which harness grades a task."""
 
 import time
 from contextlib import AbstractAsyncContextManager
@@ -15,15 +15,21 @@ from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
 from coral_mcp.workspace.snapshots import Snapshots
 
+_HARMLESS_PAUSE_SHARE = 0.01
+_LONG_PAUSE_SECONDS = 5.0
+_MAX_SHORT_PAUSES = 5
+
 
 class Sandboxes(Protocol):
-    """Started, and good for one grading."""
+    """Started sandboxes, which are used for one grading only."""
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
-        """Raises `SandboxError` for a fault that fresh sandboxes may not have."""
+        """Grade a snapshot. Raises `SandboxError` for a fault that new sandboxes may not have."""
 
 
 class Harness(Protocol):
+    """Grades attempts at one task, with the settings that the task had when the harness was built."""
+
     @property
     def task(self) -> StoredTask: ...
 
@@ -32,10 +38,7 @@ class Harness(Protocol):
         """The promises that its gradings cannot keep. The run reports them, and each attempt records them."""
 
     def prepare(self) -> AbstractAsyncContextManager[Sandboxes]:
-        """Leaving the context ends the sandboxes."""
-
-
-# Builds a task's environments, and the harness that grades in them.
+        """Start the sandboxes, possibly before an attempt arrives. Leaving the context ends them."""
 
 
 SandboxedHarness = TwoSandboxHarness | OneSandboxHarness
@@ -47,27 +50,19 @@ async def build_harness(
     snapshots: Snapshots,
     seed_tree: str,
     progress: Progress,
-    ask: AskJudge | None = None,
+    ask_judge: AskJudge | None = None,
 ) -> SandboxedHarness:
-    environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
+    """Install the task's environments, and return the harness that grades in them."""
+    recipe, grader_recipe = recipe_for(task.spec, "candidate"), recipe_for(task.spec, "grader")
+    environment = await backend.prepare(recipe, progress)
     if foreign := task.spec.grader.foreign:
         return OneSandboxHarness(backend, environment, task, snapshots, foreign)
-    recipe = recipe_for(task.spec, "grader")
-    shared = recipe == recipe_for(task.spec, "candidate")
-    grader_environment = environment if shared else await backend.prepare(recipe, progress)
-    return TwoSandboxHarness(backend, environment, task, snapshots, grader_environment, seed_tree, ask)
-
-
-# Finds the gradings that a pause of their machine has spoilt. The clocks in a sandbox run on through one.
-
-
-_HARMLESS_SHARE = 0.01
-_SURELY_A_PAUSE = 5.0
-_MAX_DOUBTFUL = 5
+    grader_environment = environment if grader_recipe == recipe else await backend.prepare(grader_recipe, progress)
+    return TwoSandboxHarness(backend, environment, task, snapshots, grader_environment, seed_tree, ask_judge)
 
 
 async def grade_detecting_pauses(sandboxes: Sandboxes, tree: str, phase: Phase) -> Outcome:
-    """`Sandboxes.grade`, with this process's pauses added to the outcome."""
+    """Grade, and add to the outcome how long this process was suspended. A sandbox's clocks keep running then."""
     with pauses.detecting():
         began = time.time()
         outcome = await sandboxes.grade(tree, phase)
@@ -75,17 +70,17 @@ async def grade_detecting_pauses(sandboxes: Sandboxes, tree: str, phase: Phase) 
 
 
 class PauseRetries:
-    """Decides whether to grade one job again."""
+    """Decides whether to repeat a grading during which the machine was suspended. Use one for each job."""
 
-    def __init__(self, *, timed: bool | None) -> None:
+    def __init__(self, *, timed: bool) -> None:
         self._timed = timed
-        self._doubtful = 0
+        self._short_pauses = 0
 
     def wanted(self, outcome: Outcome) -> bool:
-        if not outcome.paused:
+        # Hours of successful training are not repeated because of a moment's delay.
+        harmless = 0 if self._timed or outcome.failure else _HARMLESS_PAUSE_SHARE * (outcome.seconds or 0)
+        if outcome.paused <= harmless:
             return False
-        if not (self._timed or outcome.failure) and outcome.paused < _HARMLESS_SHARE * (outcome.seconds or 0):
-            return False  # Hours of training are not thrown away for a moment's delay.
-        # A candidate that overloads the machine causes short pauses itself, and must not be graded for ever.
-        self._doubtful += outcome.paused < _SURELY_A_PAUSE
-        return self._doubtful <= _MAX_DOUBTFUL
+        # A candidate that overloads the machine causes short pauses itself, so those retries are limited.
+        self._short_pauses += outcome.paused < _LONG_PAUSE_SECONDS
+        return self._short_pauses <= _MAX_SHORT_PAUSES

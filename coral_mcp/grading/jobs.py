@@ -1,4 +1,4 @@
-"""The gradings that the store says are owed. Each job is one run of the grader."""
+"""The gradings that are still to be done. Each job is one run of the grader."""
 
 from dataclasses import dataclass
 
@@ -14,12 +14,12 @@ class GradingJob:
 
     @property
     def owner(self) -> str:
-        """Whose turn it uses. The operator's work takes one turn among the agents', however much there is."""
+        """Whose turn it uses. All regrades and held-out gradings share one turn, so that they cannot starve agents."""
         return "operator" if self.phase == "final" or self.attempt.regrade_turn is not None else self.attempt.agent
 
 
 def pending_jobs(store: Store, task: str | None, regrades: int) -> list[GradingJob]:
-    """There may be a whole run to regrade, so only the first few of those are listed."""
+    """The jobs of one task, or of all. A whole run may await a regrade, so at most `regrades` of those are listed."""
     attempts = (*store.attempts.pending(), *_regrades(store, regrades))
     jobs = [GradingJob(each, "trial" if each.trial else "search") for each in attempts]
     jobs += [GradingJob(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
@@ -31,7 +31,7 @@ def all_done(store: Store) -> bool:
 
 
 def _regrades(store: Store, limit: int) -> list[Attempt]:
-    """At the cost budget, those that a judge would charge for stay in line. A run cannot open without its seed's."""
+    """Once the cost budget is spent, regrades that need a judge wait. The seed's does not: the run needs it."""
     waiting = store.attempts.to_regrade(limit)
     if not waiting or (cap := store.settings.budget.max_cost) is None or not store.tasks.first().spec.grader.judge:
         return waiting

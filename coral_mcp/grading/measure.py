@@ -33,7 +33,7 @@ def save_measure(store: Store, task: StoredTask, outcome: Outcome) -> Outcome:
 
 
 def carried_over(old: TaskSpec, new: TaskSpec) -> TaskSpec:
-    """The new task with the old one's measure, if it has one. The grader keeps as much of that as still fits."""
+    """The new task with the old one's measure, if it has one. The grader keeps the parts that still apply."""
     measure = old.grader.options.get("measure") if applies(old) and applies(new) else None
     return with_measure(new, measure) if measure else new
 

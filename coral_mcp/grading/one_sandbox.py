@@ -1,4 +1,7 @@
-"""Turns a failed import into the flag that mends it."""
+"""The harness for another system's grader, which runs the submitted code itself and so shares its sandbox.
+
+Once the submitted files are in, the candidate can forge every reply. So a `grader_error` is possible only before that.
+"""
 
 import json
 import re
@@ -12,22 +15,28 @@ from typing import Any
 import anyio
 
 from coral_mcp import pauses, text
-from coral_mcp.concurrency import in_thread, task_group
+from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
-from coral_mcp.grading import outcome as outcomes
 from coral_mcp.grading.candidate import Candidate, CandidateFailed
 from coral_mcp.grading.guest import KEPT_OUTPUT, Guest, start_guest
-from coral_mcp.grading.outcome import GradingAborted, Outcome
-from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
+from coral_mcp.grading.outcome import (
+    UNUSABLE_FEEDBACK,
+    Outcome,
+    from_verdict,
+    grader_error,
+    grader_failed,
+    join_lines,
+)
+from coral_mcp.sandbox.channel import BadFrame, ChannelClosed
 from coral_mcp.sandbox.protocol import Backend, Environment
-from coral_mcp.sandbox.specs import sandbox_spec
+from coral_mcp.sandbox.specs import sandbox_spec, with_grader_folder
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import ForeignSpec, Phase
 from coral_mcp.workspace.snapshots import Snapshots
 
-_MISSING = re.compile(r"No module named \\?['\"]([A-Za-z]\w{0,60})((?:\.\w+)*)\\?['\"]", re.ASCII)
+_MISSING_MODULE = re.compile(r"No module named \\?['\"]([A-Za-z]\w{0,60})((?:\.\w+)*)\\?['\"]", re.ASCII)
 _STAND_INS = ("openevolve", "shinka")
-_PACKAGES = {
+_PACKAGE_OF_MODULE = {
     "bs4": "beautifulsoup4",
     "cv2": "opencv-python-headless",
     "dateutil": "python-dateutil",
@@ -39,22 +48,6 @@ _PACKAGES = {
     "sklearn": "scikit-learn",
     "yaml": "PyYAML",
 }
-
-
-def missing_module_advice(said: str) -> str:
-    """Empty unless `said` tells of a missing module."""
-    for module, inner in reversed(_MISSING.findall(said)):
-        if module.lower() == "coral":
-            return (
-                f"'coral{inner[:80]}' is a part of CORAL that has no stand-in here. Change the code not to import it."
-            )
-        if module not in sys.stdlib_module_names and (not inner or module in _STAND_INS):
-            flag = f"--with {_PACKAGES.get(module, module)}"
-            return f"The module '{module}' is not installed. If the task needs that package, start it with: {flag}"
-    return ""
-
-
-# One grading by another system's grader, which shares its sandbox with the candidate.
 
 
 @dataclass(frozen=True)
@@ -70,19 +63,15 @@ class OneSandboxHarness:
         return (self.foreign.gap, *(gap.text for gap in self.backend.gaps))
 
     @asynccontextmanager
-    async def prepare(self) -> AsyncIterator["_Sandbox | _Broken"]:
-        folder, plain = self.task.grader, sandbox_spec(self.task.spec, "candidate", self.environment)
-        env = {**plain.env, "CORAL_GRADER": str(folder), "MPLBACKEND": "Agg"}
-        spec = replace(plain, guest="one_sandbox", read_only=(*plain.read_only, folder), env=env)
+    async def prepare(self) -> AsyncIterator["_SharedSandbox"]:
+        spec = with_grader_folder(sandbox_spec(self.task.spec, "candidate", self.environment), self.task.grader)
+        spec = replace(spec, guest="one_sandbox", env={**spec.env, "MPLBACKEND": "Agg"})
         async with start_guest(self.backend, spec, self.task.spec.limits.result) as guest:
             await guest.ready()
-            if (fault := await self._load_grader(guest)) is not None:
-                yield _Broken(fault)
-                return
-            yield _Sandbox(self, guest)
+            yield _SharedSandbox(self, guest, await self._load_grader(guest))
 
     async def _load_grader(self, guest: Guest) -> str | None:
-        """What went wrong, if anything did."""
+        """Return the error, if there is one."""
         spec = self.task.spec
         settings = self.foreign.model_dump() | spec.model_dump(include={"name", "description", "direction"})
         timeout = spec.grader.timeout
@@ -96,87 +85,73 @@ class OneSandboxHarness:
             if pauses.since(began):
                 raise SandboxError("The machine was suspended while the grader loaded.") from None
             return f"The grader took more than {text.duration(spec.grader.own_timeout)} to load."
-        except (ChannelClosed, BadFrame, FrameTooLarge):
+        except (ChannelClosed, BadFrame):
             return f"The grader's process died as it loaded.\n{await guest.output(to_the_end=True)}"
         return None if reply.get("op") == "done" else detail.decode(errors="replace")
 
 
-@dataclass(frozen=True)
-class _Broken:
-    fault: str
+class _SharedSandbox:
+    def __init__(self, harness: OneSandboxHarness, guest: Guest, load_error: str | None) -> None:
+        self._harness = harness
+        self._load_error = load_error
+        # The host cannot tell when this grader passes its inputs, so it assumes that it has.
+        self._candidate = Candidate(guest, harness.task.spec, has_input=True)
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
-        return outcomes.grader_error(_lines(self.fault, missing_module_advice(self.fault)))
+        if self._load_error is not None:
+            return grader_error(join_lines(self._load_error, missing_module_advice(self._load_error)))
+        outcome = await self._candidate.supervise(lambda: self._run_grader(tree, phase))
+        if output := self._candidate.output:  # The grader prints here too, so none of it is for agents.
+            log = join_lines(outcome.log, f"The output of the grader and the candidate:\n{output}")
+            outcome = replace(outcome, log=log)
+        return self._explain_missing_module(outcome)
 
-
-@dataclass(frozen=True)
-class _Sandbox:
-    harness: OneSandboxHarness
-    guest: Guest
-
-    async def grade(self, tree: str, phase: Phase) -> Outcome:
-        spec = self.harness.task.spec
-        # Nobody outside can tell when this grader passes its inputs.
-        candidate = Candidate(self.guest, spec, await in_thread(self.harness.snapshots.files, tree), has_input=True)
-        outcome = Outcome(failure="crashed")
-        async with task_group() as tasks:
-            tasks.start_soon(self._guard_output, tasks.cancel_scope)
-            outcome = await self._ask(candidate, phase)
-            tasks.cancel_scope.cancel()
-        # The grader prints here too, so none of it is for agents.
-        printed = await self.guest.output()
-        if self.guest.printed > spec.limits.output:
-            outcome = candidate.too_much_output().outcome
-        if outcome.failure:
-            await candidate.check_room()
-        log = _lines(outcome.log, *candidate.log, printed and f"The output of the grader and the candidate:\n{printed}")
-        return _with_advice(replace(outcome, log=log, seconds=candidate.clock.spent), candidate)
-
-    async def _guard_output(self, grading: anyio.CancelScope) -> None:
-        await self.guest.printed_over(self.harness.task.spec.limits.output)
-        grading.cancel()
-
-    async def _ask(self, candidate: Candidate, phase: Phase) -> Outcome:
-        request = {"phase": phase, "options": self.harness.task.spec.grader.options_for(phase)}
+    async def _run_grader(self, tree: str, phase: Phase) -> Outcome:
+        snapshots = self._harness.snapshots
+        await self._candidate.send_files(await in_thread(snapshots.files, tree), snapshots)
+        request = {"phase": phase, "options": self._harness.task.spec.grader.options_for(phase)}
         try:
-            await candidate.load(self.harness.snapshots)
-            verdict = await candidate.call("The grading", json.dumps(request).encode(), False)
-        except GradingAborted as ended:
-            return ended.outcome
+            verdict = await self._candidate.call("The grading", json.dumps(request).encode(), has_input=False)
         except CandidateFailed as failure:
             return Outcome(failure="crashed", feedback=str(failure))
-        return await in_thread(_outcome, verdict, candidate)
+        return await in_thread(self._parse_verdict, verdict)
+
+    def _parse_verdict(self, payload: bytes) -> Outcome:
+        try:
+            verdict: dict[str, Any] = dict(json.loads(payload))
+            if timed_out := verdict.get("kind") == "timeout":
+                payload = json.dumps(verdict | {"kind": "invalid"}).encode()
+            outcome = from_verdict(payload, had_data=True)
+        except (ValueError, TypeError, RecursionError):
+            return grader_failed("The grader's verdict is garbled.", had_data=True)
+        if outcome.failure == "grader_error":
+            return grader_failed(outcome.log, had_data=True)
+        if verdict.get("after_input"):
+            outcome = replace(outcome, feedback=self._candidate.for_agent(outcome.feedback))
+        output = text.cut(text.storable(str(verdict.get("output", ""))), 2 * KEPT_OUTPUT)
+        return replace(outcome, failure="timeout" if timed_out else outcome.failure, output=output)
+
+    def _explain_missing_module(self, outcome: Outcome) -> Outcome:
+        """Some graders print a failed import and return 0, which is a failure too."""
+        public = join_lines(outcome.output, outcome.feedback)
+        advice = "" if outcome.score else missing_module_advice(join_lines(outcome.log, public))
+        if not advice or outcome.failure == "timeout":
+            return outcome
+        feedback = "" if outcome.feedback == UNUSABLE_FEEDBACK else outcome.feedback
+        failed = replace(outcome, score=None, failure="crashed")
+        if self._candidate.secret and advice != missing_module_advice(public):
+            # The module's name is only in the operator's log, and could spell out a hidden input.
+            return replace(failed, feedback=feedback or self._candidate.withheld, log=join_lines(outcome.log, advice))
+        return replace(failed, feedback=join_lines(feedback, advice))
 
 
-def _outcome(payload: bytes, candidate: Candidate) -> Outcome:
-    try:
-        verdict: dict[str, Any] = dict(json.loads(payload))
-        timed_out = verdict.get("kind") == "timeout"
-        outcome = outcomes.from_verdict(
-            json.dumps(verdict | {"kind": "invalid"}).encode() if timed_out else payload, had_data=True
-        )
-    except (ValueError, TypeError, RecursionError):
-        return outcomes.grader_failed("The grader's verdict is garbled.", had_data=True)
-    if outcome.failure == "grader_error":
-        return outcomes.grader_failed(outcome.log, had_data=True)
-    if verdict.get("after_input"):
-        outcome = replace(outcome, feedback=candidate.for_agent(outcome.feedback))
-    output = text.cut(text.storable(str(verdict.get("output", ""))), 2 * KEPT_OUTPUT)
-    return replace(outcome, failure="timeout" if timed_out else outcome.failure, output=output)
-
-
-def _with_advice(outcome: Outcome, candidate: Candidate) -> Outcome:
-    """Some graders print a failed import and return 0, which is a failure too."""
-    advice = "" if outcome.score else missing_module_advice(_lines(outcome.log, outcome.output, outcome.feedback))
-    if not advice or outcome.failure == "timeout":
-        return outcome
-    said = "" if outcome.feedback == outcomes.UNUSABLE else outcome.feedback
-    failed = replace(outcome, score=None, failure="crashed")
-    if candidate.secret and advice != missing_module_advice(_lines(outcome.output, outcome.feedback)):
-        # The module's name was only printed or raised, so it could spell out a hidden input.
-        return replace(failed, feedback=said or candidate.withheld, log=_lines(outcome.log, advice))
-    return replace(failed, feedback=_lines(said, advice))
-
-
-def _lines(*parts: str) -> str:
-    return "\n".join(part.rstrip() for part in parts if part)
+def missing_module_advice(output: str) -> str:
+    """If the output reports a failed import, say which flag installs the module. Otherwise return ""."""
+    for module, submodule in reversed(_MISSING_MODULE.findall(output)):
+        if module.lower() == "coral":
+            name = f"coral{submodule[:80]}"
+            return f"'{name}' is a part of CORAL that has no stand-in here. Change the code not to import it."
+        if module not in sys.stdlib_module_names and (not submodule or module in _STAND_INS):
+            flag = f"--with {_PACKAGE_OF_MODULE.get(module, module)}"
+            return f"The module '{module}' is not installed. If the task needs that package, start it with: {flag}"
+    return ""

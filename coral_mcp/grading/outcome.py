@@ -1,4 +1,4 @@
-"""What came of one grading, and how a grader's verdict becomes that."""
+"""The outcome of one grading, and how it is parsed from a grader's verdict."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from coral_mcp import text
+from coral_mcp.errors import SandboxError
 from coral_mcp.grader import MAX_PICTURE
 
 MAX_FEEDBACK = 4000
@@ -16,11 +17,11 @@ MAX_METRICS = 2000
 MAX_PRIVATE = 1_000_000
 
 Failure = Literal["crashed", "timeout", "invalid", "grader_error"]
-NOT_YOUR_FAULT = (
+GRADER_ERROR_FEEDBACK = (
     "Grading failed for a reason that is not your code's, and this attempt cost no budget. "
     "The operator has the details. Submit again in a while."
 )
-UNUSABLE = (
+UNUSABLE_FEEDBACK = (
     "The grader could not score what your code gave it. Check the type, shape and range of your answer "
     "against the task, and that it holds no NaN or infinity."
 )
@@ -42,7 +43,7 @@ class Outcome:
     seconds: float | None = None
     picture: str = ""
     gaps: tuple[str, ...] | None = None
-    """Where they are not the harness's, as on a cluster whose nodes differ."""
+    """Set when they differ from the harness's, as on a cluster whose nodes differ."""
     paused: float = 0.0
     """Seconds for which the server or the node was suspended during the grading."""
 
@@ -52,6 +53,14 @@ class GradingAborted(Exception):
 
     def __init__(self, failure: Failure, feedback: str) -> None:
         self.outcome = Outcome(failure=failure, feedback=feedback)
+
+
+class GraderDied(SandboxError):
+    """The grader's process died. The grading is retried, and `outcome` is recorded if it dies every time."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome.log)
+        self.outcome = outcome
 
 
 class _Verdict(BaseModel):
@@ -66,13 +75,17 @@ class _Verdict(BaseModel):
     picture: Any = None
 
 
+def join_lines(*parts: str) -> str:
+    return "\n".join(part.rstrip() for part in parts if part)
+
+
 def grader_error(log: str) -> Outcome:
-    return Outcome(failure="grader_error", feedback=NOT_YOUR_FAULT, log=log)
+    return Outcome(failure="grader_error", feedback=GRADER_ERROR_FEEDBACK, log=log)
 
 
 def grader_failed(log: str, *, had_data: bool) -> Outcome:
-    """Once the grader has had the candidate's data, that data is what broke it."""
-    return Outcome(failure="invalid", feedback=UNUSABLE, log=log) if had_data else grader_error(log)
+    """If the grader had received data from the candidate, blame that data: the attempt is invalid and counts."""
+    return Outcome(failure="invalid", feedback=UNUSABLE_FEEDBACK, log=log) if had_data else grader_error(log)
 
 
 def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
@@ -80,10 +93,10 @@ def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
         verdict = _Verdict.model_validate(json.loads(payload))
     except (ValidationError, ValueError, RecursionError):
         return grader_failed("The grader's verdict is garbled, or too deeply nested to read.", had_data=had_data)
-    whole, log = text.storable(str(verdict.feedback)), str(verdict.log)
-    feedback = text.cut(whole, MAX_FEEDBACK)
-    if feedback != whole:
-        log += f"Feedback, uncut:\n{text.cut(whole, MAX_PRIVATE)}"
+    uncut, log = text.storable(str(verdict.feedback)), str(verdict.log)
+    feedback = text.cut(uncut, MAX_FEEDBACK)
+    if feedback != uncut:
+        log += f"Feedback, uncut:\n{text.cut(uncut, MAX_PRIVATE)}"
     if verdict.kind in ("invalid", "crashed"):
         return Outcome(failure=verdict.kind, feedback=feedback, log=log)
     if verdict.kind == "grader_error":
@@ -91,13 +104,13 @@ def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
     if verdict.kind != "score" or not math.isfinite(verdict.value):
         return grader_failed(log or f"grade() returned {verdict.value}, which is not finite.", had_data=had_data)
     metrics, private = _bounded(verdict.metrics, MAX_METRICS), _bounded(verdict.private, MAX_PRIVATE)
-    picture, complaint = _picture(verdict.picture)
-    log = "\n".join(filter(None, (log, complaint)))
+    picture, problem = _picture(verdict.picture)
+    log = join_lines(log, problem)
     return Outcome(verdict.value + 0.0, feedback=feedback, metrics=metrics, private=private, log=log, picture=picture)
 
 
 def _picture(given: Any) -> tuple[str, str]:
-    """The picture, or else why it was dropped."""
+    """Return the picture, and the reason if it was dropped."""
     if given is None:
         return "", ""
     if not isinstance(given, str):

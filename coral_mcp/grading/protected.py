@@ -1,4 +1,7 @@
-"""Puts the paths in `grader.protected` back as the seed has them."""
+"""Restores the paths in `grader.protected` to the seed's version before a grading.
+
+So an attempt's files as graded, which the operator sees and exports, can differ from its stored snapshot.
+"""
 
 import json
 import re
@@ -15,30 +18,27 @@ from coral_mcp.workspace.paths import folders_of
 from coral_mcp.workspace.snapshots import Files
 
 RESTORED_PREFIX = "Protected paths are graded as the seed has them: "
-_NAMED = 8
+_MAX_LISTED = 8
 _compiled = lru_cache(maxsize=4)(IgnorePatterns)
 
 
 def restore_protected(files: Files, seed: Files, globs: Sequence[str]) -> tuple[Files, str]:
-    """The files to grade, and what to tell the agent if they are not those that it sent."""
+    """Return the files to grade, and feedback for the agent if they differ from those that it sent."""
     patterns = _compiled("\n".join(glob[1:] if glob.startswith("./") else glob for glob in globs))
     originals = {path: entry for path, entry in seed.items() if patterns.verdict(path)}
-    # A file or link in the place of a protected file's folder would block it, or lead it elsewhere.
+    # A file or link in the place of a protected file's folder would block it, or redirect it.
     folders = {folder for path in originals for folder in folders_of(path)}
     kept = {path: entry for path, entry in files.items() if not (patterns.verdict(path) or path in folders)}
     restored = [path for path, entry in originals.items() if files.get(path) != entry]
     removed = [path for path in files if path not in kept and path not in originals]
     changes = [f"{verb} {_listed(paths)}" for verb, paths in (("restored", restored), ("removed", removed)) if paths]
-    news = f"{RESTORED_PREFIX}{'; '.join(changes)}." if changes else ""
-    return dict(sorted((kept | originals).items())), news
+    feedback = f"{RESTORED_PREFIX}{'; '.join(changes)}." if changes else ""
+    return dict(sorted((kept | originals).items())), feedback
 
 
 def _listed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
-    return ", ".join(text.one_line(path, 80) for path in paths[:_NAMED]) + more
-
-
-# An attempt's files as they were graded, which is what the operator sees and exports.
+    more = f" and {len(paths) - _MAX_LISTED:,} more" if len(paths) > _MAX_LISTED else ""
+    return ", ".join(text.one_line(path, 80) for path in paths[:_MAX_LISTED]) + more
 
 
 def graded_files(store: Store, attempt: Attempt) -> Files:
@@ -48,7 +48,7 @@ def graded_files(store: Store, attempt: Attempt) -> Files:
 
 
 def graded_diff(store: Store, attempt: Attempt, base: Attempt | None = None) -> str:
-    """From `base`, by default the attempt's parent."""
+    """The diff from `base`, by default the attempt's parent."""
     if base is None and attempt.parent is not None:
         base = store.attempts.get(attempt.parent)
     if base is None:
@@ -81,15 +81,16 @@ def _patterns_for(
 
 
 def _from_feedback(store: Store, task: StoredTask, attempt: Attempt, current: list[str]) -> list[str]:
-    """A regrade by version 0.1.0 kept no earlier patterns, so the feedback is the only record of what was restored."""
-    said = attempt.feedback.partition("\n")[0]
-    if not said.startswith(RESTORED_PREFIX):
+    """A regrade by version 0.1.0 kept no earlier patterns, so only the feedback says what was restored."""
+    first_line = attempt.feedback.partition("\n")[0]
+    if not first_line.startswith(RESTORED_PREFIX):
         return []
     files, seed = store.snapshots.files(attempt.tree), _seed(store, task)
-    if said == restore_protected(files, seed, current)[1]:
+    if first_line == restore_protected(files, seed, current)[1]:
         return current
     listed = (
-        re.sub(r"(^restored |(^|; )removed | and [\d,]+ more|\.$)", ", ", said.removeprefix(RESTORED_PREFIX)) + ", "
+        re.sub(r"(^restored |(^|; )removed | and [\d,]+ more|\.$)", ", ", first_line.removeprefix(RESTORED_PREFIX))
+        + ", "
     )
     return [literal_pattern(path) for path in diff.changed(seed, files) if f", {path}, " in listed]
 

@@ -1,4 +1,4 @@
-"""Works out every status and record again, after the operator has changed some scores."""
+"""Records a grade, with its status, whether it is a record, and its events, in one transaction."""
 
 import math
 import time
@@ -15,35 +15,6 @@ from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails, Status
 from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
 
-
-def status_for(gain: float) -> Status:
-    return "improved" if gain > 0 else "tied" if gain == 0 else "regressed"
-
-
-def recompute_standings(store: Store, task: str) -> None:
-    """Judge each attempt as it would have been judged, in the order of their first grading."""
-    attempts = store.attempts.outline(task)
-    parents = {each.number: each.parent for each in attempts}
-    merits: dict[int, float] = {}
-    bests: dict[str, float] = {}
-    best = -math.inf
-    with store.transaction("attempts"):
-        for each in attempts:
-            if each.merit is None:
-                continue
-            ancestor = each.parent
-            while ancestor is not None and ancestor not in merits:
-                ancestor = parents[ancestor]
-            own = bests.get(each.agent, -math.inf)
-            status = status_for(each.merit - max(own, -math.inf if ancestor is None else merits[ancestor]))
-            if (status, each.merit > best) != (each.status, each.record):
-                store.attempts.set_standing(each.number, status, each.merit > best)
-            merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)
-
-
-# Writes a grade, and all that follows from it, in one transaction.
-
-
 ERRORS_BEFORE_PAUSE = 5
 
 
@@ -51,7 +22,7 @@ ERRORS_BEFORE_PAUSE = 5
 class Grade:
     attempt: Attempt
     gain: float | None
-    """Over the better of its parent and its agent's best. None for a failure."""
+    """The improvement over the better of its parent and its agent's best. None for a failure."""
 
 
 class GradeListener(Protocol):
@@ -67,28 +38,30 @@ class GradeListener(Protocol):
 def record_grade(
     store: Store, job: GradingJob, outcome: Outcome, harness: Harness, listener: GradeListener | None
 ) -> None:
-    """A job that needs more repeats stays owed, and so does one whose grader was replaced meanwhile."""
+    """The job stays pending if it needs more repeats, or if its grader was replaced meanwhile."""
     with store.transaction("attempts"):
         attempt = store.attempts.get(job.attempt.number)
-        owed = attempt.number in store.scores.finals_pending() if job.phase == "final" else attempt.status == "pending"
+        pending = (
+            attempt.number in store.scores.finals_pending() if job.phase == "final" else attempt.status == "pending"
+        )
         if store.tasks.get(attempt.task) != harness.task:
-            store.changes.announce(["tasks"])  # If no doorbell rang, the old grader would go on for ever.
+            store.changes.announce(["tasks"])  # The process that changed it may have failed to notify this one.
             return
-        if owed and job.phase == "search":
+        if pending and job.phase == "search":
             outcome = measure.save_measure(store, harness.task, outcome)
-        if not owed or (settled := combine_repeats(store, job, outcome)) is None:
+        if not pending or (combined := combine_repeats(store, job, outcome)) is None:
             return
         if job.phase == "final":
-            _record_final(store, attempt, settled)
+            _record_final(store, attempt, combined)
             return
-        grade = _rank(store, attempt, settled)
+        grade = _rank(store, attempt, combined)
         gaps = harness.gaps if outcome.gaps is None else outcome.gaps
         graded = replace(grade.attempt, gaps=gaps, graded=attempt.graded or time.time(), regrade_turn=None)
         store.attempts.save_grade(graded, AttemptDetails(outcome.output, outcome.private, outcome.log, outcome.picture))
         if attempt.regrade_turn is not None:
             _conclude_regrade(store, attempt.task, listener)
             return
-        if attempt.graded is not None:  # A second try at the seed, which later attempts are judged against.
+        if attempt.graded is not None:  # A second try at the seed, which later attempts are compared with.
             recompute_standings(store, attempt.task)
         _log_grade(store, graded)
         _count_errors(store, graded)
@@ -96,14 +69,15 @@ def record_grade(
             listener.graded(Grade(graded, grade.gain))
 
 
-def _rank(store: Store, attempt: Attempt, settled: CombinedOutcome) -> Grade:
-    outcome = settled.outcome
+def _rank(store: Store, attempt: Attempt, combined: CombinedOutcome) -> Grade:
+    """Decide the status, and whether it is a record. `recompute_standings` must apply the same rules."""
+    outcome = combined.outcome
     if outcome.failure == "grader_error":  # It is refunded, unless an earlier grading has used the budget.
         counted = attempt.counted and attempt.regrade_turn is not None
     else:
         counted = attempt.agent != SEED and not attempt.trial
     attempt = replace(attempt, feedback=outcome.feedback, metrics=outcome.metrics, seconds=outcome.seconds)
-    attempt = replace(attempt, repeats=settled.repeats, spread=settled.spread, counted=counted)
+    attempt = replace(attempt, repeats=combined.repeats, spread=combined.spread, counted=counted)
     if outcome.score is None:
         return Grade(replace(attempt, status=outcome.failure or "grader_error"), None)
     if attempt.trial:
@@ -115,11 +89,11 @@ def _rank(store: Store, attempt: Attempt, settled: CombinedOutcome) -> Grade:
     return Grade(replace(attempt, status=status_for(gain), score=outcome.score, merit=merit, record=is_record), gain)
 
 
-def _record_final(store: Store, attempt: Attempt, settled: CombinedOutcome) -> None:
-    outcome = settled.outcome
+def _record_final(store: Store, attempt: Attempt, combined: CombinedOutcome) -> None:
+    outcome = combined.outcome
     status, log = outcome.failure or "scored", f"{outcome.log}\n{outcome.output}".strip()
     store.scores.save_final(
-        FinalGrade(attempt.number, status, outcome.score, settled.spread, outcome.feedback, outcome.metrics, log)
+        FinalGrade(attempt.number, status, outcome.score, combined.spread, outcome.feedback, outcome.metrics, log)
     )
     result = outcome.failure or text.score(outcome.score)
     store.events.add("attempt", f"{attempt.id} held out: {result}, against {text.score(attempt.score)} in the search")
@@ -140,8 +114,8 @@ def _merit(attempt: Attempt | None) -> float:
 def _log_grade(store: Store, attempt: Attempt) -> None:
     result = attempt.status if attempt.score is None else text.score(attempt.score)
     result += " (a trial)" if attempt.trial else ""
-    is_news = attempt.record and attempt.agent != SEED
-    store.events.add("record" if is_news else "attempt", f"{attempt.id} {result}: {attempt.title}", attempt.agent)
+    is_new_record = attempt.record and attempt.agent != SEED
+    store.events.add("record" if is_new_record else "attempt", f"{attempt.id} {result}: {attempt.title}", attempt.agent)
 
 
 def _count_errors(store: Store, attempt: Attempt) -> None:
@@ -154,3 +128,28 @@ def _count_errors(store: Store, attempt: Attempt) -> None:
         store.settings.set_state("paused", reason)
         advice = f"'coral-mcp show {attempt.id}' has the cause, and 'coral-mcp resume' carries on"
         store.events.add("warning", f"Paused: {reason}. {advice}.")
+
+
+def status_for(gain: float) -> Status:
+    return "improved" if gain > 0 else "tied" if gain == 0 else "regressed"
+
+
+def recompute_standings(store: Store, task: str) -> None:
+    """After scores have changed, work out every status and record again, in the order of first grading."""
+    attempts = store.attempts.outline(task)
+    parents = {each.number: each.parent for each in attempts}
+    merits: dict[int, float] = {}
+    bests: dict[str, float] = {}
+    best = -math.inf
+    with store.transaction("attempts"):
+        for each in attempts:
+            if each.merit is None:
+                continue
+            ancestor = each.parent
+            while ancestor is not None and ancestor not in merits:
+                ancestor = parents[ancestor]
+            own = bests.get(each.agent, -math.inf)
+            status = status_for(each.merit - max(own, -math.inf if ancestor is None else merits[ancestor]))
+            if (status, each.merit > best) != (each.status, each.record):
+                store.attempts.set_standing(each.number, status, each.merit > best)
+            merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)

@@ -20,7 +20,10 @@ class CombinedOutcome:
 
 
 def combine_repeats(store: Store, job: GradingJob, outcome: Outcome) -> CombinedOutcome | None:
-    """None while more gradings are needed. One failure fails the attempt."""
+    """Store one grading's score, and return the attempt's result, or None while it needs more gradings.
+
+    This is the one place that decides how often an attempt is measured. One failure fails the attempt.
+    """
     task, number = store.tasks.get(job.attempt.task), job.attempt.number
     count = 1 if job.phase == "trial" else task.spec.grader.repeats
     if count == 1 or outcome.score is None:
@@ -29,7 +32,7 @@ def combine_repeats(store: Store, job: GradingJob, outcome: Outcome) -> Combined
     samples = store.scores.samples(number, job.phase)
     if len(samples) % count:
         return None
-    # A batch that looks like a record was picked for being lucky, so the score comes from a fresh one alone.
+    # A batch that looks like a record may just be lucky, so the score comes from a second batch alone.
     scores = [sample.score for sample in samples[-count:]]
     mean, best = statistics.mean(scores), store.attempts.best(task.name)
     if best is None or best.score is None:

@@ -1,1 +1,21 @@
-"""Runs a guest program apart from the host: one protocol, three back ends."""
+"""Runs a guest program in isolation from the host. Start at `protocol`, which every back end implements.
+
+- The back ends are `docker/`, `bubblewrap` and `process`. The last two share `host`, `venvs`, `programs` and `monitor`.
+- `backends` opens one by name.
+- `specs` turns a task's settings into a request for a sandbox, and `mounts` decides which host files it sees.
+- `launcher` and `channel` are the host's side of `coral_mcp.guest.launch` and `coral_mcp.guest.frames`.
+
+To add a back end:
+
+1. Write a class that implements `protocol.Backend`, with a class method `open(owner, hidden)`. If its sandboxes are
+   child processes of the server, subclass `host.HostBackend`, as `bubblewrap.py` does.
+2. Add it to `BACKENDS` below. `--sandbox`, `auto`, `doctor` and the tests all read that table.
+3. Add it to `LEFTOVERS` in `tests/sandbox/test_contract.py`, and make that suite pass.
+"""
+
+BACKENDS = {
+    "docker": "coral_mcp.sandbox.docker.backend:DockerBackend",
+    "bubblewrap": "coral_mcp.sandbox.bubblewrap:BubblewrapBackend",
+    "process": "coral_mcp.sandbox.process:ProcessBackend",
+}
+"""Strongest first, the order in which `auto` tries them. A class is imported only when it is opened."""

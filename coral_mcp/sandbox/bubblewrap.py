@@ -32,10 +32,10 @@ _ISOLATION = (
 class BubblewrapBackend(HostBackend):
     name = "bubblewrap"
 
-    def __init__(self, hidden: Sequence[Path]) -> None:
+    def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
         if (program := shutil.which("bwrap")) is None:
             raise SandboxError("'bwrap' is not on the PATH. On Linux, install the package 'bubblewrap'.")
-        super().__init__(hidden)
+        super().__init__(owner, hidden)
         self._program = program
         # Older kernels count all of a user's processes together, and none counts root's.
         self._counts_processes = os.getuid() != 0 and _version(os.uname().release) >= (5, 14)
@@ -44,12 +44,11 @@ class BubblewrapBackend(HostBackend):
     def gaps(self) -> tuple[Gap, ...]:
         return (Gap("limits", monitor.gap(counts_processes=self._counts_processes)),)
 
-    def advice(self) -> str:
-        """What most likely stops bwrap here, and the fix. Blocks."""
+    def _advice(self) -> str:
         version = subprocess.run([self._program, "--version"], capture_output=True, text=True, check=False).stdout
         if () < _version(version) < _OLDEST_VERSION:
             return f"This is {version.strip()}, and 0.8 or later is needed. Upgrade it, or choose another --sandbox."
-        if os.getuid() and _setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
+        if os.getuid() and _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
             profile = f"abi <abi/4.0>, profile bwrap {os.path.realpath(self._program)} flags=(unconfined) {{ userns, }}"
             return (
                 "AppArmor forbids bwrap to make user namespaces, as on Ubuntu 24.04 and later. Allow it with: "
@@ -60,7 +59,7 @@ class BubblewrapBackend(HostBackend):
         if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
             return f"{need} and a /proc of its own, which most containers forbid. Use --sandbox process."
         for name, value in (("kernel/unprivileged_userns_clone", 1), ("user/max_user_namespaces", 15000)):
-            if _setting(name) == "0":
+            if _sysctl(name) == "0":
                 return f"{need}. Allow them with: sudo sysctl -w {name.replace('/', '.')}={value}"
         return f"{need}: allow them, or choose another --sandbox."
 
@@ -78,7 +77,7 @@ class BubblewrapBackend(HostBackend):
         scratch = [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
         mounts = self._mounts(spec, gpu)
         devices = [word for device in gpu.devices for word in ("--dev-bind", device, device)]
-        return [self._program, *_ISOLATION, *scratch, *devices, *_arguments(mounts), "--"]
+        return [self._program, *_ISOLATION, *scratch, *devices, *_mount_arguments(mounts), "--"]
 
     async def close(self) -> None:
         """Namespaces end with the server, and leave nothing behind."""
@@ -88,22 +87,22 @@ def _version(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
-def _setting(name: str) -> str:
+def _sysctl(name: str) -> str:
     return read(f"/proc/sys/{name}").decode().strip()
 
 
-def _arguments(mounts: list[Mount]) -> Iterator[str]:
-    sealed = ["/dev", "/"]
+def _mount_arguments(mounts: list[Mount]) -> Iterator[str]:
+    read_only = ["/dev", "/"]
     for mount in mounts:
         path = str(mount.path)
         if mount.access == "hidden" and mount.source.is_dir():
             yield from ("--tmpfs", path)
-            sealed.append(path)
+            read_only.append(path)
         elif mount.access == "hidden":
             yield from ("--ro-bind", os.devnull, path)
         elif path.count("/") == 1 and mount.source != mount.path and mount.source.is_relative_to("/usr"):
             yield from ("--symlink", str(mount.source), path)
         else:
             yield from ("--bind" if mount.access == "writable" else "--ro-bind", str(mount.source), path)
-    for path in sealed:
+    for path in read_only:
         yield from ("--remount-ro", path)

@@ -1,10 +1,10 @@
-"""Things that are built once and shared between processes."""
+"""The cache folder, for things that are built once and shared between processes, and its locks."""
 
 import fcntl
 import hashlib
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import anyio.to_thread
@@ -36,11 +36,11 @@ def writing() -> Iterator[None]:
 
 @asynccontextmanager
 async def locked(name: str) -> AsyncIterator[None]:
-    """Keep out other tasks and processes. The kernel lets go of the lock if its holder is killed."""
+    """An exclusive lock across tasks and processes. The kernel releases it if its holder is killed."""
     with writing():
         lock = os.open(folder("locks") / name, os.O_CREAT | os.O_RDWR, 0o600)
     try:
-        await anyio.to_thread.run_sync(_take, os.dup(lock), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+        await anyio.to_thread.run_sync(_acquire, os.dup(lock), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
         yield
     finally:
         os.close(lock)
@@ -48,7 +48,7 @@ async def locked(name: str) -> AsyncIterator[None]:
 
 @contextmanager
 def in_use(name: str) -> Iterator[None]:
-    """Keep `prune` away from an entry, and note the time. Blocks while the entry is being removed."""
+    """Protect an entry from `prune`, and record the time of use. Blocks while the entry is being removed."""
     with writing():
         record = use_record(name).open("a")
     with record:
@@ -78,7 +78,18 @@ def use_record(name: str) -> Path:
     return folder("locks") / f"{name}.use"
 
 
-def _take(duplicate: int) -> None:
+def disk_usage(folder: Path) -> int:
+    """Bytes used by the files under a folder that may be changing, or nested without limit."""
+    total = 0
+    with suppress(RecursionError):
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                with suppress(OSError):
+                    total += os.lstat(os.path.join(parent, name)).st_blocks * 512
+    return total
+
+
+def _acquire(duplicate: int) -> None:
     """The lock lasts while any duplicate is open, so a thread whose caller was cancelled frees it at once."""
     try:
         fcntl.flock(duplicate, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Byte streams over pipes and sockets. Unlike asyncio's, they leave a process's exit independent of unread output."""
+"""Byte streams to a sandbox, and the host's end of the frames on them. Whatever a sandbox sends may be hostile."""
 
 import json
 import os
@@ -11,10 +11,15 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 from coral_mcp.guest.frames import PREFIX, Header, pack
 from coral_mcp.sandbox.protocol import Sandbox
 
+MAX_HEADER = 1 << 20
+_CLOSED = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
+
 
 class _Descriptor:
+    """A pipe or socket. Unlike with asyncio's streams, a process's exit does not wait for unread output."""
+
     def __init__(self, descriptor: int) -> None:
-        """Takes the descriptor over."""
+        """Takes ownership of the descriptor."""
         os.set_blocking(descriptor, False)
         self._descriptor: int | None = descriptor
 
@@ -62,23 +67,16 @@ class PipeWriter(_Descriptor, ByteSendStream):
                 raise anyio.BrokenResourceError from error
 
 
-# The host's end of the frames on a sandbox's streams. Whatever comes from a sandbox may be hostile.
-
-
-MAX_HEADER = 1 << 20
-_GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
-
-
 class ChannelClosed(Exception):
     """The guest ended, or closed its stream."""
 
 
 class BadFrame(Exception):
-    """The guest sent something that is no frame."""
+    """The guest sent something that is not a frame."""
 
 
 class FrameTooLarge(BadFrame):
-    """The guest announced a payload past the limit."""
+    """The guest announced a payload above the limit."""
 
 
 class Channel:
@@ -92,25 +90,25 @@ class Channel:
         try:
             async with self._sending:
                 await self._stdin.send(pack(header, payload))
-        except _GONE as error:
+        except _CLOSED as error:
             raise ChannelClosed from error
 
     async def receive(self) -> tuple[Header, bytes]:
-        header_size, payload_size = PREFIX.unpack(await self._exactly(PREFIX.size))
+        header_size, payload_size = PREFIX.unpack(await self._receive_exactly(PREFIX.size))
         if header_size > MAX_HEADER:
             raise BadFrame
         try:
-            header = json.loads(await self._exactly(header_size))
+            header = json.loads(await self._receive_exactly(header_size))
         except (ValueError, RecursionError) as error:
             raise BadFrame from error
         if not isinstance(header, dict):
             raise BadFrame
         if payload_size > self._max_payload:
             raise FrameTooLarge
-        return header, await self._exactly(payload_size)
+        return header, await self._receive_exactly(payload_size)
 
-    async def _exactly(self, count: int) -> bytes:
+    async def _receive_exactly(self, count: int) -> bytes:
         try:
             return await self._stdout.receive_exactly(count) if count else b""
-        except _GONE as error:
+        except _CLOSED as error:
             raise ChannelClosed from error

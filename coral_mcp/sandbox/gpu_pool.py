@@ -1,6 +1,6 @@
 """Gives each of a run's sandboxes GPUs of its own.
 
-An agent holds its GPUs while it waits for a grade, so enough for one grading are kept from agents.
+An agent holds its GPUs while it waits for a grade, so enough for one grading are reserved.
 """
 
 import fcntl
@@ -29,7 +29,7 @@ class GpuPool:
         self.total = 0
         self.agents_may_go_without = False
         self._reserved = self._with_agents = 0
-        self._line = anyio.Lock()
+        self._queue = anyio.Lock()
         self._returned = anyio.Event()
 
     @property
@@ -40,14 +40,14 @@ class GpuPool:
         return await self._inner.prepare(recipe, progress)
 
     def start(self, spec: SandboxSpec) -> AbstractAsyncContextManager[Sandbox]:
-        """Waits for gradings to give GPUs back. Raises `SandboxError` if agents have all that they may."""
+        """Waits for gradings to give GPUs back. Raises `SandboxError` if agents already hold their whole share."""
         return self._start_with_gpus(spec) if spec.resources.gpus else self._inner.start(spec)
 
     async def close(self) -> None:
         await self._inner.close()
 
     async def describe(self) -> str:
-        """A sentence on the machine's GPUs. After this, `total` is known."""
+        """Describe the machine's GPUs in a sentence. After this, `total` is known."""
         if self.installed is None:
             installed = await in_thread(gpus.installed)
             if self.installed is None:
@@ -66,7 +66,7 @@ class GpuPool:
         return self.total - self._reserved
 
     def gradings_at_once(self, count: int) -> int:
-        """Of gradings that take `count` GPUs each."""
+        """How many gradings of `count` GPUs each can run now."""
         return max((self.total - self._with_agents) // count, 1)
 
     @asynccontextmanager
@@ -93,11 +93,11 @@ class GpuPool:
 
     @asynccontextmanager
     async def _lease(self, count: int) -> AsyncIterator[tuple[str, ...]]:
-        with ExitStack() as marks:
-            async with self._line:  # First come, first served, so that a request for several is not passed over.
+        with ExitStack() as locks:
+            async with self._queue:  # First come, first served, so that a request for several is not starved.
                 while len(self._free) < count:
                     await self._returned.wait()
-                ids = await in_thread(lambda: marks.enter_context(_least_used(list(self._free), count)))
+                ids = await in_thread(lambda: locks.enter_context(_least_used(list(self._free), count)))
                 self._free = [each for each in self._free if each not in ids]
             try:
                 yield ids
@@ -109,15 +109,15 @@ class GpuPool:
 
 @contextmanager
 def _least_used(free: Sequence[str], count: int) -> Iterator[tuple[str, ...]]:
-    """Prefers those that none of this user's other runs has, and marks them with a file lock. Blocks."""
+    """Choose GPUs, preferring those that none of this user's other runs holds, and lock a file for each. Blocks."""
     with ExitStack() as files:
         unused: list[str] = []
         for name in free:
             if len(unused) < count:
                 with cache.writing():
-                    mark = files.enter_context((cache.folder("gpus") / cache.digest(name)).open("a"))
+                    lock = files.enter_context((cache.folder("gpus") / cache.digest(name)).open("a"))
                 try:
-                    fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except OSError:
                     continue
                 unused.append(name)

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 from coral_mcp import text
 from coral_mcp.errors import SandboxError
 
-_SECONDS = 60
+_TIMEOUT = 60
 _WSL_DEVICE = "/dev/dxg"
 _UNIFIED_MEMORY = "/dev/nvidia-uvm"
 _SHARED_DEVICES = ("/dev/nvidiactl", _UNIFIED_MEMORY, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
@@ -50,7 +50,7 @@ class GpuAccess:
     uuids: tuple[str, ...] = ()
 
     def variables(self, *, others_absent: bool) -> dict[str, str]:
-        """With the others absent, CUDA counts from 0 unaided. That is better, since some programs reject UUIDs."""
+        """If the sandbox sees no other GPU, leave CUDA_VISIBLE_DEVICES unset, since some programs reject UUIDs."""
         variables = {"LD_LIBRARY_PATH": ":".join(self.libraries)}
         if not others_absent or _WSL_DEVICE in self.devices:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.uuids)
@@ -64,13 +64,13 @@ def installed() -> list[Gpu]:
         return [Gpu(str(index), f"/dev/nvidia{number}") for index, number in enumerate(numbers)]
     fix = "Check the NVIDIA driver: 'nvidia-smi' must work in this shell."
     try:
-        done = subprocess.run([program, "-q", "-x"], capture_output=True, timeout=_SECONDS, check=False)
+        done = subprocess.run([program, "-q", "-x"], capture_output=True, timeout=_TIMEOUT, check=False)
         listed = ElementTree.fromstring(done.stdout).findall("gpu")
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SandboxError(f"nvidia-smi did not answer: {error}. {fix}") from error
     except ElementTree.ParseError as error:
-        said = text.one_line((done.stdout + done.stderr).decode(errors="replace"), 300)
-        raise SandboxError(f"nvidia-smi lists no GPUs. It says: {said} {fix}") from error
+        output = text.one_line((done.stdout + done.stderr).decode(errors="replace"), 300)
+        raise SandboxError(f"nvidia-smi lists no GPUs. It says: {output} {fix}") from error
     return [gpu for index, each in enumerate(listed) if os.path.exists((gpu := _parse(index, each)).device)]
 
 
@@ -102,26 +102,26 @@ def describe(gpus: Sequence[Gpu]) -> str:
     """A sentence on how many can be used, and why not the rest."""
     if not gpus:
         return "This machine has no NVIDIA GPU."
-    words = f"This machine has {text.plural(len(gpus), 'GPU')}"
+    sentence = f"This machine has {text.plural(len(gpus), 'GPU')}"
     if partitioned := sum(gpu.partitioned for gpu in gpus):
-        words += f", {partitioned} of them split by MIG, which is not supported"
+        sentence += f", {partitioned} of them split by MIG, which is not supported"
     if (count := len(usable(gpus))) < len(gpus) - partitioned:
-        words += f", and CUDA_VISIBLE_DEVICES='{text.one_line(os.environ['CUDA_VISIBLE_DEVICES'])}' leaves {count}"
-    return f"{words}."
+        sentence += f", and CUDA_VISIBLE_DEVICES='{text.one_line(os.environ['CUDA_VISIBLE_DEVICES'])}' leaves {count}"
+    return f"{sentence}."
 
 
 def access(gpus: Sequence[Gpu], count: int, ids: Sequence[str]) -> GpuAccess:
-    """To the GPUs with these indexes or UUIDs, or with none given, to the first that are usable. Blocks."""
+    """Access to the GPUs with these indexes or UUIDs, or without any, to the first usable ones. Blocks."""
     chosen = [gpu for name in ids if (gpu := _named(gpus, name))] if ids else usable(gpus)[:count]
     if len(chosen) < count:
         which = f" ({text.one_line(', '.join(ids))})" if ids else ""
         raise SandboxError(f"A sandbox needs {text.plural(count, 'GPU')}{which}. {describe(gpus)}")
     if not os.path.exists(_UNIFIED_MEMORY) and (loader := shutil.which("nvidia-modprobe")):
-        # CUDA would do this on its first use after a boot, but has no right to in a sandbox.
+        # CUDA would do this on its first use after a boot, but is not allowed to in a sandbox.
         subprocess.run([loader, "-u", "-c=0"], capture_output=True, check=False)
     devices = dict.fromkeys([*(gpu.device for gpu in chosen), *filter(os.path.exists, _SHARED_DEVICES)])
-    if closed := [device for device in devices if not os.access(device, os.R_OK | os.W_OK)]:
-        raise SandboxError(f"You may not use the GPU's device {closed[0]}. Join the group that 'ls -l' shows for it.")
+    if denied := [device for device in devices if not os.access(device, os.R_OK | os.W_OK)]:
+        raise SandboxError(f"You may not use the GPU's device {denied[0]}. Join the group that 'ls -l' shows for it.")
     libraries, program = _library_folders(), _nvidia_smi()
     # The driver's files alone, since the user's LD_LIBRARY_PATH may lead to a private folder.
     files = [file for folder in libraries for file in Path(folder).iterdir() if re.match("lib(cuda|nv)", file.name)]

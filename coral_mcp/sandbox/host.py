@@ -1,8 +1,9 @@
-"""What the two back ends that run on the host's own programs have in common."""
+"""The base of back ends whose sandboxes are child processes that use the host's own programs."""
 
 import itertools
 import math
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,31 +12,69 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import anyio
 import anyio.to_thread
 
+from coral_mcp import text
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch.plan import LaunchPlan
-from coral_mcp.sandbox import gpus, launcher, monitor, programs, venvs
-from coral_mcp.sandbox import mounts as ownership
-from coral_mcp.sandbox import mounts as view
+from coral_mcp.sandbox import cache, gpus, launcher, monitor, mounts, programs, venvs
 from coral_mcp.sandbox.channel import PipeReader, PipeWriter
 from coral_mcp.sandbox.monitor import LimitMonitor
-from coral_mcp.sandbox.protocol import Environment, FreezerClient, Progress, Recipe, Resources, Sandbox, SandboxSpec
-from coral_mcp.sandbox.scratch import SharedScratch
+from coral_mcp.sandbox.protocol import (
+    Environment,
+    ExceededLimit,
+    FreezerClient,
+    Gap,
+    Progress,
+    Recipe,
+    Resources,
+    Sandbox,
+    SandboxSpec,
+)
 
 _MEMORY_PER_BLAS_THREAD = 256 << 20
 _GRACE_SECONDS = 10
+_NEARLY_FULL = 16 << 20
+"""Programs delete their temporary files as they fail, so a disk that was full shows a little room."""
 
 
 class HostBackend(ABC):
-    def __init__(self, hidden: Sequence[Path]) -> None:
-        """Blocks, so call it in a thread."""
-        self._hidden = view.hidden_paths(hidden)
-        self._system = view.system_paths()
+    """A subclass's `start` builds a launch plan and a wrapper command, and passes them to `_launch`."""
+
+    name: str
+
+    def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
+        """Blocks. Use `open`."""
+        self._hidden = mounts.hidden_paths(hidden)
+        self._system = mounts.system_paths()
         self._staged = launcher.stage_guests()
-        self._turn = itertools.count()
+        self._base_mounts: dict[tuple[Path, ...], list[mounts.Mount]] = {}
+        self._next_core = itertools.count()
+
+    @classmethod
+    async def open(cls, owner: str, hidden: Sequence[Path]) -> Self:
+        """Create the back end, and start one sandbox to check that it works."""
+        backend = await anyio.to_thread.run_sync(cls, owner, hidden)
+        environment = await backend.prepare(Recipe(), lambda _: None)
+        try:
+            await launcher.run_probe(backend, environment, "probes:nothing")
+        except SandboxError as error:
+            raise SandboxError(f"{error}\n{await anyio.to_thread.run_sync(backend._advice)}".strip()) from error
+        return backend
+
+    def _advice(self) -> str:
+        """The likeliest reason why a sandbox does not start here, and the fix. May block."""
+        return ""
+
+    @property
+    @abstractmethod
+    def gaps(self) -> tuple[Gap, ...]: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
 
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
         environment = await venvs.prepare(recipe.requirements, progress)
@@ -54,25 +93,29 @@ class HostBackend(ABC):
             return gpus.GpuAccess()
         return await anyio.to_thread.run_sync(lambda: gpus.access(self._gpus, wanted.gpus, wanted.gpu_ids))
 
-    def _mounts(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> list[view.Mount]:
-        base = [*self._system, self._staged, *spec.environment.read_only, *gpu.read_only]
-        mounts = view.plan_mounts(spec, self._hidden, base)
+    def _mounts(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> list[mounts.Mount]:
+        """Blocks. The base mounts are the same for every grading, so their links are resolved only once."""
+        extra = (*spec.environment.read_only, *gpu.read_only)
+        if extra not in self._base_mounts:
+            self._base_mounts[extra] = mounts.base_mounts([*self._system, self._staged, *extra], self._hidden)
+        planned = mounts.plan_mounts(spec, self._hidden, self._base_mounts[extra])
         if os.getuid() == 0:
-            ownership.return_to_root(mounts, self._hidden)
-        return mounts
+            own = {path.absolute() for path in (*spec.read_only, *spec.writable)}
+            mounts.return_to_root([each for each in planned if each.path in own], self._hidden)
+        return planned
 
     @asynccontextmanager
     async def _launch(
         self, wrapper: Sequence[str], spec: SandboxSpec, plan: LaunchPlan, gpu: gpus.GpuAccess
-    ) -> AsyncIterator["_Child"]:
-        # CUDA maps far more than it uses, which this limit would count. The watch counts only what is used.
+    ) -> AsyncIterator["_HostSandbox"]:
+        # CUDA maps far more than it uses, which this limit would count. The monitor counts only what is used.
         if sys.platform == "linux" and not (gpu.devices and monitor.supported()):
             plan = {**plan, "rlimits": {**plan["rlimits"], "DATA": spec.resources.memory}}
         if spec.resources.cpus and sys.platform == "linux":
             plan = {**plan, "cores": self._cores(spec.resources.cpus)}
         path = dict.fromkeys((*spec.environment.path, *venvs.PATH, *gpu.programs))
         env = {"PATH": ":".join(path), **launcher.variables(plan["scratch"])}
-        env |= gpu.variables(others_absent="walls" not in plan)
+        env |= gpu.variables(others_absent="confinement" not in plan)
         env |= {**_blas_threads(spec.resources), **spec.env}
         ours, theirs = socket.socketpair()
         control, far_control = socket.socketpair()
@@ -81,7 +124,7 @@ class HostBackend(ABC):
                 python = f"{spec.environment.location}/bin/python"
                 plan = {**plan, "lifeline": theirs.fileno(), "control": far_control.fileno()}
                 command = [*wrapper, *launcher.command(python, self._staged, spec, plan)]
-                child = _Child(command, env, plan, ours, control, spec.resources)
+                child = _HostSandbox(command, env, plan, ours, control, spec.resources)
             try:
                 await launcher.wait_until_ready(child)
                 yield child
@@ -90,9 +133,9 @@ class HostBackend(ABC):
                     await child.end()
 
     def _cores(self, cpus: float) -> list[int]:
-        """Take turns, so that sandboxes spread over the machine."""
+        """Round robin, so that sandboxes spread over the machine."""
         cores = sorted(os.sched_getaffinity(0))
-        return [cores[next(self._turn) % len(cores)] for _ in range(min(math.ceil(cpus), len(cores)))]
+        return [cores[next(self._next_core) % len(cores)] for _ in range(min(math.ceil(cpus), len(cores)))]
 
 
 def _blas_threads(resources: Resources) -> dict[str, str]:
@@ -101,8 +144,8 @@ def _blas_threads(resources: Resources) -> dict[str, str]:
     return {"OPENBLAS_NUM_THREADS": str(affordable)} if affordable < (os.cpu_count() or 1) else {}
 
 
-class _Child:
-    """A launcher. It holds the far end of the lifeline until it exits, and ends the sandbox when ours closes."""
+class _HostSandbox(Sandbox):
+    """A launcher process. It ends the sandbox when our end of the lifeline closes, and closes its end as it exits."""
 
     def __init__(
         self,
@@ -113,7 +156,8 @@ class _Child:
         control: socket.socket,
         limits: Resources,
     ) -> None:
-        self.scratch: SharedScratch | None = None
+        self._limits = limits
+        self._scratch_on_host = Path(plan["scratch"]) if "confinement" in plan else None
         self._lifeline = lifeline
         self._waiting = anyio.Lock()
         try:
@@ -121,7 +165,7 @@ class _Child:
                 stdin, self.stdin = _pipe_in(theirs, ours)
                 stdout, self.stdout = _pipe_out(theirs, ours)
                 stderr, self.stderr = _pipe_out(theirs, ours)
-                orders = ours.enter_context(closing(PipeWriter(os.dup(control.fileno()))))
+                commands = ours.enter_context(closing(PipeWriter(os.dup(control.fileno()))))
                 self._echoes = ours.enter_context(closing(PipeReader(os.dup(control.fileno()))))
                 self._process = subprocess.Popen(
                     command,
@@ -136,23 +180,33 @@ class _Child:
                 self._streams = ours.pop_all()
         except (OSError, ValueError) as error:
             raise SandboxError(f"The sandbox did not start: {error}") from error
-        self.watch = LimitMonitor(self._process.pid, limits, lambda: lifeline.shutdown(socket.SHUT_WR))
-        self.freezer = FreezerClient(orders.send, self._echoed)
+        self._monitor = LimitMonitor(self._process.pid, limits, lambda: lifeline.shutdown(socket.SHUT_WR))
+        self.freezer = FreezerClient(commands.send, self._await_echo)
 
-    async def _echoed(self, order: bytes) -> None:
-        while not (await self._echoes.receive()).endswith(order):
+    async def _await_echo(self, command: bytes) -> None:
+        while not (await self._echoes.receive()).endswith(command):
             pass
+
+    def monitor_limits(self) -> None:
+        self._monitor.start()
+
+    def exceeded_limit(self) -> ExceededLimit | None:
+        return self._monitor.exceeded
+
+    async def check_host_disk(self, *, ran_out: bool) -> None:
+        if self._scratch_on_host:
+            await anyio.to_thread.run_sync(_check_disk, self._scratch_on_host, self._limits.disk, ran_out)
 
     async def wait(self) -> int:
         async with self._waiting:
             if self._process.returncode is None:
                 await anyio.wait_readable(self._lifeline)
-                await _exit_of(self._process)
+                await _wait_for_exit(self._process)
         code = self._process.returncode
         return code if code >= 0 else 128 - code
 
     async def end(self) -> None:
-        self.watch.close()
+        self._monitor.close()
         with self._streams:
             with suppress(OSError):  # macOS objects if the far end has closed.
                 self._lifeline.shutdown(socket.SHUT_WR)
@@ -163,8 +217,18 @@ class _Child:
                 await anyio.to_thread.run_sync(self._process.wait)
 
 
-async def _exit_of(process: "subprocess.Popen[bytes]") -> None:
-    """Without a thread, where the kernel allows."""
+def _check_disk(scratch: Path, limit: int, ran_out: bool) -> None:
+    """Tell a full host disk from a sandbox that is past its own limit."""
+    free = shutil.disk_usage(scratch.parent).free
+    if free < (limit if ran_out else _NEARLY_FULL) and free + cache.disk_usage(scratch) < limit:
+        raise SandboxError(
+            f"{scratch.parent} has {text.size(free)} free, too little for a grading's scratch files. "
+            "Free some space, or set TMPDIR to a folder on a larger disk."
+        )
+
+
+async def _wait_for_exit(process: "subprocess.Popen[bytes]") -> None:
+    """Uses no thread where the kernel has pidfds."""
     try:
         handle = os.pidfd_open(process.pid)
     except (AttributeError, OSError):

@@ -50,11 +50,11 @@ def proxies() -> dict[str, str]:
 
 
 def for_uv() -> dict[str, str]:
-    """uv ignores pip's settings, so translate them. Its own win."""
+    """uv ignores pip's settings, so translate them. uv's own settings take precedence."""
     pip = _pip_settings()
     settings = {variable: " ".join(pip[key].split()) for key, variable in _UV_FOR_PIP.items() if pip.get(key)}
     if links := settings.pop("UV_FIND_LINKS", None):
-        # pip passes over a missing folder, where uv fails.
+        # pip skips a missing folder, where uv fails.
         usable = [link for link in links.split() if "://" in link or Path(link).exists()]
         settings |= {"UV_FIND_LINKS": ",".join(usable)} if usable else {}
     if "UV_EXTRA_INDEX_URL" in settings:
@@ -70,7 +70,7 @@ def for_npm() -> dict[str, str]:
 
 
 def npmrc() -> str:
-    """Scopes' registries, and the logins for registries that the user chose. A login for npm's own can publish."""
+    """Scoped registries, and the logins for private ones. The login for npmjs is left out: it can publish."""
     settings = _npm_settings()
     registries = {key: value for key, value in settings.items() if key.rpartition(":")[2] == "registry"}
     hosts = {urlsplit(url).netloc.rpartition("@")[2] for url in registries.values()}
@@ -141,7 +141,7 @@ def _pip_settings() -> dict[str, str]:
     try:
         parser.read(_pip_files(), encoding="utf-8")
     except (configparser.Error, UnicodeError) as error:
-        raise SandboxError(f"pip's settings cannot be read: {error}. Put that file right.") from error
+        raise SandboxError(f"pip's settings cannot be read: {error}. Fix that file.") from error
     pairs = [pair for section in ("global", "install") if parser.has_section(section) for pair in parser.items(section)]
     pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_")]
     return {key.lower().replace("_", "-"): value for key, value in pairs}

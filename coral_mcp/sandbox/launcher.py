@@ -1,4 +1,7 @@
-"""The copy of the package that sandboxes see: the guests and the grader API, and no evaluator."""
+"""The host's side of `coral_mcp.guest.launch`, which is the same for every back end.
+
+Sandboxes see a staged copy of the package, with only the guest programs and the grader API in it.
+"""
 
 import compileall
 import contextlib
@@ -19,9 +22,12 @@ from coral_mcp.guest.launch.plan import LaunchPlan
 from coral_mcp.sandbox import cache
 from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Sandbox, SandboxSpec
 
+_START_SECONDS = 120
+PROBE_RESOURCES = Resources(memory=1 << 30, disk=1 << 24, processes=64)
+
 
 def guest_sources() -> dict[str, bytes]:
-    """Each file by its path in the copy."""
+    """The content of each file of the staged copy, by its path."""
     package = locations.PACKAGE
     files = [package / "grader.py", *sorted((package / "guest").rglob("*.py"))]
     contents = {f"coral_mcp/{file.relative_to(package)}": file.read_bytes() for file in files}
@@ -34,11 +40,11 @@ def stage_guests() -> Path:
     staged = cache.folder("guests") / cache.digest(sys.implementation.cache_tag, files)
     if not staged.is_dir():
         with cache.writing():
-            _write(files, staged)
+            _write_copy(files, staged)
     return staged
 
 
-def _write(files: dict[str, bytes], staged: Path) -> None:
+def _write_copy(files: dict[str, bytes], staged: Path) -> None:
     draft = Path(tempfile.mkdtemp(dir=staged.parent))
     try:
         for name, content in files.items():
@@ -52,16 +58,9 @@ def _write(files: dict[str, bytes], staged: Path) -> None:
             raise
 
 
-# The host's side of `coral_mcp.guest.launch`, which is the same for every back end.
-
-
-_START_SECONDS = 120
-PROBE_RESOURCES = Resources(memory=1 << 30, disk=1 << 24, processes=64)
-
-
 def command(python: str, staged: PurePath, spec: SandboxSpec, plan: LaunchPlan) -> list[str]:
-    whole: LaunchPlan = {"guest": spec.guest, "listeners": spec.listeners, **plan}
-    return [python, "-s", str(staged / "coral_mcp/guest/launch/__main__.py"), json.dumps(whole)]
+    full_plan: LaunchPlan = {"guest": spec.guest, "listeners": spec.listeners, **plan}
+    return [python, "-s", str(staged / "coral_mcp/guest/launch/__main__.py"), json.dumps(full_plan)]
 
 
 def variables(scratch: str) -> dict[str, str]:
@@ -70,25 +69,25 @@ def variables(scratch: str) -> dict[str, str]:
 
 async def wait_until_ready(sandbox: Sandbox) -> None:
     """Wait until the guest is confined, so that a broken sandbox is never blamed on the code inside it."""
-    said = b""
+    errors = b""
     with anyio.move_on_after(_START_SECONDS):
         with contextlib.suppress(anyio.EndOfStream):
             if await sandbox.stdout.receive(1) == READY:
                 return
-        said = await _drain(sandbox.stderr)
-    raise SandboxError(f"The sandbox did not start: {output_tail(said) or 'it gave no reason'}")
+        errors = await _drain(sandbox.stderr)
+    raise SandboxError(f"The sandbox did not start: {output_tail(errors) or 'it gave no reason'}")
 
 
 async def run_probe(backend: Backend, environment: Environment, guest: str) -> str:
-    """Run one of our own short guests, and return what it printed."""
+    """Run one of `coral_mcp.guest.probes`, and return what it printed."""
     return await output(backend, SandboxSpec(environment, guest, PROBE_RESOURCES))
 
 
 async def output(backend: Backend, spec: SandboxSpec) -> str:
     async with backend.start(spec) as sandbox:
-        printed, said = await _drain(sandbox.stdout), await _drain(sandbox.stderr)
+        printed, errors = await _drain(sandbox.stdout), await _drain(sandbox.stderr)
         if code := await sandbox.wait():
-            raise SandboxError(f"Python exited with code {code} in the sandbox: {output_tail(said)}")
+            raise SandboxError(f"Python exited with code {code} in the sandbox: {output_tail(errors)}")
     return printed.decode(errors="replace").strip()
 
 

@@ -1,4 +1,4 @@
-"""Which of the host's files a sandbox sees."""
+"""Which of the host's files a sandbox sees, and who owns them when the server runs as root."""
 
 import contextlib
 import glob
@@ -16,14 +16,16 @@ from coral_mcp.sandbox.protocol import SandboxSpec
 
 Access = Literal["read_only", "writable", "hidden"]
 
-# /etc is taken by name: it holds secrets, which a guest of a root server would own.
+# Only these parts of /etc: the rest holds secrets, which a guest of a root server could read.
 _SYSTEM = (
     *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/sys/devices/system/cpu"),
     *("/etc/alternatives", "/etc/ld.so.cache", "/etc/passwd", "/etc/group", "/etc/hosts", "/etc/nsswitch.conf"),
     *("/etc/ssl/certs", "/etc/ssl/openssl.cnf", "/etc/crypto-policies", "/etc/fonts", "/etc/java*", "/etc/mime.types"),
-    "/etc/bash.bashrc",  # Where it exists but is closed, bash complains before every command of an agent's.
+    "/etc/bash.bashrc",  # Where it exists but is unreadable, bash complains before every command of an agent's.
 )
 _LOCAL_SETTINGS = (Path("/usr/etc"), Path("/usr/local/etc"))
+CONTAINER_UID = 65532
+"""The user and group that a root server's containers run as. By convention no account has this id."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def system_paths() -> list[Path]:
 
 
 def hidden_paths(hidden: Iterable[Path]) -> list[Path]:
-    """`hidden`, and all else that stays out of sight even where it lies in a visible folder."""
+    """`hidden`, plus the paths that every sandbox hides even inside a visible folder."""
     paths = [*hidden, locations.PACKAGE, locations.SHIPPED, *_LOCAL_SETTINGS, *_installed_copies()]
     paths.append(locations.datasets())
     if (home := Path.home()) != Path("/"):
@@ -54,20 +56,21 @@ def _installed_copies() -> Iterable[Path]:
     yield from locations.cache().glob("environments/*/lib/python3*/site-packages/coral_mcp")
 
 
-def plan_mounts(spec: SandboxSpec, hidden: Sequence[Path], base: Iterable[Path] = ()) -> list[Mount]:
-    """What to show and what to cover up again, outermost first. `base` is shown read-only as well.
-
-    Paths are compared as text, since every start comes through here and `pathlib` would take milliseconds.
-    """
+def base_mounts(paths: Iterable[Path], hidden: Sequence[Path]) -> list[Mount]:
+    """Read-only mounts for the system and an environment, without those that an outer one already shows."""
     secret = tuple(map(_prefix, hidden))
-    shown: dict[Path, Mount] = {}
-    outer: tuple[str, ...] = ()
-    for path in sorted(base, key=_prefix):
-        if not _prefix(path).startswith(outer) or _prefix(os.path.realpath(path)).startswith(secret):
-            shown[path] = _mount(path, "read_only")
-            outer += (_prefix(path),)
-    shown |= {path.absolute(): _mount(path, "read_only") for path in spec.read_only}
-    shown |= {path.absolute(): _mount(path, "writable") for path in spec.writable}
+    found: list[Mount] = []
+    for path in sorted(paths, key=_prefix):
+        is_shown = _prefix(path).startswith(tuple(_prefix(each.path) for each in found))
+        if not is_shown or _prefix(os.path.realpath(path)).startswith(secret):
+            found.append(_mount(path, "read_only"))
+    return found
+
+
+def plan_mounts(spec: SandboxSpec, hidden: Sequence[Path], base: Iterable[Mount] = ()) -> list[Mount]:
+    """The base mounts, the spec's, and mounts that cover the hidden paths inside those, outermost first."""
+    own = [*(_mount(path, "read_only") for path in spec.read_only), *(_mount(p, "writable") for p in spec.writable)]
+    shown = {mount.path: mount for mount in (*base, *own)}
     covers = {cover.path: cover for mount in shown.values() for cover in _covers(mount, hidden)}
     return sorted((covers | shown).values(), key=lambda mount: mount.path.parts)
 
@@ -81,7 +84,7 @@ def _mount(path: Path, access: Access) -> Mount:
         source = os.path.realpath(path, strict=True)
     except OSError as error:
         raise SandboxError(f"A sandbox needs {path}, which cannot be opened: {error.strerror}.") from error
-    return Mount(path.absolute(), access, path if source == str(path) else Path(source))
+    return Mount(path.absolute(), access, Path(source))
 
 
 def _covers(mount: Mount, hidden: Sequence[Path]) -> Iterable[Mount]:
@@ -91,26 +94,19 @@ def _covers(mount: Mount, hidden: Sequence[Path]) -> Iterable[Mount]:
             yield Mount(mount.path / secret.relative_to(mount.source), "hidden", secret)
 
 
-# A root server's folders, for sandboxes that have none of root's power over other users' files.
-
-
-CONTAINER_UID = 65532
-"""The user and group that a root server's containers run as. By convention it is nobody's account."""
-
-
 def give_to_container_user(mounts: Sequence[Mount], hidden: Sequence[Path], user: tuple[int, int]) -> None:
     """Make root's folders usable by a container's user."""
     for mount in mounts:
         status = mount.source.stat()
-        closed = mount.access == "read_only" and status.st_uid == 0 and not status.st_mode & stat.S_IROTH
-        if closed and not any(folder in mount.source.parents for folder in hidden):
+        unreadable = mount.access == "read_only" and status.st_uid == 0 and not status.st_mode & stat.S_IROTH
+        if unreadable and not any(folder in mount.source.parents for folder in hidden):
             raise SandboxError(f"Containers do not run as root, and so cannot read {mount.path}. Use chmod -R a+rX.")
-        if closed or mount.access == "writable":
+        if unreadable or mount.access == "writable":
             _transfer(mount.source, 0, user, hidden)
 
 
 def return_to_root(mounts: Sequence[Mount], hidden: Sequence[Path]) -> None:
-    """Undo `give_to_container_user`, for a run that carries on under another back end."""
+    """Undo `give_to_container_user`, for a run that resumes under another back end."""
     for mount in mounts:
         if mount.access != "hidden" and mount.source.stat().st_uid == CONTAINER_UID:
             _transfer(mount.source, CONTAINER_UID, (0, 0), hidden)
@@ -132,6 +128,6 @@ def _transfer(root: Path, old: int, new: tuple[int, int], hidden: Collection[Pat
 def _chown(name: str, folder: int | None, old: int, new: tuple[int, int]) -> None:
     with contextlib.suppress(FileNotFoundError):
         status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-        # A file with a second name may also lie somewhere that is not the sandbox's.
+        # A file with several hard links may also be outside the sandbox.
         if status.st_uid == old and (stat.S_ISDIR(status.st_mode) or status.st_nlink == 1):
             os.chown(name, *new, dir_fd=folder, follow_symlinks=False)

@@ -1,4 +1,4 @@
-"""Sandboxes that need no set-up: a child process, held by as much as the kernel offers to any user."""
+"""Sandboxes that need no set-up: a child process, confined by Landlock and seccomp where the kernel has them."""
 
 import os
 import shutil
@@ -19,20 +19,22 @@ from coral_mcp.guest.launch.plan import Confinement, LaunchPlan
 from coral_mcp.sandbox import cache, gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
 from coral_mcp.sandbox.protocol import Backend, Gap, Sandbox, SandboxSpec
-from coral_mcp.sandbox.scratch import SharedScratch
 
 
 class ProcessBackend(HostBackend):
     name = "process"
 
     def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
-        super().__init__(hidden)
+        super().__init__(owner, hidden)
         self._landlock = landlock.version()
         self._broker = _can_broker(self._landlock)
-        self.gaps = gaps(self._landlock, seccomp.supported(), self._broker)
-        self._scratch = _scratch_place()
+        self._scratch = _scratch_root()
         self._prefix = f"coral-{cache.digest(os.getuid(), owner)}-"
-        self._sweep()
+        self._remove_leftovers()
+
+    @property
+    def gaps(self) -> tuple[Gap, ...]:
+        return _gaps(self._landlock, seccomp.supported(), self._broker)
 
     @asynccontextmanager
     async def start(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
@@ -40,7 +42,6 @@ class ProcessBackend(HostBackend):
         scratch, plan = await anyio.to_thread.run_sync(self._plan, spec, gpu)
         try:
             async with self._launch((), spec, plan, gpu) as sandbox:
-                sandbox.scratch = SharedScratch(scratch, spec.resources.disk)
                 yield sandbox
         finally:
             with anyio.CancelScope(shield=True):
@@ -48,10 +49,10 @@ class ProcessBackend(HostBackend):
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self._sweep)
+            await anyio.to_thread.run_sync(self._remove_leftovers)
 
     def _plan(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> tuple[Path, LaunchPlan]:
-        walls: Confinement = {
+        confinement: Confinement = {
             "read_only": ["/proc"],
             "writable": [],
             "hidden": [],
@@ -60,22 +61,26 @@ class ProcessBackend(HostBackend):
             "broker": self._broker,
         }
         for mount in self._mounts(spec, gpu):
-            walls[mount.access].append(str(mount.source))
+            confinement[mount.access].append(str(mount.source))
         try:
             scratch = tempfile.mkdtemp(prefix=self._prefix, dir=self._scratch)
         except OSError as error:
             raise SandboxError(f"No scratch folder could be made: {error}. Free some space, or set TMPDIR.") from error
-        walls["writable"].append(scratch)
-        return Path(scratch), {"scratch": scratch, "rlimits": {"FSIZE": spec.resources.disk}, "walls": walls}
+        confinement["writable"].append(scratch)
+        return Path(scratch), {
+            "scratch": scratch,
+            "rlimits": {"FSIZE": spec.resources.disk},
+            "confinement": confinement,
+        }
 
-    def _sweep(self) -> None:
+    def _remove_leftovers(self) -> None:
         """Only folders can be left: each launcher ends its sandbox when the server goes."""
         for folder in self._scratch.glob(f"{self._prefix}*"):
             if not folder.is_symlink():
                 _remove(folder)
 
 
-def gaps(abi: int, filtered: bool, brokered: bool) -> tuple[Gap, ...]:
+def _gaps(abi: int, filtered: bool, brokered: bool) -> tuple[Gap, ...]:
     """What is missing, given the version of Landlock and what seccomp can do."""
     found = []
     if not abi:
@@ -112,17 +117,17 @@ def gaps_with_gpus(backend: Backend) -> tuple[Gap, ...]:
 def host_gaps() -> tuple[Gap, ...]:
     """The gaps that this back end would have here."""
     abi = landlock.version()
-    return gaps(abi, seccomp.supported(), _can_broker(abi))
+    return _gaps(abi, seccomp.supported(), _can_broker(abi))
 
 
 def _can_broker(abi: int) -> bool:
     if not (abi and seccomp.supported()):
         return False
-    with ThreadPoolExecutor(1) as spare:
-        return spare.submit(seccomp.can_ask).result()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(seccomp.supports_broker).result()
 
 
-def _scratch_place() -> Path:
+def _scratch_root() -> Path:
     usual = Path(tempfile.gettempdir()).resolve()
     forbids_programs = os.statvfs(usual).f_flag & getattr(os, "ST_NOEXEC", 0)
     return cache.folder("scratch") if forbids_programs else usual

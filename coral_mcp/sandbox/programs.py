@@ -1,4 +1,4 @@
-"""Finds a program on the host's PATH, and the least that a sandbox must see to run it."""
+"""Finds a program on the host's PATH, and the files that a sandbox needs to run it."""
 
 import contextlib
 import dataclasses
@@ -23,8 +23,8 @@ def add(environment: Environment, programs: Iterable[Program]) -> Environment:
         commands |= _commands(program)
     if not commands:
         return environment
-    links = _link(commands)
-    needed = [links, *(path for file in commands.values() for path in _needs(file))]
+    links = _link_folder(commands)
+    needed = [links, *(path for file in commands.values() for path in _files_needed(file))]
     return dataclasses.replace(
         environment, path=(*environment.path, str(links)), read_only=(*environment.read_only, *dict.fromkeys(needed))
     )
@@ -52,7 +52,7 @@ def _commands(program: Program) -> dict[str, Path]:
 
 def _check_node(command: str, file: Path, node: Path) -> None:
     """On an older Node than its package asks for, a CLI fails with a syntax error, or only in the middle of a turn."""
-    package = _package(file)
+    package = _npm_package(file)
     engines = _manifest(package).get("engines") if package else None
     wanted = str(engines.get("node", "")) if isinstance(engines, dict) else ""
     oldest = min(_version(alternative) for alternative in wanted.split("||"))
@@ -89,12 +89,12 @@ def _interpreter(file: Path) -> str | None:
     return None
 
 
-def _needs(file: Path) -> Iterable[Path]:
-    package = _package(file)
+def _files_needed(file: Path) -> Iterable[Path]:
+    package = _npm_package(file)
     return _with_dependencies(package) if package else [file]
 
 
-def _package(file: Path) -> Path | None:
+def _npm_package(file: Path) -> Path | None:
     for folder in file.parents:
         holder = folder.parent.parent if folder.parent.name.startswith("@") else folder.parent
         if holder.name == "node_modules":
@@ -127,8 +127,8 @@ def _dependencies(package: Path) -> Iterator[Path]:
                 yield place
 
 
-def _link(commands: dict[str, Path]) -> Path:
-    """A folder for PATH that holds these commands and none of their neighbours."""
+def _link_folder(commands: dict[str, Path]) -> Path:
+    """A folder for PATH that holds these commands and nothing else from their folders."""
     folder = cache.folder(f"programs/{cache.digest(commands)}")
     for name, file in commands.items():
         with cache.writing(), contextlib.suppress(FileExistsError):

@@ -1,4 +1,6 @@
-"""The host's side of `coral_mcp.guest.launch.freezer`."""
+"""The interface of a back end: `Backend.prepare` turns a `Recipe` into an `Environment`, and `Backend.start` turns a
+`SandboxSpec` into a `Sandbox`.
+"""
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -12,45 +14,9 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 
 from coral_mcp.guest.launch import freezer
 
-
-class FreezerClient:
-    """Stops and continues all of one sandbox. On a sandbox that has ended, its methods do nothing."""
-
-    def __init__(self, send: Callable[[bytes], Awaitable[None]], echoed: Callable[[bytes], Awaitable[None]]) -> None:
-        self._send = send
-        self._echoed = echoed
-        self._held: bytes | None = None
-
-    async def freeze(self) -> None:
-        """Return once every thread has stopped. A guest can put that off, so call it under a time limit."""
-        self._held = freezer.FREEZE
-        await self._order(freezer.FREEZE)
-
-    async def meter(self) -> None:
-        """As `freeze`, unless the guest has started processes. Those run on, and `resume` makes up for their work."""
-        self._held = freezer.METER
-        await self._order(freezer.METER)
-
-    async def resume(self) -> None:
-        """The guest goes on after a delay, which is as long as it has worked since `freeze` or `meter`."""
-        held, self._held = self._held, None
-        if held:
-            # A frozen guest can read no request too early, so there is nothing to wait for.
-            await self._order(freezer.RESUME if held == freezer.METER else freezer.RESUME_UNACKNOWLEDGED)
-
-    async def _order(self, kind: bytes) -> None:
-        order = kind + os.urandom(freezer.ORDER_SIZE - 1)
-        with suppress(anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
-            await self._send(order)
-            if kind != freezer.RESUME_UNACKNOWLEDGED:
-                await self._echoed(order)
-
-
-# What every back end provides.
-
-
+ExceededLimit = Literal["memory", "processes"]
 Progress = Callable[[str], None]
-"""Takes a line that tells a waiting person what is going on. It may be called from any thread."""
+"""Takes a line of progress for the operator. It may be called from any thread."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +42,7 @@ class Program:
 
 @dataclass(frozen=True)
 class SystemRecipe:
-    """What a task wants below its Python packages. Only Docker can build it; the host can only be checked."""
+    """The operating system that a task asks for. Only Docker builds it; other back ends check for its programs."""
 
     image: str | None = None
     dockerfile: Path | None = None
@@ -106,7 +72,7 @@ class Environment:
     path: tuple[str, ...] = ()
     read_only: tuple[Path, ...] = ()
     gaps: tuple[str, ...] = ()
-    """For anyone to read: what the recipe asked for and did not get."""
+    """What the recipe asked for and did not get, as sentences."""
 
 
 @dataclass(frozen=True)
@@ -130,13 +96,13 @@ class SandboxSpec:
     """The module of `coral_mcp.guest` whose `main()` it runs, or `module:function`."""
     resources: Resources
     read_only: tuple[Path, ...] = ()
-    """Host folders, seen at the same path, even where they lie inside a hidden one. So are `writable`."""
+    """These and `writable` are host folders, seen at the same path, even if they are inside a hidden folder."""
     writable: tuple[Path, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     listeners: int = 0
     """How many listening loopback sockets the guest gets from `coral_mcp.guest.listeners.inherited()`."""
     for_agent: bool = False
-    """Then it keeps its GPUs for an unknown time, so nothing may wait for them."""
+    """An agent keeps its GPUs indefinitely, so no other sandbox may wait for them."""
 
 
 @dataclass(frozen=True)
@@ -151,28 +117,76 @@ class CachedItem:
     in_use: bool = False
 
 
+class FreezerClient:
+    """Stops and continues all processes of one sandbox, by commands to `coral_mcp.guest.launch.freezer`.
+
+    A back end supplies the two functions that carry a command and await its echo. Once the sandbox has ended, the
+    methods do nothing.
+    """
+
+    def __init__(self, send: Callable[[bytes], Awaitable[None]], echoed: Callable[[bytes], Awaitable[None]]) -> None:
+        self._send = send
+        self._echoed = echoed
+        self._mode: bytes | None = None
+
+    async def freeze(self) -> None:
+        """Return once every thread has stopped. A guest can delay that, so call it under a time limit."""
+        self._mode = freezer.FREEZE
+        await self._command(freezer.FREEZE)
+
+    async def meter(self) -> None:
+        """Like `freeze`, but if the guest has started other processes, let them run and measure their work."""
+        self._mode = freezer.METER
+        await self._command(freezer.METER)
+
+    async def resume(self) -> None:
+        """Continue the guest, after a delay equal to the time that it has worked since `freeze` or `meter`."""
+        mode, self._mode = self._mode, None
+        if mode:
+            # A frozen guest cannot read the next request too early, so no acknowledgement is needed.
+            await self._command(freezer.RESUME if mode == freezer.METER else freezer.RESUME_UNACKNOWLEDGED)
+
+    async def _command(self, kind: bytes) -> None:
+        command = kind + os.urandom(freezer.COMMAND_SIZE - 1)
+        with suppress(anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            await self._send(command)
+            if kind != freezer.RESUME_UNACKNOWLEDGED:
+                await self._echoed(command)
+
+
 class Sandbox(Protocol):
-    """A running guest. Its streams raise anyio's `EndOfStream` and `BrokenResourceError` once it has ended."""
+    """A running guest. Its streams raise anyio's `EndOfStream` and `BrokenResourceError` once it has ended.
 
-    @property
-    def stdin(self) -> ByteSendStream: ...
+    Subclass it to inherit the defaults for its last three methods.
+    """
 
-    @property
-    def stdout(self) -> ByteReceiveStream: ...
-
-    @property
-    def stderr(self) -> ByteReceiveStream:
-        """Keep reading this too, or the guest may block."""
-
-    @property
-    def freezer(self) -> FreezerClient:
-        """Use it only while nothing reads `stdout`, which may carry its acknowledgements."""
+    stdin: ByteSendStream
+    stdout: ByteReceiveStream
+    stderr: ByteReceiveStream
+    """Keep reading this too, or the guest may block."""
+    freezer: FreezerClient
+    """Use it only while nothing reads `stdout`, which may carry its acknowledgements."""
 
     async def wait(self) -> int:
         """The exit code, or 128 plus the signal. When the guest ends, so does all that it started.
 
         Raises `SandboxError` if the back end itself was lost.
         """
+
+    def monitor_limits(self) -> None:
+        """Called before untrusted code runs. Needed only where the kernel does not enforce every limit."""
+        return
+
+    def exceeded_limit(self) -> ExceededLimit | None:
+        """The limit for which the back end ended this sandbox, if it did and knows."""
+        return None
+
+    async def check_host_disk(self, *, ran_out: bool) -> None:
+        """Called after a failure. Raises `SandboxError` if the host lacked the scratch space that was promised.
+
+        `ran_out` says that the guest reported a full disk.
+        """
+        return
 
 
 class Backend(Protocol):
@@ -189,4 +203,4 @@ class Backend(Protocol):
         """Leaving the context, even by cancellation, kills the guest and every descendant."""
 
     async def close(self) -> None:
-        """Remove whatever sandboxes of this owner are left, and let go of the back end."""
+        """Remove whatever sandboxes of this owner are left, and close the back end."""

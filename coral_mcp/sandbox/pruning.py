@@ -1,4 +1,4 @@
-"""Lists and removes the images and containers that runs have left in the engine."""
+"""Lists and removes what runs leave behind: Docker's images and containers, and the host's environments."""
 
 import os
 import re
@@ -24,7 +24,8 @@ from coral_mcp.sandbox.protocol import CachedItem
 
 _OUR_TAG = re.compile(r"coral-mcp:(task|settings|base|setup|requirements|node|program|packages|guests)-[0-9a-f]{16}")
 _HOUR = 3600
-Record = dict[str, Any]
+EngineRecord = dict[str, Any]
+WEEK = 7 * 24 * 3600
 
 
 def _find_in_engine(api: docker.APIClient) -> list[CachedItem]:
@@ -55,12 +56,12 @@ def _remove_from_engine(api: docker.APIClient, item: CachedItem) -> bool:
     return True
 
 
-def _is_abandoned(container: Record, everything: list[Record]) -> bool:
+def _is_abandoned(container: EngineRecord, everything: list[EngineRecord]) -> bool:
     labels = container.get("Labels") or {}
     if OWNER_LABEL not in labels and engine.PIN_LABEL not in labels:
         return False
-    if (lives := engine.server_lives(labels)) is not None:
-        return not lives
+    if (alive := engine.server_is_alive(labels)) is not None:
+        return not alive
     # A sandbox ends with its server. One that has only just been made may be about to start.
     owned = [each for each in everything if (each.get("Labels") or {}).get(OWNER_LABEL) == labels.get(OWNER_LABEL)]
     return OWNER_LABEL in labels and all(
@@ -73,19 +74,19 @@ def _images(api: docker.APIClient, used: set[str]) -> list[CachedItem]:
     found: list[tuple[CachedItem, list[str]]] = []
     for image in api.images():
         with suppress(docker.errors.NotFound):
-            found += _described(api, image)
-    needed = {each for item, line in found if item.in_use for each in line}
+            found += _describe_image(api, image)
+    needed = {each for item, ancestry in found if item.in_use for each in ancestry}
     for image_id in used:
         with suppress(docker.errors.NotFound):
             needed |= {step["Id"] for step in api.history(image_id)}  # type: ignore[no-untyped-call]
     last_used: dict[str, float] = {}
-    for item, line in found:  # To use an image is to use all that it is built on.
-        last_used |= {each: max(last_used.get(each, 0), item.last_used) for each in line}
+    for item, ancestry in found:  # To use an image is to use all that it is built on.
+        last_used |= {each: max(last_used.get(each, 0), item.last_used) for each in ancestry}
     found.sort(key=lambda each: -len(each[1]))
-    return [replace(item, in_use=line[0] in needed, last_used=last_used[line[0]]) for item, line in found]
+    return [replace(item, in_use=ancestry[0] in needed, last_used=last_used[ancestry[0]]) for item, ancestry in found]
 
 
-def _described(api: docker.APIClient, image: Record) -> Iterator[tuple[CachedItem, list[str]]]:
+def _describe_image(api: docker.APIClient, image: EngineRecord) -> Iterator[tuple[CachedItem, list[str]]]:
     """The image under each of our names for it, with its id and those of its ancestors."""
     tags = [tag.removeprefix("localhost/").removeprefix("docker.io/library/") for tag in _tags(image.get("RepoTags"))]
     names = [tag for tag in tags if _OUR_TAG.fullmatch(tag)]
@@ -93,16 +94,16 @@ def _described(api: docker.APIClient, image: Record) -> Iterator[tuple[CachedIte
         return
     history = api.history(image["Id"])  # type: ignore[no-untyped-call]
     added = next((at for at, step in enumerate(history) if at and _tags(step.get("Tags"))), len(history))
-    size, line = sum(step["Size"] for step in history[:added]), [image["Id"], *(step["Id"] for step in history[1:])]
+    size, ancestry = sum(step["Size"] for step in history[:added]), [image["Id"], *(step["Id"] for step in history[1:])]
     if names:
         tagged = (api.inspect_image(image["Id"]).get("Metadata") or {}).get("LastTagTime")  # type: ignore[no-untyped-call]
         last_used = max(image["Created"], datetime.fromisoformat(tagged).timestamp() if tagged else 0)
         for name in names:
-            yield CachedItem("image", name, size if name == names[0] else 0, last_used, _is_building(name)), line
+            yield CachedItem("image", name, size if name == names[0] else 0, last_used, _is_building(name)), ancestry
     elif _OUR_TAG.fullmatch(stage_of := (image.get("Labels") or {}).get(STAGE_LABEL, "")):
-        yield CachedItem("image", image["Id"], size, image["Created"], _is_building(stage_of)), line
+        yield CachedItem("image", image["Id"], size, image["Created"], _is_building(stage_of)), ancestry
     elif history and re.search(r"COPY .* in /opt/coral/", history[0]["CreatedBy"]):  # Its next step failed, or runs.
-        yield CachedItem("image", image["Id"], size, image["Created"]), line
+        yield CachedItem("image", image["Id"], size, image["Created"]), ancestry
 
 
 def _tags(listed: list[str] | None) -> list[str]:
@@ -114,18 +115,12 @@ def _is_building(tag: str) -> bool:
         return not free
 
 
-# Lists and removes what runs leave behind: Docker's images and containers, and the host's environments.
-
-
-WEEK = 7 * 24 * 3600
-
-
 @dataclass(frozen=True)
 class PruneResult:
     removed: list[CachedItem]
     kept: list[CachedItem]
     docker_error: str | None
-    """Why the engine's part is missing."""
+    """Why Docker's images and containers could not be listed."""
 
 
 def prune(unused_for: float, *, dry_run: bool) -> PruneResult:
@@ -162,7 +157,7 @@ def _environments() -> Iterator[CachedItem]:
             with cache.unless_in_use(folder.name) as free:
                 last_used = max(folder.stat().st_mtime, cache.use_record(folder.name).stat().st_mtime)
             in_use = not free or os.fsencode(folder) in commands
-            yield CachedItem("environment", str(folder), _size(folder), last_used, in_use)
+            yield CachedItem("environment", str(folder), cache.disk_usage(folder), last_used, in_use)
 
 
 def _running_commands() -> bytes:
@@ -172,14 +167,6 @@ def _running_commands() -> bytes:
         with suppress(OSError):
             commands.append(file.read_bytes())
     return b"\0".join(commands)
-
-
-def _size(folder: Path) -> int:
-    total = 0
-    for parent, _, names in os.walk(folder):
-        with suppress(FileNotFoundError):  # It is being installed.
-            total += sum(os.lstat(os.path.join(parent, name)).st_size for name in names)
-    return total
 
 
 def _remove_environment(environment: CachedItem) -> bool:

@@ -1,4 +1,4 @@
-"""What a task asks for each kind of sandbox."""
+"""Turns a task's settings into the recipe and the spec of an agent's, a candidate's or a grader's sandbox."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +20,12 @@ def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> Sandbo
     )
 
 
+def with_grader_folder(spec: SandboxSpec, folder: Path) -> SandboxSpec:
+    return replace(spec, read_only=(*spec.read_only, folder), env={**spec.env, "CORAL_GRADER": str(folder)})
+
+
 def recipe_for(task: TaskSpec, role: Role, programs: tuple[Program, ...] = ()) -> Recipe:
-    """Takes the spec of a run's task, whose `dockerfile` is the run's own copy."""
+    """`task` must come from a run, so that its `dockerfile` is the run's own copy."""
     own = task.grader.requirements if role == "grader" else ()
     system = SystemRecipe(task.image, Path(task.dockerfile) if task.dockerfile else None, task.setup, task.programs)
     return Recipe((*task.requirements, *own), programs, system)
@@ -36,9 +40,9 @@ def resources_for(task: TaskSpec, role: Role) -> Resources:
     shared = Resources(limits.memory, limits.disk, limits.processes, limits.cpus, limits.gpus)
     if role == "candidate":
         return shared
-    # A task that holds candidates to little does not mean to starve its grader, or its agents' CLIs.
-    roomy = replace(shared, memory=max(limits.memory, 4 * GB), processes=max(limits.processes, 1024))
-    roomy = replace(roomy, disk=max(limits.disk, 2 * GB))
+    # Tight limits are meant for candidates, not for the grader or agents' CLIs.
+    generous = replace(shared, memory=max(limits.memory, 4 * GB), processes=max(limits.processes, 1024))
+    generous = replace(generous, disk=max(limits.disk, 2 * GB))
     if role == "grader":
-        return replace(roomy, cpus=None, gpus=0)
-    return replace(roomy, **task.agent_limits.model_dump(exclude_none=True, exclude={"files", "output"}))
+        return replace(generous, cpus=None, gpus=0)
+    return replace(generous, **task.agent_limits.model_dump(exclude_none=True, exclude={"files", "output"}))

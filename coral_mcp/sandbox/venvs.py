@@ -26,7 +26,8 @@ from coral_mcp.sandbox.protocol import Environment, Progress, SystemRecipe
 # Written last, so a folder without it is a failed or interrupted install.
 _SUMMARY = "summary.txt"
 # CORAL's graders depend on this name, but the public package that has it is an unrelated project.
-_NEVER = 'coral; sys_platform == "never"\n'
+_EXCLUDE_CORAL = 'coral; sys_platform == "never"\n'
+PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 
 async def prepare(requirements: Sequence[str], progress: Progress) -> Environment:
@@ -34,15 +35,17 @@ async def prepare(requirements: Sequence[str], progress: Progress) -> Environmen
     key = cache.digest(sys.base_prefix, sys.version, arguments)
     folder = cache.folder("environments") / key
     summary = anyio.Path(folder / _SUMMARY)
-    await anyio.to_thread.run_sync(_keep, folder)
+    await anyio.to_thread.run_sync(_protect_from_prune, folder)
     async with cache.locked(key):
         if not await summary.exists():
             await anyio.to_thread.run_sync(_create, folder)
             if requirements:
                 progress(f"Installing {', '.join(arguments[1:])}")
                 await _install(folder, arguments)
-            await _describe(folder)
-    return Environment(await summary.read_text(), str(folder), (str(folder / "bin"),), (folder, *_interpreter()))
+            await _write_summary(folder)
+    return Environment(
+        await summary.read_text(), str(folder), (str(folder / "bin"),), (folder, *_interpreter_folders())
+    )
 
 
 def remove(folder: Path) -> None:
@@ -51,8 +54,8 @@ def remove(folder: Path) -> None:
 
 
 @functools.cache
-def _keep(folder: Path) -> None:
-    """Keep `prune` away for as long as this process lives."""
+def _protect_from_prune(folder: Path) -> None:
+    """For as long as this process lives."""
     held = ExitStack()
     held.enter_context(cache.in_use(folder.name))
     atexit.register(held.close)
@@ -69,7 +72,7 @@ async def _install(folder: Path, arguments: list[str]) -> None:
     if bundles := await anyio.to_thread.run_sync(indexes.certificates):
         settings["SSL_CERT_FILE"] = str(bundles[0])
     options = ["--python", str(folder / "bin/python"), "--compile-bytecode", "--link-mode=copy", "--color=never"]
-    await anyio.Path(folder / "overrides.txt").write_text(_NEVER)
+    await anyio.Path(folder / "overrides.txt").write_text(_EXCLUDE_CORAL)
     done = await anyio.run_process(
         [find_uv_bin(), "pip", "install", "--overrides=overrides.txt", *options, *arguments],
         env={"UV_NATIVE_TLS": "1", **os.environ, **settings},
@@ -84,7 +87,7 @@ async def _install(folder: Path, arguments: list[str]) -> None:
         )
 
 
-async def _describe(folder: Path) -> None:
+async def _write_summary(folder: Path) -> None:
     done = await anyio.run_process([folder / "bin/python", "-I", probes.__file__], env={}, check=False)
     if done.returncode:
         raise SandboxError(f"The Python in {folder} does not run: {output_tail(done.stderr)}")
@@ -94,23 +97,20 @@ async def _describe(folder: Path) -> None:
         await draft.rename(folder / _SUMMARY)
 
 
-def _interpreter() -> list[Path]:
-    """The parts of the Python installation, whose prefix may be a home folder."""
+def _interpreter_folders() -> list[Path]:
+    """Only these parts of the Python installation, since its prefix may be a home folder."""
     parts = [Path(sys.base_prefix, name) for name in ("bin", "lib", "lib64", "include")]
     return [part for part in parts if part.is_dir()]
 
 
-# A task's image and set-up commands, where sandboxes run on the host's own programs instead.
-
-
-PATH = ("/usr/local/bin", "/usr/bin", "/bin")
-
-
 def check_system(environment: Environment, system: SystemRecipe) -> Environment:
-    """Set-up commands expect root and a machine to throw away, so they never run here."""
+    """Check that the host has the task's programs, and add a gap for what only Docker can provide.
+
+    Set-up commands expect root and a disposable machine, so they never run on the host.
+    """
     path = ":".join((*environment.path, *PATH))
     if missing := [command for command in system.programs if not shutil.which(command, path=path)]:
-        raise SandboxError(_how_to_get(missing, system))
+        raise SandboxError(_missing_programs_message(missing, system))
     parts = {"image": system.image, "Dockerfile": system.dockerfile, "set-up commands": system.setup}
     if unused := " and ".join(name for name, value in parts.items() if value):
         gap = f"Only Docker can use the task's {unused}. This machine's own programs stand in, so scores may differ."
@@ -118,7 +118,7 @@ def check_system(environment: Environment, system: SystemRecipe) -> Environment:
     return environment
 
 
-def _how_to_get(missing: list[str], system: SystemRecipe) -> str:
+def _missing_programs_message(missing: list[str], system: SystemRecipe) -> str:
     names = ", ".join(f"'{text.one_line(command)}'" for command in missing)
     message = f"The task needs {names}, not found in {', '.join(PATH)}. Install that with your system's package manager"
     if system.setup:

@@ -17,7 +17,7 @@ from coral_mcp import locations
 from coral_mcp.agents.brands import read_brand
 from coral_mcp.guest.launch import processes
 from coral_mcp.run import control
-from coral_mcp.sandbox.backends import BACKENDS
+from coral_mcp.sandbox import BACKENDS
 from coral_mcp.sandbox.docker.backend import OWNER_LABEL
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store

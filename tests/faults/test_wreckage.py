@@ -111,7 +111,7 @@ async def test_an_attempt_keeps_its_chance_however_often_the_engine_goes_under_i
             raise outages.pop()
         return await grade(*arguments)
 
-    monkeypatch.setattr(queue, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(queue, "_INTERRUPTED_DELAY", 0)
     async with live_run(tmp_path) as live:
         monkeypatch.setattr(two_sandboxes.SandboxPair, "grade", interrupted)
         assert (await (await live.join("ada")).score(7))["score"] == 7
@@ -125,7 +125,7 @@ async def test_a_grading_that_fails_on_a_full_disk_is_repeated_once_there_is_roo
         tries.append("full" if full else "room")
         return Outcome(failure="crashed", feedback="No space left") if full else await grade(*arguments)
 
-    monkeypatch.setattr(queue, "RECORD_PAUSE", 0)
+    monkeypatch.setattr(queue, "_STORE_RETRY_SECONDS", 0)
     async with live_run(tmp_path) as live:
         monkeypatch.setattr(disk, "is_full", lambda folder: full and full.pop())
         monkeypatch.setattr(two_sandboxes.SandboxPair, "grade", cramped)

@@ -37,7 +37,6 @@ from coral_mcp.task.streams.load import load_stream
 from coral_mcp.task.yaml_file import YamlFile
 from coral_mcp.workspace import paths
 from coral_mcp.workspace.ignore import IgnorePatterns
-from coral_mcp.workspace.snapshots import FILE, FileEntry
 from tests.support import foreign
 from tests.support.runs import write_files
 
@@ -92,7 +91,8 @@ def sandbox_that_says(data):
         return 0
 
     streams = {"stdin": SimpleNamespace(send=nothing), "stdout": Said(data), "stderr": Said(b"")}
-    return SimpleNamespace(**streams, wait=nothing, freezer=FreezerClient(nothing, nothing))
+    limits = {"monitor_limits": lambda: None, "exceeded_limit": lambda: None}
+    return SimpleNamespace(**streams, **limits, wait=nothing, freezer=FreezerClient(nothing, nothing))
 
 
 async def channel(data):
@@ -136,7 +136,7 @@ async def candidate(data):
     for has_input in (False, True):
         guest = Guest(sandbox_that_says(framed(data)), 1000)
         await guest.collect_output()
-        asked = Candidate(guest, SPEC, {"solution.py": FileEntry(FILE, "", 100)})
+        asked = Candidate(guest, SPEC)
         try:
             result, _ = await asked.run(["true"], b"", None, has_input)
             storable(result)

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import anyio
 import pytest
 
-from coral_mcp.sandbox.backends import BACKENDS, probe
+from coral_mcp.sandbox import BACKENDS
+from coral_mcp.sandbox.backends import probe
 
 
 @functools.cache
@@ -22,7 +23,7 @@ def require(name):
         pytest.skip(reason)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=list(BACKENDS))
 def backend_name(request):
     require(request.param)
     return request.param

@@ -1,4 +1,4 @@
-"""Makes two kinds of call on the guest's behalf, which neither Landlock nor a filter can judge.
+"""Makes the `chmod` and `socket` calls for the guest, since neither Landlock nor seccomp can check them.
 
 Landlock does not govern `chmod`, and its TCP rules name a port but no host. The broker acts on its own
 copy of the arguments, so the guest gains nothing by changing them meanwhile.
@@ -25,8 +25,8 @@ _PATH_MAX = 4096
 class Broker:
     """Made before the fork. Then the child calls `offer`, and the parent `accept` and `serve`."""
 
-    def __init__(self, walls: Confinement) -> None:
-        self._walls = walls
+    def __init__(self, confinement: Confinement) -> None:
+        self._confinement = confinement
         self._parent, self._child = socket.socketpair()
         self._requests = -1
 
@@ -57,25 +57,25 @@ class Broker:
     def _answer(self) -> None:
         request = ctypes.create_string_buffer(_REQUEST.size)
         kernel.call("ioctl", self._requests, _RECEIVE, request)
-        ticket, pid, _, call, _, _, *arguments = _REQUEST.unpack(request.raw)
+        request_id, pid, _, call, _, _, *arguments = _REQUEST.unpack(request.raw)
         result, failure = 0, 0
         try:
             if call == seccomp.number("socket"):
-                result = self._loopback_socket(ticket, arguments[1])
+                result = self._loopback_socket(request_id, arguments[1])
             else:
                 self._chmod(*_target(pid, call, arguments))
         except OSError as error:
             failure = error.errno or errno.EPERM
         except OverflowError:
             failure = errno.EFAULT
-        kernel.call("ioctl", self._requests, _ANSWER, struct.pack("QqiI", ticket, result, -failure, 0))
+        kernel.call("ioctl", self._requests, _ANSWER, struct.pack("QqiI", request_id, result, -failure, 0))
 
-    def _loopback_socket(self, ticket: int, flags: int) -> int:
+    def _loopback_socket(self, request_id: int, flags: int) -> int:
         """A socket that is tied to the loopback device, which takes a capability to undo."""
         with socket.socket(socket.AF_INET, socket.SOCK_STREAM) as made:
             made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
             made.setblocking(not flags & os.O_NONBLOCK)
-            addition = struct.pack("QIIII", ticket, 0, made.fileno(), 0, flags & os.O_CLOEXEC)
+            addition = struct.pack("QIIII", request_id, 0, made.fileno(), 0, flags & os.O_CLOEXEC)
             return kernel.call("ioctl", self._requests, _ADD_DESCRIPTOR, addition)
 
     def _chmod(self, path: str, mode: int) -> None:
@@ -92,7 +92,9 @@ class Broker:
         def depth(roots: list[str]) -> int:
             return max((len(root) for root in roots if f"{path}/".startswith(f"{root}/")), default=0)
 
-        return depth(self._walls["writable"]) > depth(self._walls["read_only"] + self._walls["hidden"])
+        return depth(self._confinement["writable"]) > depth(
+            self._confinement["read_only"] + self._confinement["hidden"]
+        )
 
 
 def _target(pid: int, call: int, arguments: list[int]) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""Denies a guest free processor time, on the host's orders. It runs in the supervisor, out of the guest's reach.
+"""Keeps a guest from using the CPU between the host's requests. It runs in the supervisor, out of the guest's reach.
 
 Whatever runs between a `FREEZE` or `METER` and the next `RESUME` is measured, since a process can have the kernel wake
 it with a timer. The guest then stays frozen for that long after `RESUME`, so every clock outside counts the time.
@@ -12,14 +12,14 @@ import time
 
 from coral_mcp.guest.launch import processes
 
-ORDER_SIZE = 16
-"""An order is one of the letters below, and random bytes. Its echo acknowledges it, and the guest cannot forge that."""
+COMMAND_SIZE = 16
+"""A command is one of the letters below plus random bytes. Its echo acknowledges it, which the guest cannot forge."""
 FREEZE, METER, RESUME, RESUME_UNACKNOWLEDGED = b"F", b"M", b"R", b"r"
 
-_STILL = (b"T", b"t", b"Z", b"X", b"D")
+_STOPPED_STATES = (b"T", b"t", b"Z", b"X", b"D")
 """A thread in state D is in the kernel, and stops on its way out."""
 _STOP_POLL, _METER_POLL, _FROZEN_POLL = 0.0001, 0.01, 0.05
-_STOP_PATIENCE = 200
+_TRIES_BEFORE_RESTART = 200
 _NEGLIGIBLE = 0.001
 
 
@@ -29,20 +29,21 @@ class Freezer:
         self._acknowledgements = acknowledgements
         self._state = "running"
         """Or `stopping`, `frozen` or `metered`."""
-        self._order = b""
-        """The one being carried out."""
+        self._command = b""
+        """The one in progress."""
         self._tree: dict[int, processes.Threads] = {}
         self._cpu: dict[int, float] = {}
         self._measured = 0.0
         self._tries = 0
         self._debt = 0.0
+        """Seconds that the guest has worked while it should not have. `RESUME` waits that long."""
         self._resume_at: float | None = None
 
-    def obey(self, order: bytes) -> None:
-        self._order, self._resume_at = order, None
-        if order[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
+    def handle(self, command: bytes) -> None:
+        self._command, self._resume_at = command, None
+        if command[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
             return
-        if order[:1] == METER and len(tree := processes.descendants(os.getpid())) > 1:
+        if command[:1] == METER and len(tree := processes.descendants(os.getpid())) > 1:
             self._state, self._tree = "metered", tree
             self._start_measuring()
             self._acknowledge()
@@ -50,12 +51,12 @@ class Freezer:
             self._begin_stopping()
 
     def step(self) -> float | None:
-        """Do what is due. Return the seconds until the next step, or None if only an order calls for one."""
+        """Do what is due. Return the seconds until the next step, or None if only a command calls for one."""
         if self._state in ("frozen", "metered"):
             self._measure()
         if self._state == "stopping" and not self._has_stopped():
             return _STOP_POLL
-        if self._order[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
+        if self._command[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
             return self._resume()
         self._acknowledge()
         return {"frozen": _FROZEN_POLL, "metered": _METER_POLL}.get(self._state)
@@ -75,9 +76,9 @@ class Freezer:
         return None
 
     def _acknowledge(self) -> None:
-        if self._order and self._order[:1] != RESUME_UNACKNOWLEDGED:
-            os.write(self._acknowledgements, self._order)
-        self._order = b""
+        if self._command and self._command[:1] != RESUME_UNACKNOWLEDGED:
+            os.write(self._acknowledgements, self._command)
+        self._command = b""
 
     def _begin_stopping(self) -> None:
         """The ids from the last scan may have been reused since, so only the guest's own group is signalled yet."""
@@ -88,19 +89,19 @@ class Freezer:
         """A scan takes time, so it is believed only if it finds the same processes as the one before."""
         before = self._tree.keys()
         self._scan()
-        if self._tree.keys() == before and all(state in _STILL for state in self._states()):
-            if self._order[:1] not in (FREEZE, METER):  # Until that is acknowledged, the host's clock runs.
+        if self._tree.keys() == before and all(state in _STOPPED_STATES for state in self._states()):
+            if self._command[:1] not in (FREEZE, METER):  # Until that is acknowledged, the host's clock runs.
                 self._debt += time.monotonic() - self._measured
             self._state = "frozen"
             self._start_measuring()
             return True
         self._tries += 1
         # A thread in vfork holds up its whole process's stop, while it waits for a child that has stopped.
-        self._signal(signal.SIGSTOP if self._tries % _STOP_PATIENCE else signal.SIGCONT)
+        self._signal(signal.SIGSTOP if self._tries % _TRIES_BEFORE_RESTART else signal.SIGCONT)
         return False
 
     def _measure(self) -> None:
-        """Count the time since the last measurement: all of it if the guest is at work, or else what it used."""
+        """Count the time since the last measurement: all of it if the guest is running, or else what it used."""
         used = sum(max(processes.cpu_seconds(pid) - before, 0) for pid, before in self._cpu.items())
         if self._state == "frozen" and not used:
             self._measured = time.monotonic()
@@ -108,10 +109,10 @@ class Freezer:
         before = self._tree.keys()
         self._scan()
         interval = time.monotonic() - self._measured
-        at_work = processes.RUNNING in self._states() or self._tree.keys() - before
-        self._debt += interval if at_work else min(used, interval)
+        running = processes.RUNNING in self._states() or self._tree.keys() - before
+        self._debt += interval if running else min(used, interval)
         self._start_measuring()
-        if self._state == "frozen" and not all(state in _STILL for state in self._states()):
+        if self._state == "frozen" and not all(state in _STOPPED_STATES for state in self._states()):
             self._begin_stopping()
 
     def _start_measuring(self) -> None:

@@ -32,6 +32,6 @@ def prctl(option: int, value: int) -> None:
 
 
 def drop_privileges() -> None:
-    """For good: with no new privileges, even root regains no capability by running a program."""
+    """Permanent: with no new privileges, even root regains no capability by running a program."""
     prctl(SET_NO_NEW_PRIVS, 1)
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))

@@ -43,23 +43,23 @@ def version() -> int:
         return 0
 
 
-def restrict(walls: Confinement, ports: list[int]) -> None:
-    abi = walls["landlock"]
+def restrict(confinement: Confinement, ports: list[int]) -> None:
+    abi = confinement["landlock"]
     files = sum(rights for since, rights in _SINCE.items() if abi >= since)
     network = _BIND_TCP | _CONNECT_TCP if abi >= TCP else 0
     handled = struct.pack("QQQ", files, network, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SIGNALS else 0)
     ruleset = kernel.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     wanted = {
         **_DEVICES,
-        **dict.fromkeys(walls["read_only"], _READ_ONLY),
-        **dict.fromkeys(walls["writable"], _WRITABLE),
+        **dict.fromkeys(confinement["read_only"], _READ_ONLY),
+        **dict.fromkeys(confinement["writable"], _WRITABLE),
     }
-    if walls["gpu_devices"]:
-        wanted |= dict.fromkeys(walls["gpu_devices"], _READ | _WRITE | _IOCTL)
+    if confinement["gpu_devices"]:
+        wanted |= dict.fromkeys(confinement["gpu_devices"], _READ | _WRITE | _IOCTL)
         # CUDA fails unless it can name its threads in /proc/PID/task, and a rule cannot cover processes to come.
         wanted["/proc"] = _READ_ONLY | _WRITE | _TRUNCATE
     for root, rights in wanted.items():
-        for path, granted in _around(root, rights, walls["hidden"]):
+        for path, granted in _rules_around(root, rights, confinement["hidden"]):
             _allow(ruleset, path, granted & files)
     for port in ports if network else ():
         kernel.call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", _CONNECT_TCP, port), 0)
@@ -67,7 +67,7 @@ def restrict(walls: Confinement, ports: list[int]) -> None:
     os.close(ruleset)
 
 
-def _around(path: str, rights: int, hidden: list[str]) -> Iterator[tuple[str, int]]:
+def _rules_around(path: str, rights: int, hidden: list[str]) -> Iterator[tuple[str, int]]:
     """A rule covers a whole tree, so a folder with something hidden in it is granted entry by entry."""
     inside = [each for each in hidden if each.startswith(path + "/")]
     if not inside:
@@ -78,7 +78,7 @@ def _around(path: str, rights: int, hidden: list[str]) -> Iterator[tuple[str, in
         yield path, _LIST  # Python imports nothing from a folder that it cannot list.
     for name in names:
         if (entry := f"{path}/{name}") not in inside:
-            yield from _around(entry, rights, inside)
+            yield from _rules_around(entry, rights, inside)
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:

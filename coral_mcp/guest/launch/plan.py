@@ -6,15 +6,15 @@ from typing import TypedDict
 
 
 class Confinement(TypedDict):
-    """What Landlock lets through, where no namespace does the hiding. The deepest entry for a path wins."""
+    """What Landlock allows, in a sandbox without namespaces. The deepest entry for a path wins."""
 
     read_only: list[str]
     writable: list[str]
     hidden: list[str]
     gpu_devices: list[str]
-    """With any, what else CUDA needs is let through too."""
+    """If there are any, the other things that CUDA needs are allowed too."""
     landlock: int
-    """The version of its interface to use, or 0."""
+    """The Landlock ABI version to use, or 0 for none."""
     broker: bool
 
 
@@ -23,10 +23,10 @@ class LaunchPlan(TypedDict, total=False):
     scratch: str
     listeners: int
     lifeline: int
-    """A socket that the host holds open for as long as it wants the guest. Without one, standard input is it."""
+    """A socket that the host holds open for as long as it wants the guest. By default, standard input."""
     control: int
-    """A socket for the freezer's orders. It comes with `lifeline`; without one, standard input and output serve."""
+    """A socket for the freezer's commands. It comes with `lifeline`; without one, standard input and output serve."""
     rlimits: dict[str, int]
     cores: list[int]
-    walls: Confinement
+    confinement: Confinement
     hide_keys: bool

@@ -65,8 +65,8 @@ def number(name: str) -> int | None:
     return _NUMBERS[name][_MACHINES[os.uname().machine][0]]
 
 
-def can_ask() -> bool:
-    """Whether a filter can hand calls to a broker. This marks the calling thread for good, so use a spare one."""
+def supports_broker() -> bool:
+    """Whether a filter can hand calls to a broker. It restricts the calling thread for ever: use a spare one."""
     try:
         kernel.prctl(kernel.SET_NO_NEW_PRIVS, 1)
         os.close(_install({}, _NEW_LISTENER))

@@ -1,4 +1,4 @@
-"""Splits into a supervisor and a confined guest."""
+"""Forks into a supervisor and a confined guest."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def main() -> None:
     if guest := os.fork():
         if broker and (requests := broker.accept()) is not None:
             supervisor.readers[requests] = broker.serve
-        os._exit(supervisor.watch(guest))
-    supervisor.leave()
+        os._exit(supervisor.supervise(guest))
+    supervisor.in_guest()
     _confine(plan, broker)
     os.write(1, READY)
     module, _, function = plan["guest"].partition(":")
@@ -42,10 +42,10 @@ def main() -> None:
 
 
 def _broker(plan: LaunchPlan) -> Broker | None:
-    if "walls" in plan and plan["walls"]["broker"]:
+    if "confinement" in plan and plan["confinement"]["broker"]:
         from coral_mcp.guest.launch.broker import Broker
 
-        return Broker(plan["walls"])
+        return Broker(plan["confinement"])
     return None
 
 
@@ -61,8 +61,8 @@ def _confine(plan: LaunchPlan, broker: Broker | None) -> None:
         from coral_mcp.guest import listeners
 
         ports = listeners.bind(plan["listeners"])
-    if "walls" in plan:
-        _wall_in(plan["walls"], ports, broker)
+    if "confinement" in plan:
+        _apply_confinement(plan["confinement"], ports, broker)
     if plan.get("hide_keys"):
         seccomp.hide_keys()
     for name, wanted in {"CORE": 0, **plan.get("rlimits", {})}.items():
@@ -72,12 +72,12 @@ def _confine(plan: LaunchPlan, broker: Broker | None) -> None:
         resource.setrlimit(kind, (limit, limit))
 
 
-def _wall_in(walls: Confinement, ports: list[int], broker: Broker | None) -> None:
-    if walls["landlock"]:
-        landlock.restrict(walls, ports)
+def _apply_confinement(confinement: Confinement, ports: list[int], broker: Broker | None) -> None:
+    if confinement["landlock"]:
+        landlock.restrict(confinement, ports)
         if seccomp.supported():
-            unix = walls["landlock"] >= landlock.UNIX_SOCKETS
-            cuda = bool(walls["gpu_devices"])
+            unix = confinement["landlock"] >= landlock.UNIX_SOCKETS
+            cuda = bool(confinement["gpu_devices"])
             requests = seccomp.restrict(tcp=bool(ports), unix=unix, cuda=cuda, broker=broker is not None)
             if broker:
                 broker.offer(requests)

@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
-from coral_mcp.guest.launch.supervisor import COUNT, ORDER
+from coral_mcp.guest.launch.supervisor import COMMAND_MARKER, COUNT
 from coral_mcp.sandbox.channel import PipeWriter
 
 _HEADER = struct.Struct(">BxxxI")
@@ -16,7 +16,7 @@ _STDOUT, _STDERR = 1, 2
 _MAX_UNREAD = 1 << 20
 
 
-class Input(ByteSendStream):
+class ContainerInput(ByteSendStream):
     """Writes what `coral_mcp.guest.launch.supervisor` reads."""
 
     def __init__(self, connection: PipeWriter) -> None:
@@ -31,10 +31,10 @@ class Input(ByteSendStream):
         except anyio.ClosedResourceError as error:
             raise anyio.BrokenResourceError from error
 
-    async def send_order(self, order: bytes) -> None:
-        await self._connection.send(ORDER + order)
+    async def send_command(self, command: bytes) -> None:
+        await self._connection.send(COMMAND_MARKER + command)
 
-    def sever(self) -> None:
+    def disconnect(self) -> None:
         """Once a container has ended, the engine may stop reading without closing, and a send would wait for ever."""
         self._connection.close()
 
@@ -45,13 +45,13 @@ class Input(ByteSendStream):
                 await self._connection.send(COUNT.pack(0))
 
 
-def split(connection: ByteReceiveStream, on_end: Callable[[], None]) -> tuple["Output", "Output"]:
+def split(connection: ByteReceiveStream, on_end: Callable[[], None]) -> tuple["ContainerOutput", "ContainerOutput"]:
     """Standard output and standard error."""
-    splitter = _Splitter(connection, on_end)
-    return Output(splitter, _STDOUT), Output(splitter, _STDERR)
+    demultiplexer = _Demultiplexer(connection, on_end)
+    return ContainerOutput(demultiplexer, _STDOUT), ContainerOutput(demultiplexer, _STDERR)
 
 
-class _Splitter:
+class _Demultiplexer:
     """Whichever reader lacks data reads for both, so no task is needed. An unread stream stalls the guest."""
 
     def __init__(self, connection: ByteReceiveStream, on_end: Callable[[], None]) -> None:
@@ -66,19 +66,19 @@ class _Splitter:
         await anyio.lowlevel.checkpoint()
         unread = self._unread[stream]
         while not unread:
-            await self._more()
+            await self._wait_for_data()
         data = bytes(unread[:max_bytes])
         del unread[:max_bytes]
-        self._announce()
+        self._notify()
         return data
 
     async def remove(self, stream: int, marker: bytes) -> None:
         unread = self._unread[stream]
         while (start := unread.find(marker)) < 0:
-            await self._more()
+            await self._wait_for_data()
         del unread[start : start + len(marker)]
 
-    async def _more(self) -> None:
+    async def _wait_for_data(self) -> None:
         if self._reading or any(len(unread) > _MAX_UNREAD for unread in self._unread.values()):
             await self._changed.wait()
         else:
@@ -93,7 +93,7 @@ class _Splitter:
             raise
         finally:
             self._reading = False
-            self._announce()
+            self._notify()
         while len(self._received) >= _HEADER.size:
             stream, size = _HEADER.unpack_from(self._received)
             if len(self._received) < (end := _HEADER.size + size):
@@ -101,22 +101,22 @@ class _Splitter:
             self._unread[_STDOUT if stream == _STDOUT else _STDERR] += self._received[_HEADER.size : end]
             del self._received[:end]
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = anyio.Event()
 
 
-class Output(ByteReceiveStream):
-    def __init__(self, splitter: _Splitter, stream: int) -> None:
-        self._splitter = splitter
+class ContainerOutput(ByteReceiveStream):
+    def __init__(self, demultiplexer: _Demultiplexer, stream: int) -> None:
+        self._demultiplexer = demultiplexer
         self._stream = stream
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        return await self._splitter.receive(self._stream, max_bytes)
+        return await self._demultiplexer.receive(self._stream, max_bytes)
 
     async def remove(self, marker: bytes) -> None:
         """Wait for these bytes and take them out of the stream, leaving the rest to be read."""
-        await self._splitter.remove(self._stream, marker)
+        await self._demultiplexer.remove(self._stream, marker)
 
     async def aclose(self) -> None:
         """The connection is the sandbox's to close."""

@@ -1,4 +1,4 @@
-"""Where Podman reads Docker's API differently."""
+"""The Docker back end, which also works with Podman."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import anyio
 import anyio.to_thread
@@ -16,11 +16,10 @@ import docker.errors
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import launcher
-from coral_mcp.sandbox import mounts as ownership
-from coral_mcp.sandbox import mounts as view
 from coral_mcp.sandbox.channel import PipeReader, PipeWriter
 from coral_mcp.sandbox.docker import attachment, engine, images
 from coral_mcp.sandbox.docker.engine import failing_to
+from coral_mcp.sandbox.mounts import CONTAINER_UID, Mount, give_to_container_user, hidden_paths, plan_mounts
 from coral_mcp.sandbox.protocol import (
     Environment,
     FreezerClient,
@@ -32,6 +31,11 @@ from coral_mcp.sandbox.protocol import (
     SandboxSpec,
 )
 
+OWNER_LABEL = "coral-mcp.owner"
+_SCRATCH = "/tmp/coral-scratch"
+_KILLED = 137
+_LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPUs"}
+
 
 def _is_podman(info: dict[str, Any]) -> bool:
     return "BuildahVersion" in info
@@ -42,7 +46,7 @@ def _adapt_for_podman(host_config: dict[str, Any]) -> dict[str, Any]:
     mounts = host_config["Mounts"]
     for mount in mounts:
         _check_paths(mount)
-    # By default it fills a tmpfs with the files below it, which here are the very ones to hide.
+    # By default Podman fills a tmpfs with the files below it, which here are the very ones to hide.
     covers = {
         mount["Target"]: "notmpcopyup,size={SizeBytes},mode={Mode:o}".format(**mount["TmpfsOptions"])
         for mount in mounts
@@ -56,7 +60,7 @@ def _adapt_for_podman(host_config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_paths(mount: dict[str, Any]) -> None:
-    """It joins a mount's fields into one string, and splits that again."""
+    """Podman joins a mount's fields into one string, and splits that again."""
     separators = ":" if mount["Type"] == "tmpfs" else ',"\n'
     for path in (mount["Target"], mount.get("Source", "")):
         if found := next((each for each in separators if each in path), None):
@@ -64,27 +68,18 @@ def _check_paths(mount: dict[str, Any]) -> None:
 
 
 def _by_cdi(request: dict[str, Any]) -> dict[str, Any]:
-    """It ignores any other kind of request for GPUs, without an error."""
+    """Podman ignores any other kind of request for GPUs, without an error."""
     names = request.get("DeviceIDs") or range(request["Count"])
     return {"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={name}" for name in names]}
-
-
-# Starts and removes containers.
-
-
-OWNER_LABEL = "coral-mcp.owner"
-_SCRATCH = "/tmp/coral-scratch"
-_KILLED = 137
-_LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPUs"}
 
 
 class DockerBackend:
     name = "docker"
 
     def __init__(self, owner: str, hidden: Sequence[Path]) -> None:
-        """Blocks, so call it in a thread."""
+        """Blocks. Use `open`."""
         self._owner = owner
-        self._hidden = view.hidden_paths(hidden)
+        self._hidden = hidden_paths(hidden)
         self._summaries: dict[str, str] = {}
         self._pinned: set[str] = set()
         self._api = engine.connect()
@@ -93,20 +88,26 @@ class DockerBackend:
             self._info = self._api.info()
             if self._info.get("OSType") != "linux":
                 raise SandboxError("The engine runs Windows containers. Switch it to Linux containers.")
-            self._sweep()
+            self._remove_leftovers()
             on_failure.pop_all()
-        self._user = (os.getuid(), os.getgid()) if os.getuid() else (ownership.CONTAINER_UID, ownership.CONTAINER_UID)
+        self._user = (os.getuid(), os.getgid()) if os.getuid() else (CONTAINER_UID, CONTAINER_UID)
         features = self._info.get("SecurityOptions") or ()
         # SELinux keeps a container out of folders that lack its label, and relabelling would change the user's own.
         self._security = ["no-new-privileges", *(["label=disable"] if "name=selinux" in features else [])]
         if "name=rootless" in features or _is_desktop_on_linux(self._info):
-            self._user = (0, 0)  # There this is the user who runs the engine, and nobody else can write their folders.
+            self._user = (0, 0)  # There, root is the engine's user, the only one who can write their folders.
+
+    @classmethod
+    async def open(cls, owner: str, hidden: Sequence[Path]) -> Self:
+        return await anyio.to_thread.run_sync(cls, owner, hidden)
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
-        # Podman then ignores every limit, although it says that it has them.
-        none = "name=rootless" in (self._info.get("SecurityOptions") or ()) and self._info.get("CgroupVersion") == "1"
-        missing = [what for key, what in _LIMITS.items() if none or not self._info.get(key, True)]
+        # Rootless on cgroup v1, Podman ignores every limit, although it says that it has them.
+        ignored = (
+            "name=rootless" in (self._info.get("SecurityOptions") or ()) and self._info.get("CgroupVersion") == "1"
+        )
+        missing = [what for key, what in _LIMITS.items() if ignored or not self._info.get(key, True)]
         return (Gap("limits", f"This Docker engine cannot limit {' or '.join(missing)}."),) if missing else ()
 
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
@@ -128,13 +129,13 @@ class DockerBackend:
                 await launcher.wait_until_ready(container)
                 yield container
         finally:
-            # If the engine is out of reach, the closed connection has ended the guest, and a sweep does the rest.
+            # If the engine is out of reach, the closed connection has ended the guest, and the next server removes it.
             with anyio.CancelScope(shield=True), contextlib.suppress(SandboxError):
                 await anyio.to_thread.run_sync(self._remove, name)
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True), closing(self._api), contextlib.suppress(SandboxError):
-            await anyio.to_thread.run_sync(self._sweep)
+            await anyio.to_thread.run_sync(self._remove_leftovers)
 
     def _run(self, name: str, spec: SandboxSpec) -> int:
         """Return the descriptor of the connection that carries the container's streams."""
@@ -148,12 +149,12 @@ class DockerBackend:
     @contextlib.contextmanager
     def _attach(self, name: str) -> Iterator[int]:
         attached: Any = self._api.attach_socket(name, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
-        # The package offers no public way to let go of the response, which would keep the connection open.
+        # The package offers no public way to close the response, which would keep the connection open.
         with closing(attached._response):
             yield attached.fileno()
 
     def _config(self, spec: SandboxSpec) -> dict[str, Any]:
-        mounts = view.plan_mounts(spec, self._hidden)
+        mounts = plan_mounts(spec, self._hidden)
         user = self._user_for(mounts)
         variables = {**launcher.variables(_SCRATCH), **spec.env}
         if self._info.get("DefaultRuntime") == "nvidia" and not spec.resources.gpus:
@@ -186,12 +187,12 @@ class DockerBackend:
         }
         return config | {"HostConfig": _adapt_for_podman(config["HostConfig"])} if _is_podman(self._info) else config
 
-    def _user_for(self, mounts: Sequence[view.Mount]) -> tuple[int, int]:
-        if self._user[0] != ownership.CONTAINER_UID:
+    def _user_for(self, mounts: Sequence[Mount]) -> tuple[int, int]:
+        if self._user[0] != CONTAINER_UID:
             return self._user
         owners = (mount.source.stat() for mount in mounts if mount.access == "writable")
         user = next(((each.st_uid, each.st_gid or each.st_uid) for each in owners if each.st_uid), self._user)
-        ownership.give_to_container_user(mounts, self._hidden, user)
+        give_to_container_user(mounts, self._hidden, user)
         return user
 
     def _limits(self, resources: Resources) -> dict[str, Any]:
@@ -217,7 +218,7 @@ class DockerBackend:
                 if error.status_code not in (404, 409):  # Gone, or going.
                     raise
 
-    def _sweep(self) -> None:
+    def _remove_leftovers(self) -> None:
         with failing_to("list its containers"):
             left = self._api.containers(all=True, filters={"label": f"{OWNER_LABEL}={self._owner}"})
             left += self._api.containers(all=True, filters={"label": f"{engine.PIN_LABEL}={self._owner}"})
@@ -233,7 +234,7 @@ def _is_desktop_on_linux(info: dict[str, Any]) -> bool:
     return desktop and sys.platform == "linux" and "microsoft" not in os.uname().release.lower()
 
 
-def _mount(mount: view.Mount) -> dict[str, Any]:
+def _mount(mount: Mount) -> dict[str, Any]:
     target = str(mount.path)
     if mount.access == "hidden" and mount.source.is_dir():
         return {"Type": "tmpfs", "Target": target, "TmpfsOptions": {"SizeBytes": 4096, "Mode": 0o555}}
@@ -241,14 +242,15 @@ def _mount(mount: view.Mount) -> dict[str, Any]:
     return {"Type": "bind", "Source": source, "Target": target, "ReadOnly": mount.access != "writable"}
 
 
-class _Container:
+class _Container(Sandbox):
     def __init__(self, api: docker.APIClient, name: str, incoming: PipeReader, outgoing: PipeWriter) -> None:
         self._api = api
         self._name = name
         self._code: int | None = None
-        self.stdin = attachment.Input(outgoing)
-        self.stdout, self.stderr = attachment.split(incoming, self.stdin.sever)
-        self.freezer = FreezerClient(self.stdin.send_order, self.stdout.remove)
+        self.stdin = self._input = attachment.ContainerInput(outgoing)
+        stdout, self.stderr = attachment.split(incoming, self._input.disconnect)
+        self.stdout = stdout
+        self.freezer = FreezerClient(self._input.send_command, stdout.remove)
 
     async def wait(self) -> int:
         if self._code is None:
@@ -256,7 +258,7 @@ class _Container:
             self._code = await anyio.to_thread.run_sync(
                 self._wait, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
             )
-            self.stdin.sever()
+            self._input.disconnect()
         return self._code
 
     def _wait(self) -> int:

@@ -1,4 +1,7 @@
-"""The connection to a Docker engine."""
+"""The connection to a Docker engine, and the labels that record which images a run uses.
+
+Those records are kept in the engine, so that `prune` sees them from any account or cache folder.
+"""
 
 import os
 import shutil
@@ -17,6 +20,8 @@ from coral_mcp.errors import EngineUnavailable, SandboxError
 _USUAL_SOCKET = "/var/run/docker.sock"
 _CONNECTIONS = 128
 _FAILURES = (docker.errors.DockerException, urllib3.exceptions.HTTPError, OSError)
+PIN_LABEL = "coral-mcp.pinned-by"
+_SERVER_LABEL = "coral-mcp.server"
 
 
 def connect() -> docker.APIClient:
@@ -25,7 +30,7 @@ def connect() -> docker.APIClient:
         host = os.environ.get("DOCKER_HOST") or _context_host() or _local_host()
         if not host.startswith(("unix:", "tcp:")) or os.environ.get("DOCKER_TLS_VERIFY"):
             raise SandboxError("A remote engine cannot see this machine's folders. Point DOCKER_HOST at a local one.")
-        _knock(host)
+        _check_socket(host)
         # Asking for the version gives up soon, so that a hung engine does not hold up `auto`.
         with docker.APIClient(host, timeout=10) as first:
             return docker.APIClient(host, first.api_version, timeout=120, max_pool_size=_CONNECTIONS)
@@ -35,15 +40,15 @@ def connect() -> docker.APIClient:
 
 
 def check_not_stopping() -> None:
-    """An engine that stops kills its containers, which looks like running out of memory. It takes no new client."""
+    """An engine that stops kills its containers, which looks like running out of memory. It refuses new clients."""
     try:
         connect().close()
     except SandboxError as error:
         raise EngineUnavailable("The Docker engine is stopping.") from error
 
 
-def _knock(host: str) -> None:
-    """Where this fails, the package would leak its socket and bury the cause."""
+def _check_socket(host: str) -> None:
+    """Where this fails, the package would leak its socket and hide the cause."""
     if host.startswith("unix://"):
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(10)
@@ -77,13 +82,6 @@ def failing_to(action: str) -> Iterator[None]:
         raise kind(f"Docker could not {action}: {text.one_line(str(reason), 600)}") from error
 
 
-# Records in the engine which images a run uses, so that `prune` sees it from any account or cache folder.
-
-
-PIN_LABEL = "coral-mcp.pinned-by"
-_SERVER_LABEL = "coral-mcp.server"
-
-
 def pin(api: docker.APIClient, image: str, owner: str) -> None:
     """Create a container that never starts. A run can have no sandbox of an image for a while, and still need it."""
     labels = {PIN_LABEL: owner, **server_label()}
@@ -104,7 +102,7 @@ def server_label() -> dict[str, str]:
     return {_SERVER_LABEL: f"{_process_table()} {os.getpid()}"}
 
 
-def server_lives(labels: Mapping[str, str]) -> bool | None:
+def server_is_alive(labels: Mapping[str, str]) -> bool | None:
     """Whether the process that made a container still runs. None if that cannot be seen from here."""
     table, _, pid = labels.get(_SERVER_LABEL, "").rpartition(" ")
     if table != _process_table() or not pid.isdigit():

@@ -40,7 +40,7 @@ _MILESTONES = ("Fetched ", "Resolved ", "Installed ", "added ", "Status: ", "Pul
 class Layer:
     tag: str
     contents: str
-    """For people: what it adds."""
+    """What it adds, for progress messages."""
     files: Mapping[str, bytes]
     dockerfile: Path | None = None
     """The task's own, built from its folder instead of `files`."""
@@ -121,15 +121,15 @@ def _install(program: Program) -> list[str]:
     return ["\n".join([*_steps(program.install), check])]
 
 
-def _script(lines: Sequence[str], commands: Sequence[str], complaint: str) -> list[str]:
+def _script(lines: Sequence[str], commands: Sequence[str], error_message: str) -> list[str]:
     names = map(shlex.quote, commands)
-    checks = [f"command -v {name} || {{ echo {shlex.quote(complaint)} {name}; exit 1; }}" for name in names]
+    checks = [f"command -v {name} || {{ echo {shlex.quote(error_message)} {name}; exit 1; }}" for name in names]
     return ["\n".join([*_steps(lines), *checks])]
 
 
 def _steps(lines: Sequence[str]) -> list[str]:
     update = ["apt-get update"] if any("apt" in line for line in lines) else []
-    # `sh -e` passes over a failure inside `a && b`, but not that of a subshell.
+    # `sh -e` ignores a failure inside `a && b`, but not that of a subshell.
     return [f"(\n{line}\n)" for line in (*update, *lines)]
 
 
@@ -184,10 +184,10 @@ def _build(api: docker.APIClient, layer: Layer) -> Iterator[str]:
         failure = event.get("error", failure)
         yield from lines
     if failure:
-        said = text.printable("\n".join([*recent, text.one_line(failure, 400)]))
+        log = text.printable("\n".join([*recent, text.one_line(failure, 400)]))
         raise SandboxError(
             f"Could not build an image with {layer.contents}. Check that, the task's image or "
-            f"CORAL_MCP_BASE_IMAGE, and your index and proxy settings. The build ended with:\n{said}"
+            f"CORAL_MCP_BASE_IMAGE, and your index and proxy settings. The build ended with:\n{log}"
         )
 
 
@@ -245,9 +245,6 @@ def _add(archive: tarfile.TarFile, name: str, content: bytes) -> None:
     entry = tarfile.TarInfo(name)
     entry.size = len(content)
     archive.addfile(entry, io.BytesIO(content))
-
-
-# Which images exist already.
 
 
 def still_to_build(recipe: Recipe) -> list[str]:
