@@ -4,7 +4,7 @@ import runpy
 
 import pytest
 
-from coral_mcp import locations
+from coral_mcp import load_task, locations
 from tests.support.reusable import all_it_can_read, reusable_run, submit_files
 
 same = runpy.run_path(str(locations.bundled("evaluators") / "cases" / "grade.py"))["same"]
@@ -44,7 +44,7 @@ async def test_a_command_sees_build_errors_and_public_cases_but_no_hidden_one(tm
     seed = {"main.sh": "read n; echo $((n * 2))"}
     async with reusable_run(tmp_path, "cases", options, seed=seed, hidden=CASES) as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score == 1
+        assert live.run.attempt("a0").score == 1
         unbuilt = await submit_files(ann, {"main.sh": "if then"})
         telling = await submit_files(ann, {"main.sh": "cat >> kept; cat kept; cat kept >&2; exit 1"})
         slow = await submit_files(ann, {"main.sh": "read n; [ $n = 21 ] || sleep 60; echo 42"})
@@ -64,8 +64,8 @@ async def test_a_function_is_timed_only_if_every_case_passes(tmp_path):
     hidden = {"cases.json": json.dumps(cases)}
     async with reusable_run(tmp_path, "cases", options, seed=seed, hidden=hidden, direction="min") as live:
         ann = await live.join("ann")
-        assert live.store.tasks.first().spec.grader.timed
-        assert live.store.attempts.get(0).score >= 0.1
+        assert load_task(live.task).spec.grader.timed
+        assert live.run.attempt("a0").score >= 0.1
         result = await ann.submit("def join(a, b):\n    print(a)\n    raise KeyError('at ' + a)")
         assert "s3cret" not in await all_it_can_read(ann, result)
     assert (result["status"], "KeyError: 'at a'" in result["feedback"]) == ("invalid", True)

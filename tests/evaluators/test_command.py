@@ -1,10 +1,19 @@
+import json
+import sqlite3
+from contextlib import closing
+
 import pytest
 import yaml
 
-from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.store import Store
+from coral_mcp import Run
+from tests.support.in_process import invoke, invoke_json, validate
 from tests.support.reusable import reusable_run, reusable_task, submit_files
-from tests.support.runs import coral, coral_json, write_files
+from tests.support.runs import write_files
+
+
+def stored_settings(run):
+    with closing(sqlite3.connect(run / "run.db")) as db:
+        return json.loads(db.execute("SELECT spec FROM tasks").fetchone()[0])
 
 
 @pytest.mark.anyio
@@ -15,7 +24,7 @@ async def test_the_score_is_labelled_self_reported_and_failures_show_the_output(
         good = await submit_files(ann, {"main.sh": r"printf 'size 4, score \033[32m7.5\033[0m'"})
         failed = await submit_files(ann, {"main.sh": "echo 99; echo broken >&2; exit 2"})
         diverged = await submit_files(ann, {"main.sh": "echo epoch 99 loss nan"})
-        for gaps in (live.store.settings.gaps, live.store.attempts.get(1).gaps):
+        for gaps in (invoke_json("status", live.run.path)["gaps"], live.run.attempt("a1").gaps):
             assert any("self-reported" in gap for gap in gaps)
     assert (good["score"], good["metrics"]) == (7.5, {"size": 4})
     assert (failed["status"], "broken" in failed["feedback"]) == ("crashed", True)
@@ -32,17 +41,18 @@ async def test_protected_paths_are_graded_as_the_seed_has_them(tmp_path):
 
 
 @pytest.mark.parametrize("command", [["validate"], ["run", "--agents", "tuner"], ["serve"]])
-def test_a_seed_with_several_quantities_is_refused_before_any_agent_starts(tmp_path, command):
+def test_a_seed_with_several_quantities_is_refused_before_any_agent_starts(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
     seed = {"out": "val_bpb: 0.99\ntraining_seconds: 300.1\ndepth: 8\n"}
     task = reusable_task(tmp_path, "command", {"command": "cat out"}, seed=seed, direction="minimize")
-    done = coral(*command, task, "--sandbox", "process", cwd=tmp_path, check=False, timeout=60)
-    said = done.stdout + done.stderr
+    done = invoke(*command, task, "--sandbox", "process", check=False)
+    said = done.output
     offers = [yaml.safe_load(line) for line in said.splitlines() if line.strip().startswith("pattern:")]
-    assert (done.returncode, len(offers), "Traceback" in said) == (1, 3, False), said
+    assert (done.exit_code, len(offers), "Traceback" in said) == (1, 3, False), said
     assert not list(tmp_path.glob("coral-runs/**/logs/tuner*"))
     if command == ["validate"]:
         reusable_task(tmp_path, "command", {"command": "cat out"} | offers[0], seed=seed, direction="minimize")
-        assert coral_json("validate", task, "--sandbox", "process", "--runs", 1, cwd=tmp_path)["score"] == 0.99
+        assert validate(task)["score"] == 0.99
 
 
 @pytest.mark.anyio
@@ -54,7 +64,7 @@ async def test_the_seeds_unit_holds_for_attempts_trials_a_regrade_and_the_held_o
         results = [await submit_files(ann, {"out": each}) for each in outputs]
         write_files(ann.workspace, {"out": "time: 2 ms"})
         assert (await ann.submit(trial=True))["score"] == 2000
-        assert live.store.tasks.first().spec.grader.timed
+        assert stored_settings(live.run.path)["grader"]["timed"]
     scores = [1200, 72_500_000, 500, None, None]
     assert [each["score"] for each in results] == scores
     assert [each["status"] for each in results[3:]] == ["invalid", "invalid"]
@@ -62,23 +72,23 @@ async def test_the_seeds_unit_holds_for_attempts_trials_a_regrade_and_the_held_o
     # The seed's folder has moved on to another unit, and the options are new. The run's unit stays.
     settings["seed"] = {"out": "time: 0.5 ms"}
     reusable_task(tmp_path, "command", {"command": "cat out", "pattern": "time: ([0-9.]+)"}, **settings)
-    coral("regrade", "run", cwd=tmp_path)
-    coral("final", "run", cwd=tmp_path)
-    with Store(RunFolder(tmp_path / "run")) as store:
-        assert [store.attempts.get(number).score for number in range(6)] == [950, *scores]
-    assert coral_json("show", "run", "a3", cwd=tmp_path)["final"]["score"] == 500
+    invoke("regrade", tmp_path / "run")
+    invoke("final", tmp_path / "run")
+    with Run.open(tmp_path / "run") as run:
+        assert [run.attempt(f"a{number}").score for number in range(6)] == [950, *scores]
+    assert invoke_json("show", tmp_path / "run", "a3")["final"]["score"] == 500
 
 
 def test_a_solution_is_validated_in_the_seeds_unit(tmp_path):
     seed = {"out": "950 usec per loop"}
     task = reusable_task(tmp_path, "command", {"command": "cat out"}, seed=seed, direction="minimize", repeats=2)
     solution = write_files(tmp_path / "solution", {"out": "1.2 msec per loop"})
-    assert coral_json("validate", task, "--solution", solution, "--sandbox", "process", cwd=tmp_path)["score"] == 1200
+    assert validate(task, "--solution", solution)["score"] == 1200
 
 
 def test_the_time_keyword_is_read_from_standard_error_and_a_wrong_direction_is_warned_of(tmp_path):
     task = reusable_task(tmp_path, "command", {"command": "time sleep 0.05"}, repeats=2)
-    result = coral_json("validate", task, "--sandbox", "process", cwd=tmp_path)
+    result = invoke_json("validate", task, "--sandbox", "process")
     assert (result["score"] >= 0.05, result["repeats"]) == (True, 2)
     assert "direction: minimize" in result["warnings"][0]
 

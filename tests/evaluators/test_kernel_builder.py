@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coral_mcp.grader import Invalid
-from coral_mcp.run.validate import validate
-from coral_mcp.task.load import load_task
+from tests.support.in_process import validate
 from tests.support.runs import write_files
 
 ROOT = Path(__file__).parents[2]
@@ -198,8 +197,7 @@ def test_the_seed_scores_and_learns_how_full_each_engine_is(kernel):
     assert "store: 3.0% full; its 8,192 slots need at least 4,096 cycles" in score.feedback
 
 
-@pytest.mark.anyio
-async def test_the_order_of_engines_reaches_the_grader_and_debug_slots_do_not(tmp_path):
+def test_the_order_of_engines_reaches_the_grader_and_debug_slots_do_not(tmp_path):
     source = """
         class KernelBuilder:
             def build_kernel(self, *sizes):
@@ -210,6 +208,6 @@ async def test_the_order_of_engines_reaches_the_grader_and_debug_slots_do_not(tm
                 ]
     """
     solution = write_files(tmp_path, {"kernel_builder.py": source})
-    attempt = await validate(load_task("kernel_builder"), solution, "process", lambda line: None)
+    attempt = validate("kernel_builder", "--solution", solution)
     assert attempt["status"] == "invalid"
     assert "Instruction 2, in cycle 2: division by zero" in attempt["feedback"]

@@ -12,10 +12,9 @@ import anyio
 import numpy as np
 import pytest
 
-from coral_mcp.errors import CoralError
+from coral_mcp import CoralError, Run
 from coral_mcp.grader import Invalid
-from coral_mcp.run.create import create_run
-from coral_mcp.task.load import load_task
+from tests.support.in_process import invoke, invoke_json
 from tests.support.live import live_run
 
 GRADER = Path(__file__).parents[2] / "evaluators" / "openvaccine"
@@ -85,7 +84,7 @@ def test_unusable_data_is_refused_and_leaves_no_run(made_up, tmp_path, fault):
     if fault == "no zip":
         (made_up.folder / PREPARE.LABELS).write_text("<html>")
     with pytest.raises(CoralError, match=r"(no zip|'id0'|too few).*CORAL_MCP_DATASETS"):
-        create_run(load_task("openvaccine"), tmp_path / "run")
+        Run.create("openvaccine", run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -106,11 +105,10 @@ async def test_the_seed_learns_and_each_split_stays_in_its_place(made_up, tmp_pa
         ann = await live.join("ann")
         attempt = await ann.submit(zeros)
         assert 0 < (await ann.data("read_attempt", attempt="a0"))["score"] < 0.1
-        live.store.scores.ask_for_finals([1])
-        await live.store.changes.until(lambda: not live.store.scores.finals_pending(), "attempts")
-        found = {"test": attempt["score"], "final": live.store.scores.finals()[1].score}
-        train = anyio.Path(live.store.tasks.first().spec.data["train"], "train.jsonl")
+        train = anyio.Path(tmp_path / "run/tasks/openvaccine/data/train/train.jsonl")
         assert str(train.parent) in await ann.text("read_task")
+    invoke("final", tmp_path / "run")
+    found = {"test": attempt["score"], "final": invoke_json("show", tmp_path / "run", "a1")["final"]["score"]}
     assert [json.loads(line) for line in (await train.read_text()).splitlines()] == splits["train"]
     for name, value in found.items():
         middle = np.concatenate([row["deg_Mg_pH10"] for row in splits[name]])

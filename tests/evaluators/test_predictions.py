@@ -12,7 +12,7 @@ async def test_a_files_rows_are_matched_by_id(tmp_path):
     seed = {"out.csv": "spam,id\nno,3\nno,2\nyes,1\nyes,9\n"}
     async with reusable_run(tmp_path, "predictions", options, seed=seed, hidden=hidden) as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score == pytest.approx(2 / 3)
+        assert live.run.attempt("a0").score == pytest.approx(2 / 3)
         for rows, why in [("1,yes", "lacks 2"), ("1,yes\n1,no\n2,no\n3,no", "same id"), ("1,.9\n2,0\n3,1", "classes")]:
             result = await submit_files(ann, {"out.csv": f"id,spam\n{rows}"})
             assert (result["status"], why in result["feedback"]) == ("invalid", True)
@@ -23,7 +23,7 @@ async def test_a_function_gets_typed_rows_without_their_labels(tmp_path):
     seed = {"solution.py": "def run(rows):\n    return [row.get('Price', 2 * row['Area']) for row in rows]"}
     async with reusable_run(tmp_path, "predictions", options, seed=seed, hidden=HOUSES, direction="min") as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score == 0.25
+        assert live.run.attempt("a0").score == 0.25
         for answer in ("[float('nan'), 4]", "[3.5]", "[row['Town'] for row in rows]"):
             result = await ann.submit(f"def run(rows):\n    return {answer}")
             assert result["status"] == "invalid"
@@ -35,7 +35,7 @@ async def test_a_command_gets_plain_csv_and_cannot_show_it(tmp_path):
     seed = {"main.sh": "tail -n +2 | cut -d, -f2"}
     async with reusable_run(tmp_path, "predictions", options, seed=seed, hidden=HOUSES, direction="min") as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score == 2
+        assert live.run.attempt("a0").score == 2
         result = await submit_files(ann, {"main.sh": "cat; exit 1"})
         assert result["status"] == "crashed"
         assert "s3cret" not in await all_it_can_read(ann, result)

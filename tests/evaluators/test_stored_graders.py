@@ -4,8 +4,8 @@ import pkgutil
 
 import pytest
 
+from tests.support.in_process import invoke, invoke_json
 from tests.support.released import unpack
-from tests.support.runs import coral_json
 
 USED_BY_RELEASED_EVALUATORS = {
     "cases": "Case read_cases",
@@ -31,8 +31,8 @@ def test_the_kit_has_every_name_that_a_released_evaluator_uses():
 
 def next_attempt(name, parent):
     run = unpack(name, parent, "stored_graders")
-    coral_json("resume", run, "--port", 0, "--max-attempts", 2, cwd=parent)
-    return coral_json("show", run, "a2", cwd=parent)
+    invoke("resume", run, "--port", 0, "--max-attempts", 2)
+    return invoke_json("show", run, "a2")
 
 
 @pytest.mark.parametrize("name", ["5747ec6-coral", "5747ec6-openevolve", "5747ec6-shinka", "c98861f-coral"])

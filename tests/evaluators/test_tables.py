@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.reusable import all_it_can_read, reusable_run, submit_files
+from tests.support.in_process import validate
+from tests.support.reusable import all_it_can_read, reusable_run, reusable_task, submit_files
 
 pytestmark = pytest.mark.anyio
 PASSENGERS = "Passengers, 1912\n\nPassengerId,Sex,Survived\n007,m,0\n012,f,1\n012,f,1\n003,f,1\n020,m,0\n"
@@ -31,7 +32,7 @@ async def test_a_rounded_copy_of_an_input_column_is_not_taken_for_wrong_ids(tmp_
     options = {"file": "out.csv", "target": "y", "metric": "mae"}
     settings = {"seed": {"out.csv": "x,y\n0.124,1\n0.988,7\n"}, "hidden": {"labels.csv": "x,y\n0.12351,1\n0.98765,5\n"}}
     async with reusable_run(tmp_path, "predictions", options, direction="min", **settings) as live:
-        assert live.store.attempts.get(0).score == 1
+        assert live.run.attempt("a0").score == 1
         result = await submit_files(await live.join("ann"), {"out.csv": "x,y\n0.988,5\n0.124,1\n"})
         assert result["status"] == "invalid"
 
@@ -42,7 +43,7 @@ async def test_a_command_may_print_a_header_or_ids_and_gets_thousands_as_thousan
     seed = {"main.sh": "echo price; tail -n +2 | cut -d, -f2"}
     async with reusable_run(tmp_path, "predictions", options, seed=seed, hidden=hidden, direction="min") as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score == 1
+        assert live.run.attempt("a0").score == 1
         for script in ("echo id,price; tail -n +2 | tac", "tail -n +2 | tac"):
             assert (await submit_files(ann, {"main.sh": script}))["score"] == 1
         result = await submit_files(ann, {"main.sh": "echo price,$(tail -n 1); echo x; echo y"})
@@ -58,7 +59,7 @@ async def test_the_position_of_a_row_does_not_give_away_its_label(tmp_path):
     seed = {"solution.py": "def run(rows):\n    return ['a'] * 20 + ['b'] * 20"}
     async with reusable_run(tmp_path, "predictions", options, seed=seed, hidden=hidden) as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score < 0.75
+        assert live.run.attempt("a0").score < 0.75
         assert (await ann.submit("def run(rows):\n    return ['ab'[row['size'] > 9] for row in rows]"))["score"] == 1
 
 
@@ -67,14 +68,12 @@ async def test_hidden_and_submitted_tables_may_be_in_different_encodings(tmp_pat
     settings = {"seed": {"out.csv": ANIMALS}, "hidden": {"labels.csv": ANIMALS.encode("cp1251")}}
     async with reusable_run(tmp_path, "predictions", options, **settings) as live:
         ann = await live.join("ann")
-        assert live.store.attempts.get(0).score == 1
+        assert live.run.attempt("a0").score == 1
         assert (await submit_files(ann, {"out.csv": ANIMALS.encode("koi8-r")}))["score"] == 1
 
 
-async def test_cases_from_a_spreadsheet_reach_a_function_as_numbers(tmp_path):
+def test_cases_from_a_spreadsheet_reach_a_function_as_numbers(tmp_path):
     hidden = {"c.csv": "Doubling\ninput;expected\n12.500;25.000\n0,5;1\nTotal;25.001\n"}
     seed = {"solution.py": "def run(x):\n    return {12500: 25000, 0.5: 1}[x]"}
     options = {"function": "solution:run", "cases": "c.csv"}
-    async with reusable_run(tmp_path, "cases", options, seed=seed, hidden=hidden) as live:
-        await live.join("ann")
-        assert live.store.attempts.get(0).score == 1
+    assert validate(reusable_task(tmp_path, "cases", options, seed=seed, hidden=hidden))["score"] == 1

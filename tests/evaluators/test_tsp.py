@@ -4,19 +4,18 @@ import shutil
 import pytest
 
 from coral_mcp import locations
-from coral_mcp.run.validate import validate
-from coral_mcp.task.load import load_task
 from tests.support.backends import require
+from tests.support.in_process import validate
 from tests.support.runs import write_files
 
-pytestmark = [pytest.mark.anyio, pytest.mark.skipif(not shutil.which("cc"), reason="There is no C compiler.")]
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="There is no C compiler.")
 PROGRAM = '#include <stdio.h>\nint main(void) {{ int n; scanf("%d", &n); for (int i = 0; i < n; i++) {}; }}\n'
 
 
 @pytest.mark.parametrize("sandbox", ["bubblewrap", "process"])
-async def test_the_seed_compiles_and_scores(sandbox):
+def test_the_seed_compiles_and_scores(sandbox):
     require(sandbox)
-    attempt = await validate(load_task("tsp"), None, sandbox, print, runs=1)
+    attempt = validate("tsp", sandbox=sandbox)
     assert attempt["score"] == pytest.approx(1.3525, abs=0.02), attempt
 
 
@@ -24,9 +23,9 @@ async def test_the_seed_compiles_and_scores(sandbox):
     ("statement", "reason"),
     [('puts("0")', "exactly once"), ('puts("nan")', "something other"), ("return 3", "other than 0"), ("oops", "oops")],
 )
-async def test_a_wrong_program_is_invalid(tmp_path, statement, reason):
+def test_a_wrong_program_is_invalid(tmp_path, statement, reason):
     write_files(tmp_path, {"tsp.c": PROGRAM.format(statement)})
-    attempt = await validate(load_task("tsp"), tmp_path, "process", print)
+    attempt = validate("tsp", "--solution", tmp_path)
     assert attempt["status"] == "invalid"
     assert reason in attempt["feedback"]
 

@@ -1,8 +1,7 @@
 import pytest
-from click.testing import CliRunner
 
-from coral_mcp.cli import main
 from coral_mcp.guest.decoding import Unreadable, to_text
+from tests.support.in_process import error_of
 from tests.support.live import live_run
 from tests.support.reusable import reusable_task, submit_files
 from tests.support.runs import write_task
@@ -49,9 +48,7 @@ def test_bytes_that_fit_no_encoding_well_are_not_taken_for_windows_1252(raw):
 def test_validate_names_the_encodings_that_a_table_could_be_in(tmp_path):
     options = {"file": "out.csv", "target": "label", "metric": "accuracy"}
     hidden = {"labels.csv": table("Łódź Kraków Gdańsk").encode("cp1250")}
-    result = CliRunner().invoke(main, ["validate", str(reusable_task(tmp_path, "predictions", options, hidden=hidden))])
-    assert result.exit_code
-    assert "Windows-1250" in result.output
+    assert "Windows-1250" in error_of("validate", reusable_task(tmp_path, "predictions", options, hidden=hidden))
 
 
 @pytest.mark.anyio

@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coral_mcp.errors import CoralError
-from coral_mcp.task.load import load_task
+from coral_mcp import CoralError, load_task
 from coral_mcp.task.quantities import seconds, size_in_bytes
-from coral_mcp.task.readers import bundled_names
+from tests.support.in_process import invoke_json
 from tests.support.runs import write_task
 
 CLEAN = "name: café\ndescription: |\n  Make it {fast} in ${HOME}.\ndirection: minimize\ngrader:\n  timeout: 90\n"
@@ -19,7 +18,7 @@ def load(tmp_path):
 
     def load(content):
         (tmp_path / "my task" / "task.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_task(str(tmp_path / "my task")).spec
+        return load_task(tmp_path / "my task").spec
 
     return load
 
@@ -92,12 +91,24 @@ def test_any_text_gives_a_task_or_a_clear_error(load):
 
 
 def test_bundled_tasks_load_by_name_and_a_near_miss_is_named():
-    assert {"circle_packing", "erdos"} <= {load_task(name).spec.name for name in bundled_names()}
+    assert {"circle_packing", "erdos"} <= {load_task(task["name"]).name for task in invoke_json("tasks")["tasks"]}
     with pytest.raises(CoralError, match="Did you mean 'erdos'"):
         load_task("erdoss")
 
 
-def test_quantities():
+def test_a_stream_loads_through_the_same_function(tmp_path):
+    (file := tmp_path / "sums.jsonl").write_text('{"problem": "1 + 1?", "answer": "2", "niche": "sums"}')
+    assert load_task(file).niches == {"sums": 1}
+    with pytest.raises(CoralError, match="sums is a stream"):
+        load_task(file, include=["data"])
+
+
+def test_a_folder_in_no_known_format_is_refused_with_the_formats(tmp_path):
+    with pytest.raises(CoralError, match=r"has no task\.yaml.*OpenEvolve"):
+        load_task(tmp_path)
+
+
+def test_durations_and_sizes_are_read_with_their_units():
     assert [seconds(each) for each in (90, "90s", "2h", "1h 30m", "0.5")] == [90, 90, 7200, 5400, 0.5]
     assert [size_in_bytes(each) for each in (10, "2KB", "1.5 MiB", "1g")] == [10, 2048, 1572864, 2**30]
     for wrong in ("nan", "-1", "1e999", "", "2 fortnights"):

@@ -1,34 +1,32 @@
+import json
 from pathlib import Path
 
 import pytest
 from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
-from coral_mcp import locations
-from coral_mcp.cli.authoring import TEMPLATES
-from coral_mcp.errors import CoralError
-from coral_mcp.task import scaffold
-from coral_mcp.task.load import load_task
-from coral_mcp.task.schema import schema, schema_text
+from coral_mcp import CoralError, load_task, locations
+from tests.support.in_process import invoke
 from tests.support.runs import write_task
 
 HEAD = "name: 7\ndescription: Do it.\n"
-VALIDATOR = Draft7Validator(schema())
+SCHEMA = invoke("schema").stdout
+VALIDATOR = Draft7Validator(json.loads(SCHEMA))
 
 
 def verdicts(folder, source):
     (write_task(folder) / "task.yaml").write_text(source)
     try:
-        loads = bool(load_task(str(folder)))
+        loads = bool(load_task(folder))
     except CoralError:
         loads = False
     return loads, VALIDATOR.is_valid(YAML(typ="safe").load(source))
 
 
 def test_the_published_schema_is_current():
-    Draft7Validator.check_schema(schema())
+    Draft7Validator.check_schema(VALIDATOR.schema)
     published = Path(__file__).parents[2] / "docs" / "task.schema.json"
-    assert published.read_text() == schema_text(), "Run: coral-mcp schema > docs/task.schema.json"
+    assert published.read_text() == SCHEMA, "Run: coral-mcp schema > docs/task.schema.json"
 
 
 @pytest.mark.parametrize(
@@ -64,8 +62,10 @@ def test_the_schema_refuses_mistakes_as_the_loader_does(tmp_path, lines):
 
 
 def test_bundled_tasks_and_templates_fit_the_schema(tmp_path):
-    made = [scaffold.from_template(tmp_path / each, each).folder / "task.yaml" for each in TEMPLATES]
+    for template in ("python", "command", "cases", "predictions", "rubric"):
+        invoke("init", tmp_path / template, "--template", template)
+    made = list(tmp_path.glob("*/task.yaml"))
     for file in (*locations.bundled("tasks").glob("*/task.yaml"), *made):
         VALIDATOR.validate(YAML(typ="safe").load(file))
     assert made[0].read_text().startswith("# yaml-language-server: $schema=task.schema.json\n")
-    assert made[0].with_name("task.schema.json").read_text() == schema_text()
+    assert made[0].with_name("task.schema.json").read_text() == SCHEMA

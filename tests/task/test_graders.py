@@ -1,7 +1,6 @@
 import pytest
 
-from coral_mcp.errors import CoralError
-from coral_mcp.task.load import load_task
+from coral_mcp import CoralError, load_task
 from tests.support.reusable import reusable_task
 
 HIDDEN = {"cases/1.in": "", "cases/1.out": "", "odd/1.in": "", "labels.csv": "id,y\n1,a\n2,b", "rubric.md": "- Clear."}
@@ -29,7 +28,7 @@ PREDICTING = {"file": "out.csv", "target": "y", "metric": "accuracy"}
 def test_a_mistake_gets_its_line_and_the_likely_fix(tmp_path, use, options, line, advice):
     file = reusable_task(tmp_path, use, options, hidden=HIDDEN) / "task.yaml"
     with pytest.raises(CoralError) as raised:
-        load_task(str(file))
+        load_task(file)
     number = next(number for number, each in enumerate(file.read_text().split("\n"), 1) if line in each)
     assert str(raised.value).startswith(f"{file}:{number}: ")
     assert advice in str(raised.value)
@@ -37,7 +36,7 @@ def test_a_mistake_gets_its_line_and_the_likely_fix(tmp_path, use, options, line
 
 def test_each_phases_options_are_checked_and_made_plain(tmp_path):
     def load(**phases):
-        return load_task(str(reusable_task(tmp_path, "cases", {"command": "x"}, hidden=HIDDEN, **phases))).spec.grader
+        return load_task(reusable_task(tmp_path, "cases", {"command": "x"}, hidden=HIDDEN, **phases)).spec.grader
 
     options = load(trial={"options": {"case_timeout": "2m"}}).options_for("trial")
     assert (options["case_timeout"], options["command"], options["compare"]) == (120, "x", "tokens")
