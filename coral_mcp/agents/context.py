@@ -1,10 +1,10 @@
 """What the supervisor needs from the run. `run/` is above this package, so it passes these in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from coral_mcp.agents.images import AgentImage
+from coral_mcp.agents.images import CostCaveats
 from coral_mcp.agents.presence import Presence
 from coral_mcp.agents.status import Timing
 from coral_mcp.sandbox.protocol import Backend
@@ -104,7 +104,6 @@ class RunContext:
     """What `read_task` returns."""
     recap: Callable[[Agent], str] = lambda agent: ""
     """A summary of an agent's own work, for a new conversation."""
-    cost_caveats: Callable[[Mapping[str, AgentImage]], list[str]] = lambda images: []
-    """Records and returns the warnings about how reliable these agents' costs are."""
+    cost_caveats: CostCaveats = lambda images: []
     assignments: Assignments = field(default_factory=Assignments)
     timing: Timing = field(default_factory=Timing)

@@ -2,11 +2,12 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
-from anyio import to_thread
+import anyio
 
 from coral_mcp import text
 from coral_mcp.agents.brands import VERSION, Brand, ChosenBrand, load_brand, read_brand
@@ -18,8 +19,9 @@ from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.discovery import find_credential
 from coral_mcp.sandbox import process, programs
-from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress
+from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe
 from coral_mcp.sandbox.specs import recipe_for
+from coral_mcp.store.agents import Agent
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import TaskSpec
@@ -34,6 +36,10 @@ class AgentImage:
     credential: Credential | None
     model_choice: ModelChoice | None = None
     """What its credential was chosen for. None for a brand that uses no model."""
+
+
+CostCaveats = Callable[[Mapping[str, AgentImage]], list[str]]
+"""Records and returns the warnings about how reliable these agents' costs are."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ async def prepare(
     run: RunFolder | None = None,
 ) -> PreparedAgents:
     """With `run`, use its copies of the user's brand files, and copy in those that it lacks."""
-    found = await to_thread.run_sync(_brands, agents, choices, run)
+    found = await in_thread(_brands, agents, choices, run)
     web = spec.network.web if choices.web is None else choices.web
     labelled = _labelled(agents)
     credentials = {label: await _credential(each, found[each.brand], choices, run) for label, each in labelled.items()}
@@ -66,10 +72,10 @@ async def prepare(
     }
     images = {}
     for label, each in labelled.items():
-        brand = await to_thread.run_sync(_chosen_brand, found[each.brand], credential := credentials[label], web)
+        brand = await in_thread(_chosen_brand, found[each.brand], credential := credentials[label], web)
         images[label] = AgentImage(brand, environments[each.brand], credential, each if credential else None)
     if run:
-        await to_thread.run_sync(keep_brands, run, agents)
+        await in_thread(keep_brands, run, agents)
     return PreparedAgents(images, banner)
 
 
@@ -153,7 +159,7 @@ async def _credential(
         return None
     if credential.metered:
         await credential.headers()  # Fail now if a login has expired.
-    client = await to_thread.run_sync(credential.client)  # Fail now on bad proxy or CA settings.
+    client = await in_thread(credential.client)  # Fail now on bad proxy or CA settings.
     await client.aclose()
     return credential
 
@@ -244,3 +250,50 @@ def _check_same_account(brand: str, old: _Account, new: _Account, auth: str | No
             f"In this run {brand} has used {old['words']}, but your current settings choose {new['words']}. "
             f"Restore the earlier settings, or to accept the change, {how}."
         )
+
+
+class ImageCache:
+    """The images of a run. One that is missing, as for an agent that is added later, is prepared on first use."""
+
+    def __init__(
+        self, store: Store, backend: Backend, ready: Mapping[str, AgentImage], cost_caveats: CostCaveats
+    ) -> None:
+        self._store = store
+        self._backend = backend
+        self._cost_caveats = cost_caveats
+        self._ready = {image.model_choice or ModelChoice(label): image for label, image in ready.items()}
+        self._by_recipe: dict[tuple[ModelChoice, Recipe], AgentImage] = {}
+        self._preparing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+
+    async def of(self, agent: Agent) -> AgentImage:
+        """Raises `CoralError`. A failure is not remembered, so the next call tries again."""
+        spec = AgentSpec.of(agent)
+        async with self._preparing[spec.brand]:
+            without_model = self._ready.get(ModelChoice(spec.brand))
+            choice = ModelChoice(spec.brand) if without_model and not without_model.model_choice else spec.model_choice
+            if choice not in self._ready:
+                self._ready[choice] = await self._prepare(spec)
+            return await self._for_task(choice, agent.task)
+
+    async def _for_task(self, choice: ModelChoice, task: str) -> AgentImage:
+        """Each task of a run may need different packages."""
+        image, tasks = self._ready[choice], self._store.tasks
+        specs = await in_thread(lambda: (tasks.first().spec, tasks.get(task).spec))
+        first, recipe = (recipe_for(spec, "agent", image.brand.programs) for spec in specs)
+        if recipe != first and (choice, recipe) not in self._by_recipe:
+            environment = await self._backend.prepare(recipe, lambda _: None)
+            self._by_recipe[choice, recipe] = replace(image, environment=environment)
+        return self._by_recipe.get((choice, recipe), image)
+
+    async def _prepare(self, spec: AgentSpec) -> AgentImage:
+        store, brand = self._store, spec.brand
+        ready = {choice.brand: image for choice, image in self._ready.items()}
+        task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
+        await in_thread(store.events.add, "run", f"Preparing {brand}.")
+        prepared = await prepare(self._backend, task.spec, [spec], lambda _: None, choices, store.folder)
+        await in_thread(keep_providers, store, prepared.images.values())
+        before = await in_thread(self._cost_caveats, ready)
+        caveats = await in_thread(self._cost_caveats, {**ready, **prepared.images})
+        for line in (*prepared.banner, *(each for each in caveats if each not in before)):
+            await in_thread(store.events.add, "run", line)  # Tell the operator what is billed, as at the start.
+        return prepared.images[brand]

@@ -103,6 +103,11 @@ class TurnMonitor:
         self._warned = False
         self._on_usage = on_usage
 
+    @property
+    def model_answered(self) -> bool:
+        """By the gateway's records, or by the CLI's output if its requests do not pass the gateway."""
+        return self.replies.answered or (self.used_tools and self.prompt_read and not self.replies.seen)
+
     async def on_line(self, stream: str, line: str) -> None:
         self.touch()
         if line.strip():

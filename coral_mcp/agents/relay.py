@@ -205,13 +205,13 @@ class Relay:
         if self._child:
             self._disconnect(self._child)
 
-    async def interrupt(self, first_signal: signal.Signals) -> None:
+    async def interrupt(self, first_signal: signal.Signals, grace: float = _SIGNAL_SECONDS) -> None:
         """Disconnect the child first, so that no reply is lost on its way to it. Then signal it, then kill it."""
         if (child := self._child) is None:
             return
         self._disconnect(child)
         for number in (first_signal, signal.SIGKILL):
-            with anyio.move_on_after(_SIGNAL_SECONDS):
+            with anyio.move_on_after(grace):
                 await self._send({"type": "signal", "number": int(number)}, b"")
                 await child.ended.wait()
                 return

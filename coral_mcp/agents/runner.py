@@ -2,8 +2,7 @@
 
 import sqlite3
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,34 +11,28 @@ import anyio
 
 from coral_mcp import text
 from coral_mcp.agents.context import RunContext
-from coral_mcp.agents.images import AgentImage, keep_providers, prepare
-from coral_mcp.agents.population import AgentSpec
+from coral_mcp.agents.images import AgentImage, ImageCache
 from coral_mcp.agents.quota import DiskQuota
-from coral_mcp.agents.sandbox import open_sandbox
+from coral_mcp.agents.sandbox import AgentSandbox, open_sandbox
 from coral_mcp.agents.status import AgentStatus, Backoff, ExitKind, ExitReason, NextAction, ResumeCause
 from coral_mcp.agents.turn import Turn
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, EngineUnavailable, SandboxError
-from coral_mcp.gateway.choices import choices_of
-from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.log import log
-from coral_mcp.sandbox.protocol import Recipe
-from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store import disk
-from coral_mcp.store.agents import Agent
 
 _AGENTS_FAULT = ("exited", "failed", "finished")
 """Exits that count against an agent, unless a full disk explains them."""
 
 
 class AgentRunner:
-    def __init__(self, context: RunContext, images: "ImageCache", status: AgentStatus) -> None:
+    def __init__(self, context: RunContext, images: ImageCache, status: AgentStatus) -> None:
         self._context = context
         self._store = context.store
         self._inbox = context.inbox(status.name)
         self._images = images
         self._status = status
-        self._backoff = Backoff(self._context.timing)
+        self._backoff = Backoff(context.timing)
         self._quota = DiskQuota(context.store, context.workspace_of, status.name)
         self._cause: ResumeCause = "restarted"
         self._at_work_since = time.time()
@@ -115,32 +108,32 @@ class AgentRunner:
             self._store.events.add("warning", f"was stopped: its {what}.", self._status.name)
 
     async def _in_one_sandbox(self, image: AgentImage) -> ExitReason:
-        cause: ResumeCause = self._cause if self._cause in ("stalled", "limited") else "restarted"
         try:
             async with open_sandbox(self._context, self._status.name, image) as sandbox:
-                while True:
-                    await self._wait_for_assignment()
-                    exit_reason = await Turn(self._context, self._status, image, sandbox).run(
-                        cause, self._at_work_since
-                    )
-                    if not exit_reason.keeps_sandbox:
-                        return exit_reason
-                    if self._context.assignments.on_call and exit_reason.kind == "exited" and exit_reason.progress:
-                        self._backoff, cause = (
-                            Backoff(self._context.timing),
-                            "next_assignment",
-                        )  # Routine, so no event is logged.
-                        continue
-                    ended_voluntarily = exit_reason.kind == "exited" and not exit_reason.new_conversation
-                    if ended_voluntarily and await sandbox.jobs.wait(self._record_wait, progress=exit_reason.progress):
-                        self._backoff, cause = Backoff(self._context.timing), "waited"
-                        continue
-                    await self._back_off(exit_reason, sandbox.jobs.sleep if ended_voluntarily else anyio.sleep)
-                    if self._status.inactive:
-                        return exit_reason
-                    cause = exit_reason.cause
+                return await self._run_turns(image, sandbox)
         except SandboxError as error:
             return ExitReason("host_outage", f"its sandbox could not start: {text.one_line(str(error), 300)}")
+
+    async def _run_turns(self, image: AgentImage, sandbox: AgentSandbox) -> ExitReason:
+        """Run turns until one needs a new sandbox, or the agent is parked."""
+        cause: ResumeCause = self._cause if self._cause in ("stalled", "limited") else "restarted"
+        while True:
+            await self._wait_for_assignment()
+            ended = await Turn(self._context, self._status, image, sandbox).run(cause, self._at_work_since)
+            if not ended.keeps_sandbox:
+                return ended
+            voluntary = ended.kind == "exited" and not ended.new_conversation
+            if self._context.assignments.on_call and ended.kind == "exited" and ended.progress:
+                self._backoff.reset()
+                cause = "next_assignment"
+            elif voluntary and await sandbox.jobs.wait(self._record_wait, progress=ended.progress):
+                self._backoff.reset()
+                cause = "waited"
+            else:
+                await self._back_off(ended, sandbox.jobs.sleep if voluntary else anyio.sleep)
+                if self._status.inactive:
+                    return ended
+                cause = ended.cause
 
     def _record_wait(self, jobs: str) -> None:
         self._record(NextAction("waiting", f"for its background job {jobs}"))
@@ -160,62 +153,18 @@ class AgentRunner:
         action = self._backoff.next_action(exit_reason, may_park=not (warming_up and exit_reason.kind == "exited"))
         self._cause = exit_reason.cause
         await in_thread(self._record, action)
-        if exit_reason.kind in ("delayed", "host_outage"):
+        if exit_reason.is_outage:
             await in_thread(self._context.assignments.excuse, self._status.name, action.pause)
         if not self._status.inactive:
             await sleep(action.pause)
-        if exit_reason.kind in ("delayed", "host_outage"):
+        if exit_reason.is_outage:
             self._at_work_since = time.time()
 
     def _record(self, action: NextAction) -> None:
-        if (
-            self._store.settings.state != "running"
-        ):  # A run that is stopping refuses requests, which is not the agent's fault.
+        # A run that is stopping refuses requests, which is not the agent's fault.
+        if self._store.settings.state != "running":
             return
         if action.new_conversation:
             self._inbox.start_afresh()
         event = action.reason if action.state == "starting" else f"{action.state}: {action.reason}"
         self._status.set(action.state, action.reason, event)
-
-
-class ImageCache:
-    """The images of a run. One that is missing, as for an agent that is added later, is prepared on first use."""
-
-    def __init__(self, context: RunContext, ready: Mapping[str, AgentImage]) -> None:
-        self._context = context
-        self._ready = {image.model_choice or ModelChoice(label): image for label, image in ready.items()}
-        self._by_recipe: dict[tuple[ModelChoice, Recipe], AgentImage] = {}
-        self._preparing: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
-
-    async def of(self, agent: Agent) -> AgentImage:
-        """Raises `CoralError`. A failure is not remembered, so the next call tries again."""
-        spec = AgentSpec.of(agent)
-        async with self._preparing[spec.brand]:
-            without_model = self._ready.get(ModelChoice(spec.brand))
-            choice = ModelChoice(spec.brand) if without_model and not without_model.model_choice else spec.model_choice
-            if choice not in self._ready:
-                self._ready[choice] = await self._prepare(spec)
-            return await self._for_task(choice, agent.task)
-
-    async def _for_task(self, choice: ModelChoice, task: str) -> AgentImage:
-        """Each task of a run may need different packages."""
-        image, tasks = self._ready[choice], self._context.store.tasks
-        specs = await in_thread(lambda: (tasks.first().spec, tasks.get(task).spec))
-        first, recipe = (recipe_for(spec, "agent", image.brand.programs) for spec in specs)
-        if recipe != first and (choice, recipe) not in self._by_recipe:
-            environment = await self._context.backend.prepare(recipe, lambda _: None)
-            self._by_recipe[choice, recipe] = replace(image, environment=environment)
-        return self._by_recipe.get((choice, recipe), image)
-
-    async def _prepare(self, spec: AgentSpec) -> AgentImage:
-        store, brand = self._context.store, spec.brand
-        ready = {choice.brand: image for choice, image in self._ready.items()}
-        task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
-        await in_thread(store.events.add, "run", f"Preparing {brand}.")
-        prepared = await prepare(self._context.backend, task.spec, [spec], lambda _: None, choices, store.folder)
-        await in_thread(keep_providers, store, prepared.images.values())
-        before = await in_thread(self._context.cost_caveats, ready)
-        caveats = await in_thread(self._context.cost_caveats, {**ready, **prepared.images})
-        for line in (*prepared.banner, *(each for each in caveats if each not in before)):
-            await in_thread(store.events.add, "run", line)  # Tell the operator what is billed, as at the start.
-        return prepared.images[brand]

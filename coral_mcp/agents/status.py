@@ -114,6 +114,11 @@ class ExitReason:
         return self.kind in _SAME_SANDBOX
 
     @property
+    def is_outage(self) -> bool:
+        """Not the agent's fault, so it is retried for as long as it takes."""
+        return self.kind in ("delayed", "host_outage")
+
+    @property
     def cause(self) -> ResumeCause:
         return (_SAME_SANDBOX | _NEW_SANDBOX).get(self.kind, "restarted")
 
@@ -166,6 +171,9 @@ class Backoff:
         self._failures = 0
         self._outages = 0
 
+    def reset(self) -> None:
+        self._failures = self._outages = 0
+
     def next_action(self, exit_reason: ExitReason, *, may_park: bool = True) -> NextAction:
         if exit_reason.progress:
             self._failures = 0
@@ -173,7 +181,7 @@ class Backoff:
             self._outages = 0
         if exit_reason.kind in ("finished", "needs_operator"):
             return NextAction("finished" if exit_reason.kind == "finished" else "parked", exit_reason.detail)
-        if exit_reason.kind in ("delayed", "host_outage"):
+        if exit_reason.is_outage:
             return self._wait_out(exit_reason)
         if exit_reason.progress or exit_reason.kind == "interrupted":
             return NextAction("starting", exit_reason.detail, new_conversation=exit_reason.new_conversation)

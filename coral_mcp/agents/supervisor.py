@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import anyio
 
 from coral_mcp.agents.context import RunContext
-from coral_mcp.agents.images import AgentImage
-from coral_mcp.agents.runner import AgentRunner, ImageCache
+from coral_mcp.agents.images import AgentImage, ImageCache
+from coral_mcp.agents.runner import AgentRunner
 from coral_mcp.agents.status import INACTIVE, AgentStatus
 from coral_mcp.concurrency import in_thread, task_group
 
@@ -22,7 +22,7 @@ class Supervisor:
 
     def __init__(self, context: RunContext, images: Mapping[str, AgentImage]) -> None:
         self._context = context
-        self._images = ImageCache(context, images)
+        self._images = ImageCache(context.store, context.backend, images, context.cost_caveats)
         self._orders: dict[str, int] = {}
         self._scopes: dict[str, anyio.CancelScope] = {}
         self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)

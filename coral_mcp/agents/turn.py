@@ -8,7 +8,7 @@ from pathlib import Path
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.context import RunContext
-from coral_mcp.agents.drivers import Driver, open_driver
+from coral_mcp.agents.drivers import open_driver
 from coral_mcp.agents.images import AgentImage
 from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.monitor import TurnMonitor
@@ -23,12 +23,14 @@ from coral_mcp.guest.relay import Launch
 from coral_mcp.store.agents import Agent
 
 MAX_ASSIGNMENT_BYTES = 50_000
-"""In bytes. A prompt is one argument of a command, and operating systems limit those."""
+"""A prompt is one argument of a command, and operating systems limit those."""
 STEADY_SECONDS = 300
 """A turn that submitted nothing still made progress if it used tools and lasted this long."""
 
 
 class Turn:
+    """One launch of a CLI, from its prompt to its exit."""
+
     def __init__(self, context: RunContext, status: AgentStatus, image: AgentImage, sandbox: AgentSandbox) -> None:
         self._context = context
         self._store = context.store
@@ -40,93 +42,85 @@ class Turn:
         self._interruption: ExitReason | None = None
 
     async def run(self, cause: ResumeCause, at_work_since: float) -> ExitReason:
-        before = await in_thread(self._work_done)
+        work_before = await in_thread(self._work_done)
         await self._sandbox.jobs.begin_turn()
-        monitor, watchdogs, launch, driver = await in_thread(self._begin, cause, at_work_since)
-        with self._sandbox.traffic.listening(monitor.on_reply):
+        launch = await in_thread(self._begin, cause, at_work_since)
+        with self._sandbox.traffic.listening(self._monitor.on_reply):
             async with task_group() as tasks:
-                for watchdog in watchdogs.all(at_work_since):
-                    tasks.start_soon(self._interrupt_when, watchdog, monitor, driver)
-                code = await driver.run(launch)
+                for watchdog in self._watchdogs.all(at_work_since):
+                    tasks.start_soon(self._interrupt_when, watchdog)
+                code = await self._driver.run(launch)
                 tasks.cancel_scope.cancel()
-        self._sandbox.jobs.end_turn(used_tools=monitor.used_tools)
-        exit_reason = self._exit_reason(monitor, code, watchdogs.connected, driver.exit_reason)
-        steady = (
-            monitor.used_tools and watchdogs.connected and monitor.last_activity - monitor.started >= STEADY_SECONDS
-        )
-        progress = steady or await in_thread(self._work_done) > before
-        answered = monitor.replies.answered or (monitor.used_tools and monitor.prompt_read and not monitor.replies.seen)
-        return await in_thread(self._close, monitor, replace(exit_reason, progress=progress, answered=answered))
+        self._sandbox.jobs.end_turn(used_tools=self._monitor.used_tools)
+        reason = self._exit_reason(code)
+        progress = self._worked_steadily() or await in_thread(self._work_done) > work_before
+        return await in_thread(self._end, replace(reason, progress=progress, answered=self._monitor.model_answered))
 
-    def _begin(self, cause: ResumeCause, at_work_since: float) -> tuple[TurnMonitor, Watchdogs, Launch, Driver]:
-        store, brand = self._store, self._image.brand
+    def _begin(self, cause: ResumeCause, at_work_since: float) -> Launch:
+        context, store, brand, sandbox = self._context, self._store, self._image.brand, self._sandbox
         self._inbox.begin_turn(at_work_since)
         agent = store.agents.get(self._name)
-        prompt = _build_prompt(self._context, brand, agent, cause)
+        prompt = _build_prompt(context, brand, agent, cause)
         if prompt.text:
             self._status.transcript.add([TranscriptEntry("prompt", prompt.text)])
         event = "resumed its conversation" if prompt.text and prompt.brief is None else "started"
         self._status.set("working", event="" if cause == "next_assignment" else event)
+
         on_usage = partial(record_usage, store, self._name, self._image.credential)
-        monitor = TurnMonitor(store, self._inbox, agent, brand, self._status, on_usage)
-        spec = store.tasks.get(agent.task).spec
-        watchdogs = Watchdogs(self._context, self._name, self._image, spec, monitor, self._sandbox.traffic)
-        launch = plan_launch(brand, agent, self._sandbox.environment, prompt.text, prompt.brief)
-        resumed = agent.conversation if prompt.brief is None else None
-        return (
-            monitor,
-            watchdogs,
-            launch,
-            open_driver(brand, self._sandbox.relay, monitor, prompt.text, resumed, self._context.timing),
-        )
+        spec, resumed = store.tasks.get(agent.task).spec, agent.conversation if prompt.brief is None else None
+        self._monitor = TurnMonitor(store, self._inbox, agent, brand, self._status, on_usage)
+        self._watchdogs = Watchdogs(context, self._name, self._image, spec, self._monitor, sandbox.traffic)
+        self._driver = open_driver(brand, sandbox.relay, self._monitor, prompt.text, resumed, context.timing)
+        return plan_launch(brand, agent, sandbox.environment, prompt.text, prompt.brief)
 
-    async def _interrupt_when(self, watchdog: Watchdog, monitor: TurnMonitor, driver: Driver) -> None:
-        if (exit_reason := await watchdog()) and not monitor.interrupted:
-            monitor.interrupted, self._interruption = True, exit_reason
-            await driver.interrupt()
+    async def _interrupt_when(self, watchdog: Watchdog) -> None:
+        if (reason := await watchdog()) and not self._monitor.interrupted:
+            self._monitor.interrupted, self._interruption = True, reason
+            await self._driver.interrupt()
 
-    def _exit_reason(
-        self, monitor: TurnMonitor, code: int | None, connected: bool, reported: ExitReason | None
-    ) -> ExitReason:
-        interruption = self._interruption
-        if passed := self._sandbox.relay.passed_limit:
+    def _exit_reason(self, code: int | None) -> ExitReason:
+        monitor, interruption = self._monitor, self._interruption
+        if exceeded := self._sandbox.relay.passed_limit:
             given = self._sandbox.resources
-            limit = text.size(given.memory) if passed == "memory" else f"{given.processes:,} processes and threads"
-            return ExitReason("limited", f"sandbox went past the limit of {limit} (agent_limits.{passed})")
+            limit = text.size(given.memory) if exceeded == "memory" else f"{given.processes:,} processes and threads"
+            return ExitReason("limited", f"sandbox went past the limit of {limit} (agent_limits.{exceeded})")
         if code is None:
             return ExitReason("failed", self._sandbox.relay.lost or "its sandbox ended")
-        if interruption and not (
-            interruption.kind == "stalled" and monitor.replies.fault
-        ):  # It may be waiting out a limit.
+        # A CLI that is silent after a failed request may be waiting out a rate limit, which is not a stall.
+        if interruption and not (interruption.kind == "stalled" and monitor.replies.fault):
             return interruption
-        if reported:
-            return reported
+        if self._driver.exit_reason:
+            return self._driver.exit_reason
         if code in self._image.brand.finished_codes:
             return ExitReason("finished", monitor.last_output)
         if monitor.conversation_lost:
             return ExitReason("failed", "could not resume its conversation", new_conversation=True)
         if fault := monitor.replies.fault if interruption else monitor.fault(code):
             return exit_for_fault(fault, self._name, self._image)
-        how = f"exited with code {code}" if code else "ended its turn"
-        how = f"{NOT_CONNECTED}, and {how}" if monitor.prompt_read and not connected else how
-        return ExitReason(
-            "failed" if code else "exited", f"{how}: {monitor.last_output}" if monitor.last_output else how
-        )
+        detail = f"exited with code {code}" if code else "ended its turn"
+        if monitor.prompt_read and not self._watchdogs.connected:
+            detail = f"{NOT_CONNECTED}, and {detail}"
+        if monitor.last_output:
+            detail += f": {monitor.last_output}"
+        return ExitReason("failed" if code else "exited", detail)
 
-    def _close(self, monitor: TurnMonitor, exit_reason: ExitReason) -> ExitReason:
-        if monitor.replies.answered or exit_reason.kind in ("exited", "finished"):
-            monitor.confirm_prompt()
-        completed = self._inbox.end_turn(exited=exit_reason.kind == "exited")
+    def _end(self, reason: ExitReason) -> ExitReason:
+        if self._monitor.replies.answered or reason.kind in ("exited", "finished"):
+            self._monitor.confirm_prompt()
+        completed = self._inbox.end_turn(exited=reason.kind == "exited")
         if completed == "handed_over":
-            return replace(exit_reason, progress=True, new_conversation=True)
+            return replace(reason, progress=True, new_conversation=True)
         if completed == "warmed_up":
-            return replace(exit_reason, kind="interrupted", progress=True)
-        return exit_reason
+            return replace(reason, kind="interrupted", progress=True)
+        return reason
+
+    def _worked_steadily(self) -> bool:
+        seconds = self._monitor.last_activity - self._monitor.started
+        return self._monitor.used_tools and self._watchdogs.connected and seconds >= STEADY_SECONDS
 
     def _work_done(self) -> int:
-        return self._store.attempts.count_by_agent().get(self._name, 0) + self._context.assignments.completed(
-            self._name
-        )
+        attempts = self._store.attempts.count_by_agent().get(self._name, 0)
+        return attempts + self._context.assignments.completed(self._name)
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,6 @@ from coral_mcp.gateway.prices import Prices
 from coral_mcp.gateway.providers import Provider
 from coral_mcp.gateway.tokens import Login, Signer
 
-# type: ignore[attr-defined]
-
-
 # A model may think for minutes between two bytes, and the CLI has a time-out of its own.
 _TIMEOUT = httpx2.Timeout(None, connect=30)
 KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key", "api-key")

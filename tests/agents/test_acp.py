@@ -8,7 +8,6 @@ from textwrap import dedent
 
 import pytest
 
-from coral_mcp.agents import acp_driver
 from coral_mcp.agents.brands import Brand, read_brand
 from coral_mcp.agents.images import AgentImage
 from coral_mcp.errors import CoralError
@@ -26,7 +25,7 @@ class Agent:
     def add(self, *turns, model=None, **keys):
         """Each turn is Python for the stand-in. After the last, it is busy until it is cancelled."""
         brand = Brand(description="A stand-in", command="python", arguments=("agent.py",), protocol="acp", **keys)
-        self.bench.kit = AgentImage(brand, self.bench.kit.environment, None)
+        self.bench.image = AgentImage(brand, self.bench.image.environment, None)
         self.folder = self.bench.add(model=model)
         shutil.copy(Path(__file__).parents[1] / "support/stand_in_acp.py", self.folder / "agent.py")
         for number, script in enumerate(turns, 1):
@@ -49,8 +48,7 @@ class Agent:
 
 
 @pytest.fixture
-def agent(bench, monkeypatch):
-    monkeypatch.setattr(acp_driver, "REPLAY_GAP_SECONDS", 0.2)
+def agent(bench):
     return Agent(bench)
 
 
@@ -83,9 +81,8 @@ async def test_an_agent_that_cannot_resume_starts_afresh_with_the_recap(agent, t
 
 
 @pytest.mark.parametrize("deaf", [False, True])
-async def test_a_message_cancels_the_prompt_and_is_the_next_one(agent, monkeypatch, deaf):
-    monkeypatch.setattr(acp_driver, "CANCEL_SECONDS", 0.3 if deaf else 10)
-    monkeypatch.setattr(acp_driver, "EXIT_SECONDS", 0.1)
+async def test_a_message_cancels_the_prompt_and_is_the_next_one(agent, deaf):
+    agent.bench.set_timing(acp_cancel=0.3 if deaf else 10, acp_exit=0.1)
     agent.bench.set_task(interrupt_after=0.05)
     script = f"""
         def prompt():
@@ -198,16 +195,15 @@ async def test_the_brands_authentication_method_and_the_agents_model_are_chosen(
     ],
     ids=["no method", "unknown method", "version", "expired"],
 )
-async def test_what_only_the_operator_can_mend_parks_the_agent_at_once(agent, script, keys, words):
+async def test_what_only_the_operator_can_fix_parks_the_agent_at_once(agent, script, keys, words):
     agent.add(script, **keys)
     await agent.bench.supervise()
     assert words in agent.bench.agent.reason
     assert len(agent.received("initialize")) == 1
 
 
-async def test_every_other_failure_is_named_and_tried_again(agent, monkeypatch):
-    monkeypatch.setattr(acp_driver, "INITIALIZE_SECONDS", 3)
-    monkeypatch.setattr("coral_mcp.agents.status.BACK_OFF", (0.01,) * 9)
+async def test_every_other_failure_is_named_and_tried_again(agent):
+    agent.bench.set_timing(acp_initialize=3, back_off=(0.01,) * 9)
     failures = {
         "sys.exit('Unknown option --acp')": "exited with code 1: Unknown option --acp",
         "def new(): return {'session': 1}": "NewSessionResponse does not follow the Agent Client Protocol",

@@ -41,13 +41,14 @@ async def test_a_full_context_starts_afresh_with_the_agents_own_work_and_persona
     assert "A {{ sceptic }}." in instructions
 
 
+@pytest.mark.usefixtures("with_gateway")
 async def test_past_the_threshold_an_agent_starts_afresh_from_its_note_even_if_notes_are_unshared(bench):
     bench.set_task(hand_over={"after_tokens": 1000})
     bench.store.settings.sharing = Sharing(notes=False)
     bench.add(BUSY, UNTIL_RELEASED)
     async with bench.supervising():
         await bench.until_busy()
-        bench.reply(200, context_tokens=1000)
+        await bench.request(200, tokens=1000)
         assert "write_note" in await asked(bench)
         note(bench, "Handling overflow")
         assert bench.store.supervision.of("one").hand_over_entry is None
@@ -56,7 +57,7 @@ async def test_past_the_threshold_an_agent_starts_afresh_from_its_note_even_if_n
             note(bench, "Where I am", BRIEF, hand_over=True)
             bench.store.notices.take("one", "result")
         await bench.until_busy(2)
-        bench.reply(200, context_tokens=5000)  # Too soon for another.
+        await bench.request(200, tokens=5000)  # Too soon for another.
         bench.release()
         await bench.until_all_done()
     assert bench.conversations == ["new", "new", "talk-2"]
@@ -69,7 +70,7 @@ async def test_a_hand_over_survives_a_restart(bench):
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        bench.site.inbox("one").request_hand_over()
+        bench.context.inbox("one").request_hand_over()
         await asked(bench)
     note(bench, "Handover", "Next, try annealing.", hand_over=True)
     await bench.supervise()
@@ -82,7 +83,7 @@ async def test_an_agent_that_never_writes_its_note_starts_afresh_all_the_same(be
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        bench.site.inbox("one").request_hand_over()
+        bench.context.inbox("one").request_hand_over()
         await asked(bench)
         await bench.until_all_done()
     assert bench.conversations == ["new", "new"]
@@ -94,7 +95,7 @@ async def test_without_notes_the_hand_over_is_a_file_in_the_home(bench):
     bench.add(UNTIL_RELEASED)
     async with bench.supervising():
         await bench.until_busy()
-        bench.site.inbox("one").request_hand_over()
+        bench.context.inbox("one").request_hand_over()
         assert "HANDOVER.md" in await asked(bench)
         bench.release()
         await bench.until_all_done()
@@ -108,7 +109,7 @@ async def test_a_warm_up_ends_on_time_and_the_agent_is_told(bench):
     await bench.supervise()
     assert "you are warming up" in bench.launches[0]["prompt"]
     assert "The warm-up is over" in bench.launches[1]["prompt"]
-    bench.site.inbox("one").require_warmed_up()
+    bench.context.inbox("one").require_warmed_up()
 
 
 async def test_ending_a_turn_ends_the_warm_up_only_with_a_note_and_never_parks(bench):
@@ -117,9 +118,9 @@ async def test_ending_a_turn_ends_the_warm_up_only_with_a_note_and_never_parks(b
     async with bench.supervising():
         await bench.until_busy()
         with pytest.raises(Refused, match=r"can submit in (2h|1h59m)\."):
-            bench.site.inbox("one").require_warmed_up()
+            bench.context.inbox("one").require_warmed_up()
         note(bench, "What I found")
         bench.release()
         await bench.until_all_done()
     assert ["The warm-up is over" in each["prompt"] for each in bench.launches] == [False] * 5 + [True]
-    bench.site.inbox("one").require_warmed_up()
+    bench.context.inbox("one").require_warmed_up()

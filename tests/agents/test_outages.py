@@ -4,9 +4,10 @@ import errno
 
 import pytest
 
-from coral_mcp.agents.runner import ImageCache
 from coral_mcp.errors import EngineUnavailable
 from coral_mcp.store import disk
+from tests.support.bench import BRAND, FlakyBackend
+from tests.support.runs import write_files
 
 pytestmark = pytest.mark.anyio
 
@@ -20,15 +21,9 @@ async def test_exits_on_a_full_disk_do_not_park_an_agent(bench, monkeypatch):
 
 
 @pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), EngineUnavailable("It has gone.")])
-async def test_an_agent_that_cannot_be_started_for_an_outage_is_tried_until_it_can(bench, monkeypatch, error):
-    kit_of, errors = ImageCache.of, [error] * 4
-
-    async def failing(*arguments):
-        if errors:
-            raise errors.pop()
-        return await kit_of(*arguments)
-
-    monkeypatch.setattr(ImageCache, "of", failing)
-    bench.add()
+async def test_an_agent_that_cannot_be_prepared_during_an_outage_is_tried_until_it_can(bench, error):
+    write_files(bench.store.folder.brands, {"added.yaml": BRAND.model_dump_json(exclude_defaults=True)})
+    bench.set_context(backend=FlakyBackend(bench.context.backend, prepare=[error] * 4))
+    bench.add(brand="added")
     await bench.supervise()
-    assert (bench.agent.state, errors) == ("finished", [])
+    assert (bench.agent.state, bench.context.backend.errors["prepare"]) == ("finished", [])

@@ -11,7 +11,6 @@ import anyio
 import pytest
 from anyio.abc import SocketAttribute
 
-from coral_mcp.agents import relay as relay_module
 from coral_mcp.agents.relay import Relay
 from coral_mcp.gateway.exchange import pipe_to
 from coral_mcp.guest.frames import PREFIX, pack
@@ -83,12 +82,11 @@ async def test_connections_arrive_whole_and_a_stuck_one_holds_up_no_other(backen
     assert (code, lines) == (0, ["held back", hashlib.sha256(bytes(range(256)) * 20_000).hexdigest(), "{b'hello'}"])
 
 
-async def test_a_child_that_ignores_the_polite_signal_is_killed(monkeypatch):
-    monkeypatch.setattr(relay_module, "_SIGNAL_SECONDS", 1)
+async def test_a_child_that_ignores_the_first_signal_is_killed():
     async with real_relay("process") as relay, anyio.create_task_group() as group:
 
         async def interrupt(stream, line):
-            group.start_soon(relay.interrupt, signal.SIGTERM)
+            group.start_soon(relay.interrupt, signal.SIGTERM, 1)
 
         assert await relay.run(launch("python", "-c", STUBBORN), interrupt) == 128 + signal.SIGKILL
 
@@ -138,9 +136,8 @@ async def test_a_relay_that_breaks_the_protocol_is_given_up(frames):
         assert relay.lost == "its relay broke the protocol"
 
 
-async def test_a_relay_that_ignores_signals_is_given_up(monkeypatch):
-    monkeypatch.setattr(relay_module, "_SIGNAL_SECONDS", 0.01)
+async def test_a_relay_that_ignores_signals_is_given_up():
     async with taken_over(opening()) as relay, anyio.create_task_group() as group:
-        group.start_soon(relay.interrupt, signal.SIGTERM)
+        group.start_soon(relay.interrupt, signal.SIGTERM, 0.01)
         assert await relay.run(launch("cli"), None) is None
         assert "did not end the CLI" in relay.lost

@@ -1,16 +1,19 @@
-"""Supervision, with a real store, sandbox and relay around a stand-in CLI."""
+"""Supervision, with a real store, sandbox and relay around a stand-in CLI.
 
-from contextlib import nullcontext
+To show that a watchdog spares an agent, a test adds a control agent afterwards and waits until it fires for that one.
+"""
+
+from contextlib import AsyncExitStack
 from dataclasses import replace
 
 import anyio
 import pytest
 
-from coral_mcp.agents import runner, status, watchdogs
+from coral_mcp.agents.context import Assignments
 from coral_mcp.agents.status import AgentStatus
 from coral_mcp.errors import SandboxError
 from coral_mcp.run import members
-from tests.support.bench import BRAND, BRIEF, BUSY, FINISH, SILENT, UNTIL_RELEASED
+from tests.support.bench import BRAND, BRIEF, BUSY, FINISH, SILENT, UNTIL_RELEASED, FlakyBackend
 from tests.support.runs import eventually
 
 pytestmark = pytest.mark.anyio
@@ -36,15 +39,13 @@ async def test_exits_without_progress_back_off_and_park_only_that_agent(bench):
     assert bench.store.agents.get("two").state == "finished"
 
 
-async def test_a_submission_is_progress_and_clears_the_setbacks(bench, monkeypatch):
-    bench.add(*["exit 0"] * 5)
-    workspace = bench.store.agents.workspace(bench.agent).path
-
-    def counts():  # One attempt, made in the third turn.
-        return {"one": int((workspace / "launches.jsonl").exists() and len(bench.launches) >= 3)}
-
-    monkeypatch.setattr(bench.store.attempts, "count_by_agent", counts)
-    await bench.supervise()
+async def test_a_submission_is_progress_and_clears_the_count_of_failures(bench):
+    bench.add("exit 0", "exit 0", UNTIL_RELEASED, "exit 0", "exit 0")
+    async with bench.supervising():
+        await bench.until_busy()
+        bench.submit()
+        bench.release()
+        await bench.until_all_done()
     assert (len(bench.launches), bench.agent.state) == (6, "finished")
 
 
@@ -81,18 +82,27 @@ async def test_an_overdue_heartbeat_interrupts_once_and_background_jobs_live_on(
     assert (workspace / "alive").exists()
 
 
-async def test_an_agent_is_not_interrupted_while_it_waits_in_a_call_or_for_a_mere_message(bench):
-    bench.set_task(interrupt_after=0.01)
-    bench.add(BUSY)
+async def test_only_an_urgent_notice_interrupts_and_not_during_a_call_or_when_a_hook_can_deliver_it(bench):
+    bench.set_timing(interrupt_after=0.01)
+    bench.more_images["hooked"] = replace(bench.image, brand=BRAND.model_copy(update={"hook": True}))
+    notices = {
+        "one": ("heartbeat", "reflect", "Think."),
+        "hooked": ("heartbeat", "reflect", "Think."),
+        "messaged": ("message", "one", "Hello."),
+        "control": ("message", "operator", "Change course."),
+    }
+    for name in notices:
+        bench.add(BUSY, name=name, brand="hooked" if name == "hooked" else "stand-in")
     async with bench.supervising():
-        await bench.until(conversation="talk-1")
-        bench.store.notices.add("one", "message", "two", "Hello.")
-        await anyio.sleep(0.2)
         with bench.presence.calling("one"):
-            bench.store.notices.add("one", "heartbeat", "reflect", "Think.")
-            await anyio.sleep(0.2)
-            assert (len(bench.launches), bench.agent.state) == (1, "working")
+            for name, notice in notices.items():
+                await bench.until_busy(name=name)
+                bench.store.notices.add(name, *notice)
+            await bench.until("control", state="finished")
+            assert [len(bench.launches_of(name)) for name in notices] == [1, 1, 1, 2]
+            assert bench.news.count("interrupted for") == 1
         await bench.until(state="finished")
+    assert "Change course." in bench.launches_of("control")[1]["prompt"]
     assert "Think." in bench.launches[1]["prompt"]
 
 
@@ -127,7 +137,7 @@ async def test_an_agent_that_kills_its_relay_gets_a_new_sandbox(bench):
 
 async def test_a_missing_command_parks_the_agent_and_is_named(bench):
     bench.add()
-    bench.kit = replace(bench.kit, brand=BRAND.model_copy(update={"command": "no-such-cli"}))
+    bench.set_brand(command="no-such-cli")
     await bench.supervise()
     assert bench.agent.state == "parked"
     assert "no-such-cli" in bench.agent.reason
@@ -159,29 +169,6 @@ async def test_the_transcript_caps_each_line_and_leaves_out_the_token(bench):
     assert "characters cut" in long
 
 
-async def test_an_operators_message_is_as_urgent_as_a_heartbeat(bench):
-    bench.set_task(interrupt_after=0.01)
-    bench.add(BUSY)
-    async with bench.supervising():
-        await bench.until_busy()
-        bench.store.notices.add("one", "message", "operator", "Change course.")
-        await bench.until(state="finished")
-    assert "Change course." in bench.launches[1]["prompt"]
-
-
-@pytest.mark.parametrize("hook", [True, False])
-async def test_a_long_command_is_cut_short_for_a_heartbeat_only_without_a_hook(bench, monkeypatch, hook):
-    monkeypatch.setattr(watchdogs, "INTERRUPT_AFTER", 0.01)
-    bench.kit = replace(bench.kit, brand=BRAND.model_copy(update={"hook": hook}))
-    bench.add("echo busy; sleep 1; touch completed")
-    bench.store.notices.add("one", "heartbeat", "pivot", "Turn.")
-    async with bench.supervising():
-        await bench.until_busy()
-        bench.store.notices.add("one", "heartbeat", "reflect", "Think.")
-        await bench.until(state="finished")
-    assert (bench.store.agents.workspace(bench.agent).path / "completed").exists() == hook
-
-
 async def test_a_heartbeat_in_a_prompt_that_the_model_never_answered_comes_again_after_a_restart(bench):
     bench.add(SILENT, "echo Understood")
     bench.store.notices.add("one", "heartbeat", "reflect", "Think.")
@@ -193,74 +180,71 @@ async def test_a_heartbeat_in_a_prompt_that_the_model_never_answered_comes_again
     assert [each["prompt"].count("Think.") for each in bench.launches] == [1, 1, 0]
 
 
-async def test_silence_is_a_stall_and_the_conversation_is_resumed(bench):
+@pytest.mark.usefixtures("with_gateway")
+async def test_silence_is_a_stall_unless_the_agent_waits_for_a_call_a_grade_or_its_model(bench):
     bench.set_task(stall_after=1)
-    bench.add(BUSY)
-    await bench.supervise()
-    assert bench.conversations == ["new", "talk-1"]
+    for name in ("calling", "graded", "thinking"):
+        bench.add(BUSY, name=name)
+    bench.submit(name="graded")
+
+    def stalled():
+        return {each.agent for each in bench.store.events.after(0) if "silent" in each.text}
+
+    async with bench.supervising(), AsyncExitStack() as waits:
+        waits.enter_context(bench.presence.calling("calling"))
+        with bench.presence.calling("thinking"):
+            for name in ("calling", "graded", "thinking"):
+                await bench.until_busy(name=name)
+            await waits.enter_async_context(bench.in_flight(200, name="thinking"))
+        bench.add(BUSY)
+        await bench.until(state="finished")
+        assert stalled() == {"one"}
+        await waits.aclose()
+        bench.store.db.execute("UPDATE attempts SET status = 'tied'")
+        bench.store.changes.announce(["attempts"])
+        await bench.until_all_done()
+    assert stalled() == {"one", "calling", "graded", "thinking"}
+    assert bench.conversations[:2] == ["new", "talk-1"]
     assert "nothing was heard" in bench.launches[1]["prompt"]
 
 
-@pytest.mark.parametrize("wait", ["grade", "call", "model"])
-async def test_waiting_is_no_stall(bench, wait):
-    bench.set_task(stall_after=0.7)
-    bench.add(BUSY)
-    async with bench.supervising():
-        await bench.until(state="working")
-        waits = {"call": bench.presence.calling("one"), "model": bench.stations["one"].traffic.request()}
-        with waits.get(wait) or nullcontext(bench.submit()):
-            await anyio.sleep(1.2)
-            assert "silent" not in bench.news
-        bench.store.db.execute("UPDATE attempts SET status = 'tied'")
-        bench.store.changes.announce(["attempts"])
-        await bench.until(state="finished")
-    assert "silent" in bench.news
-
-
-@pytest.mark.parametrize(("turn", "patience"), [(BUSY, 0.01), ("echo I have no tools", 60)])
-async def test_an_agent_that_never_connects_is_noticed(bench, monkeypatch, turn, patience):
-    monkeypatch.setattr(watchdogs, "CONNECT_SECONDS", patience)
-    bench.add(then=turn)
+async def test_an_agent_that_exits_without_ever_connecting_is_reported(bench):
+    bench.add(then="echo I have no tools")
     await bench.supervise()
     assert bench.agent.state == "parked"
     assert "never connected to the MCP server" in bench.agent.reason
 
 
-async def test_an_agent_that_connects_is_left_alone(bench, monkeypatch):
-    monkeypatch.setattr(watchdogs, "CONNECT_SECONDS", 0.01)
-    bench.add(f"({UNTIL_RELEASED}) > /dev/null; echo busy; sleep 0.2")
+async def test_a_working_agent_is_stopped_only_if_it_has_not_connected(bench):
+    bench.set_timing(connect=0.01)
+    bench.add(f"({UNTIL_RELEASED}) > /dev/null; {BUSY}")
     async with bench.supervising():
         await bench.until(conversation="talk-1")
         bench.presence.touch("one")
         bench.release()
-        await bench.until(state="finished")
-    assert "never connected" not in bench.news
+        await bench.until_busy()
+        bench.add(then=BUSY, name="control")
+        await bench.until("control", state="parked")
+        assert (len(bench.launches), bench.agent.state) == (1, "working")
+    assert "never connected to the MCP server" in bench.store.agents.get("control").reason
 
 
-async def test_a_conversation_that_keeps_crashing_is_given_up_before_the_agent_is(bench, monkeypatch):
-    monkeypatch.setattr(status, "FRESH_AFTER", 2)
-    bench.add("exit 1", "exit 1")
+async def test_a_conversation_that_keeps_crashing_is_given_up_before_the_agent_is(bench):
+    bench.set_timing(back_off=(0.01,) * 5)
+    bench.add(*["exit 1"] * 4)
     await bench.supervise()
-    assert bench.conversations == ["new", "talk-1", "new"]
+    assert bench.conversations == ["new", "talk-1", "talk-1", "talk-1", "new"]
 
 
-async def test_a_sandbox_engine_that_is_away_parks_nobody(bench, monkeypatch):
-    failures, start = iter(range(8)), bench.site.backend.start
-
-    def flaky(spec):
-        if next(failures, None) is not None:
-            raise SandboxError("The engine does not answer.")
-        return start(spec)
-
-    monkeypatch.setattr(bench.site.backend, "start", flaky)
+async def test_a_sandbox_engine_that_is_away_parks_nobody(bench):
+    bench.set_context(backend=FlakyBackend(bench.context.backend, start=[SandboxError("It does not answer.")] * 8))
     bench.add()
     await bench.supervise()
     assert (bench.agent.state, bench.news.count("does not answer")) == ("finished", 8)
 
 
-async def test_a_fault_in_one_minder_or_one_brand_stops_no_other_agent(bench, monkeypatch):
-    open_station = runner.open_station
-    monkeypatch.setattr(runner, "open_station", lambda *given: 1 / 0 if given[1] == "one" else open_station(*given))
+async def test_an_error_in_one_runner_or_one_brand_stops_no_other_agent(bench):
+    bench.set_context(brief=lambda agent: 1 / 0 if agent.name == "one" else BRIEF)
     bench.add()
     bench.add(name="two")
     bench.add(name="three", brand="no-such-brand")
@@ -295,20 +279,26 @@ async def test_resuming_an_agent_unparks_it(bench):
         await bench.until(state="finished")
 
 
-async def test_an_agent_is_excused_while_its_cli_sits_out_a_rate_limit(bench, monkeypatch):
+@pytest.mark.usefixtures("with_gateway")
+async def test_an_agent_is_excused_while_its_cli_waits_out_a_rate_limit(bench):
     excused = []
-    monkeypatch.setattr(bench.site.duty, "delayed", lambda name, seconds: excused.append(name))
+
+    class Recording(Assignments):
+        def excuse(self, name, seconds):
+            excused.append(name)
+
+    bench.set_context(assignments=Recording())
     bench.add(BUSY)
     async with bench.supervising():
         await bench.until_busy()
-        bench.reply(429)
+        await bench.request(429)
         await bench.eventually(lambda: excused)
     assert (excused[0], len(bench.launches)) == ("one", 1)
 
 
 async def test_a_conversation_that_began_before_an_order_is_not_kept(bench):
     bench.add()
-    roll = AgentStatus(bench.store, bench.agent, bench.store.supervision.of("one").orders)
+    outdated = AgentStatus(bench.store, bench.agent, bench.store.supervision.of("one").orders)
     bench.store.supervision.order("one", "starting")
-    roll.keep_conversation("about-the-last-problem")
+    outdated.keep_conversation("about-the-last-problem")
     assert bench.agent.conversation is None

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from coral_mcp.agents.context import Assignments
 from coral_mcp.run import control
 from tests.support.bench import BUSY
 
@@ -54,12 +55,19 @@ async def test_the_operator_wakes_a_waiting_agent_and_it_can_wait_again(bench):
     assert "exited with code 7" in prompts[2]
 
 
-async def test_a_step_that_falls_due_wakes_a_waiting_agent(bench):
+async def test_a_new_assignment_wakes_a_waiting_agent(bench):
+    assigned = {}
+
+    class Scripted(Assignments):
+        def current(self, name):
+            return assigned.get(name)
+
+    bench.set_context(assignments=Scripted())
     bench.add(command("sleep 600 &"))
     async with bench.supervising():
         await bench.eventually(lambda: waits(bench))
-        meeting = bench.store.meetings.add("round", ["one"], {}, task=bench.task.name, niche="", subject="", after=0)
-        bench.store.meetings.add_step(meeting, "one", "Your draft, please.", (), None)
+        assigned["one"] = 1
+        bench.store.changes.announce(["steps:one"])
         await bench.until_all_done()
     assert len(bench.launches) == 2
 

@@ -182,11 +182,11 @@ def acp(data):
 def model_reply(data):
     for api in ("messages", "responses", "chat", "gemini"):
         for whole in (data, b"data: " + data.replace(b"\n", b"\n\ndata: ")):
-            reading = replies.ReplyParser(api)
-            reading.feed(whole[:20])
-            reading.feed(whole[20:])
-            reading.end()
-            assert not reading.bill or all(0 <= each < 2**62 for each in vars(reading.bill.tokens).values())
+            parser = replies.ReplyParser(api)
+            parser.feed(whole[:20])
+            parser.feed(whole[20:])
+            parser.end()
+            assert not parser.usage or all(0 <= each < 2**62 for each in vars(parser.usage.tokens).values())
 
 
 def model_request(data):

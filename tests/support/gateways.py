@@ -92,12 +92,16 @@ async def listening(service):
         group.cancel_scope.cancel()
 
 
+def credential_at(url, wire="anthropic"):
+    variables = {"key_variable": "A_KEY", "url_variable": "A_BASE_URL"}
+    provider = Provider(wire=wire, default_url=url, header="x-api-key", paths=PATHS[wire], **variables)
+    return Credential(provider, httpx2.URL(url), KEY)
+
+
 @asynccontextmanager
 async def agent_client(store, url, wire="anthropic", *, name="one", prices=None, web=False):
     """`client.replies` holds what the gateway reported."""
-    variables = {"key_variable": "A_KEY", "url_variable": "A_BASE_URL"}
-    spec = Provider(wire=wire, default_url=url, header="x-api-key", paths=PATHS[wire], **variables)
-    credential, traffic = Credential(spec, httpx2.URL(url), KEY), Traffic()
+    credential, traffic = credential_at(url, wire), Traffic()
     meter = Meter(store, store.agents.get(name), wire, Prices(prices or {}), web=web)
     async with credential.client() as upstream:
         gateway = Gateway(credential, upstream, traffic, meter)

@@ -6,7 +6,6 @@ import threading
 import anyio
 import pytest
 
-from coral_mcp.gateway import client as gateway
 from coral_mcp.gateway.faults import ModelReply
 from tests.support.gateways import KEY, agent_client, http_server, new_store, without_proxies
 
@@ -98,12 +97,11 @@ async def test_the_key_follows_no_redirect(store, endpoint):
     assert (reply.status_code, len(endpoint.seen)) == (307, 1)
 
 
-async def test_an_oversized_request_is_refused_by_name(store, endpoint, monkeypatch):
-    monkeypatch.setattr(gateway, "MAX_REQUEST", 1024)
+async def test_an_oversized_request_is_refused_by_name(store, endpoint):
     async with agent_client(store, endpoint.url) as client:
-        reply = await client.post("/v1/messages", content=bytes(1 << 20))
+        reply = await client.post("/v1/messages", content=bytes(33 << 20))
     assert (reply.status_code, endpoint.seen) == (413, [])
-    assert "1 KB" in reply.text
+    assert "32 MB" in reply.text
 
 
 async def test_an_endpoint_that_is_down_gives_an_error_with_the_fix_and_costs_nothing(store):

@@ -115,10 +115,10 @@ async def test_a_reply_is_charged_at_its_usage(store, wire, path, reply, charged
 
 @given(st.integers(1, 300))
 def test_usage_is_found_however_the_stream_is_cut_into_pieces(size):
-    reading, data = ReplyParser("messages"), REPLIES["messages streamed"][2]
+    parser, data = ReplyParser("messages"), REPLIES["messages streamed"][2]
     for start in range(0, len(data), size):
-        reading.feed(data[start : start + size])
-    assert (reading.complete, astuple(reading.bill.tokens)) == (True, CLAUDE_CHARGE[1])
+        parser.feed(data[start : start + size])
+    assert (parser.complete, astuple(parser.usage.tokens)) == (True, CLAUDE_CHARGE[1])
 
 
 WORDS = ["usage", "usageMetadata", "input_tokens", "output_tokens", "choices", "candidates", "type", "message", "model"]
@@ -131,10 +131,10 @@ JUNK = st.recursive(
 
 @given(JUNK, st.sampled_from(["messages", "responses", "chat", "gemini"]))
 def test_no_reply_gives_a_negative_count(junk, api):
-    reading = ReplyParser(api)
-    reading.feed(stream({"usage": junk}, junk))
-    reading.end()
-    assert min(astuple((reading.bill or Usage()).tokens)) >= 0
+    parser = ReplyParser(api)
+    parser.feed(stream({"usage": junk}, junk))
+    parser.end()
+    assert min(astuple((parser.usage or Usage()).tokens)) >= 0
 
 
 async def test_a_request_that_is_cut_off_is_counted_as_an_estimate(store):
@@ -150,9 +150,9 @@ def test_usage_in_another_makers_form_is_estimated_and_not_free(store):
     meter = Meter(store, store.agents.get("one"), "bedrock", Prices({"m": "1,10"}), web=False)
     tab = meter.open(meter.read("/model/m/invoke", b'{"messages": []}'.ljust(4000)))
     reply = {"choices": [{"message": {"content": "x" * 400}}], "usage": {"prompt_tokens": 900, "completion_tokens": 90}}
-    reading = ReplyParser(tab.request.api)
-    reading.feed(json.dumps(reply).encode())
-    meter.settle(tab, reading, seconds=0)
+    parser = ReplyParser(tab.request.api)
+    parser.feed(json.dumps(reply).encode())
+    meter.settle(tab, parser, seconds=0)
     assert charges(store) == [Charge("m", Tokens(1000, output=100), pytest.approx(0.002), True)]
 
 

@@ -192,11 +192,11 @@ def test_a_clouds_model_ids_have_its_prices(find, env, model, dollars):
 def test_a_bedrock_stream_is_read_however_it_is_cut_and_whatever_follows(size, junk):
     start = {"type": "message_start", "message": {"usage": {"input_tokens": 7}}}
     data = clouds.chunk(start) + clouds.exception("modelStreamErrorException", "It broke.") + junk
-    reading = ReplyParser("messages")
+    parser = ReplyParser("messages")
     for at in range(0, len(data), size):
-        reading.feed(data[at : at + size])
-    reading.end()
-    assert (reading.bill.tokens.input, reading.complete, "It broke." in reading.error) == (7, False, True)
+        parser.feed(data[at : at + size])
+    parser.end()
+    assert (parser.usage.tokens.input, parser.complete, "It broke." in parser.error) == (7, False, True)
 
 
 def self_signed(folder, name):
