@@ -9,7 +9,7 @@ from coral_mcp.store.database import ChangeNotifier
 
 
 class Presence:
-    """Kept in memory, and changed only on the event loop. Announces the topic `calls:NAME` when a call starts or ends."""
+    """In memory, and changed only on the event loop. Announces the topic `calls:NAME` as a call starts or ends."""
 
     def __init__(self, changes: ChangeNotifier) -> None:
         self._changes = changes

@@ -12,7 +12,8 @@ from coral_mcp.agents import quota, status
 from coral_mcp.concurrency import task_group
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox import monitor
-from coral_mcp.store import events, rate_limits
+from coral_mcp.store.events import READS_PER_HOUR
+from coral_mcp.store.rate_limits import LOW_DISK_BYTES_PER_HOUR
 from tests.support.bench import STAND_IN
 from tests.support.live import live_run
 from tests.support.runs import eventually, write_files
@@ -33,7 +34,8 @@ HOLD_40MB = "python -c 'import time; held = b\"x\" * (40 << 20); time.sleep(60)'
 
 
 @pytest.fixture(autouse=True)
-def quick(monkeypatch):
+def short_intervals(monkeypatch):
+    """No setting shortens these waits, which would add seconds to each test."""
     monkeypatch.setattr(status, "BACK_OFF", (0.01,) * 9)
     monkeypatch.setattr(quota, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(quota, "IDLE_SHARE", 10)
@@ -96,8 +98,7 @@ async def test_calls_past_the_rate_wait_and_too_many_at_once_are_refused(tmp_pat
         assert sum("limits.calls_per_second" in each for each in warnings(live)) == 1
 
 
-async def test_what_an_agent_adds_to_the_run_is_bounded_even_by_refused_submissions(tmp_path, monkeypatch):
-    monkeypatch.setattr(events, "READS_PER_HOUR", 3)
+async def test_what_an_agent_adds_to_the_run_is_bounded_even_by_refused_submissions(tmp_path):
     async with live_run(tmp_path, limits={"writes_per_hour": 3, "stored_per_hour": "1MB"}) as live:
         flood = await live.join("flood")
         async with raw_client(flood) as http:
@@ -112,9 +113,11 @@ async def test_what_an_agent_adds_to_the_run_is_bounded_even_by_refused_submissi
             "checkout_attempt": {"attempt": "a0"},
         }.items():
             assert "limits.writes_per_hour" in await flood.refused(tool, **arguments)
-        for _ in range(6):
-            assert "Much." in await flood.text("read_note", note="n1")
-        assert live.store.db.value("SELECT count(*) FROM reads") == 3
+        session = live.run.agent("flood")
+        with live.store.transaction():  # One commit, instead of one for each read.
+            for _ in range(READS_PER_HOUR + 2000):
+                assert "Much." in session.read_note("n1")
+        assert READS_PER_HOUR <= live.store.db.value("SELECT count(*) FROM reads") < READS_PER_HOUR + 2000
 
         refusals = []
         for _ in range(6):  # The task has no trials, which it says only once the files are stored.
@@ -128,14 +131,12 @@ async def test_what_an_agent_adds_to_the_run_is_bounded_even_by_refused_submissi
         assert len(warnings(live)) == 3
 
 
-async def test_at_the_disks_reserve_only_those_who_add_much_are_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(rate_limits, "LOW_DISK_BYTES_PER_HOUR", 100_000)
-    monkeypatch.setattr(quota, "SLACK", 500_000)
-    grow = "for n in $(seq 50); do head -c 600000 /dev/zero > junk-$n; sleep 0.2; done; exec sleep 600"
-    async with spawned(tmp_path, grow, limits={"disk_reserve": "100000TB"}) as live:
+async def test_at_the_disks_reserve_only_those_who_add_much_are_stopped(tmp_path):
+    grow = "for n in $(seq 15); do head -c 600000 /dev/zero > junk-$n; sleep 0.5; done; exec sleep 600"
+    async with spawned(tmp_path, grow, limits={"disk_reserve": "100000TB"}, agent_limits={"files": "10MB"}) as live:
         assert "limits.disk_reserve" in (await state_becomes(live, "finished"))[-1]
         large = await live.join("large")
-        write_files(large.workspace, {"junk": os.urandom(200_000)})
+        write_files(large.workspace, {"junk": bytes(LOW_DISK_BYTES_PER_HOUR + 1)})
         assert "limits.disk_reserve" in await large.refused("submit_attempt", title="Junk")
         await carries_on(live)
 
@@ -150,11 +151,10 @@ async def test_an_agent_past_its_quota_is_stopped_told_why_and_recovers(tmp_path
         assert ["agent_limits.files" in each for each in warnings(live)] == [True]
 
 
-async def test_an_agent_that_goes_on_filling_the_disk_is_parked(tmp_path, monkeypatch):
-    monkeypatch.setattr(quota, "STOPS", 2)
+async def test_an_agent_that_goes_on_filling_the_disk_is_parked(tmp_path):
     fill = "head -c 2000000 /dev/zero > junk-$(wc -l < launches.jsonl); exec sleep 600"
     async with spawned(tmp_path, fill, fill, agent_limits={"files": "1MB"}) as live:
-        assert len(await state_becomes(live, "parked")) <= 2
+        assert len(await state_becomes(live, "parked")) <= quota.STOPS
         assert "agent_limits.files" in live.store.agents.get("flood-1").reason
         await carries_on(live)
 

@@ -10,7 +10,7 @@ import pytest
 from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
-from coral_mcp.run import clients, members
+from coral_mcp.run import clients
 from tests.support import runs
 from tests.support.clis import KEY, allowed, coral, ran_offline, require_cli
 from tests.support.live import live_run
@@ -25,7 +25,7 @@ PATIENT_GRADER = {"timeout": "1h"}
 
 async def test_a_client_that_declares_its_time_out_is_answered_within_it(tmp_path):
     async with live_run(tmp_path, grader=PATIENT_GRADER) as live:
-        printed = clients.invitation(live.url, members.admit(live.store, "ann", None, None).token, None, "json")
+        printed = clients.invitation(live.url, live.run.invite("ann").token, None, "json")
         server = json.loads(printed)["mcpServers"]["coral"]
         assert server["headers"]["Coral-Tool-Timeout"] == "60"
         headers = server["headers"] | {"Coral-Tool-Timeout": "1"}
