@@ -33,16 +33,6 @@ BRAND = """
 HOLD_40MB = "python -c 'import time; held = b\"x\" * (40 << 20); time.sleep(60)'"
 
 
-@pytest.fixture(autouse=True)
-def short_intervals(monkeypatch):
-    """No setting shortens these waits, which would add seconds to each test."""
-    monkeypatch.setattr(status, "BACK_OFF", (0.01,) * 9)
-    monkeypatch.setattr(quota, "LOOK_SECONDS", 0.05)
-    monkeypatch.setattr(quota, "IDLE_SHARE", 10)
-    monkeypatch.setattr(monitor, "SOONEST", 0.05)
-    monkeypatch.setattr(monitor, "LATEST", 0.1)
-
-
 def warnings(live):
     return [each.text for each in live.store.events.after(0, 10**6) if each.kind == "warning" and each.agent]
 
@@ -151,10 +141,11 @@ async def test_an_agent_past_its_quota_is_stopped_told_why_and_recovers(tmp_path
         assert ["agent_limits.files" in each for each in warnings(live)] == [True]
 
 
-async def test_an_agent_that_goes_on_filling_the_disk_is_parked(tmp_path):
+async def test_an_agent_that_goes_on_filling_the_disk_is_parked(tmp_path, monkeypatch):
+    monkeypatch.setattr(quota, "STOPS", 2)  # The pauses between five stops would take half a minute.
     fill = "head -c 2000000 /dev/zero > junk-$(wc -l < launches.jsonl); exec sleep 600"
     async with spawned(tmp_path, fill, fill, agent_limits={"files": "1MB"}) as live:
-        assert len(await state_becomes(live, "parked")) <= quota.STOPS
+        assert len(await state_becomes(live, "parked")) <= 2
         assert "agent_limits.files" in live.store.agents.get("flood-1").reason
         await carries_on(live)
 
@@ -164,12 +155,13 @@ async def test_an_agent_that_clears_up_after_each_stop_is_never_parked(tmp_path,
     monkeypatch.setattr(quota, "BUSY_SHARE", 0)
     async with live_run(tmp_path, agent_limits={"files": "1MB"}) as live:
         junk = (await live.join("ann")).workspace / "junk"
-        held, patience = quota.DiskQuota(live.store, Workspaces(live.store).get, "ann"), status.Backoff()
-        for _ in range(len(status.BACK_OFF) + 1):
+        timing = status.Timing()
+        disk_quota, backoff = quota.DiskQuota(live.store, Workspaces(live.store).get, "ann"), status.Backoff(timing)
+        for _ in range(len(timing.back_off) + 2):
             junk.write_bytes(os.urandom(2 << 20))
-            assert patience.next_step(held.look()).state != "parked"
+            assert backoff.next_action(disk_quota.check()).state != "parked"
             junk.unlink()
-            assert held.look() is None
+            assert disk_quota.check() is None
 
 
 async def test_endless_output_is_slowed_and_an_endless_line_is_cut(tmp_path):
