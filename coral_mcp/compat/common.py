@@ -54,7 +54,7 @@ def foreign_task(
     except ValidationError as error:
         lines = (f"{file}: {each['loc'][-1]}: {each['msg'].removeprefix('Value error, ')}." for each in error.errors())
         raise CoralError("\n".join(lines)) from None
-    warning = f"{foreign.gap} To prevent that, port it: see docs/other-systems.md."
+    warning = f"{foreign.gap} To prevent that, port it: see docs/guides/other-systems.md."
     return ForeignTask(spec, file, seed, (), parts, (warning, *notes))
 
 

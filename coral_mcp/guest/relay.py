@@ -41,7 +41,7 @@ class Launch(TypedDict):
     links: dict[str, str]
 
 
-class Relay:
+class GuestRelay:
     def __init__(self) -> None:
         self._send_lock = threading.Lock()
         self._child: subprocess.Popen[bytes] | None = None
@@ -161,5 +161,5 @@ def _spawn(launch: Launch, takes_input: bool) -> subprocess.Popen[bytes]:
 def main() -> None:
     threading.stack_size(512 << 10)  # Stacks count against the sandbox's memory.
     with contextlib.suppress(EOFError):
-        Relay().serve()
+        GuestRelay().serve()
     os._exit(0)  # A thread may hold the lock of standard output, which a normal exit would wait for.

@@ -1,5 +1,7 @@
 """Gives the candidate each case's input, and compares its answer here, where the expected ones are."""
 
+from __future__ import annotations
+
 import json
 import math
 import time

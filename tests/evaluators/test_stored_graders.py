@@ -18,7 +18,7 @@ USED_BY_RELEASED_EVALUATORS = {
     "readings": "Reading.direction Reading.name Reading.timed streams_of",
     "rubric": "read_rubric",
     "selection": "by_key by_label by_pattern candidates pattern_for reworded",
-    "tables": "Table.cells Table.find Table.index Table.numbers heading parse_table without_totals without_units_row",
+    "tables": "ParsedTable.index ParsedTable.numbers heading parse_table without_totals without_units_row",
     "units": "NUMBER base decimal_mark dimension factor_between scaled",
 }
 

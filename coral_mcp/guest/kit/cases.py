@@ -10,7 +10,7 @@ from typing import Any
 
 from coral_mcp.guest.kit.files import Unreadable, heading, parse_json, read_table, read_text
 from coral_mcp.guest.kit.numerals import AmbiguousNumber, BadNumber
-from coral_mcp.guest.kit.tables import Table, unfenced, without_units_row
+from coral_mcp.guest.kit.tables import ParsedTable, unfenced, without_units_row
 
 AS_TYPED = "none"
 _KEYS = ("name", "input", "args", "expected", "public")
@@ -95,7 +95,7 @@ def _in_table(file: Path, for_function: bool, decimal: str | None) -> Iterator[R
         yield f"{file.name} line {line}", {key: cells[row] for key, cells in columns.items()}
 
 
-def _plain_numbers(table: Table, column: int, for_function: bool, decimal: str | None) -> list[str] | None:
+def _plain_numbers(table: ParsedTable, column: int, for_function: bool, decimal: str | None) -> list[str] | None:
     """A column of numbers as programs write them, or None to take the column as typed."""
     cells = table.cells(column)
     # Spaces separate a command's tokens. So do commas, unless semicolons between cells suggest a decimal comma.

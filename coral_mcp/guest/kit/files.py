@@ -9,7 +9,7 @@ from typing import Any
 from coral_mcp.guest import submission
 from coral_mcp.guest.decoding import Unreadable, likeliest_text, to_text
 from coral_mcp.guest.kit.numerals import cell_number, plain_number
-from coral_mcp.guest.kit.tables import Table, heading, parse_table, without_totals
+from coral_mcp.guest.kit.tables import ParsedTable, heading, parse_table, without_totals
 
 # Run folders hold copies of graders that import these names from here.
 __all__ = ["Unreadable", "cell_number", "decode", "heading", "parse_table", "plain_number"]
@@ -49,7 +49,7 @@ def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def read_table(path: Path, column: str) -> Table:
+def read_table(path: Path, column: str) -> ParsedTable:
     """Read a hidden table, which must have `column`."""
     table = parse_table(read_text(path), path.name, column)
     return without_totals(table, table.index(column))

@@ -15,7 +15,7 @@ from typing import Any
 from coral_mcp.guest.kit.files import Unreadable, read_table
 from coral_mcp.guest.kit.metrics import METRICS
 from coral_mcp.guest.kit.numerals import AmbiguousNumber, BadNumber, cell_number, without_units
-from coral_mcp.guest.kit.tables import GAPS, Table, without_units_row
+from coral_mcp.guest.kit.tables import GAPS, ParsedTable, without_units_row
 
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?(u?u?id|key|index|idx|row|no|nr|number|code|name|file(name)?|image|path))|.*[a-z](Id|ID|Key|No)"
@@ -27,7 +27,7 @@ _MIN_SORTED_ROWS = 10
 
 @dataclass(frozen=True)
 class Labels:
-    table: Table
+    table: ParsedTable
     target: int
     key: int | None
     """The column that the option `id` names, or else the one named `id`."""
@@ -74,7 +74,7 @@ def _from_first_release(options: Mapping[str, Any]) -> bool:
     return "decimal" not in options
 
 
-def _without_repeated_rows(table: Table, target: int, key: int | None) -> Table:
+def _without_repeated_rows(table: ParsedTable, target: int, key: int | None) -> ParsedTable:
     """A repeated row with the same id counts once. With no ids, equal rows are separate observations."""
     named = [column for column, name in enumerate(table.columns) if column != target and is_id_name(name)]
     for column in named if key is None else [key]:
@@ -85,7 +85,7 @@ def _without_repeated_rows(table: Table, target: int, key: int | None) -> Table:
     return table
 
 
-def _check_unique(table: Table, key: int) -> None:
+def _check_unique(table: ParsedTable, key: int) -> None:
     lines: dict[str, int] = {}
     for line, cells in table.rows:
         if (first := lines.setdefault(cells[key].strip(), line)) != line:
@@ -93,7 +93,7 @@ def _check_unique(table: Table, key: int) -> None:
             raise Unreadable(f"{table.name} has the same id on lines {first} and {line}, which differ. {advice}")
 
 
-def _values(table: Table, target: int, names: list[str], options: Mapping[str, Any]) -> list[Any]:
+def _values(table: ParsedTable, target: int, names: list[str], options: Mapping[str, Any]) -> list[Any]:
     metric, positive = METRICS[options["metric"]], class_name(options["positive"])
     if metric.binary:
         if len(classes := sorted(set(names))) != 2 or positive not in classes:
@@ -116,7 +116,7 @@ def _values(table: Table, target: int, names: list[str], options: Mapping[str, A
     return numbers
 
 
-def _numbers(table: Table, cells: list[str], options: Mapping[str, Any]) -> list[str]:
+def _numbers(table: ParsedTable, cells: list[str], options: Mapping[str, Any]) -> list[str]:
     if not _from_first_release(options):
         return table.numbers(cells, options["decimal"])
     numbers = [cell_number(cell, table.delimiter) for cell in cells]

@@ -12,7 +12,7 @@ from contextlib import suppress
 from coral_mcp.guest.kit.files import Unreadable
 from coral_mcp.guest.kit.labels import Labels, class_name, is_id_name
 from coral_mcp.guest.kit.numerals import cell_number, plain_number
-from coral_mcp.guest.kit.tables import Table, heading
+from coral_mcp.guest.kit.tables import ParsedTable, heading
 
 _INDEX_NAME = re.compile(r"|unnamed:_\d+|index|level_0|\.\.\.1|rownames")
 """What pandas and R call the row numbers that they write."""
@@ -24,7 +24,7 @@ class MissingIds(Unreadable):
     pass
 
 
-def predictions_in(table: Table, labels: Labels) -> list[str]:
+def predictions_in(table: ParsedTable, labels: Labels) -> list[str]:
     """The cell that predicts each label, in the labels' order. Raises `Unreadable`."""
     return _Matcher(table, labels).predictions()
 
@@ -41,7 +41,7 @@ def _normalised(key: Key) -> Key:
     return tuple(without_zeros(cell).casefold() for cell in key)
 
 
-def _keys(table: Table, columns: Sequence[int]) -> list[Key]:
+def _keys(table: ParsedTable, columns: Sequence[int]) -> list[Key]:
     return [tuple(unicodedata.normalize("NFC", cells[at].strip()) for at in columns) for _, cells in table.rows]
 
 
@@ -69,7 +69,7 @@ def _is_rounded(original: list[str], copy: list[str]) -> bool:
 class _Matcher:
     """Throughout, `ours` are columns of the hidden table, and `theirs` are columns of the submitted one."""
 
-    def __init__(self, table: Table, labels: Labels) -> None:
+    def __init__(self, table: ParsedTable, labels: Labels) -> None:
         self._table, self._hidden, self._labels = table, labels.table, labels
         self._target = table.index(labels.table.columns[labels.target])
         self._cells = table.cells(self._target)
@@ -190,7 +190,7 @@ class _Matcher:
         return any(2 * len(given.intersection(map(_normalised, _keys(self._hidden, [at])))) > len(keys) for at in ours)
 
     @staticmethod
-    def _id_columns(table: Table, target: int) -> list[int]:
+    def _id_columns(table: ParsedTable, target: int) -> list[int]:
         """Columns named like an id, and the first column other than the target, unless it holds measurements."""
         first = int(target == 0 and len(table.columns) > 1)
         named = [at for at, name in enumerate(table.columns) if _is_index(name) or is_id_name(name)]

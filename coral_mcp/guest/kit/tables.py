@@ -29,7 +29,7 @@ Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Table:
+class ParsedTable:
     name: str
     columns: list[str]
     rows: list[Row]
@@ -86,7 +86,7 @@ def unfenced(text: str) -> str:
     return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(text)) else text
 
 
-def parse_table(text: str, name: str, column: str | None = None) -> Table:
+def parse_table(text: str, name: str, column: str | None = None) -> ParsedTable:
     """The header is the line that names `column`, or else the first. Titles above it and blank rows are skipped."""
     text = unfenced(text)
     hint = re.match(r"sep=(.)\n", text, re.IGNORECASE)
@@ -107,12 +107,12 @@ def parse_table(text: str, name: str, column: str | None = None) -> Table:
     for line, cells in rows[1:]:
         if any(map(str.strip, cells[width:])):
             if column and _without_separators(column) not in map(_without_separators, columns):
-                Table(name, columns, [], delimiter).index(column)
+                ParsedTable(name, columns, [], delimiter).index(column)
             advice = "Name every column, and put quotes around a value that holds the delimiter."
             raise Unreadable(f"{name} line {line} has more cells than line {rows[0][0]} names. {advice}")
     # Files that were joined repeat their header.
     body_rows = [row for row in rows[1:] if width == 1 or row[1] != rows[0][1]] or rows[1:]
-    return Table(name, columns, [(line, (cells + [""] * width)[:width]) for line, cells in body_rows], delimiter)
+    return ParsedTable(name, columns, [(line, (cells + [""] * width)[:width]) for line, cells in body_rows], delimiter)
 
 
 def _names(cells: list[str]) -> list[str]:
@@ -159,7 +159,7 @@ def _is_number(cell: str) -> bool:
     return numerals.cell_number(cell, ";") is not None
 
 
-def without_units_row(table: Table) -> Table:
+def without_units_row(table: ParsedTable) -> ParsedTable:
     """A row of units under the header has text over each column of numbers, and nothing over the others."""
     first, rest = table.rows[0][1], table.rows[1:]
     if len(first) < 2 or len(rest) < 2:
@@ -171,7 +171,7 @@ def without_units_row(table: Table) -> Table:
     return replace(table, rows=rest)
 
 
-def without_totals(table: Table, target: int) -> Table:
+def without_totals(table: ParsedTable, target: int) -> ParsedTable:
     """Drops last rows that are labelled as totals or averages, if their numbers confirm it."""
     while len(table.rows) > 2:
         last = table.rows[-1][1]

@@ -13,7 +13,7 @@ from coral_mcp.guest.tuner import sharing
 from coral_mcp.guest.tuner.client import McpClient, ToolResult
 from coral_mcp.guest.tuner.search import Move, Search, prior_weight
 from coral_mcp.guest.tuner.sharing import TunerState
-from coral_mcp.guest.tuner.source import Program
+from coral_mcp.guest.tuner.source import TunableCode
 
 DONE, FAILED, NOTHING_TO_SEARCH = 0, 1, 3
 BROKEN = ("crashed", "invalid", "timeout")
@@ -59,7 +59,7 @@ class Tuner:
         self._state = TunerState.load(state_file)
         self._search = Search(rng, self._state.knobs)
         self._base = AttemptRow("", "", None, "", None)
-        self._program = Program({}, {})
+        self._program = TunableCode({}, {})
         self._sign = 0  # 1 to maximise, -1 to minimise, 0 while the server has not said
         self._scores: dict[str, float] = {}
         self._skipped: set[str] = set()
@@ -122,7 +122,7 @@ class Tuner:
         result = self._call("checkout_attempt", attempt=attempt.id)
         # Refused or not, a workspace that was never changed holds the seed.
         usable = not result.refused or (attempt.id == self._state.best == "a0" and not self._base.id)
-        program = Program.read(self._workspace) if usable else Program({}, {})
+        program = TunableCode.read(self._workspace) if usable else TunableCode({}, {})
         if not any(map(prior_weight, program.constants.values())):
             self._skipped.add(attempt.id)
             log(f"Skipping {attempt.id}: {'it has no constants to tune' if usable else result.text}")
@@ -131,7 +131,7 @@ class Tuner:
         self._adopt(attempt, program)
         return True
 
-    def _adopt(self, attempt: AttemptRow, program: Program) -> None:
+    def _adopt(self, attempt: AttemptRow, program: TunableCode) -> None:
         self._base, self._program, self._state.best = attempt, program, attempt.id
         self._search.rebase(program.constants)
 
@@ -170,7 +170,7 @@ class Tuner:
         self._ungraded_in_a_row = 0
         self._state.attempts += not duplicate
         if self._learn(move, attempt, self._base.score):
-            self._adopt(attempt, Program.of({**self._program.files, **edits}))
+            self._adopt(attempt, TunableCode.of({**self._program.files, **edits}))
 
     def _wait_for_grade(self, attempt: AttemptRow) -> AttemptRow:
         while attempt.status == "pending":

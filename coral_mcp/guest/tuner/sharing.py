@@ -86,7 +86,7 @@ MAX_FINDINGS = 20
 
 
 @dataclass(frozen=True)
-class Finding:
+class NoteLine:
     label: str
     verdict: str
     line: str
@@ -98,7 +98,7 @@ def note_is_due(state: TunerState, consolidating: bool) -> bool:
     return state.attempts - state.noted_at >= gap
 
 
-def findings(search: Search) -> list[Finding]:
+def findings(search: Search) -> list[NoteLine]:
     """The constants that gave most come first."""
     tried = [(c, knob) for key, c in search.constants.items() if (knob := search.knobs.get(key)) and knob.tries]
     tried.sort(key=lambda pair: (-pair[1].gained, -pair[1].worst_loss, pair[0].label))
@@ -124,12 +124,12 @@ def write_note(client: McpClient, state: TunerState, search: Search, heading: st
     return f"Wrote to note {state.note}."
 
 
-def _body(heading: str, shown: list[Finding]) -> str:
+def _body(heading: str, shown: list[NoteLine]) -> str:
     more = [f"- and {len(shown) - MAX_FINDINGS} more, of less effect"] if len(shown) > MAX_FINDINGS else []
     return "\n".join([heading, "", *(finding.line for finding in shown[:MAX_FINDINGS]), *more])
 
 
-def _finding(constant: Constant, knob: Knob) -> Finding:
+def _finding(constant: Constant, knob: Knob) -> NoteLine:
     value = format_number(constant.value, constant.literal.integer)
     outlook = "dead end" if knob.settled else "unpromising"
     if knob.wins:
@@ -145,4 +145,4 @@ def _finding(constant: Constant, knob: Knob) -> Finding:
         verdict += "; now at a local best"
     counts = f"tried {knob.tries}, better {knob.wins}, failed {knob.failures}"
     place = f"line {constant.line} of `{constant.path}`"
-    return Finding(constant.label, verdict, f"- `{constant.label}` = {value} ({place}), {verdict} ({counts})")
+    return NoteLine(constant.label, verdict, f"- `{constant.label}` = {value} ({place}), {verdict} ({counts})")

@@ -1,4 +1,4 @@
-"""Finds the constants in a workspace. Start at `Program`.
+"""Finds the constants in a workspace. Start at `TunableCode`.
 
 Python is parsed with `ast`. Other languages and configuration files are scanned with the patterns of their `Dialect`.
 """
@@ -234,18 +234,18 @@ SKIPPED_NAME = re.compile(r"(?:^|[_-])(?:seeds?|random_state|version|port)(?:$|[
 
 
 @dataclass(frozen=True)
-class Program:
+class TunableCode:
     """The files that have constants, by path, and those constants, by key."""
 
     files: Mapping[str, str]
     constants: Mapping[str, Constant]
 
     @classmethod
-    def read(cls, root: Path) -> Program:
+    def read(cls, root: Path) -> TunableCode:
         return cls.of(dict(_sources(root)))
 
     @classmethod
-    def of(cls, files: Mapping[str, str]) -> Program:
+    def of(cls, files: Mapping[str, str]) -> TunableCode:
         found = [c for path, text in sorted(files.items()) for c in identify(path, text, _literals(path, text))]
         uses = Counter(constant.literal.name for constant in found)
         constants = {c.key: replace(c, label=_label(c, uses[c.literal.name] == 1)) for c in found}

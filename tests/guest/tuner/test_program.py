@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coral_mcp.guest.tuner import source
-from coral_mcp.guest.tuner.source import Program
+from coral_mcp.guest.tuner.source import TunableCode
 
 PYTHON = '''\ufeff"""Version 9."""
 é = "é 9"; RATE: float = -1.5e-3  # 9\r
@@ -21,7 +21,7 @@ def f(x, depth=4, *, flag=True, mask=0x99):
 
 
 def found(path, text):
-    return [(c.literal.name, c.value) for c in Program.of({path: text}).constants.values()]
+    return [(c.literal.name, c.value) for c in TunableCode.of({path: text}).constants.values()]
 
 
 def test_python_constants_are_found_with_their_names():
@@ -78,7 +78,7 @@ def test_other_languages_give_only_real_numbers(path, text, expected):
 
 
 def test_an_edit_changes_only_its_number():
-    program = Program.of({"a.py": PYTHON, "b.c": "float k = 0.5f;"})
+    program = TunableCode.of({"a.py": PYTHON, "b.c": "float k = 0.5f;"})
     keys = {constant.label: key for key, constant in program.constants.items()}
     assert program.edits({keys["RATE"]: 1e-5, keys["LOW"]: 1200.0}) == {
         "a.py": PYTHON.replace("-1.5e-3", "1.0e-05").replace("1_000", "1200")
@@ -87,28 +87,28 @@ def test_an_edit_changes_only_its_number():
 
 
 def test_a_minus_sign_is_allowed_only_where_it_negates_the_number():
-    program = Program.of({"a.c": "a = 1.5; b = c-2.5;", "b.py": "x = 3.5 ** y"})
+    program = TunableCode.of({"a.c": "a = 1.5; b = c-2.5;", "b.py": "x = 3.5 ** y"})
     assert [constant.literal.signed for constant in program.constants.values()] == [True, False, False]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(st.floats(-1e30, 1e30))
 def test_keys_survive_new_values(value):
-    program = Program.of({"a.py": PYTHON})
+    program = TunableCode.of({"a.py": PYTHON})
     values = {key: value if c.literal.signed else abs(value) for key, c in program.constants.items()}
     values = {key: round(v) % 1000 if program.constants[key].literal.integer else v for key, v in values.items()}
     edited = program.edits(values)
     ast.parse(edited["a.py"].encode())
-    assert {key: c.value for key, c in Program.of(edited).constants.items()} == values
+    assert {key: c.value for key, c in TunableCode.of(edited).constants.items()} == values
 
 
 def test_keys_survive_edits_to_other_lines():
-    before, after = Program.of({"a.py": "A = 1.5\nf(2.5)"}), Program.of({"a.py": "g(7.5)\nA = 3.5\nf(2.5)"})
+    before, after = TunableCode.of({"a.py": "A = 1.5\nf(2.5)"}), TunableCode.of({"a.py": "g(7.5)\nA = 3.5\nf(2.5)"})
     assert before.constants.keys() < after.constants.keys()
 
 
 def test_labels_are_single_distinct_words():
-    program = Program.of({"my file.py": 'f(k=1.5, d={"a b\\n": 2})\nf(3, 4, k=5)'})
+    program = TunableCode.of({"my file.py": 'f(k=1.5, d={"a b\\n": 2})\nf(3, 4, k=5)'})
     labels = [constant.label for constant in program.constants.values()]
     assert labels == ["k@my_file.py:1", "a_b_", "my_file.py:2", "my_file.py:2#2", "k@my_file.py:2#3"]
 
@@ -116,7 +116,7 @@ def test_labels_are_single_distinct_words():
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.text("019.e-_ \n\r\"'`/*#[]=:,\\|x٣²", max_size=30), st.sampled_from([".py", *source.DIALECTS]))
 def test_any_text_is_read_without_error(text, suffix):
-    for constant in Program.of({f"a{suffix}": text}).constants.values():
+    for constant in TunableCode.of({f"a{suffix}": text}).constants.values():
         assert float(text[constant.literal.start : constant.literal.end].replace("_", "")) == constant.value
 
 
@@ -130,4 +130,4 @@ def test_tests_vendored_code_data_and_odd_files_are_skipped(tmp_path):
     (tmp_path / "binary.c").write_bytes(b"x = 1.5; \xff")
     (tmp_path / "link.py").symlink_to("src/main.py")
     os.mkfifo(tmp_path / "pipe.py")
-    assert list(Program.read(tmp_path).files) == ["src/main.py"]
+    assert list(TunableCode.read(tmp_path).files) == ["src/main.py"]

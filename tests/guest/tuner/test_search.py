@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from coral_mcp.guest.tuner import sharing
 from coral_mcp.guest.tuner.search import Change, Search
-from coral_mcp.guest.tuner.source import Program
+from coral_mcp.guest.tuner.source import TunableCode
 
 
 class Climb:
@@ -20,7 +20,7 @@ class Climb:
         self.load(source)
 
     def load(self, source):
-        self.program, self.best = Program.of({"a.py": source}), self.score(source)
+        self.program, self.best = TunableCode.of({"a.py": source}), self.score(source)
         self.search.rebase(self.program.constants)
 
     @staticmethod
@@ -122,7 +122,7 @@ def test_a_gain_that_the_new_leader_lacks_is_applied_to_it():
 
 
 def test_a_title_says_what_changed_and_reads_back():
-    constants = Program.of({"a.py": "RATE = 0.5\nN = 3"}).constants
+    constants = TunableCode.of({"a.py": "RATE = 0.5\nN = 3"}).constants
     rate, count = constants
     move = frozenset([Change(rate, 0.5, -1e-7), Change(count, 3, 4)])
     assert sharing.title_for(move, constants) == "Tune N 3 -> 4, RATE 0.5 -> -1.0e-07"
@@ -133,11 +133,11 @@ def test_a_title_says_what_changed_and_reads_back():
     "title", ["Try rings", "Tune it", "Tune M 3 -> 4", "Tune N 3 -> nan", "Tune N 3 -> 4.5", "Tune N --3 -> ²"]
 )
 def test_other_titles_are_not_moves(title):
-    assert sharing.move_in_title(title, Program.of({"a.py": "N = 3"}).constants) is None
+    assert sharing.move_in_title(title, TunableCode.of({"a.py": "N = 3"}).constants) is None
 
 
 def test_a_title_is_at_most_200_characters():
-    constants = Program.of({"a.py": "\n".join(f"{'x' * 300}{i} = 0.5" for i in range(4))}).constants
+    constants = TunableCode.of({"a.py": "\n".join(f"{'x' * 300}{i} = 0.5" for i in range(4))}).constants
     title = sharing.title_for(frozenset(Change(key, 0.5, 1 / 3) for key in constants), constants)
     assert len(title) <= 200
     assert title.endswith("and 2 more")
