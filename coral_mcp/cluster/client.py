@@ -50,11 +50,8 @@ class Node:
 
 def reservation_for(limits: Limits) -> Reservation:
     cpus = limits.cpus or 1
-    reservation = {
-        "CPU": math.ceil(cpus) if cpus > 1 else cpus,
-        "memory": limits.memory,
-    }  # Ray splits only a single CPU.
-    return reservation | ({"GPU": limits.gpus} if limits.gpus else {})
+    cpus = math.ceil(cpus) if cpus > 1 else cpus  # Ray allows a fraction only of a single CPU.
+    return {"CPU": cpus, "memory": limits.memory} | ({"GPU": limits.gpus} if limits.gpus else {})
 
 
 def describe_reservation(reservation: Reservation) -> str:

@@ -114,10 +114,9 @@ def _walk(root: Path, hidden: Collection[Path]) -> Iterator[ListedFile]:
                 folders.append(path)
                 yield ListedFile(name, "folder")
             elif stat.S_ISLNK(status.st_mode):
-                target = path.readlink()  # On a node the folder lies elsewhere.
-                yield ListedFile(
-                    name, "link", os.path.relpath(target, path.parent) if root in target.parents else str(target)
-                )
+                target = path.readlink()  # Links within the folder become relative, since it moves.
+                target_there = os.path.relpath(target, path.parent) if root in target.parents else str(target)
+                yield ListedFile(name, "link", target_there)
             elif stat.S_ISREG(status.st_mode):
                 content = _hash(path, status.st_size, status.st_ctime_ns)
                 yield ListedFile(name, "program" if status.st_mode & stat.S_IXUSR else "file", content, status.st_size)

@@ -64,10 +64,12 @@ class _NodeReply:
 
 
 class ClusterHarness:
+    """Implements `coral_mcp.grading.harness.Harness`. Call `check` before the first grading."""
+
     def __init__(self, cluster: Cluster, task: StoredTask, seed_tree: str, ask_judge: AskJudge | None) -> None:
         self.task = task
         self.gaps: tuple[str, ...] = ()
-        """Those of every node so far. Each outcome has its own node's."""
+        """The gaps of every node used so far. Each outcome has its own node's."""
         self.environment = ""
         self.slots = 1
         self._cluster = cluster
@@ -104,7 +106,7 @@ class ClusterHarness:
         progress(f"Grading on {where}, which has room for {text.plural(room, 'grading')} of {each}")
 
     def prepare(self) -> AbstractAsyncContextManager[Self]:
-        """Nothing is reserved ahead of need, since others may share the cluster."""
+        """Nothing is reserved before an attempt arrives, since others may share the cluster."""
         return nullcontext(self)
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
@@ -158,12 +160,14 @@ class ClusterHarness:
         refused: dict[str, str] | None,
         on_start: Callable[[str], None] = lambda node: None,
     ) -> _NodeReply | None:
-        """Reserve a node and grade there. Returns None if the reservation should be requested again."""
+        """Reserve a node and grade there. Returns None if the reservation should be requested again.
+
+        `check` passes no tree, and the nodes that have `refused` so far.
+        """
         bundle = self._bundle = self._bundle or await in_thread(self._bundle_task)
         avoid = self._excluded() if refused is None else refused
-        async with self._cluster.client.request(
-            {"op": "place", "bundle": self._reservation, "avoid": [*avoid]}
-        ) as wire:
+        request = {"op": "place", "bundle": self._reservation, "avoid": [*avoid]}
+        async with self._cluster.client.request(request) as wire:
             placed = await self._wait_for_node(wire, avoid, None if refused is None else progress)
             if placed is None:
                 return None
@@ -176,7 +180,7 @@ class ClusterHarness:
         return _NodeReply(placed["node"], header)
 
     async def _wait_for_node(self, wire: Wire, avoid: dict[str, str], progress: Progress | None) -> Header | None:
-        """The request stays with Ray while it waits, which is what makes a cluster grow."""
+        """The request stays with Ray while it waits, so that an autoscaler can see it."""
 
         async def explain_the_wait() -> None:
             await anyio.sleep(_EXPLAIN_WAIT_AFTER_SECONDS)

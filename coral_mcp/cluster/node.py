@@ -27,8 +27,7 @@ _RUN_ON_NODES = ("cluster", "grading", "guest", "sandbox", "store", "task", "wor
 
 @functools.cache
 def version() -> str:
-    """What a node must share with the server. It includes a digest of the grading code,
-    since two checkouts can differ under one number."""
+    """The version that a node must share with the server. It has a digest, since two checkouts can differ."""
     files = [file for name in _RUN_ON_NODES for file in sorted((locations.PACKAGE / name).rglob("*.py"))]
     files += [locations.PACKAGE / "grader.py", locations.PACKAGE / "charsets.py"]
     return f"{__version__}+{digest(*(file.read_bytes() for file in files))[:8]}"

@@ -1,4 +1,12 @@
-"""A node's side of each grading: fetch what it lacks, and run the same harness as a single machine does."""
+"""A node's side of each grading: fetch what it lacks, and run the same harness as a single machine does.
+
+The last message of a connection has one of these as its `op`:
+
+- `graded`, with the outcome; or `ready`, if the request was only a check.
+- `died` or `fault`: the grader's process or a sandbox failed, so the queue retries.
+- `refused`: this node cannot run the task, so the server tries another.
+- `changed`: a file changed while it was being sent, so the server lists the task's files again.
+"""
 
 import asyncio
 import socket
@@ -48,13 +56,13 @@ class Worker:
             tasks.cancel_scope.cancel()
 
     async def _handle(self, request: GradeRequest, server: "_ServerConnection") -> Header:
-        """The sandboxes have ended before it answers, so the next grading finds their room free."""
+        """The sandboxes end before this returns, so their resources are free for the next grading."""
         try:
             harness = await self._harness(request.task, server)
-            harness = replace(harness, backend=WithGpus(harness.backend, request.gpus)) if request.gpus else harness
-            harness = (
-                replace(harness, ask_judge=server.ask_judge) if isinstance(harness, TwoSandboxHarness) else harness
-            )
+            if request.gpus:
+                harness = replace(harness, backend=WithGpus(harness.backend, request.gpus))
+            if isinstance(harness, TwoSandboxHarness):
+                harness = replace(harness, ask_judge=server.ask_judge)
             if request.tree:
                 await self._files.tree(request.tree, server.fetch)
             async with harness.prepare() as sandboxes:

@@ -61,8 +61,8 @@ def before_regrade(store: Store, task: StoredTask, protected: Sequence[str], reg
     """Record the patterns of the attempts that keep their grade, where they differ from the new ones."""
     earlier = store.settings.earlier_protected
     groups: dict[tuple[str, ...], list[int]] = {}
-    for line in store.attempts.outline(task.name):
-        attempt = store.attempts.get(line.number)
+    for outline in store.attempts.outline(task.name):
+        attempt = store.attempts.get(outline.number)
         keeps_grade = attempt.status != "pending" and attempt.number not in regraded
         if keeps_grade and (patterns := tuple(_patterns_for(store, task, attempt, earlier))) != tuple(protected):
             groups.setdefault(patterns, []).append(attempt.number)
@@ -88,10 +88,8 @@ def _from_feedback(store: Store, task: StoredTask, attempt: Attempt, current: li
     files, seed = store.snapshots.files(attempt.tree), _seed(store, task)
     if first_line == restore_protected(files, seed, current)[1]:
         return current
-    listed = (
-        re.sub(r"(^restored |(^|; )removed | and [\d,]+ more|\.$)", ", ", first_line.removeprefix(RESTORED_PREFIX))
-        + ", "
-    )
+    changes = first_line.removeprefix(RESTORED_PREFIX)
+    listed = re.sub(r"(^restored |(^|; )removed | and [\d,]+ more|\.$)", ", ", changes) + ", "
     return [literal_pattern(path) for path in diff.changed(seed, files) if f", {path}, " in listed]
 
 

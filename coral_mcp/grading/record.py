@@ -1,4 +1,7 @@
-"""Records a grade, with its status, whether it is a record, and its events, in one transaction."""
+"""Saves a grade in one transaction, with its status, whether it is a record, and its events.
+
+Scores are compared as merits: a merit is a score with its sign chosen so that higher is better.
+"""
 
 import math
 import time
@@ -14,6 +17,7 @@ from coral_mcp.grading.repeats import CombinedOutcome, combine_repeats
 from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails, Status
 from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
+from coral_mcp.task.spec import Phase
 
 ERRORS_BEFORE_PAUSE = 5
 
@@ -41,15 +45,14 @@ def record_grade(
     """The job stays pending if it needs more repeats, or if its grader was replaced meanwhile."""
     with store.transaction("attempts"):
         attempt = store.attempts.get(job.attempt.number)
-        pending = (
-            attempt.number in store.scores.finals_pending() if job.phase == "final" else attempt.status == "pending"
-        )
         if store.tasks.get(attempt.task) != harness.task:
             store.changes.announce(["tasks"])  # The process that changed it may have failed to notify this one.
             return
-        if pending and job.phase == "search":
+        if not _is_pending(store, attempt, job.phase):
+            return
+        if job.phase == "search":
             outcome = measure.save_measure(store, harness.task, outcome)
-        if not pending or (combined := combine_repeats(store, job, outcome)) is None:
+        if (combined := combine_repeats(store, job, outcome)) is None:
             return
         if job.phase == "final":
             _record_final(store, attempt, combined)
@@ -69,8 +72,16 @@ def record_grade(
             listener.graded(Grade(graded, grade.gain))
 
 
+def _is_pending(store: Store, attempt: Attempt, phase: Phase) -> bool:
+    return attempt.number in store.scores.finals_pending() if phase == "final" else attempt.status == "pending"
+
+
+def _standing(merit: float, to_beat: float, best: float) -> tuple[Status, bool]:
+    """An attempt's status, and whether it is a record. `to_beat` is the better of its parent and its agent's best."""
+    return "improved" if merit > to_beat else "tied" if merit == to_beat else "regressed", merit > best
+
+
 def _rank(store: Store, attempt: Attempt, combined: CombinedOutcome) -> Grade:
-    """Decide the status, and whether it is a record. `recompute_standings` must apply the same rules."""
     outcome = combined.outcome
     if outcome.failure == "grader_error":  # It is refunded, unless an earlier grading has used the budget.
         counted = attempt.counted and attempt.regrade_turn is not None
@@ -84,9 +95,9 @@ def _rank(store: Store, attempt: Attempt, combined: CombinedOutcome) -> Grade:
         return Grade(replace(attempt, status="trial", score=outcome.score), None)
     merit = store.tasks.get(attempt.task).direction.merit(outcome.score)
     own_best = store.attempts.best(attempt.task, attempt.agent)
-    gain = merit - max(_merit(store.attempts.scored_ancestor(attempt)), _merit(own_best))
-    is_record = merit > _merit(store.attempts.best(attempt.task))
-    return Grade(replace(attempt, status=status_for(gain), score=outcome.score, merit=merit, record=is_record), gain)
+    to_beat = max(_merit(store.attempts.scored_ancestor(attempt)), _merit(own_best))
+    status, is_record = _standing(merit, to_beat, _merit(store.attempts.best(attempt.task)))
+    return Grade(replace(attempt, status=status, score=outcome.score, merit=merit, record=is_record), merit - to_beat)
 
 
 def _record_final(store: Store, attempt: Attempt, combined: CombinedOutcome) -> None:
@@ -130,10 +141,6 @@ def _count_errors(store: Store, attempt: Attempt) -> None:
         store.events.add("warning", f"Paused: {reason}. {advice}.")
 
 
-def status_for(gain: float) -> Status:
-    return "improved" if gain > 0 else "tied" if gain == 0 else "regressed"
-
-
 def recompute_standings(store: Store, task: str) -> None:
     """After scores have changed, work out every status and record again, in the order of first grading."""
     attempts = store.attempts.outline(task)
@@ -149,7 +156,7 @@ def recompute_standings(store: Store, task: str) -> None:
             while ancestor is not None and ancestor not in merits:
                 ancestor = parents[ancestor]
             own = bests.get(each.agent, -math.inf)
-            status = status_for(each.merit - max(own, -math.inf if ancestor is None else merits[ancestor]))
-            if (status, each.merit > best) != (each.status, each.record):
-                store.attempts.set_standing(each.number, status, each.merit > best)
+            standing = _standing(each.merit, max(own, -math.inf if ancestor is None else merits[ancestor]), best)
+            if standing != (each.status, each.record):
+                store.attempts.set_standing(each.number, *standing)
             merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)

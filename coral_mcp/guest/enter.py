@@ -1,4 +1,4 @@
-"""Run by path with a guest's name, this makes that guest the child of another."""
+"""Starts a guest program as a child process inside a sandbox: `python enter.py NAME`."""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""The listening loopback sockets that a guest asked for: the only part of a network that it has."""
+"""The listening loopback sockets that a guest asked for: its only network access."""
 
 import socket
 

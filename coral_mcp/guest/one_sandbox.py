@@ -59,15 +59,15 @@ def _failure_verdict(error: BaseException, root: str) -> Verdict:
     """The agent gets its own frames only. The message could be the grader's, unless its code raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.filename.startswith(root)]
-    unparsed = isinstance(error, SyntaxError) and str(error.filename).startswith(root)
+    is_syntax_error = isinstance(error, SyntaxError) and str(error.filename).startswith(root)
     if type(error).__name__ in ("TimeoutError", "TimeoutExpired"):
         return {"kind": "timeout", "feedback": "Your code ran past a time limit that the grader sets."}
-    if not own and not unparsed:
+    if not own and not is_syntax_error:
         return {"kind": "raised"}
-    raised_it = unparsed or own[-1] is frames[-1]
-    ending = traceback.format_exception_only(type(error), error) if raised_it else [type(error).__name__]
-    lines = ["Your code failed:\n", *traceback.format_list(own[-10:]), *ending]
-    on_import = unparsed or own[0].name == "<module>"
+    raised_it = is_syntax_error or own[-1] is frames[-1]
+    exception = traceback.format_exception_only(type(error), error) if raised_it else [type(error).__name__]
+    lines = ["Your code failed:\n", *traceback.format_list(own[-10:]), *exception]
+    on_import = is_syntax_error or own[0].name == "<module>"
     return {"kind": "crashed", "feedback": "".join(lines).replace(root, "").rstrip(), "after_input": not on_import}
 
 

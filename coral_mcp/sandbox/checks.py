@@ -33,9 +33,8 @@ async def check_mount(backend: Backend, environment: Environment, place: Path) -
     folder = await in_thread(_write_token, place, token)
     advice = (_ENGINE_ADVICE if backend.name == "docker" else "") + _RUN_DIR_ADVICE
     try:
-        spec = SandboxSpec(
-            environment, "probes:mount", launcher.PROBE_RESOURCES, writable=(folder,), env={"CORAL_CHECK": str(folder)}
-        )
+        env = {"CORAL_CHECK": str(folder)}
+        spec = SandboxSpec(environment, "probes:mount", launcher.PROBE_RESOURCES, writable=(folder,), env=env)
         try:
             await launcher.output(backend, spec)
         except SandboxError as error:

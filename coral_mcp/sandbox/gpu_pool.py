@@ -28,7 +28,7 @@ class GpuPool:
         self._free: list[str] = []
         self.total = 0
         self.agents_may_go_without = False
-        self._reserved = self._with_agents = 0
+        self._reserved = self._held_by_agents = 0
         self._queue = anyio.Lock()
         self._returned = anyio.Event()
 
@@ -67,29 +67,29 @@ class GpuPool:
 
     def gradings_at_once(self, count: int) -> int:
         """How many gradings of `count` GPUs each can run now."""
-        return max((self.total - self._with_agents) // count, 1)
+        return max((self.total - self._held_by_agents) // count, 1)
 
     @asynccontextmanager
     async def _start_with_gpus(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         count, machine = spec.resources.gpus, await self.describe()
         held = count if spec.for_agent else 0
-        if count > (self.for_agents() - self._with_agents if spec.for_agent else self.total):
+        if count > (self.for_agents() - self._held_by_agents if spec.for_agent else self.total):
             if spec.for_agent and self.agents_may_go_without:
                 async with self._inner.start(replace(spec, resources=replace(spec.resources, gpus=0))) as sandbox:
                     yield sandbox
                 return
             raise SandboxError(
                 f"It needs {text.plural(count, 'GPU')}. {machine} "
-                f"Agents have {self._with_agents}, and grading keeps {self._reserved}."
+                f"Agents have {self._held_by_agents}, and grading keeps {self._reserved}."
             )
-        self._with_agents += held
+        self._held_by_agents += held
         try:
             async with self._lease(count) as ids:
                 placed = replace(spec, resources=replace(spec.resources, gpu_ids=ids))
                 async with self._inner.start(placed) as sandbox:
                     yield sandbox
         finally:
-            self._with_agents -= held
+            self._held_by_agents -= held
 
     @asynccontextmanager
     async def _lease(self, count: int) -> AsyncIterator[tuple[str, ...]]:

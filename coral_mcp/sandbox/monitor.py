@@ -16,7 +16,7 @@ from coral_mcp.sandbox.protocol import ExceededLimit, Resources
 
 _MIN_INTERVAL, _MAX_INTERVAL = 0.5, 2.0
 _INTERVAL_PER_POLL_TIME = 500
-"""Between those bounds, polling takes this small a share of one CPU."""
+"""Within those bounds, wait this many times as long as the last poll took."""
 _OWN_PROCESSES = 2
 """The supervisor, and `bwrap`."""
 _RESIDENT = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", re.MULTILINE)
@@ -28,7 +28,7 @@ def supported() -> bool:
 
 
 def gap(*, counts_processes: bool) -> str:
-    """Describe how exactly the limits hold, given whether the kernel limits the number of processes."""
+    """Describe how far the limits can be exceeded, given whether the kernel limits the number of processes."""
     if not supported():
         rest = "" if counts_processes else " The number of processes is not limited."
         return f"Memory is limited for each process, not for a sandbox as a whole.{rest}"
@@ -52,7 +52,7 @@ class LimitMonitor:
     def start(self) -> None:
         if not self._started and supported():
             self._started = True
-            threading.Thread(target=self._poll, name="sandbox watch", daemon=True).start()
+            threading.Thread(target=self._poll, name="limit monitor", daemon=True).start()
 
     def close(self) -> None:
         """After this, `end` is not called."""
@@ -85,11 +85,12 @@ class LimitMonitor:
 
 
 def _use_more_than(limit: int, processes: list[str]) -> bool:
-    if sum(_bytes(_RESIDENT, f"{each}/status") for each in processes) <= limit:
+    if sum(_sum_bytes(_RESIDENT, f"{each}/status") for each in processes) <= limit:
         return False
     # That counted shared pages once per process. This is exact, but slow, and a process can deny access to it.
     shares = (
-        _bytes(_PROPORTIONAL, f"{each}/smaps_rollup") or _bytes(_RESIDENT, f"{each}/status") for each in processes
+        _sum_bytes(_PROPORTIONAL, f"{each}/smaps_rollup") or _sum_bytes(_RESIDENT, f"{each}/status")
+        for each in processes
     )
     return sum(shares) > limit
 
@@ -101,5 +102,5 @@ def _threads(process: str) -> list[str]:
         return []
 
 
-def _bytes(fields: re.Pattern[bytes], file: str) -> int:
+def _sum_bytes(fields: re.Pattern[bytes], file: str) -> int:
     return 1024 * sum(map(int, fields.findall(read(file))))

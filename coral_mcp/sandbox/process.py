@@ -67,11 +67,8 @@ class ProcessBackend(HostBackend):
         except OSError as error:
             raise SandboxError(f"No scratch folder could be made: {error}. Free some space, or set TMPDIR.") from error
         confinement["writable"].append(scratch)
-        return Path(scratch), {
-            "scratch": scratch,
-            "rlimits": {"FSIZE": spec.resources.disk},
-            "confinement": confinement,
-        }
+        plan: LaunchPlan = {"scratch": scratch, "rlimits": {"FSIZE": spec.resources.disk}, "confinement": confinement}
+        return Path(scratch), plan
 
     def _remove_leftovers(self) -> None:
         """Only folders can be left: each launcher ends its sandbox when the server goes."""
@@ -107,10 +104,10 @@ def _gaps(abi: int, filtered: bool, brokered: bool) -> tuple[Gap, ...]:
 
 
 def gaps_with_gpus(backend: Backend) -> tuple[Gap, ...]:
-    """CUDA has to write in /proc, all of which Landlock must then open. Most containers protect the kernel's part."""
+    """CUDA writes in /proc, so Landlock must allow all of it. Most containers make /proc/sys read-only."""
     if isinstance(backend, ProcessBackend) and os.access("/proc/sys/kernel/core_pattern", os.W_OK):
-        words = "Code with a GPU can change the kernel's settings, since the server is root. Run as an ordinary user."
-        return (*backend.gaps, Gap("files", words))
+        text = "Code with a GPU can change the kernel's settings, since the server is root. Run as an ordinary user."
+        return (*backend.gaps, Gap("files", text))
     return backend.gaps
 
 

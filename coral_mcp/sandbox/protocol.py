@@ -21,7 +21,7 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Gap:
-    """A promise that this set-up cannot keep."""
+    """A promise of isolation that a back end cannot keep on this machine. `text` tells the operator."""
 
     promise: Literal["files", "network", "processes", "limits"]
     text: str
@@ -190,6 +190,8 @@ class Sandbox(Protocol):
 
 
 class Backend(Protocol):
+    """The package's docstring says how to add one."""
+
     @property
     def name(self) -> str: ...
 

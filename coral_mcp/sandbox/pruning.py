@@ -28,6 +28,42 @@ EngineRecord = dict[str, Any]
 WEEK = 7 * 24 * 3600
 
 
+@dataclass(frozen=True)
+class PruneResult:
+    removed: list[CachedItem]
+    kept: list[CachedItem]
+    docker_error: str | None
+    """Why Docker's images and containers could not be listed."""
+
+
+def prune(unused_for: float, *, dry_run: bool) -> PruneResult:
+    """Remove abandoned containers, and whatever else has not been used for that many seconds. Blocks."""
+    removed: list[CachedItem] = []
+    kept: list[CachedItem] = []
+    cutoff = time.time() - unused_for
+    with _engine() as (api, error):
+        for item in (*(_find_in_engine(api) if api else ()), *_environments()):
+            is_stale = not item.in_use and (item.last_used <= cutoff or item.kind == "container")
+            (removed if is_stale and (dry_run or _remove(api, item)) else kept).append(item)
+    return PruneResult(removed, kept, error)
+
+
+def _remove(api: docker.APIClient | None, item: CachedItem) -> bool:
+    """Returns False if the item has come into use."""
+    return _remove_from_engine(api, item) if api and item.kind != "environment" else _remove_environment(item)
+
+
+@contextmanager
+def _engine() -> Iterator[tuple[docker.APIClient | None, str | None]]:
+    try:
+        api = engine.connect()
+    except SandboxError as error:
+        yield None, str(error)
+        return
+    with closing(api):
+        yield api, None
+
+
 def _find_in_engine(api: docker.APIClient) -> list[CachedItem]:
     """In an order in which they can be removed: containers, then each image before those it is built on."""
     with failing_to("list its images"):
@@ -38,7 +74,6 @@ def _find_in_engine(api: docker.APIClient) -> list[CachedItem]:
 
 
 def _remove_from_engine(api: docker.APIClient, item: CachedItem) -> bool:
-    """False if it has come into use."""
     with failing_to(f"remove {item.name}"):
         try:
             if item.kind == "container":
@@ -102,7 +137,7 @@ def _describe_image(api: docker.APIClient, image: EngineRecord) -> Iterator[tupl
             yield CachedItem("image", name, size if name == names[0] else 0, last_used, _is_building(name)), ancestry
     elif _OUR_TAG.fullmatch(stage_of := (image.get("Labels") or {}).get(STAGE_LABEL, "")):
         yield CachedItem("image", image["Id"], size, image["Created"], _is_building(stage_of)), ancestry
-    elif history and re.search(r"COPY .* in /opt/coral/", history[0]["CreatedBy"]):  # Its next step failed, or runs.
+    elif history and re.search(r"COPY .* in /opt/coral/", history[0]["CreatedBy"]):  # From an unfinished build.
         yield CachedItem("image", image["Id"], size, image["Created"]), ancestry
 
 
@@ -113,41 +148,6 @@ def _tags(listed: list[str] | None) -> list[str]:
 def _is_building(tag: str) -> bool:
     with cache.unless_in_use(tag) as free:
         return not free
-
-
-@dataclass(frozen=True)
-class PruneResult:
-    removed: list[CachedItem]
-    kept: list[CachedItem]
-    docker_error: str | None
-    """Why Docker's images and containers could not be listed."""
-
-
-def prune(unused_for: float, *, dry_run: bool) -> PruneResult:
-    """Remove abandoned containers, and whatever else has not been used for that many seconds. Blocks."""
-    removed, kept, cutoff = [], [], time.time() - unused_for
-    with _engine() as (api, error):
-        for item in (*(_find_in_engine(api) if api else ()), *_environments()):
-            if item.in_use or (item.last_used > cutoff and item.kind != "container"):
-                kept.append(item)
-            elif dry_run or (
-                _remove_from_engine(api, item) if api and item.kind != "environment" else _remove_environment(item)
-            ):
-                removed.append(item)
-            else:
-                kept.append(item)
-    return PruneResult(removed, kept, error)
-
-
-@contextmanager
-def _engine() -> Iterator[tuple[docker.APIClient | None, str | None]]:
-    try:
-        api = engine.connect()
-    except SandboxError as error:
-        yield None, str(error)
-        return
-    with closing(api):
-        yield api, None
 
 
 def _environments() -> Iterator[CachedItem]:

@@ -19,7 +19,7 @@ FREEZE, METER, RESUME, RESUME_UNACKNOWLEDGED = b"F", b"M", b"R", b"r"
 _STOPPED_STATES = (b"T", b"t", b"Z", b"X", b"D")
 """A thread in state D is in the kernel, and stops on its way out."""
 _STOP_POLL, _METER_POLL, _FROZEN_POLL = 0.0001, 0.01, 0.05
-_TRIES_BEFORE_RESTART = 200
+_STOPS_PER_CONTINUE = 200
 _NEGLIGIBLE = 0.001
 
 
@@ -51,7 +51,7 @@ class Freezer:
             self._begin_stopping()
 
     def step(self) -> float | None:
-        """Do what is due. Return the seconds until the next step, or None if only a command calls for one."""
+        """Do what is due. Return the seconds until the next step, or None to wait for a command."""
         if self._state in ("frozen", "metered"):
             self._measure()
         if self._state == "stopping" and not self._has_stopped():
@@ -81,12 +81,12 @@ class Freezer:
         self._command = b""
 
     def _begin_stopping(self) -> None:
-        """The ids from the last scan may have been reused since, so only the guest's own group is signalled yet."""
+        """The ids from the last scan may have been reused since, so start with the guest's own group only."""
         self._state, self._tries = "stopping", 0
         _send(signal.SIGSTOP, [-self._guest])
 
     def _has_stopped(self) -> bool:
-        """A scan takes time, so it is believed only if it finds the same processes as the one before."""
+        """A scan takes time, so it counts only if it finds the same processes as the one before."""
         before = self._tree.keys()
         self._scan()
         if self._tree.keys() == before and all(state in _STOPPED_STATES for state in self._states()):
@@ -97,7 +97,7 @@ class Freezer:
             return True
         self._tries += 1
         # A thread in vfork holds up its whole process's stop, while it waits for a child that has stopped.
-        self._signal(signal.SIGSTOP if self._tries % _TRIES_BEFORE_RESTART else signal.SIGCONT)
+        self._signal(signal.SIGSTOP if self._tries % _STOPS_PER_CONTINUE else signal.SIGCONT)
         return False
 
     def _measure(self) -> None:

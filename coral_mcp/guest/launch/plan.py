@@ -25,7 +25,7 @@ class LaunchPlan(TypedDict, total=False):
     lifeline: int
     """A socket that the host holds open for as long as it wants the guest. By default, standard input."""
     control: int
-    """A socket for the freezer's commands. It comes with `lifeline`; without one, standard input and output serve."""
+    """A socket for the freezer's commands, given together with `lifeline`; by default, standard input and output."""
     rlimits: dict[str, int]
     cores: list[int]
     confinement: Confinement

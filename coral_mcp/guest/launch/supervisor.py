@@ -12,8 +12,8 @@ from contextlib import suppress
 from coral_mcp.guest.launch import processes
 from coral_mcp.guest.launch.freezer import COMMAND_SIZE, Freezer
 
-COUNT = struct.Struct(">I")
-COMMAND_MARKER = COUNT.pack(0xFFFFFFFF)
+CHUNK_LENGTH = struct.Struct(">I")
+COMMAND_MARKER = CHUNK_LENGTH.pack(0xFFFFFFFF)
 """In place of a length, this announces a command for the freezer."""
 _KILLED: int = 128 + signal.SIGKILL
 
@@ -46,20 +46,20 @@ class StdinRelay:
         """Read from the host, and return whether it is still there."""
         data = os.read(0, 1 << 16)
         self._received += data
-        while len(self._received) >= COUNT.size:
+        while len(self._received) >= CHUNK_LENGTH.size:
             is_command = self._received.startswith(COMMAND_MARKER)
-            end = COUNT.size + (COMMAND_SIZE if is_command else COUNT.unpack_from(self._received)[0])
+            end = CHUNK_LENGTH.size + (COMMAND_SIZE if is_command else CHUNK_LENGTH.unpack_from(self._received)[0])
             if len(self._received) < end:
                 break
-            self._closing |= end == COUNT.size
+            self._closing |= end == CHUNK_LENGTH.size
             if is_command:
-                handle(bytes(self._received[COUNT.size : end]))
+                handle(bytes(self._received[CHUNK_LENGTH.size : end]))
             elif self._open:
-                self._pending += self._received[COUNT.size : end]
+                self._pending += self._received[CHUNK_LENGTH.size : end]
             del self._received[:end]
         return bool(data)
 
-    def waiting(self) -> list[int]:
+    def writable_fds(self) -> list[int]:
         """The descriptor to wait for before `write_to_guest`, if there is anything to write."""
         return [self._writer] if self._open and (self._pending or self._closing) else []
 
@@ -106,7 +106,7 @@ class Supervisor:
         freezer = Freezer(guest, 1 if self._control is None else self._control)
         self._listen(freezer)
         while (code := _reap(guest)) is None:
-            waiting = self._stdin.waiting() if self._stdin else []
+            waiting = self._stdin.writable_fds() if self._stdin else []
             readable, writable, _ = select.select(list(self.readers), waiting, [], freezer.step())
             if self._stdin and writable:
                 self._stdin.write_to_guest()
@@ -152,7 +152,7 @@ def _reap(guest: int) -> int | None:
 
 
 def _end_descendants(guest: int) -> None:
-    """Each death hands its orphans to this process, so go on until it has no child."""
+    """A killed process's orphans become children of this one, so repeat until there are none."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(guest, signal.SIGKILL)
     try:

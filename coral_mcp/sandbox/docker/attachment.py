@@ -8,7 +8,7 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
-from coral_mcp.guest.launch.supervisor import COMMAND_MARKER, COUNT
+from coral_mcp.guest.launch.supervisor import CHUNK_LENGTH, COMMAND_MARKER
 from coral_mcp.sandbox.channel import PipeWriter
 
 _HEADER = struct.Struct(">BxxxI")
@@ -27,7 +27,7 @@ class ContainerInput(ByteSendStream):
         if self._closed:
             raise anyio.ClosedResourceError
         try:
-            await self._connection.send(COUNT.pack(len(item)) + item if item else b"")
+            await self._connection.send(CHUNK_LENGTH.pack(len(item)) + item if item else b"")
         except anyio.ClosedResourceError as error:
             raise anyio.BrokenResourceError from error
 
@@ -42,7 +42,7 @@ class ContainerInput(ByteSendStream):
         if not self._closed:
             self._closed = True
             with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                await self._connection.send(COUNT.pack(0))
+                await self._connection.send(CHUNK_LENGTH.pack(0))
 
 
 def split(connection: ByteReceiveStream, on_end: Callable[[], None]) -> tuple["ContainerOutput", "ContainerOutput"]:
