@@ -71,18 +71,18 @@ class ParetoFronts:
         return {number: (merit, *_merits(json.loads(metrics), task.objectives)) for number, merit, metrics in rows}
 
 
-def front(points: Points) -> Points:
+def front(points: Points, block_size: int = _BLOCK) -> Points:
     """Best first. Of equals the earliest stays."""
     kept: Points = {}
     # In this order, a point is on the front unless an earlier one is at least as good on every objective.
     rest = sorted(sorted(points), key=points.__getitem__, reverse=True)
     while rest:
-        block = rest[:_BLOCK]
+        block = rest[:block_size]
         index = _DominanceIndex([points[number] for number in block])
         for place, number in enumerate(block):
             if not index.at_least(points[number], among=place):
                 kept[number] = points[number]
-        rest = [number for number in rest[_BLOCK:] if not index.at_least(points[number], among=_BLOCK)]
+        rest = [number for number in rest[block_size:] if not index.at_least(points[number], among=block_size)]
     return kept
 
 

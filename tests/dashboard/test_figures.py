@@ -10,10 +10,10 @@ from coral_mcp import Run
 from coral_mcp.analysis.trust import trust
 from coral_mcp.run import corrections
 from coral_mcp.store.scores import FinalGrade
-from tests.run.test_export import add, run_of
 from tests.support.browser import chromium
 from tests.support.live import live_run
 from tests.support.runs import GRADER, coral, coral_json, solution, write_task
+from tests.support.stored_runs import add, run_of
 
 pytestmark = pytest.mark.anyio
 

@@ -1,25 +1,19 @@
 import csv
 import json
-import os
 import shlex
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from coral_mcp.cli import main
 from coral_mcp.run import members
-from coral_mcp.run.create import create_run
 from coral_mcp.store.attempts import AttemptDetails
 from coral_mcp.store.scores import FinalGrade
-from coral_mcp.store.store import Store
-from coral_mcp.task.load import load_task
-from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, FileEntry
+from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM
 from tests.support.live import live_run
 from tests.support.repositories import commit_all, git
 from tests.support.runs import solution, write_files, write_task
+from tests.support.stored_runs import add, cli, contents, run_of
 
 SEED = {"solution.py": solution(1), "old.txt": "old\n", "tool.sh": "true\n", "data.bin": b"\0\1", "swap": "a file\n"}
 SEED |= {"program.bin": b"\0\2"}
@@ -41,44 +35,12 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def cli(*args, code=0):
-    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
 def export(*args):
     return json.loads(cli("export", *args, "--json").stdout)
 
 
 def refused(*args, code=1):
     return cli("export", *args, code=code).stderr
-
-
-def run_of(task):
-    return Store(create_run(load_task(str(task))))
-
-
-def add(store, changes, score, *, parent=0, title="A try", details=None, **fields):
-    files = dict(store.snapshots.files(store.attempts.get(parent).tree))
-    for path, change in changes.items():
-        files.pop(path, None)
-        if change:
-            files[path] = FileEntry(change[0], store.snapshots.add_blob(change[1]), len(change[1]))
-    about = {"task": "toy", "agent": "ann", "title": title, "parent": parent, "commit": ""}
-    attempt = store.attempts.add(store.attempts.next_number(), tree=store.snapshots.add_tree(files), **about)
-    graded = replace(attempt, status="improved", score=score, merit=score, **fields)
-    store.attempts.save_grade(graded, details or AttemptDetails())
-
-
-def contents(folder):
-    return {
-        str(path.relative_to(folder)): (LINK, os.readlink(path).encode())
-        if path.is_symlink()
-        else (PROGRAM if path.stat().st_mode & 0o100 else FILE, path.read_bytes())
-        for path in Path(folder).rglob("*")
-        if path.is_symlink() or path.is_file()
-    }
 
 
 @pytest.mark.anyio
@@ -179,8 +141,7 @@ def test_a_clean_seed_adds_no_commit_even_with_converted_line_ends_and_a_moved_r
     assert git(moved, "diff", "--name-only", base, commit) == "b.py"
 
 
-def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path, monkeypatch):
-    monkeypatch.setattr("coral_mcp.store.attempts._PAGE", 2)
+def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path):
     titles = ["=1+1", "+1", "-1+1", "@SUM(1)", " \t=1", "\r=1", "x;=1", "plain, - text"]
     with run_of(write_task(tmp_path / "task")) as store:
         for title in titles:
@@ -192,6 +153,14 @@ def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path, monkeypatch):
     assert {(row["score"], row["metrics.loss"], row["metrics.=name"]) for row in rows} == {("-2.5", "-1e-09", "'=2")}
     lines = Path(export("-o", "all.jsonl")["path"]).read_text().splitlines()
     assert [json.loads(line)["title"] for line in lines[1:]] == titles
+
+
+def test_a_table_holds_every_attempt_of_a_long_run_in_order(tmp_path):
+    with run_of(write_task(tmp_path / "task")) as store, store.transaction():
+        for score in range(1, 520):
+            add(store, {}, score)
+    rows = map(json.loads, cli("export", "--as", "jsonl", "-o", "-").stdout.splitlines())
+    assert [row["score"] for row in rows] == [None, *range(1, 520)]
 
 
 def test_private_results_leave_only_when_asked_for_and_a_token_never(tmp_path):

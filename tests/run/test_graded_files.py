@@ -9,21 +9,16 @@ from contextlib import closing
 
 import httpx2
 import pytest
-from click.testing import CliRunner
 
-from coral_mcp.cli import main
+from coral_mcp import Run
+from coral_mcp.concurrency import in_thread
 from tests.support.live import live_run
 from tests.support.repositories import commit_all, git
-from tests.support.runs import coral, solution, write_files, write_task
+from tests.support.runs import solution, write_files, write_task
+from tests.support.stored_runs import cli
 
 pytestmark = pytest.mark.anyio
 SEED = {"solution.py": solution(1), "bench.py": "honest\n", "tests/a.py": "kept\n"}
-
-
-def cli(*args):
-    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 def texts(folder):
@@ -40,7 +35,7 @@ async def test_an_edit_of_a_protected_file_is_in_no_export_or_diff_even_after_a_
         (ann.workspace / "tests/a.py").unlink()
         await ann.score(3)
         await ann.score(2)
-        headers = {"Authorization": f"Bearer {live.store.settings.operator_token}"}
+        headers = {"Authorization": f"Bearer {live.run.operator_token}"}
         async with httpx2.AsyncClient(headers=headers, trust_env=False) as http:
             page = (await http.get(live.url.replace("/mcp", "/dashboard/api/pages/attempt?id=a1&file=bench.py"))).text
     assert "honest" in page
@@ -48,12 +43,14 @@ async def test_an_edit_of_a_protected_file_is_in_no_export_or_diff_even_after_a_
     cli("export", run, "--branch", "best")
     assert git(task, "log", "--format=", "--name-only", "main..best") == "seed/solution.py"
     cli("report", run, "-o", tmp_path / "report.html")
-    patch, shown = cli("export", run, "--as", "patch", "-o", "-"), json.loads(cli("show", run, "--json"))["diff"]
+    patch = cli("export", run, "--as", "patch", "-o", "-").stdout
+    shown = json.loads(cli("show", run, "--json").stdout)["diff"]
     for each in (page, patch, shown, (tmp_path / "report.html").read_text()):
         assert ("return 3" in re.sub(r"<[^>]*>", "", each), "rigged" in each) == (True, False)
 
     write_task(task, seed=SEED, grader={"protected": ["tests/"]})
-    coral("regrade", run, "a2", cwd=tmp_path)
+    with Run.open(run) as stopped:
+        await in_thread(stopped.regrade, "a2")
     shutil.copytree(run, earlier := tmp_path / "earlier")
     with closing(sqlite3.connect(earlier / "run.db")) as db, db:  # The first release kept no record of the patterns.
         db.execute("DELETE FROM settings WHERE key = 'earlier_protected'")

@@ -4,14 +4,18 @@ import json
 import re
 import shlex
 
+import anyio
 import pytest
 
+from coral_mcp import Run, RunConfig
+from coral_mcp.concurrency import in_thread
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from tests.support.live import connect, live_run
 from tests.support.repositories import commit_all, git
-from tests.support.runs import coral, coral_json, solution, started, write_files, write_task
+from tests.support.runs import coral_json, solution, started, write_files, write_task
+from tests.support.stored_runs import cli
 
 pytestmark = pytest.mark.anyio
 NEEDS_DATA = "def run():\n    return int(open('data/table.txt').read())\n"
@@ -21,6 +25,10 @@ NEEDS_DATA = "def run():\n    return int(open('data/table.txt').read())\n"
 def home(tmp_path):
     files = {".gitconfig": "[include]\npath = more", "more": "[core]\nexcludesFile = ~/ignore", "ignore": ".env"}
     return {"HOME": str(write_files(tmp_path / "home", files))}
+
+
+def invite(folder, name):
+    return json.loads(cli("invite", folder, "--name", name, "--json").stdout)
 
 
 def names(listing):
@@ -44,7 +52,7 @@ async def test_what_git_ignores_for_the_user_reaches_no_agent(tmp_path, home):
         invited = coral_json("invite", server.folder, "--name", "ann", "--workspace", mine, cwd=tmp_path, env=home)
         write_files(repo, {".git/info/exclude": "later.txt", "mine/later.txt": "s3cret"})
         git(repo, "config", "core.excludesFile", "/dev/null")
-        async with connect(**invited) as ann, connect(**server.invite("bob")) as bob:
+        async with connect(**invited) as ann, connect(**invite(server.folder, "bob")) as bob:
             assert {each.name for each in bob.workspace.iterdir()} == {"solution.py", "tracked.key"}
             assert names(await bob.text("read_peer_workspace", agent="ann")) == {"solution.py"}
             assert await files_of(bob, await ann.submit()) == {"solution.py"}
@@ -52,26 +60,31 @@ async def test_what_git_ignores_for_the_user_reaches_no_agent(tmp_path, home):
             assert "unignored" in await ann.refused("publish_skill", **skill)
 
 
-async def test_a_seed_that_lacks_an_ignored_file_says_how_to_bring_it_in(tmp_path, home):
+def test_a_seed_that_lacks_an_ignored_file_says_how_to_bring_it_in(tmp_path):
     seed = {
         "solution.py": NEEDS_DATA,
-        ".gitignore": "data/\n*.txt\nold.bin",
+        ".gitignore": "data/\n*.txt\nold.bin\n.env",
         "data/table.txt": "7",
         ".env": "",
         "old.bin": "",
     }
     task = write_task(tmp_path / "task", seed=seed, grader={"show_output": True})
-    with started("serve", task, "--sandbox", "process", cwd=tmp_path, env=home) as server:
-        async with connect(**server.invite("ann")) as ann:
-            assert "old.bin" not in await ann.text("read_task") + await ann.text("read_attempt", attempt="a0")
-        assert "git ignores them: data/, .env, old.bin." in server.output
+
+    async def what_an_agent_reads(invited):
+        async with connect(**invited) as ann:
+            return await ann.text("read_task") + await ann.text("read_attempt", attempt="a0")
+
+    printed = []
+    with Run.start(task, RunConfig(sandbox="process"), tmp_path / "run", progress=printed.append) as run:
+        assert "old.bin" not in anyio.run(what_an_agent_reads, invite(run.path, "ann"))
+        assert "git ignores them: data/, .env, old.bin." in " ".join([*printed, *run.startup_notes])
     validate = ["validate", task, "--sandbox", "process", "--runs", 1]
-    said = coral(*validate, cwd=tmp_path, env=home, check=False).stderr
+    said = cli(*validate, code=1).stderr
     flags, line = re.search(r"Pass (.*), or add to task.yaml: (.*)", said).groups()
-    assert coral_json(*validate, *shlex.split(flags), cwd=tmp_path, env=home)["score"] == 7
+    assert json.loads(cli(*validate, *shlex.split(flags), "--json").stdout)["score"] == 7
     spec = json.loads((task / "task.yaml").read_text())
     (task / "task.yaml").write_text("".join(f"{key}: {json.dumps(value)}\n" for key, value in spec.items()) + line)
-    result = coral_json(*validate, cwd=tmp_path, env=home)
+    result = json.loads(cli(*validate, "--json").stdout)
     assert (result["score"], "git ignores them: .env, old.bin." in result["warnings"][0]) == (7, True)
 
 
@@ -104,9 +117,9 @@ async def test_a_checkout_loses_no_ignored_file_and_sweeps_none_into_a_snapshot_
     task = write_task(tmp_path / "task")
     mine = {"last.pt": "1", "runs/a/log": "2", "same.pt": "3", "out/x.pt": "4", "cache": "5"}
     theirs = {".gitignore": "!last.pt", "same.pt": "bob's", "out": "a file", "cache/y": ""}
-    with started("serve", task, "--sandbox", "process", cwd=tmp_path) as server:
-        run, invited = server.folder, server.invite("ann")
-        async with connect(**invited) as ann, connect(**server.invite("bob")) as bob:
+    with await in_thread(Run.start, task, RunConfig(sandbox="process"), tmp_path / "run") as run:
+        invited = [invite(run.path, name) for name in ("ann", "bob")]
+        async with connect(**invited[0]) as ann, connect(**invited[1]) as bob:
             write_files(ann.workspace, mine | {".gitignore": "*.pt\nruns/\ncache\n*.md"})
             write_files(bob.workspace, theirs)
             await bob.submit()
@@ -116,8 +129,8 @@ async def test_a_checkout_loses_no_ignored_file_and_sweeps_none_into_a_snapshot_
             assert (await ann.submit())["id"] == "a1"
             await ann.call("checkout_attempt", attempt="a0")
             await ann.call("checkout_attempt", attempt="a1")
-    with started("resume", run, cwd=tmp_path) as server:
-        async with connect(**invited | {"url": server.url}) as ann:
+    with await in_thread(Run.resume, tmp_path / "run") as run:
+        async with connect(**invited[0] | {"url": run.url}) as ann:
             write_files(ann.workspace, {"next.pt": "6", "notes.md": ""})
             attempt = await ann.score(2)
             assert await files_of(ann, attempt) == {"solution.py", "notes.md", *theirs}

@@ -3,12 +3,11 @@ import json
 import anyio
 import pytest
 
+from coral_mcp import Run, RunConfig
 from coral_mcp.run.brief import recap
-from coral_mcp.run.create import create_run
-from coral_mcp.task.load import load_task
-from tests.run.test_export import cli, contents
 from tests.support.live import live_run
-from tests.support.runs import coral, write_files, write_task
+from tests.support.runs import write_files, write_task
+from tests.support.stored_runs import cli, contents
 
 pytestmark = pytest.mark.anyio
 ALONE = {"attempts": False, "workspaces": False, "notes": False, "skills": False}
@@ -61,11 +60,12 @@ async def test_with_knowledge_off_nothing_inherited_is_seen(tmp_path, earlier):
 
 def test_the_flag_works_and_knowledge_handed_on_twice_is_marked_once(tmp_path, earlier):
     task = write_task(tmp_path / "task", grader={"workers": 1})
-    second = create_run(load_task(str(task)), tmp_path / "second", knowledge_from=earlier)
+    with Run.start(task, RunConfig(sandbox="process", knowledge_from=earlier), tmp_path / "second") as second:
+        assert [note.agent for note in second.notes()] == ["inherited:ann"]
     flags = ["--run-dir", tmp_path / "third", "--sandbox", "process", "--target", 1, "--knowledge-from"]
     assert "not a run folder" in cli("serve", task, *flags, tmp_path / "nowhere", code=1).stderr
     assert not (tmp_path / "third").exists()
-    coral("serve", task, *flags, second.path, cwd=tmp_path)
+    cli("serve", task, *flags, second.path)
     (note,) = json.loads(cli("notes", tmp_path / "third", "--json").stdout)["notes"]
     assert (note["agent"], note["body"].count("Inherited from")) == ("inherited:ann", 1)
 

@@ -15,13 +15,20 @@ def edit(value):
     return [{"path": "solution.py", "content": solution(value)}]
 
 
-async def test_lineage_follows_submissions_and_checkouts_and_git_has_it(tmp_path):
+async def files_of(member, attempt):
+    listing = await member.text("read_peer_workspace", attempt=attempt)
+    return {line.split()[0] for line in listing.partition("\n\n")[0].splitlines()[1:]}
+
+
+async def test_lineage_follows_submissions_and_checkouts_and_a_later_edit_of_the_task_changes_no_score(tmp_path):
     async with live_run(tmp_path) as live:
         ann, bob = await live.join("ann"), await live.join("bob")
+        write_files(live.task, {"grader/grade.py": "def grade(submission): return 999"})
         parents = [(await ann.score(value))["parent"] for value in (2, 3)]
         await bob.call("checkout_attempt", attempt="a1")
         assert (bob.workspace / "solution.py").read_text() == solution(2)
         result = await bob.score(4)
+        assert [each.score for each in live.run.attempts()] == [2, 3, 4]
         assert (parents, result["parent"], result["agent"]) == (["a0", "a1"], "a1", "bob")
         assert [each["name"] for each in (await ann.data("read_leaderboard"))["notices"]] == ["a3"]
     log = await anyio.run_process(["git", "-C", tmp_path / "run" / "snapshots.git", "log", "--format=%an%d", "a3"])
@@ -37,7 +44,7 @@ async def test_the_same_files_are_a_duplicate_whoever_sends_them_but_a_failure_i
         first, again = await ann.submit(lucky), await bob.submit(lucky)
         assert (again["id"], again["score"], again["duplicate"]) == ("a1", first["score"], True)
         assert [(await ann.score("1 / 0"))["id"] for _ in range(2)] == ["a2", "a3"]
-        assert live.store.attempts.used() == 3
+        assert live.run.status().attempts == 3
 
 
 async def test_files_are_laid_over_the_parent_or_the_workspace_which_stays_unchanged(tmp_path):
@@ -46,7 +53,7 @@ async def test_files_are_laid_over_the_parent_or_the_workspace_which_stays_uncha
         write_files(ann.workspace, {"draft.txt": "", "noise.log": ""})
         await ann.submit(files=[*edit(2), {"path": "old.txt", "delete": True}])
         await ann.submit(files=edit(3), parent="a0")
-        trees = [set(live.store.snapshots.files(live.store.attempts.get(number).tree)) for number in (1, 2)]
+        trees = [await files_of(ann, attempt) for attempt in ("a1", "a2")]
         assert trees == [{".gitignore", "draft.txt", "solution.py"}, {".gitignore", "old.txt", "solution.py"}]
         assert (ann.workspace / "solution.py").read_text() == solution(1)
         for path in ("../x", "/etc/x", ".git/hooks/x", "a/../../x", "solution.py/x", "a\0b", "", "x.log"):
@@ -87,16 +94,9 @@ async def test_a_grader_and_a_run_inside_the_seed_or_a_workspace_stay_out_of_sna
     write_files(task, {"solution.py": solution(2)})
     async with live_run(tmp_path, task=task) as live:
         ann, bob = await live.join("ann", workspace=task), await live.join("bob")
-        assert set(live.store.snapshots.files(live.store.attempts.get(0).tree)) == {"seed/solution.py", "solution.py"}
+        assert await files_of(bob, "a0") == {"seed/solution.py", "solution.py"}
         assert (await bob.text("read_peer_workspace", agent="ann")).startswith("2 files")
         assert (await ann.submit())["id"] == "a0"
-
-
-async def test_a_later_edit_of_the_task_changes_no_score(tmp_path):
-    async with live_run(tmp_path) as live:
-        ann = await live.join("ann")
-        write_files(live.task, {"grader/grade.py": "def grade(submission): return 999"})
-        assert [(await ann.score(value))["score"] for value in (2, 3, 4)] == [2, 3, 4]
 
 
 async def test_peers_can_be_listed_read_and_compared_but_not_escaped_from(tmp_path):
@@ -111,7 +111,7 @@ async def test_peers_can_be_listed_read_and_compared_but_not_escaped_from(tmp_pa
         assert await bob.text("read_peer_workspace", agent="ann", path="solution.py") == solution(8)
         assert "binary" in await bob.text("read_peer_workspace", agent="ann", path="src/a.bin")
         assert "-    return 1\n+    return 8\n" in await bob.text("read_peer_workspace", agent="ann", diff=True)
-        for path in ("answer", "out/answer.txt", "../../run.db", str(live.store.folder.database), ".mcp.json"):
+        for path in ("answer", "out/answer.txt", "../../run.db", str(live.run.path / "run.db"), ".mcp.json"):
             assert "s3cret" not in await bob.refused("read_peer_workspace", agent="ann", path=path)
         assert "answer (a link" in (await ann.submit())["hint"]
         assert await bob.refused("read_peer_workspace", attempt="a1", path="answer")

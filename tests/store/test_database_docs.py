@@ -2,8 +2,8 @@ import re
 from pathlib import Path
 
 from coral_mcp.run import members
-from tests.run.test_export import add, run_of
 from tests.support.runs import write_task
+from tests.support.stored_runs import add, run_of
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/run-folder.md").read_text(encoding="utf-8")
 

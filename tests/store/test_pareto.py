@@ -20,8 +20,7 @@ def by_definition(points):
 
 
 @pytest.mark.parametrize("block", [1, 7, 4096])
-def test_the_front_equals_its_definition_for_any_number_of_objectives(block, monkeypatch):
-    monkeypatch.setattr(pareto, "_BLOCK", block)
+def test_the_front_equals_its_definition_for_any_number_of_objectives(block):
     chance = random.Random(block)
     for _ in range(150):
         values = chance.choice([(0, 1), (-math.inf, -0.0, 0.0, 1, 2.5), range(1000)])
@@ -29,4 +28,4 @@ def test_the_front_equals_its_definition_for_any_number_of_objectives(block, mon
         for number in chance.sample(range(500), chance.randint(0, 60)):
             point = [chance.choice(values) for _ in range(width)]
             points[number] = (-sum(point[1:]) if trades_off else point[0], *point[1:])
-        assert list(pareto.front(points)) == by_definition(points)
+        assert list(pareto.front(points, block)) == by_definition(points)

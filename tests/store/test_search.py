@@ -1,10 +1,8 @@
-import shutil
-
 import pytest
 
-from coral_mcp.store import database
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
+from tests.support.stored_runs import older_database
 
 NOTES = {
     "chinese": "我们发现使用Adam优化器时学习率太高会导致发散。",
@@ -58,24 +56,18 @@ def test_the_best_match_leads_however_many_newer_ones_there_are(store):
     assert (matches.count(), matches.rows(1), len(set(matches.rows(2000)))) == (1101, [1], 1101)
 
 
-def test_a_released_runs_index_is_rebuilt_within_what_each_agent_may_see(tmp_path, monkeypatch):
-    older = tmp_path / "migrations"
-    shutil.copytree(database.MIGRATIONS, older, ignore=lambda _, names: [name for name in names if name > "0009"])
-    with monkeypatch.context() as patch:
-        patch.setattr(database, "MIGRATIONS", older)
-        with Store(RunFolder(tmp_path)) as old:
-            for number, by in ((2, None), (1, 2)):
-                note = {"number": number, "title": "T", "agent": "ann", "superseded_by": by}
-                old.db.insert("notes", note | {"created": 0, "updated": 0})
-            for number, agent, body in ((1, "ann", NOTES["chinese"]), (2, "ann", "New."), (2, "cy", "More.")):
-                old.db.insert(
-                    "note_entries", {"note": number, "agent": agent, "title": "T", "body": body, "created": 0}
-                )
-            for version, agent in enumerate(("dan", "eve"), 1):  # Published with sharing off.
-                skill = {"name": "grid", "version": version, "agent": agent, "description": "", "instructions": "网格"}
-                old.db.insert("skills", skill | {"tree": "", "created": 0})
-                row = {"rowid": -version, "ref": "skill:grid", "agent": agent, "title": "grid", "body": "使用网格"}
-                old.db.insert("knowledge_search", row)
+def test_a_released_runs_index_is_rebuilt_within_what_each_agent_may_see(tmp_path):
+    with older_database(tmp_path, migrations=8) as old:
+        for number, by in ((2, None), (1, 2)):
+            note = {"number": number, "title": "T", "agent": "ann", "superseded_by": by}
+            old["notes"].insert(note | {"created": 0, "updated": 0})
+        for number, agent, body in ((1, "ann", NOTES["chinese"]), (2, "ann", "New."), (2, "cy", "More.")):
+            old["note_entries"].insert({"note": number, "agent": agent, "title": "T", "body": body, "created": 0})
+        for version, agent in enumerate(("dan", "eve"), 1):  # Published with sharing off.
+            skill = {"name": "grid", "version": version, "agent": agent, "description": "", "instructions": "网格"}
+            old["skills"].insert(skill | {"tree": "", "created": 0})
+            row = {"rowid": -version, "ref": "skill:grid", "agent": agent, "title": "grid", "body": "使用网格"}
+            old.execute(f"INSERT INTO knowledge_search ({', '.join(row)}) VALUES (?, ?, ?, ?, ?)", list(row.values()))
     with Store(RunFolder(tmp_path)) as store:
         assert [[hit.ref for hit in hits(store, query)] for query in ("发散", "cy", "n2")] == [["n1"], ["n2"], ["n2"]]
         assert [hit.agent for hit in hits(store, "网格", of="dan")] == ["dan"]

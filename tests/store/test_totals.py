@@ -2,15 +2,14 @@
 
 import json
 import random
-import shutil
 from collections import Counter
 
 import pytest
 
-from coral_mcp.store import database, pareto
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.spend import Charge, Tokens
 from coral_mcp.store.store import Store
+from tests.support.stored_runs import older_database
 
 AGENTS = ("seed", "ann", "bob")
 
@@ -76,8 +75,7 @@ def check_totals(store):
             assert (part.agent, part.requests, part.charge) == (row[0], row[2], charge)
 
 
-def test_the_pareto_front_follows_what_another_process_writes(tmp_path, monkeypatch):
-    monkeypatch.setattr(pareto, "_PAGE", 7)
+def test_the_pareto_front_follows_what_another_process_writes(tmp_path):
     chance = random.Random(0)
     with Store(RunFolder(tmp_path)) as reader, Store(RunFolder(tmp_path)) as writer:
         add_task(writer)
@@ -90,17 +88,28 @@ def test_the_pareto_front_follows_what_another_process_writes(tmp_path, monkeypa
                 assert [each.number for each in shown] == unbeaten(writer, authors)
 
 
-def test_totals_start_from_an_older_run_and_follow_every_change(tmp_path, monkeypatch):
-    chance, older = random.Random(0), tmp_path / "migrations"
-    shutil.copytree(database.MIGRATIONS, older, ignore=lambda _, names: [name for name in names if name > "0008"])
-    with monkeypatch.context() as patch:
-        patch.setattr(database, "MIGRATIONS", older)
-        with Store(RunFolder(tmp_path)) as store, store.transaction():
-            add_task(store)
-            for _ in range(20):
-                change_an_attempt(store, chance)
-                change_the_spend(store, chance)
-    with Store(RunFolder(tmp_path)) as store, store.transaction():
+def test_the_pareto_front_covers_a_long_run(tmp_path):
+    with Store(RunFolder(tmp_path)) as store:
+        add_task(store)
+        for merit, number in enumerate((0, 19_999, 20_000, 45_000, 99_999)):
+            row = {"number": number, "task": "t", "agent": "ann", "title": "", "tree": "", "commit": "", "submitted": 0}
+            metrics = json.dumps({"size": 0 if number == 20_000 else merit})
+            store.db.insert("attempts", row | {"status": "tied", "counted": 1, "merit": merit, "metrics": metrics})
+        assert [each.number for each in store.attempts.view("t", "pareto", 100)] == [99_999, 45_000, 20_000]
+
+
+def test_totals_start_from_an_older_run_and_follow_every_change(tmp_path):
+    chance, run = random.Random(0), tmp_path / "run"
+    with Store(RunFolder(tmp_path)) as source, source.transaction(), older_database(run, migrations=7) as older:
+        add_task(source)
+        for _ in range(20):
+            change_an_attempt(source, chance)
+            change_the_spend(source, chance)
+        for table in ("tasks", "attempts", "spend"):
+            columns = ", ".join(f'"{name}"' for name in older[table].columns_dict)
+            older[table].insert_all(source.db.rows(f"SELECT {columns} FROM {table}"))
+    with Store(RunFolder(run)) as store, store.transaction():
+        assert store.attempts.next_number() > 5
         for _ in range(80):
             check_totals(store)
             change_an_attempt(store, chance)
