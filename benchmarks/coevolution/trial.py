@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 
 from benchmarks.coevolution import crew
 from benchmarks.coevolution.world import World
 from coral_mcp import Run, RunConfig
-from coral_mcp.coevolution import queries
-from coral_mcp.coevolution.settings import CoevolutionSettings
 from coral_mcp.run import lifecycle
 from coral_mcp.run.create import create_run
 from coral_mcp.server.http import serve_http
@@ -83,35 +82,33 @@ def measure(trial: Trial) -> Result:
                 store, run._workspaces, run._presence, config, front, lambda line: None, crew=players
             )
             anyio.run(server.run)
-            return _result(trial, store, time.monotonic() - started)
+            return _result(trial, run, store, time.monotonic() - started)
 
 
-def _result(trial: Trial, store: Store, seconds: float) -> Result:
-    outcomes = store.pool.outcomes(trial.problems)
+def _result(trial: Trial, run: Run, store: Store, seconds: float) -> Result:
+    pool = run.views.status()["competence"]
+    outcomes = store.db.tuples("SELECT number, reward, specialization FROM outcomes ORDER BY number")
     steps = dict(store.db.tuples("SELECT state, count(*) FROM steps GROUP BY state"))
     if len(outcomes) != trial.problems or steps.keys() != {"answered"}:
         raise RuntimeError(f"{trial} ended with {len(outcomes)} rewards, and these steps: {steps}")
-    rewards = [each.reward for each in outcomes]
-    indices = [each.specialization for each in outcomes if each.number >= CoevolutionSettings().anchor_window]
+    rewards = [reward for _, reward, _ in outcomes]
+    indices = [index for number, _, index in outcomes if number >= pool["specialization"]["window"]]
     return Result(
         **vars(trial),
         reward=statistics.fmean(rewards),
         late_reward=statistics.fmean(rewards[2 * len(rewards) // 3 :]),
         specialization=statistics.fmean(indices) if indices else None,
         steps=steps["answered"] / trial.problems,
-        pool=sum(agent.state != "removed" for agent in store.agents.all()),
-        counts=_counts(store),
+        pool=sum(each["state"] != "removed" for each in pool["members"]),
+        counts=_counts(pool),
         seconds=seconds,
     )
 
 
-def _counts(store: Store) -> dict[str, int]:
-    insights = queries.insight_counts(store)
+def _counts(pool: Mapping[str, Any]) -> dict[str, int]:
     return {
-        "dreams": sum(queries.dream_counts(store).values()),
-        "insights": insights.total(),
-        "verified": insights["verified"],
-        "taught": sum(count for _, _, count in queries.taught(store)),
-        **Counter[str](each.operator for each in store.pool.decisions()),
-        **Counter(structure for structure, _ in queries.round_rewards(store)),
+        **{name: pool["dream_totals"][name] for name in ("dreams", "insights", "verified")},
+        "taught": sum(each["insights"] for each in pool["taught"]),
+        **Counter[str](each["operator"] for each in pool["decisions"]),
+        **{structure: each["count"] for structure, each in pool["rounds"]["structures"].items()},
     }

@@ -9,7 +9,6 @@ from typing import Any
 from coral_mcp.analysis import lineage
 from coral_mcp.analysis.progress import CumulativeCost, RunningTime
 from coral_mcp.analysis.rows import spend_of
-from coral_mcp.coevolution.figures import stream_measures
 from coral_mcp.store.history import GradedAttempt
 from coral_mcp.store.store import Store
 
@@ -19,8 +18,6 @@ Json = dict[str, Any]
 
 
 def measures(store: Store) -> Json:
-    if store.problems.count():
-        return stream_measures(store)
     run = _RunMeasures(store)
     brands = sorted(set(run.brand_of.values()))
     return {

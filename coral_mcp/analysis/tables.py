@@ -34,13 +34,13 @@ class Table:
     rows: tuple[tuple[str, ...], ...]
 
 
+def brand_columns(measures: Json) -> list[tuple[str, Json]]:
+    """The whole population, then each brand. A single brand's column would only repeat the population's."""
+    return [("All agents", measures["all"]), *(measures["brands"].items() if len(measures["brands"]) > 1 else ())]
+
+
 def tables(measures: Json) -> list[Table]:
-    """With one brand, its column would repeat the population's."""
-    brands = measures["brands"] if len(measures["brands"]) > 1 else {}
-    groups = [("All agents", measures["all"]), *brands.items()]
-    if "stream" in measures:
-        return [streams_side_by_side(groups, "A brand's rewards are those of the teams that had one of its members.")]
-    found = [*side_by_side(groups), _gains(measures), _transfers(measures)]
+    found = [*side_by_side(brand_columns(measures)), _gains(measures), _transfers(measures)]
     return [table for table in found if table.rows]
 
 
@@ -64,14 +64,6 @@ def side_by_side(groups: Sequence[tuple[str, Json]]) -> list[Table]:
     ]
 
 
-def streams_side_by_side(groups: Sequence[tuple[str, Json]], note: str = "") -> Table:
-    niches = sorted({niche for _, group in groups for niche in group["niches"]})
-    lines = [*_STREAM, *((f"Mean reward in {niche}", _in_niche(niche)) for niche in niches)]
-    rows = tuple((label, *(cell(group) for _, group in groups)) for label, cell in lines)
-    note = f"Only a team's first answer counts, never a dream's retry. {note}".strip()
-    return Table("The stream", note, ("Measure", *(name for name, _ in groups)), rows)
-
-
 def fraction(value: float | None) -> str:
     return NONE if value is None else f"{value:.3f}"
 
@@ -84,7 +76,7 @@ def latest_record(measures: Json) -> str:
 
 
 def cost(group: Json) -> str:
-    return _dollars(group["spend"]["cost"], group["spend"])
+    return dollars(group["spend"]["cost"], group["spend"])
 
 
 def _ratio(share: Json) -> str:
@@ -95,7 +87,7 @@ def _percent(share: float | None) -> str:
     return NONE if share is None else f"{share:.0%}" if share == 0 or share >= 0.1 else f"{100 * share:.2g}%"
 
 
-def _dollars(amount: float | None, spend: Json) -> str:
+def dollars(amount: float | None, spend: Json) -> str:
     if not spend["requests"] or amount is None:
         return "unknown" if spend["unpriced"] and spend["cost"] is None else NONE
     return ("~" if spend["estimated"] else "") + text.dollars(amount) + ("+" if spend["unpriced"] else "")
@@ -104,7 +96,7 @@ def _dollars(amount: float | None, spend: Json) -> str:
 def _place(place: Json | None, spend: Json) -> str:
     if place is None:
         return "not reached"
-    cost = [_dollars(place["cost"], spend)] if spend["requests"] and spend["cost"] is not None else []
+    cost = [dollars(place["cost"], spend)] if spend["requests"] and spend["cost"] is not None else []
     words = ", ".join([text.plural(place["attempts"], "attempt"), text.duration(place["seconds"]), *cost])
     return Link(words, "attempt", id=place["id"])
 
@@ -118,10 +110,6 @@ def _to_reference(label: str) -> Callable[[Json], str]:
     return lambda group: (
         _place(group["to_references"][label], group["spend"]) if label in group["to_references"] else NONE
     )
-
-
-def _in_niche(niche: str) -> Callable[[Json], str]:
-    return lambda group: fraction(group["niches"].get(niche))
 
 
 def _delay(uptake: Json) -> str:
@@ -143,16 +131,8 @@ _PROGRESS: list[Line] = [
     ("Attempts that improved", lambda group: _ratio(group["improved"])),
     ("Share of the run's gain", lambda group: _percent(group["share_of_gain"])),
     ("Cost", cost),
-    ("Cost per record", lambda group: _dollars(group["cost_per_record"], group["spend"])),
+    ("Cost per record", lambda group: dollars(group["cost_per_record"], group["spend"])),
     ("To the best score", lambda group: _place(group["to_best"], group["spend"])),
-]
-_STREAM: list[Line] = [
-    ("Agents", lambda group: f"{group['agents']:,}"),
-    (Link("Problems done", "attempts", view="answers"), lambda group: f"{group['done']:,}"),
-    ("With the full reward", lambda group: f"{group['solved']:,}"),
-    ("Cost", cost),
-    ("Cost per problem", lambda group: _dollars(group["cost_per_problem"], group["spend"])),
-    ("Mean reward", lambda group: fraction(group["reward"])),
 ]
 _PEERS: list[Line] = [
     (Link("Attempts built on a peer's", "lineage"), lambda group: _ratio(group["on_peers"]["attempts"])),

@@ -2,13 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Literal
 
 from coral_mcp import text
-from coral_mcp.coevolution import queries
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -30,20 +29,22 @@ class Trust:
     """Facts that are worth knowing, and do not put the score in doubt."""
 
 
-def trust(store: Store) -> Trust:
-    found, notes = doubts(store), _notes(store)
-    if collapse := _collapse(store):
+def trust(store: Store, best: Attempt | None, graded_gaps: Iterable[str]) -> Trust:
+    """`graded_gaps` are those of the attempts that make the result. The run may have changed its sandbox since."""
+    gaps = list(dict.fromkeys([*store.settings.gaps, *graded_gaps]))
+    found, notes = _doubts(store, best, gaps), _notes(store, gaps)
+    if collapse := _collapse(store, best):
         return Trust("bad", "Held-out score collapsed", collapse, found, notes)
     return Trust("warn" if found else "good", text.plural(len(found), "caveat") if found else "Yes", None, found, notes)
 
 
-def doubts(store: Store) -> list[str]:
+def _doubts(store: Store, best: Attempt | None, gaps: Sequence[str]) -> list[str]:
     minor = store.settings.limit_gaps
-    found = [gap for gap in _gaps(store) if gap not in minor]
+    found = [gap for gap in gaps if gap not in minor]
     if outside := [agent.name for agent in store.agents.all() if not agent.spawned]:
         names = text.one_line(", ".join(outside))
         found.append(f"Outside clients took part ({names}). They had the user's file access, so could read the grader.")
-    if (best := _best(store)) and (final := store.scores.finals().get(best.number)) and final.status == "grader_error":
+    if best and (final := store.scores.finals().get(best.number)) and final.status == "grader_error":
         found.append(f"The grader failed in the held-out grading of {best.id}, so its score is unconfirmed.")
     return found
 
@@ -53,20 +54,9 @@ def inherited_from(store: Store) -> str | None:
     return text.one_line(PurePath(path).name, 60) if (path := store.settings.knowledge_from) else None
 
 
-def _best(store: Store) -> Attempt | None:
-    return None if store.problems.count() else store.attempts.best(store.tasks.first().name)
-
-
-def _gaps(store: Store) -> list[str]:
-    """A run may have been resumed under another sandbox, so the gaps of the attempts that count are added."""
-    best = _best(store)
-    gaps = queries.answer_gaps(store) if store.problems.count() else best.gaps if best else ()
-    return list(dict.fromkeys([*store.settings.gaps, *gaps]))
-
-
-def _notes(store: Store) -> list[str]:
+def _notes(store: Store, gaps: Sequence[str]) -> list[str]:
     minor, revised = store.settings.limit_gaps, store.history.revised()
-    found = [gap for gap in _gaps(store) if gap in minor]
+    found = [gap for gap in gaps if gap in minor]
     if earlier := inherited_from(store):
         found.append(f"The agents started with the notes and skills of the run {earlier}.")
     if revised["void"]:
@@ -76,8 +66,8 @@ def _notes(store: Store) -> list[str]:
     return found
 
 
-def _collapse(store: Store) -> str | None:
-    best, finals = _best(store), store.scores.finals()
+def _collapse(store: Store, best: Attempt | None) -> str | None:
+    finals = store.scores.finals()
     final = finals.get(best.number) if best else None
     if best is None or best.score is None or final is None or final.status in ("pending", "grader_error"):
         return None
@@ -106,20 +96,7 @@ Conditions = Mapping[str, object]
 """What a score depends on, by the name that a reader sees. The values are only compared, since some are hidden."""
 
 
-def conditions(store: Store) -> Conditions:
-    if count := store.problems.count():
-        problems = [store.problems.get(number) for number in range(1, count + 1)]
-        return {
-            "task": ("stream", queries.stream_name(store)),
-            "problems": [(each.name, each.definition, each.worst, each.best) for each in problems],
-            "graders or seeds": [
-                _of_task(store, store.tasks.get(each.task)) for each in problems if each.kind == "task" and each.task
-            ],
-        }
-    return _of_task(store, store.tasks.first())
-
-
-def _of_task(store: Store, task: StoredTask) -> Conditions:
+def task_conditions(store: Store, task: StoredTask) -> Conditions:
     spec = task.spec
     return {
         "task": (spec.name, spec.description),
@@ -139,7 +116,7 @@ def _of_task(store: Store, task: StoredTask) -> Conditions:
 
 
 def differences(one: Conditions, other: Conditions) -> list[str]:
-    if one.keys() != other.keys():  # Only one of them is a stream.
+    if one.keys() != other.keys():  # They are different kinds of run.
         return ["task"]
     return [name for name in one if one[name] != other[name]]
 

@@ -1,22 +1,20 @@
 """`Views`, which is `run.views`: everything that the commands, the dashboard and the report read from a run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, TypeVar
 
 import anyio
 
-from coral_mcp.analysis.leaderboard import answer_rows, leaderboard
+from coral_mcp.analysis.leaderboard import leaderboard
 from coral_mcp.analysis.lineage import Lineage, PathStep, lineage, path_to, ranked_descendants
-from coral_mcp.analysis.measures import measures
 from coral_mcp.analysis.progress import ProgressSummary, progress, timeline
+from coral_mcp.analysis.results import Results
 from coral_mcp.analysis.rows import held_out
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.transcripts import TranscriptReader
-from coral_mcp.analysis.trust import Conditions, Trust, conditions, inherited_from, trust
-from coral_mcp.coevolution import figures, pages, queries
-from coral_mcp.coevolution.tables import Meeting
+from coral_mcp.analysis.trust import Conditions, Trust, inherited_from
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.protected import graded_diff, graded_files
 from coral_mcp.store.agents import Agent
@@ -54,8 +52,14 @@ class Views:
     A method that takes a name or an id raises `Refused` or `CoralError` if there is no such thing.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, results_of: Callable[[Store], Results] = Results) -> None:
         self._store = store
+        self._results_of = results_of
+
+    @property
+    def results(self) -> Results:
+        """What depends on the run's strategy. It is looked up each time, since `resume` can change the strategy."""
+        return self._results_of(self._store)
 
     # The run as a whole.
 
@@ -64,20 +68,20 @@ class Views:
 
     def status(self, *, whole: bool = True) -> dict[str, Any]:
         """The JSON of `coral-mcp status`, without `trust` and `analysis`."""
-        return status(self._store, whole=whole)
+        return status(self.results, whole=whole)
 
     def trust(self) -> Trust:
-        return trust(self._store)
+        return self.results.trust()
 
     def measures(self) -> dict[str, Any]:
         """The `analysis` of `coral-mcp status`. It reads every attempt."""
-        return measures(self._store)
+        return self.results.measures()
 
     def held_out(self) -> list[dict[str, Any]]:
         return held_out(self._store)
 
     def conditions(self) -> Conditions:
-        return conditions(self._store)
+        return self.results.conditions()
 
     def inherited_from(self) -> str | None:
         return inherited_from(self._store)
@@ -107,18 +111,22 @@ class Views:
 
     def task(self, name: str | None = None) -> StoredTask:
         """By default, the task that is being worked on."""
-        return queries.task_named(self._store, name) if name else queries.current_task(self._store)
+        return self.results.task(name)
 
     def leaderboard(self, view: View = "best", limit: int = 10, task: str | None = None) -> dict[str, Any]:
         """The JSON of `coral-mcp leaderboard`."""
         chosen = self.task(task)
         found = leaderboard(chosen, self.attempts(chosen, view, limit))
-        if self.is_stream():
+        if not self.results.single_task:
             found["attempts"] = [row | {"task": chosen.name} for row in found["attempts"]]
         return found
 
     def attempts(self, task: StoredTask, view: View, limit: int, offset: int = 0) -> list[Attempt]:
         return self._store.attempts.view(task.name, view, limit, offset)
+
+    def latest_attempts(self, limit: int, offset: int = 0) -> list[Attempt]:
+        """At any task."""
+        return self._store.attempts.latest(limit, offset)
 
     def pareto_front(self, task: StoredTask) -> list[int]:
         """Attempt numbers, best score first."""
@@ -149,13 +157,13 @@ class Views:
         return self._store.attempts.listed(numbers)
 
     def best_or_seed(self) -> Attempt:
-        figures.refuse_best(self._store, "show")
+        self.results.require_best("show")
         task = self.task()
         return self._store.attempts.best(task.name) or self.attempt(task.seed)
 
     def attempt_json(self, attempt: Attempt) -> dict[str, Any]:
         """The JSON of `coral-mcp show`, without `diff`."""
-        return attempt_for_operator(self._store, attempt)
+        return attempt_for_operator(self._store, attempt) | ({} if self.results.single_task else {"task": attempt.task})
 
     def diff(self, attempt: Attempt, base: Attempt | None = None) -> str:
         """Of the files as they were graded. `base` defaults to the attempt's parent."""
@@ -258,9 +266,9 @@ class Views:
         return self._store.agents.get(name)
 
     def attempts_by(self, agent: Agent, limit: int) -> list[Attempt]:
-        """Its best. On a stream, whose problems cannot be ranked together, its latest."""
-        if self.is_stream():
-            return queries.latest_attempts(self._store, limit, agent=agent.name)
+        """Its best. In a run with many tasks, whose scores cannot be ranked together, its latest."""
+        if not self.results.single_task:
+            return self._store.attempts.latest(limit, agent=agent.name)
         return self._store.attempts.ranked(agent.task, limit, agent=agent.name)
 
     def transcript(self, agent: Agent) -> TranscriptReader:
@@ -277,47 +285,3 @@ class Views:
     def refusals(self) -> list[Refusal]:
         """The connections and model requests that agents were denied, newest first."""
         return self._store.refusals.all()
-
-    # Co-evolving and stream runs.
-
-    def is_stream(self) -> bool:
-        return bool(self._store.problems.count())
-
-    def team_answers(self) -> list[figures.TeamAnswer]:
-        return figures.answers(self._store)
-
-    def answer_rows(self, answers: Sequence[figures.TeamAnswer]) -> list[dict[str, Any]]:
-        return answer_rows(self._store, answers)
-
-    def stream_headline(self, answers: Sequence[figures.TeamAnswer]) -> dict[str, Any] | None:
-        return figures.stream_progress(self._store, answers)
-
-    def stream_overview(self) -> dict[str, Any]:
-        return pages.stream_overview(self._store)
-
-    def latest_attempts(self, limit: int, offset: int = 0) -> list[Attempt]:
-        """At any of a stream's problems."""
-        return queries.latest_attempts(self._store, limit, offset)
-
-    def coevolution(self, status: Mapping[str, Any]) -> dict[str, Any]:
-        return pages.coevolution(self._store, status)
-
-    def meetings(self, kind: str | None, limit: int, offset: int = 0) -> list[Meeting]:
-        return queries.meetings(self._store, kind, limit, offset)
-
-    def meeting_results(self, meetings: Sequence[Meeting]) -> dict[int, dict[str, Any]]:
-        return pages.results(self._store, meetings)
-
-    def meeting(self, reference: str) -> dict[str, Any]:
-        return pages.meeting(self._store, reference)
-
-    def round_behind(self, attempt: Attempt) -> Meeting | None:
-        return queries.round_behind(self._store, attempt.number)
-
-    def lessons(self, agent: Agent) -> list[tuple[Any, Any]]:
-        """Each with its insight, newest first."""
-        lessons = sorted(self._store.memory.lessons(agent.name), key=lambda lesson: -lesson.updated)
-        return [(lesson, self._store.memory.insight(lesson.insight)) for lesson in lessons]
-
-    def is_founder(self, name: str) -> bool:
-        return self._store.pool.membership(name).origin == "founder"

@@ -119,13 +119,13 @@ def _host(run: "Run", config: "RunConfig", as_json: bool, *, for_stdio: bool = F
 def _banner(run: "Run", *, with_token: bool) -> list[str]:
     """A stdio server's banner goes to its log, which must hold no token."""
     found = run.views.status(whole=False)
-    stream = output.stream_of(found)
-    about = f"a stream of {text.plural(stream['problems'], 'problem')}" if stream else found["direction"]
+    headline = run.views.results.headline(found)
+    about = headline.description if headline else found["direction"]
     lines = [f"Run      {found['run']}", f"Task     {found['task']} ({about})"]
     lines += [f"Server   {found['url']}", f"Sandbox  {found['sandbox']}", *(f"Not kept {gap}" for gap in found["gaps"])]
     lines += [f"Watch    {run.dashboard_url()}"] if with_token else []
     lines += [f"Agents   {line}" for line in run.startup_notes or ()]
-    if not stream and (seed := run.views.attempt(run.views.task().seed)).score is None:
+    if not headline and (seed := run.views.attempt(run.views.task().seed)).score is None:
         lines += [f"Warning  The seed has no score ({seed.status}). {text.one_line(seed.feedback, 300)}"]
     if not any(agent.spawned for agent in run.agents()):
         lines += [f"Admit a client with: coral-mcp invite {_shown(run.path)} --name NAME"]
@@ -137,8 +137,13 @@ def _summarize(run: "Run", as_json: bool) -> None:
     if as_json:
         output.say_json(found | {"solution": str(run.best_folder) if found["best"] else None})
     else:
+        headline = run.views.results.headline(found)
         output.say(f"\nThe run has stopped: {found['reason']}.")
-        fields = [("Progress", output.progress_of(found)), output.result_field(found), *output.spend_fields(found)]
+        fields = [
+            ("Progress", output.progress_of(found, headline)),
+            output.result_field(found, headline),
+            *output.spend_fields(found),
+        ]
         fields += [("Solution", _shown(run.best_folder))] if found["best"] else []
         if reason != coral_mcp.StopReason.STREAM_FINISHED:
             more = " with a higher limit" if reason and reason.is_limit else ""
@@ -147,7 +152,7 @@ def _summarize(run: "Run", as_json: bool) -> None:
         if found["final"]:
             output.say()
             output.say_held_out(found["final"])
-        elif not output.stream_of(found) and run.views.task().spec.grader.final:
+        elif not headline and run.views.task().spec.grader.final:
             output.say(f"\nFor the held-out grading: coral-mcp final {_shown(run.path)}")
     parked = [agent for agent in found["agents"] if agent["state"] == "parked"]
     for agent in parked:

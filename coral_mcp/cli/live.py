@@ -78,14 +78,16 @@ class LiveView:
 
     def _summary(self) -> Group:
         found = self._run.views.status(whole=False)
-        # A whole pool would not fit on the screen.
-        states = [each["state"] for each in found["agents"]] if "competence" in found else []
-        unlisted = Counter(state for state in states if state in _UNLISTED_STATES)
-        table = Table(*output.agent_columns(found), box=None, pad_edge=False)
-        for row in output.agent_rows(found | {"agents": [a for a in found["agents"] if a["state"] not in unlisted]}):
+        headline = self._run.views.results.headline(found)
+        # With these listed too, a large population would not fit on the screen.
+        unlisted = Counter(each["state"] for each in found["agents"] if each["state"] in _UNLISTED_STATES)
+        table = Table(*output.agent_columns(headline), box=None, pad_edge=False)
+        for row in output.agent_rows(
+            found | {"agents": [a for a in found["agents"] if a["state"] not in unlisted]}, headline
+        ):
             table.add_row(*(Text(text.one_line(cell, 80)) for cell in row))
-        head = Text(f"\n{found['state'].title()}: {output.progress_of(found)}. Ctrl-C stops.\n")
-        head.append(" ".join(output.result_field(found)), "bold")
+        head = Text(f"\n{found['state'].title()}: {output.progress_of(found, headline)}. Ctrl-C stops.\n")
+        head.append(" ".join(output.result_field(found, headline)), "bold")
         for label, line in output.spend_fields(found)[:1]:
             head.append(f"\n{label} {line}")
         if unlisted:

@@ -4,11 +4,14 @@ import json
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from coral_mcp import text
+
+if TYPE_CHECKING:
+    from coral_mcp.analysis.results import Headline
 
 _MAX_REFUSALS = 5
 
@@ -94,17 +97,12 @@ def say_held_out(rows: Sequence[Mapping[str, Any]]) -> None:
         say_table(("Id", "Search score", "Held out", "Change", "Title"), table)
 
 
-def stream_of(status: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    stream: Mapping[str, Any] | None = status.get("competence", {}).get("stream")
-    return stream
-
-
-def progress_of(status: Mapping[str, Any]) -> str:
+def progress_of(status: Mapping[str, Any], headline: "Headline | None") -> str:
     budget = status["budget"]
     attempts = text.plural(status["attempts"], "attempt")
     parts = [f"{status['attempts']:,} of {budget['max_attempts']:,} attempts" if budget["max_attempts"] else attempts]
-    if stream := stream_of(status):
-        parts.insert(0, f"{stream['done']:,} of {text.plural(stream['problems'], 'problem')}")
+    if headline:
+        parts.insert(0, headline.progress)
     parts += [f"{status['pending']} pending"] if status["pending"] else []
     parts += [f"{status['regrading']:,} to regrade"] if status["regrading"] else []
     parts += [
@@ -114,18 +112,11 @@ def progress_of(status: Mapping[str, Any]) -> str:
     return ", ".join([*parts, text.plural(status["notes"], "note"), text.plural(status["skills"], "skill")])
 
 
-def result_field(status: Mapping[str, Any]) -> tuple[str, str]:
-    return "Result" if stream_of(status) else "Best", best_of(status)
+def result_field(status: Mapping[str, Any], headline: "Headline | None") -> tuple[str, str]:
+    return ("Result", headline.result) if headline else ("Best", _best_of(status))
 
 
-def best_of(status: Mapping[str, Any]) -> str:
-    """On a stream, which has no best attempt, the mean reward."""
-    if stream := stream_of(status):
-        if not stream["done"]:
-            return "no problem is done yet"
-        niches = [f"{name} {each['reward']:.2f}" for name, each in stream["niches"].items() if each["done"]]
-        by_niche = f" ({text.one_line(', '.join(niches))})" if len(niches) > 1 else ""
-        return f"mean reward {stream['reward']:.3f} over {text.plural(stream['done'], 'problem')}{by_niche}"
+def _best_of(status: Mapping[str, Any]) -> str:
     if not (best := status["best"]):
         return "no attempt has a score"
     return f"{score_of(best)}, {best['id']} by {best['agent']} (seed {text.score(status['seed_score'])})"
@@ -168,17 +159,17 @@ def _tokens(spend: Mapping[str, Any]) -> str:
 AGENT_COLUMNS = ("Agent", "Brand", "Attempts", "Best", "Tokens", "Cost", "State")
 
 
-def agent_columns(status: Mapping[str, Any]) -> list[str]:
-    return [column for column in AGENT_COLUMNS if column != "Best" or not stream_of(status)]
+def agent_columns(headline: "Headline | None") -> list[str]:
+    return [column for column in AGENT_COLUMNS if column != "Best" or not headline]
 
 
-def agent_rows(status: Mapping[str, Any]) -> list[list[str]]:
+def agent_rows(status: Mapping[str, Any], headline: "Headline | None") -> list[list[str]]:
     return [
         [
             agent["name"],
             "/".join(filter(None, (agent["brand"], agent["model"]))),
             str(agent["attempts"]),
-            *([] if stream_of(status) else [text.score(agent["best"])]),
+            *([] if headline else [text.score(agent["best"])]),
             _tokens(agent["spend"]) if agent["spend"]["requests"] else "",
             _cost(agent["spend"]) if agent["spend"]["requests"] else "",
             ": ".join(filter(None, (agent["state"], agent["reason"]))),

@@ -13,13 +13,11 @@ from coral_mcp.cli import output
 from coral_mcp.cli.params import json_option, open_run, run_and_item, run_argument
 
 if TYPE_CHECKING:
+    from coral_mcp.analysis.results import Listing
     from coral_mcp.analysis.transcripts import TranscriptLine, TranscriptReader
-    from coral_mcp.analysis.views import Views
     from coral_mcp.store.attempts import View
     from coral_mcp.store.knowledge import Note
 
-_POOL_ROWS = 8
-_POOL_NICHES = 8
 _MESSAGES = 10
 _FOLLOW_SECONDS = 0.25
 _ENTRY_CHARACTERS = 600
@@ -34,35 +32,39 @@ _COLOURS = {"tool_call": "cyan", "error": "red", "stderr": "yellow", "prompt": "
 @json_option
 def status(run_dir: Path | None, brief: bool, all_messages: bool, as_json: bool) -> None:
     """Show where a run stands, and how it got there."""
-    from coral_mcp.analysis.tables import latest_record, tables
+    from coral_mcp.analysis.tables import latest_record
 
     with open_run(run_dir) as run:
-        found = run.views.status() | {"trust": asdict(run.views.trust())}
+        results = run.views.results
+        found = run.views.status()
+        found["trust"] = asdict(run.views.trust())
         if not brief:
             found["analysis"] = run.views.measures()
     if as_json:
         return output.say_json(found)
-    stream = output.stream_of(found)
+    headline = results.headline(found)
     fields = [
         ("Run", found["run"]),
-        ("Stream", found["task"]) if stream else ("Task", f"{found['task']} ({found['direction']})"),
+        (headline.kind, found["task"]) if headline else ("Task", f"{found['task']} ({found['direction']})"),
     ]
     fields += [("State", ": ".join(filter(None, (found["state"], found["reason"]))))]
     fields += [("Server", found["url"])] if found["state"] != "stopped" else []
     fields += [("Sandbox", found["sandbox"] or "not chosen yet"), *(("Not kept", gap) for gap in found["gaps"])]
-    fields += [("Progress", output.progress_of(found)), output.result_field(found)]
+    fields += [("Progress", output.progress_of(found, headline)), output.result_field(found, headline)]
     fields += [("Warning", found["trust"]["collapse"])] if found["trust"]["collapse"] else []
-    fields += [] if brief or stream else [("Last record", latest_record(found["analysis"]))]
+    fields += [] if brief or headline else [("Last record", latest_record(found["analysis"]))]
     output.say_fields([*fields, *output.spend_fields(found), *output.refusal_fields(found)])
     if found["agents"]:
         output.say()
-        output.say_table(output.agent_columns(found), output.agent_rows(found))
+        output.say_table(output.agent_columns(headline), output.agent_rows(found, headline))
     if found["final"]:
         output.say()
         output.say_held_out(found["final"])
-    if "competence" in found:
-        _say_pool(found["competence"])
-    for table in tables(found["analysis"]) if found["attempts"] and not brief else ():
+    if strategy_fields := results.status_fields(found):
+        output.say()
+        output.say_fields(strategy_fields)
+    analysis = results.measure_tables(found["analysis"]) if found["attempts"] and not brief else []
+    for table in (*results.status_tables(found), *analysis):
         output.say(f"\n{table.title}")
         output.say_table(table.header, table.rows)
     return _say_messages(found["messages"], whole=all_messages)
@@ -77,21 +79,6 @@ def _say_messages(messages: list[dict[str, Any]], *, whole: bool) -> None:
         output.say(f"\nMessage from {message['sender']}: {body}")
 
 
-def _say_pool(pool: dict[str, Any]) -> None:
-    from coral_mcp.coevolution import summary
-
-    fields = [("Co-evolution", summary.switches(pool["settings"]))]
-    fields += [("Specialization", summary.index_in_words(pool["specialization"]))]
-    fields += [("", bars)] if (bars := summary.index_as_bars(pool["specialization"])) else []
-    fields += [("Dreams", summary.dreams_in_words(pool["dream_totals"]))]
-    fields += [] if pool["dream_totals"]["cost"] is None else [("", summary.cost_note(pool))]
-    output.say()
-    output.say_fields(fields)
-    for table in summary.competence_tables(pool, _POOL_ROWS, _POOL_NICHES):
-        output.say(f"\n{table.title}")
-        output.say_table(table.header, table.rows)
-
-
 @click.command()
 @run_argument
 @click.option("--view", type=click.Choice(["best", "recent", "agents", "pareto"], case_sensitive=False), default="best")
@@ -101,8 +88,8 @@ def _say_pool(pool: dict[str, Any]) -> None:
 def leaderboard(run_dir: Path | None, view: "View", limit: int, name: str | None, as_json: bool) -> None:
     """List the best attempts, or the latest. On a stream, list the teams' answers."""
     with open_run(run_dir) as run:
-        if run.views.is_stream() and name is None:
-            return _say_answers(run.views, view, limit, as_json)
+        if name is None and (listing := run.views.results.overall_leaderboard(view, limit)):
+            return _say_listing(listing, view, as_json)
         found = run.views.leaderboard(view, limit + 1, name)  # One more tells whether the list is cut short.
     is_cut = len(found["attempts"]) > limit
     found["attempts"] = found["attempts"][:limit]
@@ -123,30 +110,13 @@ def leaderboard(run_dir: Path | None, view: "View", limit: int, name: str | None
     return output.aside(f"These are the first {limit:,}. --limit lists more.") if is_cut else None
 
 
-def _say_answers(views: "Views", view: "View", limit: int, as_json: bool) -> None:
+def _say_listing(listing: "Listing", view: "View", as_json: bool) -> None:
     if view not in ("best", "recent"):
-        raise click.UsageError(f"On a stream, --view {view} ranks one problem's attempts. Name it with --task.")
-    done = views.team_answers()
-    listed = views.answer_rows((done[::-1] if view == "recent" else done)[:limit])
-    headline = views.stream_headline(done)
+        raise click.UsageError(f"--view {view} ranks the attempts at one problem. Name it with --task.")
     if as_json:
-        return output.say_json({"direction": "maximize", "attempts": listed, "stream": headline})
-    rows = [
-        (
-            row["task"],
-            row["niche"],
-            f"{row['reward']:.3g}",
-            row["id"],
-            output.score_of(row),
-            row["status"],
-            row["agent"],
-        )
-        for row in listed
-    ]
-    output.say_table(("Problem", "Niche", "Reward", "Id", "Score", "Status", "Agent"), rows)
-    if len(done) > limit:
-        output.say(f"The {'latest' if view == 'recent' else 'first'} {limit:,} of {len(done):,}. --limit lists more.")
-    return output.say(f"\nResult: {output.best_of({'competence': {'stream': headline}})}")
+        return output.say_json(listing.json)
+    output.say_table(listing.table.header, listing.table.rows)
+    return output.say(listing.table.note)
 
 
 @click.command()

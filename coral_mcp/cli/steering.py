@@ -107,7 +107,8 @@ def agents(words: tuple[str, ...], as_json: bool) -> None:
         later = "" if run.is_live else " The run is stopped; 'coral-mcp resume' starts it."
         output.say(f"{_AGENT_ACTIONS[action]} {', '.join(names)}.{later}")
     elif found["agents"]:
-        output.say_table(output.agent_columns(found), output.agent_rows(found))
+        headline = run.views.results.headline(found)
+        output.say_table(output.agent_columns(headline), output.agent_rows(found, headline))
     else:
         output.say("The run has no agents yet. Use 'coral-mcp agents add' or 'coral-mcp invite'.")
 
@@ -197,7 +198,7 @@ def _say_with_best(run: "Run", done: str, figures: dict[str, object], as_json: b
     if as_json:
         output.say_json(figures | {"best": found["best"]})
     else:
-        output.say(f"{done}\n{'  '.join(output.result_field(found))}")
+        output.say(f"{done}\n{'  '.join(output.result_field(found, run.views.results.headline(found)))}")
 
 
 COMMANDS = (invite, say, stop, regrade, void, final, agents)

@@ -1,5 +1,6 @@
-"""Moves co-evolution on whenever something changes. All of its state is rows, so a restart loses nothing."""
+"""Moves co-evolution on whenever something changes. All of its state is in the database, so a restart loses nothing."""
 
+import logging
 import math
 import sqlite3
 import time
@@ -8,76 +9,77 @@ import anyio
 import pygit2
 
 from coral_mcp import pauses
-from coral_mcp.coevolution import attendance, dreams, insights, membership, open_ended, rounds, stream
-from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.meeting import MeetingState, miss
-from coral_mcp.coevolution.tables import Step
+from coral_mcp.coevolution import dreams, membership, rounds, single_task, stream
+from coral_mcp.coevolution.meeting import MeetingState, record_miss
+from coral_mcp.coevolution.meeting_tables import Step
+from coral_mcp.coevolution.pool import LivePool
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.log import log
 
-STORAGE_PAUSE = 5
+RETRY_SECONDS = 5
+_log = logging.getLogger(__name__)
 
 
-async def evolve(context: Context) -> None:
+async def run(pool: LivePool) -> None:
     """Never returns."""
-    with context.store.changes.watch("run", "agents", "attempts", "meetings", "pool") as watch:
+    with pool.store.changes.watch("run", "agents", "attempts", "meetings", "pool") as watch:
         while True:
             try:
-                due = await in_thread(advance, context)
+                next_check = await in_thread(advance, pool)
             except (OSError, sqlite3.OperationalError, pygit2.GitError, CoralError) as error:  # A full disk may pass.
-                log.warning("Co-evolution cannot go on yet: %s", error)
-                due = time.time() + STORAGE_PAUSE
-            with anyio.move_on_after(due - time.time()):
+                _log.warning("Co-evolution cannot go on yet: %s", error)
+                next_check = time.time() + RETRY_SECONDS
+            with anyio.move_on_after(next_check - time.time()):
                 await watch.changed()
 
 
-def advance(context: Context) -> float:
-    """Do all that can be done, in one transaction. Returns when to look again if nothing changes."""
-    store = context.store
-    with store.transaction():
-        attendance.find_departures(context)
-        while _move(context):
-            pass
-        if store.settings.state != "running":
+def advance(pool: LivePool) -> float:
+    """Do all that can be done now, in one transaction. Return the time to check again if nothing changes."""
+    with pool.store.transaction():
+        membership.notice_departures(pool)
+        _take_grades(pool)
+        while pool.store.settings.state == "running" and _move_once(pool):
+            _take_grades(pool)
+        if pool.store.settings.state != "running":
             return math.inf
-        sitting = _current(context)
-        if context.on_stream:
-            stream.rest_the_idle(context, sitting)
-        if sitting:
-            return min((_deadline(context, step) for step in sitting.open_steps), default=math.inf)
-        returns = (each.excused_until for each in store.pool.memberships().values())
-        return min((each for each in returns if each > time.time()), default=math.inf)
+        state = _current(pool)
+        if pool.on_stream:
+            stream.rest_idle_members(pool, state)
+        if state:
+            return min((_deadline(pool, step) for step in state.open_steps), default=math.inf)
+        back_at = (each.excused_until for each in pool.members.all().values())
+        return min((each for each in back_at if each > time.time()), default=math.inf)
 
 
-def _move(context: Context) -> bool:
-    if not context.on_stream:
-        open_ended.settle(context)
-    if sitting := _current(context):
-        (rounds.settle if sitting.meeting.kind == "round" else insights.settle)(sitting)
-    if context.store.settings.state != "running":
-        return False
-    if (sitting := _current(context)) is None:
-        return (stream.call_a_meeting if context.on_stream else open_ended.call_a_meeting)(context)
-    if sitting.open_steps:
-        overdue = [step for step in sitting.open_steps if _deadline(context, step) <= time.time()]
+def _take_grades(pool: LivePool) -> None:
+    """Grades earn their rewards even while the run is paused or ending."""
+    if not pool.on_stream:
+        single_task.take_grades(pool)
+    if state := _current(pool):
+        (rounds.take_grade if state.meeting.kind == "round" else dreams.take_grade)(state)
+
+
+def _move_once(pool: LivePool) -> bool:
+    """Return whether anything changed."""
+    if (state := _current(pool)) is None:
+        return (stream.begin_meeting if pool.on_stream else single_task.begin_meeting)(pool)
+    if state.open_steps:
+        overdue = [step for step in state.open_steps if _deadline(pool, step) <= time.time()]
         for step in overdue:
-            miss(context, step)
+            record_miss(pool, step)
         return bool(overdue)
-    if (attempt := sitting.attempt) and attempt.status == "pending":
+    if (attempt := state.attempt) and attempt.status == "pending":
         return False
-    return (rounds.move_on if sitting.meeting.kind == "round" else dreams.move_on)(sitting)
+    return (rounds.advance if state.meeting.kind == "round" else dreams.advance)(state)
 
 
-def _current(context: Context) -> MeetingState | None:
-    meeting = context.store.meetings.current()
-    return MeetingState(context, meeting) if meeting else None
+def _current(pool: LivePool) -> MeetingState | None:
+    meeting = pool.meetings.current()
+    return MeetingState(pool, meeting) if meeting else None
 
 
-def _deadline(context: Context, step: Step) -> float:
-    """The time starts again with the run, since nobody could answer while it was stopped or paused."""
-    store = context.store
-    if membership.cannot_answer(store.agents.get(step.agent)):
+def _deadline(pool: LivePool, step: Step) -> float:
+    """A step's time starts again when the run does, since nobody could answer while it was stopped or paused."""
+    if not membership.can_answer(pool.store.agents.get(step.agent)):
         return 0
-    start = max(step.created, float(store.settings.running_since))
-    return pauses.deadline(start, context.rules.step_timeout)
+    return pauses.deadline(max(step.created, pool.store.settings.running_since), pool.settings.step_timeout)

@@ -1,82 +1,84 @@
-"""Reads the pool from the store."""
+"""Who is in the pool now, who can be asked for a step, and which of them form a team."""
 
 import time
 from random import Random
 
-from coral_mcp.agents.population import MAX_AGENTS
-from coral_mcp.coevolution.attendance import is_present
-from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.formulas import TEAM_SIZE, Member, Team, choose_team
-from coral_mcp.coevolution.operators import Bounds
-from coral_mcp.coevolution.tables import Average, Membership
+from coral_mcp.coevolution.formulas import PoolMember, Team, choose_team
+from coral_mcp.coevolution.member_tables import Average, Membership
+from coral_mcp.coevolution.pool import LivePool, Pool
+from coral_mcp.run.session import record_departure
 from coral_mcp.store.agents import Agent
 
-UNABLE = ("paused", "removed", "parked", "finished")
+_INACTIVE_STATES = ("paused", "removed", "parked", "finished")
 
 
-def cannot_answer(agent: Agent) -> bool:
-    return agent.state in UNABLE or not is_present(agent)
+def is_present(agent: Agent) -> bool:
+    """An outside client that has left takes no part until it calls again."""
+    return agent.spawned or (agent.connected is not None and agent.departed is None)
 
 
-def read_members(context: Context, niche: str | None = None) -> list[Member]:
-    """`niche` may be one that nobody has tried yet."""
-    store, rules = context.store, context.rules
-    untried = dict.fromkeys(sorted({*store.pool.niches(), *([niche] if niche else [])}), Average(rules.start, 0))
-    competence, memberships = store.pool.competence(), store.pool.memberships()
-    record = None if context.on_stream else store.attempts.best(store.tasks.first().name)
-    return [
-        Member(
-            agent.name,
-            untried | competence.get(agent.name, {}),
-            store.pool.rewards(agent.name, rules.reward_window),
-            agent.spawned,
-            agent.state not in UNABLE,
-            membership.low_streak,
-            membership.speciality,
-            record is not None and record.agent == agent.name,
+def can_answer(agent: Agent) -> bool:
+    return agent.state not in _INACTIVE_STATES and is_present(agent)
+
+
+def read_members(pool: Pool, niche: str | None = None) -> list[PoolMember]:
+    """Every member gets a competence for `niche`, even if nobody has tried it yet."""
+    store, settings = pool.store, pool.settings
+    untried = dict.fromkeys(sorted({*pool.members.niches(), *([niche] if niche else [])}), Average(settings.start, 0))
+    competence, memberships = pool.members.competence(), pool.members.all()
+    record = None if pool.on_stream else store.attempts.best(store.tasks.first().name)
+
+    def standing(agent: Agent) -> PoolMember:
+        membership = memberships.get(agent.name, Membership(agent.name))
+        return PoolMember(
+            name=agent.name,
+            competence=untried | competence.get(agent.name, {}),
+            rewards=pool.outcomes.rewards(agent.name, settings.reward_window),
+            spawned=agent.spawned,
+            active=agent.state not in _INACTIVE_STATES,
+            low_streak=membership.low_streak,
+            speciality=membership.speciality,
+            holds_record=record is not None and record.agent == agent.name,
         )
-        for agent in store.agents.all()
-        if agent.state != "removed"
-        and is_present(agent)
-        and (membership := memberships.get(agent.name, Membership(agent.name)))
-    ]
+
+    return [standing(agent) for agent in store.agents.all() if agent.state != "removed" and is_present(agent)]
 
 
-def available(context: Context) -> set[str]:
-    """Those that can be asked for a step."""
-    memberships = context.store.pool.memberships()
+def available(pool: LivePool) -> set[str]:
+    """The members that can be asked for a step."""
+    memberships = pool.members.all()
 
-    def is_there(agent: Agent) -> bool:
+    def is_responsive(agent: Agent) -> bool:
         membership = memberships.get(agent.name, Membership(agent.name))
         if not agent.spawned:
-            return is_present(agent) and not membership.misses
-        # On a stream a silent one is parked instead. Passed over, it would never run again to report back.
-        answers = context.on_stream or membership.misses < context.rules.max_misses
-        return answers and context.host.takes_prompts(agent) and membership.excused_until <= time.time()
+            return not membership.misses
+        # On a stream a silent member is parked instead: a skipped one would never run again to clear its misses.
+        answers = pool.on_stream or membership.misses < pool.settings.max_misses
+        return answers and pool.takes_prompts(agent) and membership.excused_until <= time.time()
 
-    return {each.name for each in context.store.agents.all() if each.state not in UNABLE and is_there(each)}
+    return {agent.name for agent in pool.store.agents.all() if can_answer(agent) and is_responsive(agent)}
 
 
-def form_team(context: Context, niche: str) -> Team | None:
-    store, there = context.store, available(context)
-    if not there:
+def form_team(pool: LivePool, niche: str) -> Team | None:
+    if not (names := available(pool)):
         return None
-    chance = Random(f"{context.rules.seed}:{store.pool.outcome_count()}")
-    candidates = [each for each in read_members(context, niche) if each.name in there]
-    return choose_team(candidates, niche, store.pool.synergy(niche), context.rules, chance)
+    random = Random(f"{pool.settings.seed}:{pool.outcomes.count()}")
+    candidates = [each for each in read_members(pool, niche) if each.name in names]
+    return choose_team(candidates, niche, pool.members.synergy(niche), pool.settings, random)
 
 
-def bounds(context: Context) -> Bounds:
-    """By default they follow the number of members that the operator brought in, less those removed or away."""
-    store, rules = context.store, context.rules
-    culled = {each.member for each in store.pool.decisions() if each.operator in ("prune", "merge")}
-    founders = sum(
-        store.pool.membership(each.name).origin == "founder" and (each.state != "removed" or each.name in culled)
-        for each in filter(is_present, store.agents.all())
-    )
-    most = rules.max_size or min(max(2 * founders, rules.min_size or 1), MAX_AGENTS)
-    least = rules.min_size or max(min(TEAM_SIZE, founders, most), 1)
-    if (room := store.settings.gpu_agents) is not None:  # A member with no GPU to start on would stall its team.
-        outside = sum(not each.spawned for each in filter(is_present, store.agents.all()))
-        most = max(min(most, room + outside), 1)
-    return Bounds(min(least, most), most)
+def notice_departures(pool: LivePool) -> None:
+    """An HTTP client does not say goodbye. It has left if it has no connection and was silent for `step_timeout`.
+
+    After a restart a client counts as gone until it calls, unless a meeting is waiting for it.
+    """
+    meeting = pool.meetings.current()
+    for agent in pool.store.agents.all():
+        if agent.spawned or not is_present(agent) or pool.presence.is_connected(agent.name):
+            continue
+        if (last_call := pool.presence.last_call(agent.name)) is None:
+            gone = not (pool.steps.open_for(agent.name) or (meeting and agent.name in meeting.team))
+        else:
+            gone = time.time() - last_call > pool.settings.step_timeout
+        if gone:
+            record_departure(pool.store, agent.name)

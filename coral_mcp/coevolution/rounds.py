@@ -1,123 +1,124 @@
-"""A round: a team picks a structure, works to one graded attempt, and looks back on it."""
+"""A round: a team picks a structure, works towards one graded attempt, and then evaluates its work."""
 
 from coral_mcp import text
-from coral_mcp.coevolution import dreams, membership, outcomes
-from coral_mcp.coevolution.context import Context
+from coral_mcp.coevolution import dreams, outcomes
 from coral_mcp.coevolution.formulas import similarity
-from coral_mcp.coevolution.meeting import MeetingState, Phase
-from coral_mcp.coevolution.queries import reward_for
+from coral_mcp.coevolution.meeting import MeetingPhase, MeetingState
+from coral_mcp.coevolution.meeting_tables import Meeting, Step
+from coral_mcp.coevolution.member_tables import Tag
+from coral_mcp.coevolution.membership import form_team
+from coral_mcp.coevolution.pool import LivePool
 from coral_mcp.coevolution.structures import STRUCTURES, disagreed
-from coral_mcp.coevolution.tables import Meeting, Step, Tag
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.tasks import StoredTask
 
-BANK = 500
-"""The latest rounds, among which the anchor is shown the most similar."""
+SEARCHED_ROUNDS = 500
+"""The anchor is shown the most similar among this many latest rounds."""
 MAX_SUBJECT = 1000
 
 
-def begin(context: Context, task: StoredTask, niche: str, subject: str, problem: int | None = None) -> bool:
-    """Returns False if nobody is there to ask."""
-    store = context.store
-    if (team := membership.form_team(context, niche)) is None:
+def begin(pool: LivePool, task: StoredTask, niche: str, subject: str, problem: int | None = None) -> bool:
+    """Return False if no member is available."""
+    if (team := form_team(pool, niche)) is None:
         return False
     about = {"task": task.name, "problem": problem, "niche": niche, "subject": text.one_line(subject, MAX_SUBJECT)}
-    meeting = store.meetings.add("round", team.names, team.figures, after=store.pool.outcome_count(), **about)
-    store.events.add("round", f"Round r{meeting.id} on {task.name} ({niche}): {', '.join(team.names)}")
+    meeting = pool.meetings.add("round", team.names, team.figures, after=pool.outcomes.count(), **about)
+    pool.store.events.add("round", f"Round r{meeting.id} on {task.name} ({niche}): {', '.join(team.names)}")
     return True
 
 
-def move_on(sitting: MeetingState) -> bool:
-    """For a round that waits for no step and no grade. Returns False if it cannot move now."""
-    meeting = sitting.meeting
+def advance(state: MeetingState) -> bool:
+    """Move on a round that waits for no step and no grade. Return False if it cannot move now."""
+    meeting = state.meeting
     if meeting.phase == "evaluate":
-        _conclude(sitting)
+        _conclude(state)
     elif meeting.phase == "grade" and meeting.reward is not None:
-        seen = {"attempt": sitting.attempt, "leader": next(iter(sitting.present), None)}
-        sitting.enter(Phase("evaluate", {name: seen | {"me": name} for name in _took_part(sitting)}))
-    elif meeting.phase == "grade":  # A grader error, which is no verdict on the team.
-        return _submit(sitting, next(step for step in sitting.steps if step.id == meeting.draft))
+        shown = {"attempt": state.attempt, "leader": next(iter(state.present), None)}
+        state.enter(MeetingPhase("evaluate", {name: shown | {"me": name} for name in _participants(state)}))
+    elif meeting.phase == "grade":  # A grader error says nothing about the team, so the draft is submitted again.
+        return _submit(state, next(step for step in state.steps if step.id == meeting.draft))
     elif not meeting.structure:
-        _pick_structure(sitting)
-    elif isinstance(following := STRUCTURES[meeting.structure](sitting), Phase):
-        sitting.enter(following)
-    elif following:
-        return _submit(sitting, following.step)
-    elif seed := _given_up(sitting):
-        sitting.store.meetings.update(meeting, phase="grade", attempt=seed.number)
+        _pick_structure(state)
+    elif isinstance(result := STRUCTURES[meeting.structure](state), MeetingPhase):
+        state.enter(result)
+    elif result:
+        return _submit(state, result.step)
+    elif seed := _seed_as_last_resort(state):
+        state.pool.meetings.update(meeting, phase="grade", attempt=seed.number)
     else:
-        sitting.end(remark="Nobody gave a draft.")
+        state.end("Nobody gave a draft.")
     return True
 
 
-def _given_up(sitting: MeetingState) -> Attempt | None:
-    """The seed is handed in for a problem that has outlasted two teams, unless this one was merely absent."""
-    store, meeting = sitting.store, sitting.meeting
-    before = store.meetings.latest("round", 2)[1:]
-    if not (meeting.problem and before and before[0].problem == meeting.problem):
-        return None
-    too_slow = all(store.agents.get(name).spawned and store.pool.membership(name).misses for name in meeting.team)
-    seed = store.attempts.get(store.tasks.get(meeting.task).seed)
-    return seed if too_slow and seed.status not in ("pending", "grader_error") else None
-
-
-def settle(sitting: MeetingState) -> None:
-    """Give the reward for a grade that has come in. This happens even in a run that is ending."""
-    store, meeting, attempt = sitting.store, sitting.meeting, sitting.attempt
+def take_grade(state: MeetingState) -> None:
+    """Reward the team, if its attempt has been graded."""
+    pool, meeting, attempt = state.pool, state.meeting, state.attempt
     if attempt is None or meeting.reward is not None or attempt.status in ("pending", "grader_error"):
         return
-    earlier = None if sitting.problem else outcomes.of_same_files(sitting.context, attempt, meeting.started)
-    reward = earlier.reward if earlier else _reward(sitting, attempt)
-    store.meetings.update(meeting, reward=reward)
-    answered = {each.agent for each in sitting.steps if each.state == "answered"}
+    earlier = None if state.problem else outcomes.of_same_files(pool, attempt, meeting.started)
+    reward = earlier.reward if earlier else _reward(state, attempt)
+    pool.meetings.update(meeting, reward=reward)
+    answered = {each.agent for each in state.steps if each.state == "answered"}
     earners = [name for name in meeting.team if name in answered] or meeting.team
     if earlier:
-        outcomes.share(sitting.context, earlier, earners)
+        outcomes.share(pool, earlier, earners)
     else:
-        outcomes.record(sitting.context, attempt, meeting.niche, earners, reward)
-    store.events.add("round", f"Round r{meeting.id} ({meeting.structure}) earned {reward:.2f} with {attempt.id}")
+        outcomes.record(pool, attempt, meeting.niche, earners, reward)
+    state.store.events.add("round", f"Round r{meeting.id} ({meeting.structure}) earned {reward:.2f} with {attempt.id}")
 
 
-def _reward(sitting: MeetingState, attempt: Attempt) -> float:
-    if sitting.problem:
-        return reward_for(sitting.store, sitting.problem, attempt)
-    is_new = attempt.submitted >= sitting.meeting.started  # Or handing in the record would earn full marks.
-    return outcomes.rank_of(sitting.context, attempt) if is_new else 0.0
+def _reward(state: MeetingState, attempt: Attempt) -> float:
+    if state.problem:
+        return outcomes.problem_reward(state.pool, state.problem, attempt)
+    # Otherwise a team could earn the full reward by submitting the existing record.
+    is_new = attempt.submitted >= state.meeting.started
+    return outcomes.ranked_reward(state.pool, attempt) if is_new else 0.0
 
 
-def _took_part(sitting: MeetingState) -> list[str]:
-    asked = {step.agent for step in sitting.steps}
-    return [name for name in sitting.present if name in asked]
+def _seed_as_last_resort(state: MeetingState) -> Attempt | None:
+    """The seed becomes the answer to a problem on which a second team has timed out, unless it was merely absent."""
+    pool, store, meeting = state.pool, state.store, state.meeting
+    previous = pool.meetings.latest("round", 1, offset=1)
+    if not (meeting.problem and previous and previous[0].problem == meeting.problem):
+        return None
+    timed_out = all(store.agents.get(name).spawned and pool.members.get(name).misses for name in meeting.team)
+    seed = store.attempts.get(store.tasks.get(meeting.task).seed)
+    return seed if timed_out and seed.status not in ("pending", "grader_error") else None
 
 
-def _pick_structure(sitting: MeetingState) -> None:
-    fixed = sitting.rules.structure
-    if fixed is None and len(sitting.present) > 1 and not sitting.answers("choose"):
-        shown = {"similar": _similar(sitting), "size": len(sitting.present)}
-        sitting.enter(Phase("choose", {sitting.present[0]: shown}, tuple(STRUCTURES)))
+def _participants(state: MeetingState) -> list[str]:
+    asked = {step.agent for step in state.steps}
+    return [name for name in state.present if name in asked]
+
+
+def _pick_structure(state: MeetingState) -> None:
+    fixed = state.settings.structure
+    if fixed is None and len(state.present) > 1 and not state.answers("choose"):
+        shown = {"similar": _similar_rounds(state), "size": len(state.present)}
+        state.enter(MeetingPhase("choose", {state.present[0]: shown}, tuple(STRUCTURES)))
         return
-    chosen = next((step.choice for step in sitting.answers("choose")), fixed or "voting")
-    sitting.store.meetings.update(sitting.meeting, structure=chosen)
+    chosen = next((step.choice for step in state.answers("choose")), fixed or "voting")
+    state.pool.meetings.update(state.meeting, structure=chosen)
 
 
-def _similar(sitting: MeetingState) -> list[Meeting]:
-    now = sitting.meeting
-    bank = [each for each in sitting.store.meetings.latest("round", BANK) if each.reward is not None]
-    bank.sort(key=lambda each: (each.niche == now.niche, similarity(each.subject, now.subject)), reverse=True)
-    return bank[: sitting.rules.similar_rounds]
+def _similar_rounds(state: MeetingState) -> list[Meeting]:
+    current = state.meeting
+    past = [each for each in state.pool.meetings.latest("round", SEARCHED_ROUNDS) if each.reward is not None]
+    past.sort(key=lambda each: (each.niche == current.niche, similarity(each.subject, current.subject)), reverse=True)
+    return past[: state.settings.similar_rounds]
 
 
-def _submit(sitting: MeetingState, step: Step) -> bool:
-    store, meeting = sitting.store, sitting.meeting
-    attempt = sitting.submit(step, f"Round r{meeting.id}, by {meeting.structure}: {step.text}", "grade")
-    if attempt and not sitting.problem and store.pool.niche_of(attempt.number) is None:
-        store.pool.add_tag(Tag(attempt.number, meeting.niche, None), settled=True)
+def _submit(state: MeetingState, step: Step) -> bool:
+    tags, meeting = state.pool.tags, state.meeting
+    attempt = state.submit(step, f"Round r{meeting.id}, by {meeting.structure}: {step.text}", "grade")
+    if attempt and not state.problem and tags.niche_of(attempt.number) is None:
+        tags.add(Tag(attempt.number, meeting.niche, None), settled=True)
     return attempt is not None
 
 
-def _conclude(sitting: MeetingState) -> None:
-    meeting, team = sitting.meeting, _took_part(sitting)
-    sitting.end(remark=text.one_line(next((step.text for step in sitting.answers("evaluate")), ""), 300))
-    failed = (meeting.reward or 0) < sitting.rules.dream_below
-    if sitting.rules.dreams and team and (failed or disagreed(sitting)):
-        dreams.begin_after(sitting.context, meeting, team, "failure" if failed else "disagreement")
+def _conclude(state: MeetingState) -> None:
+    meeting, team = state.meeting, _participants(state)
+    state.end(text.one_line(next((step.text for step in state.answers("evaluate")), ""), 300))
+    failed = (meeting.reward or 0) < state.settings.dream_below
+    if state.settings.dreams and team and (failed or disagreed(state)):
+        dreams.begin_after_round(state.pool, meeting, team, "failure" if failed else "disagreement")

@@ -1,140 +1,126 @@
-"""Takes an agent's answer to a step, with its draft, and tells the supervisor who has a step to do."""
+"""The two co-evolving strategies. They connect this package to the rest of a run."""
 
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
 
-from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.context import Assignments
+from coral_mcp import text
 from coral_mcp.agents.population import AgentSpec
 from coral_mcp.agents.presence import Presence
-from coral_mcp.coevolution import steps
-from coral_mcp.coevolution.context import Context
-from coral_mcp.coevolution.meeting import answer_in
-from coral_mcp.coevolution.settings import CoevolutionSettings, evolution_of, revised
-from coral_mcp.coevolution.tables import Problem
+from coral_mcp.coevolution import engine, lessons, single_task
+from coral_mcp.coevolution.pool import LivePool, Pool, render
+from coral_mcp.coevolution.results import PoolResults, StreamResults
+from coral_mcp.coevolution.steps import PHASES_WITH_DRAFTS, StepAssignments
+from coral_mcp.coevolution.tools import AnswerStep, ReadStep, TagArguments, WriteLesson
+from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError, Refused
-from coral_mcp.guest.kit.answers import ANSWER_FILE, MAX_ANSWER
-from coral_mcp.run import budget, create, members, submit
-from coral_mcp.run.submit import Edit, snapshot
+from coral_mcp.run import budget
+from coral_mcp.run.brief import data_folders
+from coral_mcp.run.strategy import Operation, Strategy
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 
-
-def answer_step(
-    store: Store,
-    workspaces: Workspaces,
-    rules: CoevolutionSettings,
-    name: str,
-    reference: str,
-    given: steps.Answer,
-    final: str,
-    edits: Sequence[Edit],
-) -> None:
-    """`final` is the answer to a problem that has a hidden one."""
-    agent = store.agents.get(name)
-    step = steps.own_step(store, agent, reference)
-    if step.state == "open" and step.phase in steps.DRAFTING:
-        problem = store.problems.of_task(agent.task)
-        if not (problem and problem.kind == "answer"):
-            with workspaces.lock(agent):
-                tree, _ = snapshot(store, workspaces, agent, edits, None)
-            given = replace(given, tree=tree, parent=store.agents.workspace(agent).parent)
-        elif step.phase != "part":
-            seed = store.attempts.get(store.tasks.get(agent.task).seed)
-            tree, _ = snapshot(store, workspaces, agent, [Edit(ANSWER_FILE, final.strip())], seed)
-            if not answer_in(store, tree):
-                raise Refused(f"This step needs 'answer': the final answer alone, in up to {MAX_ANSWER:,} bytes.")
-            given = replace(given, tree=tree, parent=seed.number)
-    steps.answer(store, rules, agent, reference, given)
+_REFUSED_ON_A_STREAM: Mapping[Operation, str] = {
+    "regrade": "A stream cannot be regraded, since its pool has learnt from the grades. Use 'coral-mcp void'.",
+    "final": "A stream has no held-out grading. 'coral-mcp status' gives its mean reward.",
+    "own_workspace": "On a stream, a workspace is emptied for each problem. Leave out --workspace.",
+}
 
 
-class StepAssignments(Assignments):
-    """The supervisor's view of a co-evolving run."""
+class _PoolStrategy(Strategy):
+    """What the two have in common."""
 
-    def __init__(self, store: Store, workspaces: Workspaces, on_stream: bool) -> None:
-        self._store = store
-        self._workspaces = workspaces
-        self.on_call = on_stream
+    tools = (ReadStep, AnswerStep, WriteLesson)
+    results_type: ClassVar[type[PoolResults]]
 
-    def current(self, name: str) -> int | None:
-        step = self._store.meetings.open_step(name)
-        return step.id if step else None
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.pool = Pool(store)
+        self.results = self.results_type(self.pool)
 
-    def prompt(self, agent: Agent) -> str:
-        return steps.current(self._store, agent)
+    def check_population(self, agents: Sequence[AgentSpec]) -> None:
+        if (limit := self.pool.settings.max_size) and len(agents) > limit:
+            raise CoralError(f"The pool has {len(agents)} agents, and max_size is {limit}. Change one of them.")
 
-    def prepare(self, name: str) -> None:
-        if self.on_call:
-            self._workspaces.finish_reset(name)
+    def on_client_returned(self, name: str) -> None:
+        self.pool.members.clear_misses(name)
 
-    def completed(self, name: str) -> int:
-        return self._store.meetings.last_answered(name)
+    def assignments(self, workspaces: Workspaces) -> StepAssignments:
+        return StepAssignments(self.pool, workspaces)
 
-    def excuse(self, name: str, seconds: float) -> None:
-        self._store.pool.update(name, excused_until=time.time() + seconds)
+    async def run(self, workspaces: Workspaces, presence: Presence) -> None:
+        await engine.run(await in_thread(LivePool, self.store, workspaces, presence))
 
-
-# Joins co-evolution to a run: its settings, and the things that it needs the run to do.
-
-
-def configure(store: Store, changes: Mapping[str, Any] | None) -> None:
-    """None leaves the run as it is. Anything else switches co-evolution on, for good."""
-    if changes is not None:
-        store.settings.coevolution = revised(evolution_of(store), changes).model_dump()
+    def finish(self, workspaces: Workspaces, presence: Presence) -> None:
+        engine.advance(LivePool(self.store, workspaces, presence))  # The last grades still earn their rewards.
 
 
-def check_population(store: Store, wanted: list[AgentSpec]) -> None:
-    rules = evolution_of(store)
-    if rules and rules.max_size and len(wanted) > rules.max_size:
-        raise CoralError(f"The pool has {len(wanted)} agents, and max_size is {rules.max_size}. Change one of them.")
-    if store.problems.count() and store.settings.budget.target is not None:
-        raise CoralError("A stream has no one score to reach. Leave out --target.")
+class CoevolvingStrategy(_PoolStrategy):
+    """Agents search one task by themselves, and are now and then called to a round or a dream."""
+
+    results_type = PoolResults
+    submit_arguments = TagArguments
+
+    def brief(self, agent: Agent, usual: Callable[[], str]) -> str:
+        memory = lessons.memory_prompt(self.pool, agent)
+        return f"{usual().rstrip()}\n\n{render('single_task_brief', niches=self.pool.members.niches(), memory=memory)}"
+
+    def on_submitted(self, attempt: Attempt, arguments: Mapping[str, Any]) -> None:
+        single_task.tag(self.pool, attempt, arguments.get("approach", ""), arguments.get("insight", ""))
 
 
-def context_of(store: Store, workspaces: Workspaces, presence: Presence | None = None) -> Context | None:
-    if (rules := evolution_of(store)) is None:
-        return None
-    on_stream = bool(store.problems.count())
-    return Context(store, rules, _Host(store, workspaces), on_stream, presence or Presence(store.changes))
+class StreamStrategy(_PoolStrategy):
+    """Teams work through a stream of problems, one at a time. Agents do nothing but answer steps."""
 
+    results_type = StreamResults
+    self_directed = False
 
-class _Host:
-    def __init__(self, store: Store, workspaces: Workspaces) -> None:
-        self._store = store
-        self._workspaces = workspaces
-        self._prompted: dict[str, bool] = {}
+    def check_population(self, agents: Sequence[AgentSpec]) -> None:
+        super().check_population(agents)
+        if self.store.settings.budget.target is not None:
+            raise CoralError("A stream has no one score to reach. Leave out --target.")
 
-    def task_for(self, problem: Problem) -> StoredTask:
-        return self._store.tasks.get(problem.task) if problem.task else create.add_problem(self._store, problem)
+    def check_allowed(self, operation: Operation) -> None:
+        raise CoralError(_REFUSED_ON_A_STREAM[operation])
 
-    def seat(self, agent: Agent, task: StoredTask) -> None:
-        self._workspaces.reset(agent, task)
-        self._store.agents.update(agent.name, task=task.name, conversation=None)
-        if agent.spawned and agent.state not in ("paused", "removed", "parked"):
-            self._store.supervision.order(agent.name, "starting")
+    def upcoming_tasks(self) -> list[StoredTask]:
+        """The first problem, and those still to come that are task folders."""
+        if (problem := self.pool.problems.next_unrewarded()) is None:
+            return []
+        names = [self.store.tasks.first().name, *self.pool.problems.tasks_from(problem.number)]
+        return [self.store.tasks.get(name) for name in dict.fromkeys(names)]
 
-    def submit(self, agent: str, title: str, parent: int, tree: str) -> Attempt | None:
-        try:
-            return submit.for_team(self._store, agent, title, self._store.attempts.get(parent), tree)
-        except Refused:
-            return None
+    def source_file(self) -> Path:
+        return Path(self.pool.stream["file"])
 
-    def spawn(self, like: Agent, persona: str, start_from: Attempt | None) -> Agent:
-        (agent,) = members.spawn(self._store, [AgentSpec(like.brand, like.model, persona, like.options)])
-        if start_from:
-            self._workspaces.reset(agent, self._store.tasks.get(agent.task), start_from)
-        return agent
+    def hidden_paths(self) -> list[Path]:
+        """A generated problem's grader was made in a temporary folder, which is gone."""
+        return [path for path in (*super().hidden_paths(), self.source_file()) if path.exists()]
 
-    def takes_prompts(self, agent: Agent) -> bool:
-        if agent.spawned and agent.brand not in self._prompted:
-            self._prompted[agent.brand] = load_brand(agent.brand, self._store.folder).takes_prompts
-        return not agent.spawned or self._prompted[agent.brand]
+    def brief(self, agent: Agent, usual: Callable[[], str]) -> str:
+        pool, spec = self.pool, self.store.tasks.get(agent.task).spec
+        meeting, problem, total = pool.meetings.current(), pool.problems.next_unrewarded(), pool.problems.count()
+        in_meeting = meeting and any(step.agent == agent.name for step in pool.steps.of_meeting(meeting.id))
+        return render(
+            "stream_brief",
+            workspace=self.store.agents.workspace(agent).path,
+            agent=agent.name,
+            spawned=agent.spawned,
+            timeout=text.duration(pool.settings.step_timeout),
+            done=problem.number - 1 if problem else total,
+            total=total,
+            budget=budget.what_is_left(self.store),
+            task=spec if in_meeting else None,
+            data=data_folders(spec),
+        )
 
-    def finish(self, reason: StopReason) -> None:
-        budget.finish(self._store, reason)
+    def check_submission(self, agent: Agent) -> None:
+        problem = self.pool.problems.named(agent.task)
+        if problem is None or problem.kind != "task":
+            raise Refused("On this problem drafts are not graded: the team gives one answer. Use answer_step.")
+        step = self.pool.steps.open_for(agent.name)
+        if step is None or step.phase not in PHASES_WITH_DRAFTS or self.store.agents.get(agent.name).task != agent.task:
+            raise Refused("On a stream you can submit only during a step that asks for a draft. read_step gives yours.")

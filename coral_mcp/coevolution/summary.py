@@ -1,11 +1,14 @@
-"""A co-evolving pool in words, the same for every front."""
+"""Puts the JSON of `figures` into sentences and tables, for the terminal, the dashboard and the report.
+
+`pool` here is the key `competence` of a run's status.
+"""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from coral_mcp import text
-from coral_mcp.analysis.tables import NONE, Table, fraction
+from coral_mcp.analysis.tables import NONE, Link, Table, cost, dollars, fraction
 
 Json = Mapping[str, Any]
 MAX_INDENT = 8
@@ -13,27 +16,81 @@ _BARS = "▁▂▃▄▅▆▇█"
 _BARS_IN_A_LINE = 40
 
 
-def competence_tables(pool: Json, rows: int, niches: int) -> list[Table]:
-    """Competence comes first, with every member in the pool. The others keep `rows` each, and say so."""
+def pool_fields(pool: Json) -> list[tuple[str, str]]:
+    """Labelled lines for the terminal."""
+    bars, totals = _index_as_bars(pool["specialization"]), pool["dream_totals"]
+    return [
+        ("Co-evolution", settings_in_words(pool["settings"])),
+        ("Specialization", index_in_words(pool["specialization"])),
+        *([("", bars)] if bars else []),
+        ("Dreams", dreams_in_words(totals)),
+        *([] if totals["cost"] is None else [("", cost_note(pool))]),
+    ]
+
+
+def pool_tables(pool: Json, rows: int, niches: int) -> list[Table]:
+    """The competence table comes first, and has every member. The others are cut to `rows`, and their titles say so."""
     shown = main_niches(pool, niches)
     others = [_rounds(pool), _taught(pool, rows), _dreams(pool, rows), _insights(pool, rows)]
     others += [_family(pool, 5 * rows), _decisions(pool, rows)]
     return [_competence(pool, shown), *(table for table in others if table.rows)]
 
 
+def stream_table(groups: Sequence[tuple[str, Json]], note: str = "") -> Table:
+    """A stream's measures, with a column for each group: the brands of a run, or whole runs."""
+
+    def row(label: str, cell: Callable[[Json], str]) -> tuple[str, ...]:
+        return (label, *(cell(group) for _, group in groups))
+
+    niches = sorted({niche for _, group in groups for niche in group["niches"]})
+    rows = (
+        row("Agents", lambda group: f"{group['agents']:,}"),
+        row(Link("Problems done", "attempts", view="answers"), lambda group: f"{group['done']:,}"),
+        row("With the full reward", lambda group: f"{group['solved']:,}"),
+        row("Cost", cost),
+        row("Cost per problem", lambda group: dollars(group["cost_per_problem"], group["spend"])),
+        row("Mean reward", lambda group: fraction(group["reward"])),
+        *(
+            (f"Mean reward in {niche}", *(fraction(group["niches"].get(niche)) for _, group in groups))
+            for niche in niches
+        ),
+    )
+    note = f"Only a team's first answer counts, never a dream's retry. {note}".strip()
+    return Table("The stream", note, ("Measure", *(name for name, _ in groups)), rows)
+
+
+def answers_table(rows: Sequence[Json], note: str) -> Table:
+    def score(row: Json) -> str:
+        return text.score(row["score"]) + ("" if row.get("spread") is None else f" ± {row['spread']:.3g}")
+
+    cells = tuple(
+        (row["task"], row["niche"], f"{row['reward']:.3g}", row["id"], score(row), row["status"], row["agent"])
+        for row in rows
+    )
+    return Table("The teams' answers", note, ("Problem", "Niche", "Reward", "Id", "Score", "Status", "Agent"), cells)
+
+
+def stream_result(progress: Json) -> str:
+    if not progress["done"]:
+        return "no problem is done yet"
+    niches = [f"{name} {each['reward']:.2f}" for name, each in progress["niches"].items() if each["done"]]
+    by_niche = f" ({text.one_line(', '.join(niches))})" if len(niches) > 1 else ""
+    return f"mean reward {progress['reward']:.3f} over {text.plural(progress['done'], 'problem')}{by_niche}"
+
+
 def main_niches(pool: Json, limit: int) -> list[str]:
-    """The most tried, in alphabetical order."""
+    """The most tried niches, in alphabetical order."""
     tasks: Counter[str] = Counter()
     for member in pool["members"]:
         tasks.update({niche: each["tasks"] for niche, each in member["niches"].items()})
     return sorted(sorted(pool["niches"], key=lambda niche: -tasks[niche])[:limit])
 
 
-def in_pool(pool: Json) -> list[Json]:
+def current_members(pool: Json) -> list[Json]:
     return [member for member in pool["members"] if member["state"] != "removed"]
 
 
-def switches(settings: Json) -> str:
+def settings_in_words(settings: Json) -> str:
     parts = ["dreams" if settings.get("dreams", True) else "no dreams"]
     parts += ["insights broadcast" if settings.get("routing") == "broadcast" else "insights to the weak"]
     parts += ["random teams" if settings.get("teams") == "random" else "teams by formula"]
@@ -48,8 +105,8 @@ def index_in_words(index: Json) -> str:
     return f"{index['now']:.2f} now, {index['mean']:.2f} on average{early}"
 
 
-def index_as_bars(index: Json) -> str:
-    """Its course after the early points."""
+def _index_as_bars(index: Json) -> str:
+    """A one-line bar chart of the specialization index, from when its window was full."""
     points = [each for each in index["history"] if each["task"] >= index["window"]]
     if len(points) < 2:
         return ""
@@ -96,7 +153,7 @@ def _competence(pool: Json, niches: Sequence[str]) -> Table:
             f"{each['lessons']:,}",
             each["speciality"] or "",
         )
-        for each in in_pool(pool)
+        for each in current_members(pool)
     )
     title = _titled("Competence (tasks) by niche", niches, len(pool["niches"]), "the most tried")
     note = f"A moving average of rewards. An untried niche counts as {pool['settings'].get('start', 0.5):g}."
@@ -144,12 +201,12 @@ def _insights(pool: Json, limit: int) -> Table:
 
 
 def _family(pool: Json, limit: int) -> Table:
-    """Past the limit, it keeps the members in the pool."""
+    """If the tree has more than `limit` members, list only those still in the pool."""
     family = pool["family"]
     shown = family if len(family) <= limit else [each for each in family if not each["fate"]]
     rows = tuple(
         (
-            (branch(each["generation"]) if shown is family else "") + each["name"],
+            (tree_indent(each["generation"]) if shown is family else "") + each["name"],
             f"fork of {each['parent']}" if each["parent"] else each["origin"],
             f"after task {each['joined']:,}" if each["joined"] else "at the start",
             each["fate"] or "in the pool",
@@ -161,7 +218,7 @@ def _family(pool: Json, limit: int) -> Table:
     )
 
 
-def branch(generation: int) -> str:
+def tree_indent(generation: int) -> str:
     return "· " * (min(generation, MAX_INDENT) - 1) + "└ " if generation else ""
 
 

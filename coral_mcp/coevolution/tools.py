@@ -1,28 +1,22 @@
-"""The tools that only a co-evolving run has."""
+"""The MCP tools that only a co-evolving run has."""
 
 from pydantic import Field
 
-from coral_mcp.coevolution import lessons, open_ended, steps, stream
-from coral_mcp.coevolution.settings import CoevolutionSettings, evolution_of
-from coral_mcp.coevolution.strategy import answer_step
-from coral_mcp.errors import Refused
+from coral_mcp.coevolution import lessons, single_task, steps, stream
+from coral_mcp.coevolution.pool import Pool
 from coral_mcp.run.session import AgentSession
 from coral_mcp.run.submit import Edit
-from coral_mcp.run.tools import FileEdit, Many, Reply, Tool, WaitSeconds, paged
-from coral_mcp.server.tools.attempts import SubmitAttempt
-from coral_mcp.store.attempts import Attempt
+from coral_mcp.run.tools import Arguments, FileEdit, Many, Reply, Tool, WaitSeconds, paged
+from coral_mcp.store.agents import Agent
 
 
-class SubmitTagged(SubmitAttempt):
-    __doc__ = SubmitAttempt.__doc__
+class TagArguments(Arguments):
+    """What `submit_attempt` also takes on a single task."""
 
     approach: str = ""
     """A short label for its family of ideas, such as annealing. Default: its parent's."""
     insight: str = ""
     """The id of a dream's insight that it tries, such as i3."""
-
-    def on_added(self, session: AgentSession, attempt: Attempt) -> None:
-        open_ended.tag(session.store, attempt, self.approach, self.insight)
 
 
 class ReadStep(Tool):
@@ -37,18 +31,30 @@ class ReadStep(Tool):
     """From the last page."""
 
     async def call(self, session: AgentSession) -> Reply:
-        store, agent = session.store, session.agent
-        await session.in_thread(steps.report_back, store, agent)
-        with store.changes.watch(f"steps:{agent.name}", "run") as watch:
-            found = await session.in_thread(_step_or_reason, session)
+        pool, agent = await session.in_thread(Pool, session.store), session.agent
+        if not (agent.spawned and pool.on_stream):  # A member that was skipped for its silence is asked again.
+            await session.in_thread(pool.members.clear_misses, agent.name)
+        with session.store.changes.watch(f"steps:{agent.name}", "run") as watch:
+            reply = await session.in_thread(_step_or_advice, pool, agent)
             with session.waiting(self.wait_seconds):
-                while not found:
+                while reply is None:
                     await watch.changed()
-                    found = await session.in_thread(_step_or_reason, session)
-        if found:
-            return Reply(paged(found, self.cursor))
-        why = await session.in_thread(stream.wait_for_quorum, store)
-        return Reply(f"No step waits for you yet. Call read_step again. {why}".strip())
+                    reply = await session.in_thread(_step_or_advice, pool, agent)
+        if reply:
+            return Reply(paged(reply, self.cursor))
+        reason = await session.in_thread(stream.reason_for_wait, pool)
+        return Reply(f"No step waits for you yet. Call read_step again. {reason}".strip())
+
+
+def _step_or_advice(pool: Pool, agent: Agent) -> str | None:
+    """None if the agent should wait for a step."""
+    if step := steps.read_open_step(pool, agent.name):
+        return step
+    if pool.store.settings.state not in ("running", "paused"):
+        return "The run is ending, and has no more steps. Stop here."
+    if not pool.on_stream:
+        return "No step waits for you. Go on with your own work: a notice will tell you of the next."
+    return "No step waits for you. End your turn: the next comes as a prompt." if agent.spawned else None
 
 
 class AnswerStep(Tool):
@@ -71,11 +77,13 @@ class AnswerStep(Tool):
     """Only if you cannot edit the workspace: whole files as {path, content}, laid over it for your draft."""
 
     def run(self, session: AgentSession) -> str:
-        store, agent = session.store, session.agent
-        answer = steps.Answer(self.text, self.choice, tuple(self.items), tuple(self.general))
-        edits = [Edit(file.path, file.new_content) for file in self.files]
-        answer_step(store, session.workspaces, _rules(session), agent.name, self.step, answer, self.answer, edits)
-        if not store.problems.count():
+        pool, agent = Pool(session.store), session.agent
+        step = steps.own_step(pool, agent.name, self.step)
+        answer = steps.StepAnswer(self.text, self.choice, tuple(self.items), tuple(self.general))
+        edits = [Edit(each.path, each.new_content) for each in self.files]
+        answer = steps.with_draft(pool, session.workspaces, step, answer, self.answer, edits)
+        steps.record_answer(pool, agent.name, self.step, answer)
+        if not pool.on_stream:
             return "Answered. Go on with your own work: a notice will tell you of your next step."
         return "Answered. End your turn now." if agent.spawned else "Answered. read_step waits for your next step."
 
@@ -91,24 +99,7 @@ class WriteLesson(Tool):
     """The approach or kind of problem that it is about. Leave it out for one that holds everywhere."""
 
     def run(self, session: AgentSession) -> str:
-        general = self.niche.strip().lower() in ("", "general")
-        niche = None if general else open_ended.niche_for(session.store, self.niche, 0)
-        merged = lessons.write(session.store, _rules(session), session.agent, niche, self.text)
+        pool = Pool(session.store)
+        niche = None if self.niche.strip().lower() in ("", "general") else single_task.niche_for(pool, self.niche)
+        merged = lessons.write(pool, session.agent.name, niche, self.text)
         return "Merged with a lesson of yours that says much the same." if merged else "Kept."
-
-
-def _step_or_reason(session: AgentSession) -> str:
-    """Nothing, if it should wait."""
-    if step := steps.current(session.store, session.agent):
-        return step
-    if session.store.settings.state not in ("running", "paused"):
-        return "The run is ending, and has no more steps. Stop here."
-    if not session.store.problems.count():
-        return "No step waits for you. Go on with your own work: a notice will tell you of the next."
-    return "No step waits for you. End your turn: the next comes as a prompt." if session.agent.spawned else ""
-
-
-def _rules(session: AgentSession) -> CoevolutionSettings:
-    if (rules := evolution_of(session.store)) is None:
-        raise Refused("This run does not co-evolve.")
-    return rules

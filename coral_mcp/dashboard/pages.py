@@ -1,7 +1,7 @@
 """Renders the dashboard's pages. Each page is a template, and a function that gathers its values from `Views`."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -11,9 +11,8 @@ from markupsafe import Markup
 
 from coral_mcp import text
 from coral_mcp.analysis.rows import fetch_page, slice_page
-from coral_mcp.analysis.tables import fraction, tables
+from coral_mcp.analysis.tables import fraction
 from coral_mcp.analysis.views import Views
-from coral_mcp.coevolution import summary as competence_tables
 from coral_mcp.dashboard import rendering
 from coral_mcp.dashboard.rendering import ScoreFormat, metric
 from coral_mcp.errors import CoralError
@@ -29,7 +28,6 @@ MAX_FILES = 500
 MAX_FILE_BYTES = 1024 * 1024
 MAX_PARETO_POINTS = 500
 PATH_STEPS = 400
-MAX_LESSONS = 200
 TRANSCRIPT_LINES = 200
 
 Query = Mapping[str, str]
@@ -38,28 +36,35 @@ Values = dict[str, Any]
 
 def render(views: Views, name: str, query: Query) -> str:
     """The HTML of a page's header and contents, which the browser puts into `static/index.html`."""
-    if name not in (*_PAGES, "coevolution"):
-        raise CoralError(f"There is no such page. {text.did_you_mean(name, _PAGES)}")
-    status = views.status(whole=name == "coevolution")
+
+    def usual() -> Values:
+        if name not in _PAGES:
+            raise CoralError(f"There is no such page. {text.did_you_mean(name, _PAGES)}")
+        return _PAGES[name](views, query)
+
+    results, status = views.results, views.status(whole=False)
     values: Values = {
         "page": name,
         "template": name,
         "query": query,
         "run": status,
         "task": views.task(query.get("task")),
-        "stream": status.get("competence", {}).get("stream"),
+        **results.template_globals,
+        "many_tasks": not results.single_task,
+        "more_pages": results.menu,
         "colours": {agent["name"]: index % AGENT_COLOURS for index, agent in enumerate(status["agents"])},
         "pause_cause": views.latest_grader_error() if status["state"] == "paused" else None,
     }
-    values |= views.coevolution(status) if name == "coevolution" else _PAGES[name](views, query)
+    values |= results.page(name, query, status, usual)
     values["scores"] = ScoreFormat(views.notable_scores(values["task"]))
-    return text.storable(_TEMPLATES.get_template(f"{values['template']}.html").render(values))
+    template = _environment(tuple(results.templates)).get_template(f"{values['template']}.html")
+    return text.storable(template.render(values))
 
 
 def _overview(views: Views, query: Query) -> Values:
     values = {"events": fetch_page(query, views.events, "events", EVENTS), "trust": views.trust()}
-    if views.is_stream():
-        return values | views.stream_overview()
+    if not views.results.single_task:
+        return values
     task = views.task()
     chart, summary = views.progress(task)
     return values | {
@@ -75,18 +80,10 @@ def _attempts(views: Views, query: Query) -> Values:
     if words := query.get("q", "").strip():
         search = views.search_attempts(words, task.name if query.get("task") else None)
         return {"attempts": fetch_page(query, search.fetch, total=search.total), "search": search}
-    if query.get("task") or not views.is_stream():
+    if query.get("task") or views.results.single_task:
         view: View = "best" if query.get("view") == "best" else "recent"
         return {"attempts": fetch_page(query, partial(views.attempts, task, view))}
-    if query.get("view") == "answers":
-        done = views.team_answers()
-        return {"answers": fetch_page(query, lambda limit, start: views.answer_rows(done[start : start + limit]))}
     return {"attempts": fetch_page(query, views.latest_attempts)}
-
-
-def _meetings(views: Views, query: Query) -> Values:
-    meetings = fetch_page(query, partial(views.meetings, query.get("view") or None))
-    return {"meetings": meetings, "results": views.meeting_results(meetings.items)}
 
 
 def _attempt(views: Views, query: Query) -> Values:
@@ -94,7 +91,6 @@ def _attempt(views: Views, query: Query) -> Values:
     return _file_browser(views, views.attempt_files(attempt), query) | {
         "attempt": attempt,
         "task": views.task(attempt.task),
-        "round": views.round_behind(attempt),
         "details": views.attempt_json(attempt),
         "picture": views.picture(attempt),
         "parent": None if attempt.parent is None else views.attempt(attempt.parent),
@@ -192,7 +188,6 @@ def _agent(views: Views, query: Query) -> Values:
         "attempts": views.attempts_by(agent, AGENT_ATTEMPTS),
         "transcript": fetch_page(query, newest_lines, "transcript", TRANSCRIPT_LINES),
         "notices": fetch_page(query, partial(views.notices, agent), "notices"),
-        "lessons": slice_page(query, views.lessons(agent), "lessons", MAX_LESSONS),
     }
 
 
@@ -206,7 +201,7 @@ def _agents(views: Views, query: Query) -> Values:
 def _analysis(views: Views, query: Query) -> Values:
     most_read = sorted(views.readers("note").items(), key=lambda each: -len(each[1]))[:MOST_READ_NOTES]
     return {
-        "tables": tables(views.measures()),
+        "tables": views.results.measure_tables(views.measures()),
         "most_read": [(views.note(reference), readers) for reference, readers in most_read],
     }
 
@@ -227,18 +222,9 @@ _PAGES: dict[str, Callable[[Views, Query], Values]] = {
     "agents": _agents,
     "agent": _agent,
     "analysis": _analysis,
-    "meetings": _meetings,
-    "meeting": lambda views, query: views.meeting(query.get("id", "")),
 }
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-    autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.globals |= {"url": _url, "words": competence_tables}
-_TEMPLATES.filters |= {
+_FILTERS: dict[str, Callable[..., Any]] = {
     "score": jinja2.pass_context(lambda context, *arguments: context["scores"](*arguments)),
     "exact": text.score,
     "metric": metric,
@@ -256,3 +242,12 @@ _TEMPLATES.filters |= {
     # The browser fills this in, in its own time zone.
     "local_time": lambda timestamp: Markup('<time data-at="{}"></time>').format(timestamp),
 }
+
+
+@cache
+def _environment(more_folders: tuple[Path, ...]) -> jinja2.Environment:
+    loader = jinja2.FileSystemLoader([Path(__file__).with_name("templates"), *more_folders])
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.globals["url"] = _url
+    environment.filters |= _FILTERS
+    return environment

@@ -18,9 +18,9 @@ import jinja2
 from coral_mcp import __version__, text
 from coral_mcp.analysis import tables
 from coral_mcp.analysis.lineage import PathStep
+from coral_mcp.analysis.results import ReportPart, Results
 from coral_mcp.analysis.trust import Trust, differences
 from coral_mcp.analysis.views import Views
-from coral_mcp.coevolution import summary
 from coral_mcp.dashboard.rendering import ScoreFormat, picture, plotly_script
 from coral_mcp.errors import CoralError
 from coral_mcp.run.run import Run
@@ -30,7 +30,6 @@ MAX_RUNS = 20
 MAX_POINTS = 5000
 MAX_NOTES = 50
 MAX_DIFF = 60_000
-MAX_ANSWERS = 500
 LEADERS = 10
 
 _TEMPLATES = Path(__file__).with_name("templates") / "report"
@@ -52,10 +51,9 @@ class RunSection:
     notes: list[dict[str, object]]
     differences: list[str]
     """The grading conditions in which it differs from the report's first run."""
-    course: dict[str, Any] | None
-    """A co-evolving run's reward and specialization over time."""
-    answers: list[dict[str, Any]] = field(default_factory=list)
-    """A stream has these, and none of the fields below."""
+    results: Results
+    part: ReportPart | None
+    """What the run's strategy adds. A run with many tasks has none of the fields below."""
     chart: dict[str, Any] = field(default_factory=dict)
     leaders: list[Attempt] = field(default_factory=list)
     path: list[PathStep] = field(default_factory=list)
@@ -63,11 +61,6 @@ class RunSection:
     diff: str = ""
     picture: str = ""
     """A data URL."""
-
-    @property
-    def stream(self) -> dict[str, Any] | None:
-        found: dict[str, Any] | None = self.status.get("competence", {}).get("stream")
-        return found
 
 
 def write_report(runs: Sequence[Run], target: Path) -> None:
@@ -106,20 +99,22 @@ def _labels(folders: Sequence[Path]) -> list[str]:
 
 
 def _section(views: Views, label: str, differing: list[str]) -> RunSection:
-    status = views.status()
+    status, results = views.status(), views.results
+    part = results.report(status, _chart_text(label))
     section = RunSection(
         label=label,
         status=status,
         measures=views.measures(),
-        setup=_describe_setup(views, status),
+        setup=_describe_setup(views, status, part),
         trust=views.trust(),
         inherited_from=views.inherited_from(),
         notes=[views.note_json(note) for note in views.notes(MAX_NOTES)],
         differences=differing,
-        course=_course(status["competence"], label) if "competence" in status else None,
+        results=results,
+        part=part,
     )
-    if section.stream:
-        return replace(section, answers=views.answer_rows(views.team_answers()[-MAX_ANSWERS:]))
+    if not results.single_task:
+        return section
     task, best = views.task(), views.best_or_seed()
     svg = views.picture(best)
     return replace(
@@ -132,21 +127,13 @@ def _section(views: Views, label: str, differing: list[str]) -> RunSection:
     )
 
 
-def _describe_setup(views: Views, status: dict[str, Any]) -> str:
-    founders = [agent for agent in status["agents"] if views.is_founder(agent["name"])]
+def _describe_setup(views: Views, status: dict[str, Any], part: ReportPart | None) -> str:
+    founders = [agent for agent in status["agents"] if not (part and agent["name"] in part.added_agents)]
     kinds = Counter("/".join(filter(None, (agent["brand"], agent["model"]))) for agent in founders)
     population = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "No agents"
     unshared = [name for name, shared in asdict(views.sharing()).items() if not shared]
     sharing = f"not shared: {', '.join(unshared)}" if unshared else "everything shared"
-    pool = status.get("competence")
-    switches = f"; co-evolving ({summary.switches(pool['settings'])})" if pool else ""
-    return f"{population}; {sharing}; {status['sandbox'] or 'no'} sandbox{switches}"
-
-
-def _course(pool: dict[str, Any], label: str) -> dict[str, Any]:
-    index = pool["specialization"]
-    points = {"rewards": pool["rewards"], "index": index["history"], "window": index["window"]}
-    return points | {"label": _chart_text(label)}
+    return f"{population}; {sharing}; {status['sandbox'] or 'no'} sandbox" + (f"; {part.setup}" if part else "")
 
 
 def _chart(views: Views, label: str) -> dict[str, Any]:
@@ -178,10 +165,10 @@ def _chart_text(label: str) -> str:
 def _comparison(runs: list[RunSection]) -> list[tables.Table]:
     """Each table starts with the reasons why its columns are not comparable, so that no reader misses them."""
     found = []
-    for on_streams in (True, False):
-        if group := [run for run in runs if bool(run.stream) == on_streams]:
+    for single_task in (False, True):
+        if group := [run for run in runs if run.results.single_task == single_task]:
             columns = [(run.label, run.measures["all"]) for run in group]
-            made = [tables.streams_side_by_side(columns)] if on_streams else tables.side_by_side(columns)
+            made = group[0].results.comparison_tables(columns)
             caveats = [
                 (f"Differs from {runs[0].label} in", *(", ".join(run.differences) for run in group)),
                 ("Started with the knowledge of", *(run.inherited_from or "" for run in group)),
@@ -203,17 +190,17 @@ def _score_format(runs: list[RunSection]) -> ScoreFormat:
 def _render(runs: list[RunSection]) -> str:
     scripts = [plotly_script(), (_TEMPLATES / "report.js").read_text(encoding="utf-8")]
     scores = _score_format(runs)
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
+    loader = jinja2.FileSystemLoader([_TEMPLATES, *(folder for run in runs for folder in run.results.templates)])
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(score=scores, shortened=scores.within, duration=text.duration, plural=text.plural)
     environment.filters.update(fraction=tables.fraction)
-    environment.globals.update(tables_of=tables.tables, latest_record=tables.latest_record, cost_of=tables.cost)
-    environment.globals.update(words=summary)
+    environment.globals.update(latest_record=tables.latest_record, cost_of=tables.cost)
+    for run in runs:
+        environment.globals.update(run.results.template_globals)
     return environment.get_template("report.html").render(
         runs=runs,
         comparison=_comparison(runs),
-        same_task=len({(run.status["task"], run.status["direction"], bool(run.stream)) for run in runs}) == 1,
+        same_task=len({(run.status["task"], run.status["direction"], run.results.single_task) for run in runs}) == 1,
         scripts=scripts,
         script_hashes=" ".join(map(_policy_hash, scripts)),
         style=(_TEMPLATES / "report.css").read_text(encoding="utf-8"),

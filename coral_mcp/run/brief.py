@@ -3,10 +3,9 @@
 from dataclasses import asdict
 
 from coral_mcp import text
-from coral_mcp.coevolution import context, lessons
-from coral_mcp.coevolution.settings import CoevolutionSettings, evolution_of
 from coral_mcp.run import budget, prompts
 from coral_mcp.run.scope import scope_of
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.sandbox.specs import data_variable
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
@@ -20,38 +19,14 @@ MAX_HAND_OVER = 12_000
 
 
 def brief(store: Store, agent: Agent) -> str:
-    rules = evolution_of(store)
-    if store.problems.count() and rules:
-        return _on_a_stream(store, agent, rules)
-    if rules is None:
-        return _on_one_task(store, agent)
-    more = context.render("open_ended_brief", niches=store.pool.niches(), mind=lessons.mind_of(store, rules, agent))
-    return f"{_on_one_task(store, agent).rstrip()}\n\n{more}"
+    return strategy_of(store).brief(agent, lambda: _usual_brief(store, agent))
 
 
-def _on_a_stream(store: Store, agent: Agent, rules: CoevolutionSettings) -> str:
-    meeting, following, total = store.meetings.current(), store.problems.following(), store.problems.count()
-    asked = meeting and any(step.agent == agent.name for step in store.meetings.steps(meeting.id))
-    spec = store.tasks.get(agent.task).spec
-    return context.render(
-        "stream_brief",
-        workspace=store.agents.workspace(agent).path,
-        agent=agent.name,
-        spawned=agent.spawned,
-        timeout=text.duration(rules.step_timeout),
-        done=following.number - 1 if following else total,
-        total=total,
-        budget=budget.what_is_left(store),
-        task=spec if asked else None,
-        data=_data(spec),
-    )
-
-
-def _data(spec: TaskSpec) -> list[str]:
+def data_folders(spec: TaskSpec) -> list[str]:
     return [f"{path} (${data_variable(name)})" for name, path in spec.data.items()]
 
 
-def _on_one_task(store: Store, agent: Agent) -> str:
+def _usual_brief(store: Store, agent: Agent) -> str:
     task = store.tasks.get(agent.task)
     scope = scope_of(store, agent)
     spec, seed, best = task.spec, store.attempts.get(task.seed), scope.best()
@@ -69,7 +44,7 @@ def _on_one_task(store: Store, agent: Agent) -> str:
         knowledge=f"{text.plural(scope.note_count(), 'note')}, {text.plural(len(scope.skills()), 'skill')}",
         sharing=scope.sharing,
         shared=[name for name, on in asdict(scope.sharing).items() if on],
-        data=_data(spec),
+        data=data_folders(spec),
         budget=budget.what_is_left(store),
         environment=text.one_line(store.settings.environment, MAX_PACKAGE_LIST).rstrip("."),
         timeout=text.duration(spec.grader.timeout),

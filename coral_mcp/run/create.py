@@ -1,16 +1,14 @@
 """Starts a run with an earlier run's notes and skills."""
 
 import secrets
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from coral_mcp import locations, text
 from coral_mcp.agents.population import parse_agents
-from coral_mcp.coevolution.settings import CoevolutionSettings, revised
-from coral_mcp.coevolution.tables import Problem
 from coral_mcp.errors import CoralError
+from coral_mcp.run import strategy
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.leaks import check_leaks
 from coral_mcp.run.source_files import SourceFiles, record_ignored
@@ -26,7 +24,6 @@ from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.datasets import fetch_datasets
 from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
-from coral_mcp.task.streams.definitions import task_of
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.task import Task
 from coral_mcp.workspace.branch import find_origin
@@ -76,14 +73,11 @@ def _copy_skill(store: Store, snapshots: Snapshots, skill: Skill, mark: str) -> 
 
 def checked_task(task: Task | Stream | str | Path, config: RunConfig) -> Task | Stream:
     """Load the task if need be, and refuse a config that cannot work before any folder is made."""
-    if (coevolution := config.coevolution_changes()) is not None:
-        revised(None, coevolution)
     if not isinstance(task, Task | Stream):
         task = load_task(task, config.requirements, config.include)
     elif config.requirements or config.include:
         raise CoralError("The task is already loaded. Pass requirements and include to load_task, not to RunConfig.")
-    if isinstance(task, Stream) and coevolution is None:
-        raise CoralError(f"{task.name} is a stream of problems, which teams work through. Add --coevolve.")
+    strategy.check_settings(config.coevolution_changes(), task)
     if config.agents is not None:
         parse_agents(config.agents)
     return task
@@ -98,10 +92,10 @@ def create_run(
     temporary: bool = False,
 ) -> RunFolder:
     """The seed is left pending. The files of `overlay` are laid over it. Only this process opens a `temporary` run."""
-    if run_dir and any(run_dir.resolve().is_relative_to(folder) for folder in _hidden(source)):
+    if run_dir and any(run_dir.resolve().is_relative_to(folder) for folder in source.hidden):
         raise CoralError(f"{run_dir} is inside the grader's folder, which the run copies. Choose another --run-dir.")
     earlier = RunFolder.find(knowledge_from) if knowledge_from else None
-    folder = RunFolder.new(source.name if isinstance(source, Stream) else source.spec.name, run_dir)
+    folder = RunFolder.new(source.name, run_dir)
     try:
         if not temporary:
             disk.check_file_system(folder.path)
@@ -109,7 +103,7 @@ def create_run(
             store.settings.id = secrets.token_hex(8)
             store.settings.operator_token = f"coral-operator-{secrets.token_hex(20)}"
             if isinstance(source, Stream):
-                _add_stream(store, source)
+                strategy.add_stream(store, source)
             else:
                 store.settings.sharing = _sharing(source.spec)
                 add_task(store, source, overlay)
@@ -119,39 +113,6 @@ def create_run(
         folder.discard()
         raise
     return folder
-
-
-def add_problem(store: Store, problem: Problem) -> StoredTask:
-    """Make the task of a problem whose turn has come."""
-    stream = store.settings.stream
-    assert stream is not None
-    file = Path(stream["file"])
-    with tempfile.TemporaryDirectory(prefix="coral-problem-") as scratch, store.transaction():
-        source = task_of(problem.name, problem.kind, problem.definition, file, Path(scratch))
-        task = add_task(store, replace(source, users_own=False))
-        store.problems.set_task(problem.number, task.name)
-    return task
-
-
-def _add_stream(store: Store, stream: Stream) -> None:
-    """Members share only through teams and dreams, or routing would mean nothing."""
-    alone = Sharing(attempts=False, workspaces=False, notes=False, skills=False, messages=False)
-    store.settings.stream = {"name": stream.name, "file": str(stream.file)}
-    store.settings.sharing = alone
-    store.settings.coevolution = CoevolutionSettings().model_dump()  # A stream always co-evolves, even if never served.
-    hidden = _hidden(stream)
-    for number, each in enumerate(stream.problems, 1):
-        task = add_task(store, each.source, also_hidden=hidden).name if each.source else None
-        problem = Problem(number, each.name, each.niche, each.kind, each.definition, task, each.worst, each.best)
-        store.problems.add(problem)
-        if number == 1 and task is None:
-            add_problem(store, problem)
-
-
-def _hidden(source: Task | Stream) -> tuple[Path, ...]:
-    if isinstance(source, Task):
-        return source.hidden
-    return (source.file, *(path for each in source.problems if each.source for path in each.source.hidden))
 
 
 def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidden: Sequence[Path] = ()) -> StoredTask:

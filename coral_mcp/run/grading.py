@@ -17,12 +17,13 @@ from coral_mcp.grading import jobs
 from coral_mcp.grading.answers import AnswerHarness
 from coral_mcp.grading.harness import Harness, build_harness
 from coral_mcp.grading.protected import graded_files
-from coral_mcp.grading.queue import GradingQueue
+from coral_mcp.grading.queue import GradingQueue, next_task
 from coral_mcp.guest.kit.answers import ANSWER_GRADER
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import separate_from_original
 from coral_mcp.run.inbox import Announcer
 from coral_mcp.run.source_files import ignored_files_note
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
@@ -55,9 +56,7 @@ async def open_run_backend(store: Store, name: str) -> AsyncIterator[GpuPool]:
 
 
 def _hidden(store: Store) -> tuple[Path, ...]:
-    stream = store.settings.stream
-    paths = (*store.tasks.hidden(), *([Path(stream["file"])] if stream else []))
-    return (store.folder.path, *(path for path in paths if not stream or path.exists()))
+    return (store.folder.path, *strategy_of(store).hidden_paths())
 
 
 @asynccontextmanager
@@ -133,17 +132,17 @@ async def wait_for_grade(store: Store, number: int) -> Attempt:
 
 
 def write_best(store: Store) -> None:
-    if store.problems.count():  # A stream has no one best attempt.
+    results = strategy_of(store).results
+    if not results.single_task:
         return
-    best = store.attempts.best(store.tasks.first().name)
+    best = results.best()
     files = graded_files(store, best) if best else {}
     write_files(store.snapshots, store.folder.path, files, under=store.folder.best.name)
 
 
 def queue_final_gradings(store: Store, top: int | None = None) -> None:
     """Queue the held-out grading of the leaders, and of the seed to compare them with."""
-    if store.problems.count():
-        raise CoralError("A stream has no held-out grading. 'coral-mcp status' gives its mean reward.")
+    strategy_of(store).check_allowed("final")
     task = store.tasks.first()
     if (final := task.spec.grader.final) is None:
         raise CoralError("The task has no held-out grading. Add 'grader.final' to it, then use 'coral-mcp regrade'.")
@@ -169,9 +168,9 @@ async def current_harness(
 
 
 def _note_gaps(store: Store, backend: Backend, harness: Harness) -> None:
-    """A stream's are those of all its problems so far, and of the sandboxes that its agents work in."""
+    """With many tasks, the gaps are those of all the tasks so far, and of the sandboxes that agents work in."""
     known = store.settings.gaps
-    earlier = [*known, *(gap.text for gap in backend.gaps)] if store.problems.count() else []
+    earlier = [] if strategy_of(store).results.single_task else [*known, *(gap.text for gap in backend.gaps)]
     if (gaps := list(dict.fromkeys([*earlier, *harness.gaps]))) != known:
         store.settings.gaps = gaps
     # These do not put a score in doubt. Earlier ones are kept, since attempts that were graded then still name them.
@@ -181,9 +180,18 @@ def _note_gaps(store: Store, backend: Backend, harness: Harness) -> None:
 
 
 async def keep_grading(
-    store: Store, backend: Backend, harness: Harness, progress: Progress, cluster: Cluster | None = None
+    store: Store, backend: Backend, harness: Harness | None, progress: Progress, cluster: Cluster | None = None
 ) -> None:
-    """Never returns. When the grader or its settings change, gradings under way start again."""
+    """Grade each attempt with its own task's harness, starting with `harness` if one is built. Never returns.
+
+    When a grader or its settings change, the gradings under way start again.
+    """
+    strategy = await in_thread(strategy_of, store)
+    listener = Announcer(store) if strategy.self_directed else None
+    # With many tasks each has few gradings, so no sandbox is started ahead of need, and building a harness is routine.
+    single_task = strategy.results.single_task
+    progress = progress if single_task else lambda line: None
+    harness = harness or await _once_possible(store, backend, await next_task(store), progress, cluster)
     while True:
         slots = await in_thread(lambda: store.settings.grade_slots)
         slots = slots or (harness.slots if isinstance(harness, ClusterHarness) else None)
@@ -191,22 +199,8 @@ async def keep_grading(
         if spec.limits.gpus and not cluster and isinstance(backend, GpuPool):
             gpu_room = partial(backend.gradings_at_once, spec.limits.gpus)
             slots = slots or spec.grader.workers or backend.total // spec.limits.gpus
-        async with task_group() as tasks:
-            tasks.start_soon(GradingQueue(store, harness, Announcer(store), slots, gpu_room).run)
-            await _until_revised(store, harness.task)
-            tasks.cancel_scope.cancel()
-        harness = await _once_possible(store, backend, harness.task.name, progress, cluster)
-
-
-async def keep_grading_a_stream(
-    store: Store, backend: Backend, progress: Progress, cluster: Cluster | None = None
-) -> None:
-    """Never returns. A problem has few gradings, so no sandbox is started ahead of need."""
-    while True:
-        (job, *_) = await store.changes.until(lambda: jobs.pending_jobs(store, None, 1), "attempts")
-        task = job.attempt.task
+        task = await GradingQueue(store, harness, listener, slots, gpu_room, start_ahead=single_task).run()
         harness = await _once_possible(store, backend, task, progress, cluster)
-        await GradingQueue(store, harness).drain()
 
 
 async def grade_outstanding(store: Store, sandbox: str | None, progress: Progress) -> None:
@@ -230,10 +224,6 @@ async def grade_outstanding(store: Store, sandbox: str | None, progress: Progres
                 tasks.cancel_scope.cancel()
         finally:
             write_best(store)
-
-
-async def _until_revised(store: Store, task: StoredTask) -> None:
-    await store.changes.until(lambda: store.tasks.get(task.name) != task, "tasks")
 
 
 async def _once_possible(

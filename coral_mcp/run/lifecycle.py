@@ -17,14 +17,12 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from coral_mcp import pauses, text
 from coral_mcp.agents.brands import load_brand
-from coral_mcp.agents.context import Assignments, RunContext
+from coral_mcp.agents.context import RunContext
 from coral_mcp.agents.images import AgentImage, check_version, keep_providers, prepare
 from coral_mcp.agents.population import AgentSpec, parse_agents
 from coral_mcp.agents.presence import Presence
 from coral_mcp.agents.supervisor import supervise
 from coral_mcp.cluster.harness import Cluster
-from coral_mcp.coevolution import engine, strategy
-from coral_mcp.coevolution.strategy import StepAssignments
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import choices_of, revised
@@ -35,6 +33,7 @@ from coral_mcp.run.brief import brief, recap
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.inbox import Inbox, put_back_unconfirmed, watch_idle_agents
 from coral_mcp.run.source_files import ignored_files_note
+from coral_mcp.run.strategy import configure, strategy_of
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.disk import is_outage, retry_outages
@@ -159,8 +158,7 @@ class Server:
     async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, AgentImage]) -> None:
         """Until the run is over."""
         store = self.store
-        context = await in_thread(strategy.context_of, store, self.workspaces, self.presence)
-        duty = StepAssignments(store, self.workspaces, context.on_stream) if context else Assignments()
+        strategy = await in_thread(strategy_of, store)
         site = RunContext(
             store,
             backend,
@@ -171,19 +169,17 @@ class Server:
             partial(brief, store),
             partial(recap, store),
             partial(preflight.cost_caveats, store),
-            duty,
+            strategy.assignments(self.workspaces),
         )
         async with task_group() as tasks:
-            if context:
-                tasks.start_soon(engine.evolve, context)
-            if not (context and context.on_stream):
+            tasks.start_soon(strategy.run, self.workspaces, self.presence)
+            if strategy.self_directed:
                 tasks.start_soon(retry_outages, watch_idle_agents, store)
             tasks.start_soon(retry_outages, self.crew, site, kits)
             tasks.start_soon(retry_outages, _finish_when_no_agent_is_left, store)
             await retry_outages(budget.until_over, store)
             tasks.cancel_scope.cancel()
-        if context:
-            await retry_outages(in_thread, engine.advance, context)  # The last grades still earn their rewards.
+        await retry_outages(in_thread, strategy.finish, self.workspaces, self.presence)
 
 
 async def _wait_for_last_server(store: Store) -> None:
@@ -250,8 +246,8 @@ def _save_config(store: Store, config: RunConfig, wanted: list[AgentSpec]) -> No
         settings.sharing = replace(settings.sharing, **config.sharing_changes())
         if config.agents:
             settings.spawning = True
-        strategy.configure(store, config.coevolution_changes())
-        strategy.check_population(store, wanted)
+        configure(store, config.coevolution_changes())
+        strategy_of(store).check_population(wanted)
 
 
 async def _startable(
@@ -276,24 +272,13 @@ async def _start_grading(
     store: Store, backend: Backend, cluster: Cluster | None, tasks: TaskGroup, progress: Progress
 ) -> None:
     """A broken grader should show before any agent is paid for."""
-    if await in_thread(store.problems.count):
-        checked = await in_thread(_tasks_to_check, store)
-        for task in checked:
-            await grading.current_harness(store, backend, task.name, progress, cluster)
-        tasks.start_soon(retry_outages, grading.keep_grading_a_stream, store, backend, lambda line: None, cluster)
-    else:
-        checked = [await in_thread(store.tasks.first)]
-        harness = await grading.current_harness(store, backend, checked[0].name, progress, cluster)
-        tasks.start_soon(retry_outages, grading.keep_grading, store, backend, harness, progress, cluster)
+    checked = await in_thread(lambda: strategy_of(store).upcoming_tasks())
+    harnesses = [await grading.current_harness(store, backend, task.name, progress, cluster) for task in checked]
+    tasks.start_soon(
+        retry_outages, grading.keep_grading, store, backend, next(iter(harnesses), None), progress, cluster
+    )
     for task in checked:
         await _grade_seed(store, task, progress)
-
-
-def _tasks_to_check(store: Store) -> list[StoredTask]:
-    """A stream's first, and the task folders that are still to come."""
-    following = store.problems.following()
-    names = [store.tasks.first().name, *store.problems.tasks_from(following.number)] if following else []
-    return [store.tasks.get(name) for name in dict.fromkeys(names)]
 
 
 async def _grade_seed(store: Store, task: StoredTask, progress: Progress) -> None:
@@ -356,7 +341,7 @@ def _finish_if_no_agent_is_left(store: Store) -> bool:
 
 async def _grade_held_out(store: Store) -> None:
     """The agents have gone by now, so none can watch the held-out grading."""
-    if await in_thread(lambda: store.tasks.first().spec.grader.final and not store.problems.count()):
+    if await in_thread(lambda: store.tasks.first().spec.grader.final and strategy_of(store).results.single_task):
         await in_thread(grading.queue_final_gradings, store)
         await store.changes.until(partial(jobs.all_done, store), "attempts")
 

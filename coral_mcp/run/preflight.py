@@ -21,6 +21,7 @@ from coral_mcp.gateway.allowlist import Allowlist
 from coral_mcp.gateway.choices import choices_of
 from coral_mcp.gateway.egress import allowlist_of, host_proxy
 from coral_mcp.gateway.prices import Prices, Usage, how_to_price, is_alias
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.sandbox import checks
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
@@ -155,7 +156,7 @@ async def plan_gpus(store: Store, pool: GpuPool, agents: int, *, grades_here: bo
 
 
 def _specs(store: Store) -> list[TaskSpec]:
-    return [store.tasks.first().spec, *(store.tasks.get(name).spec for name in store.problems.tasks_from(1))]
+    return [store.tasks.get(name).spec for name in store.tasks.names()]
 
 
 async def check_sandbox(
@@ -170,7 +171,7 @@ async def check_sandbox(
     """Returns lines for the banner. It uses an environment that the run needs anyway, so it builds nothing more."""
     if kits:
         environment = next(iter(kits.values())).environment
-    elif grades_here and not await in_thread(store.problems.count):
+    elif grades_here and (await in_thread(strategy_of, store)).results.single_task:
         task = await in_thread(store.tasks.first)
         environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     else:
@@ -210,8 +211,8 @@ def check_spending(store: Store, members: Sequence[AgentSpec]) -> list[str]:
     branded = [(each, read_brand(file_of(each, store.folder))) for each in members]
     paid = [(each, brand) for each, brand in branded if brand.takes_prompts]
     mute = [each.brand for each, brand in branded if not brand.takes_prompts]
-    if mute and store.problems.count():
-        raise CoralError(f"{mute[0]} takes no prompts, so it cannot work in a stream's teams. Use another brand.")
+    if mute and not strategy_of(store).self_directed:
+        raise CoralError(f"{mute[0]} takes no prompts, so it cannot work in this run's teams. Use another brand.")
     unknown = _price_past_requests(store, Prices(typed))
     unknown += [model for member, brand in paid if (model := _unpriced_model(store, member, brand))]
     if unknown and budget.max_cost is not None:

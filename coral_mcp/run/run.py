@@ -14,7 +14,6 @@ from urllib.parse import urljoin
 
 from coral_mcp import text
 from coral_mcp.analysis.status import run_state
-from coral_mcp.coevolution.queries import task_named
 from coral_mcp.errors import CoralError
 from coral_mcp.run import control
 from coral_mcp.store.agents import Agent
@@ -247,8 +246,9 @@ class Run:
     def views(self) -> "Views":
         """Figures and rows for display, among them the JSON that the commands print."""
         from coral_mcp.analysis.views import Views
+        from coral_mcp.run.strategy import strategy_of
 
-        return Views(self._store)
+        return Views(self._store, lambda store: strategy_of(store).results)
 
     @property
     def operator_token(self) -> str:
@@ -290,10 +290,9 @@ class Run:
 
     def leaderboard(self, limit: int | None = None, *, task: str | None = None) -> list[Attempt]:
         """The attempts that have a score, best first. The seed is among them. On a stream, name a problem as `task`."""
-        if task is None and self._store.problems.count():
-            raise CoralError("A stream has a leaderboard for each problem. Name one with task=.")
-        chosen = self._store.tasks.first() if task is None else task_named(self._store, task)
-        return self._store.attempts.ranked(chosen.name, -1 if limit is None else limit)
+        if task is None and not self.views.results.single_task:
+            raise CoralError("This run has a leaderboard for each problem. Name one with task=.")
+        return self._store.attempts.ranked(self.views.task(task).name, -1 if limit is None else limit)
 
     def attempts(self) -> list[Attempt]:
         """Everything that agents submitted, oldest first. The seed is `attempt("a0")`."""

@@ -1,7 +1,8 @@
 """Everything that one agent can do in a run. Each MCP tool calls one method of `AgentSession`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,7 +13,6 @@ import anyio
 from coral_mcp import text
 from coral_mcp.agents.presence import Presence
 from coral_mcp.analysis.leaderboard import leaderboard
-from coral_mcp.coevolution import attendance
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
 from coral_mcp.run import grading, knowledge, submit
@@ -21,6 +21,7 @@ from coral_mcp.run.heartbeats import Heartbeat
 from coral_mcp.run.inbox import Inbox, send_message
 from coral_mcp.run.knowledge import Index, InstalledSkill, SearchPage
 from coral_mcp.run.scope import Scope, scope_of
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.run.submit import Edit
 from coral_mcp.run.workspaces import CheckoutResult, Workspaces
 from coral_mcp.store.agents import Agent
@@ -85,10 +86,10 @@ class AgentSession:
         parent: str = "",
         trial: bool = False,
         wait_seconds: float = 0,
-        on_added: Callable[[Attempt], None] = lambda attempt: None,
+        strategy_arguments: Mapping[str, object] | None = None,
     ) -> AttemptReport:
         submitted = await self.in_thread(
-            submit.submit, self.store, self.workspaces, self.agent, title, edits, parent, trial, on_added
+            submit.submit, self.store, self.workspaces, self.agent, title, edits, parent, trial, strategy_arguments
         )
         attempt = await self._wait_for_grade(submitted.attempt, wait_seconds)
         return replace(await self.in_thread(self._report, attempt), duplicate=submitted.duplicate, hint=submitted.hint)
@@ -206,13 +207,13 @@ class AgentSession:
         """Note an MCP request of any kind, a handshake included."""
         self._presence.touch(self.agent.name)
         if self.agent.connected is None or self.agent.departed is not None:
-            await in_thread(attendance.arrive, self.store, self.agent.name)
+            await in_thread(_record_arrival, self.store, self.agent.name)
 
     def mark_departed(self, when: float) -> None:
         """Record that the agent's client left at `when`, unless it has called since."""
         with self.store.transaction():
             if (self._presence.last_call(self.agent.name) or 0) <= when:
-                attendance.depart(self.store, self.agent.name)
+                record_departure(self.store, self.agent.name)
 
     def count_connection(self, change: int) -> None:
         self._presence.count_connection(self.agent.name, change)
@@ -236,6 +237,28 @@ class AgentSession:
     ) -> Result:
         """Run blocking code on the agent's own threads, so that an agent that floods the server delays only itself."""
         return await anyio.to_thread.run_sync(partial(function, *args, **kwargs), limiter=self._threads)
+
+
+def _record_arrival(store: Store, name: str) -> None:
+    """Record a client's first request, or its first since it left."""
+    with store.transaction():
+        agent = store.agents.get(name)
+        if agent.connected is None:
+            store.agents.update(name, connected=time.time())
+            store.events.add("agent", "connected", name)
+        elif agent.departed is not None:
+            store.agents.update(name, departed=None)
+            store.events.add("agent", "came back", name)
+            strategy_of(store).on_client_returned(name)
+
+
+def record_departure(store: Store, name: str) -> None:
+    """Record that an outside client has left, if it was here."""
+    with store.transaction():
+        agent = store.agents.get(name)
+        if not agent.spawned and agent.state != "removed" and agent.connected is not None and agent.departed is None:
+            store.agents.update(name, departed=time.time())
+            store.events.add("agent", "left", name)
 
 
 def _file_text(side: FileSet, path: str) -> str:

@@ -13,11 +13,11 @@ from typing import IO, Any
 import anyio
 
 from coral_mcp import locations, text
-from coral_mcp.coevolution import strategy
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.run import budget
 from coral_mcp.run.create import create_run
+from coral_mcp.run.strategy import configure, strategy_of
 from coral_mcp.run.task_changes import note_seed_as_left, seed_has_changed
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import StopReason
@@ -54,7 +54,7 @@ class SharedServer:
             fcntl.flock(self._presence, fcntl.LOCK_SH)
             if not self.folder.is_held():  # The bridge lists the tools before the server has started.
                 with Store(self.folder) as store:
-                    strategy.configure(store, coevolution)
+                    configure(store, coevolution)
             self._start()
 
     def leave(self, store: Store) -> None:
@@ -131,8 +131,7 @@ class SharedServer:
 
 
 def _is_of(store: Store, source: Task | Stream) -> bool:
-    stream = store.settings.stream
-    return (Path(stream["file"]) if stream else store.tasks.first().source) == source.file
+    return strategy_of(store).source_file() == source.file
 
 
 def _is_current(store: Store, source: Task | Stream) -> bool:

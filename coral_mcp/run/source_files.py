@@ -10,6 +10,7 @@ from pathlib import Path
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -99,7 +100,8 @@ def _how_to_include(store: Store, task: StoredTask, names: list[str]) -> str:
     line = f"include: {json.dumps(names, ensure_ascii=False)}"
     if task.spec.grader.foreign:
         return f"Pass {flags}"
-    return f"Add to task.yaml: {line}" if store.problems.count() else f"Pass {flags}, or add to task.yaml: {line}"
+    takes_flags = strategy_of(store).results.single_task
+    return f"Pass {flags}, or add to task.yaml: {line}" if takes_flags else f"Add to task.yaml: {line}"
 
 
 def _expand(patterns: Collection[str], roots: list[Path]) -> Iterator[Path]:

@@ -1,15 +1,15 @@
 """Turns an agent's files into a pending attempt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from coral_mcp import text
-from coral_mcp.coevolution.steps import DRAFTING
 from coral_mcp.errors import Refused
 from coral_mcp.run import budget, corrections
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.scope import scope_of
 from coral_mcp.run.source_files import size_limits
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
@@ -43,25 +43,24 @@ def submit(
     edits: Sequence[Edit],
     parent: str,
     trial: bool = False,
-    on_added: Callable[[Attempt], None] = lambda attempt: None,
+    strategy_arguments: Mapping[str, object] | None = None,
 ) -> Submitted:
-    """`on_added` shares the transaction that adds an attempt, unless that is a trial."""
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
-    scope = scope_of(store, agent)
+    scope, strategy = scope_of(store, agent), strategy_of(store)
     chosen = scope.base(parent) if parent else None
     with workspaces.lock(agent):
         workspace = store.agents.workspace(agent)
         tree, scan = snapshot(store, workspaces, agent, edits, chosen)
         with store.transaction():
-            _check_may_be_graded(store, agent)
+            strategy.check_submission(agent)
             void = corrections.void_with_files(store, agent.task, tree)
             same = next(filter(scope.sees, void or _reusable(store, agent.task, tree)), None)
             attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree, trial)
             if void and not same:  # The void attempt is one that this agent may not see, so it gets its own.
                 attempt = corrections.mark_void(store, replace(attempt, counted=False), corrections.COPY_REASON)
             elif not (same or trial):
-                on_added(attempt)
+                strategy.on_submitted(attempt, strategy_arguments or {})
             if not attempt.trial:
                 store.agents.set_parent(agent, attempt.number)
     hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []
@@ -88,16 +87,6 @@ def for_team(store: Store, author: str, title: str, parent: Attempt, tree: str) 
         return same[0]
     budget.check_open(store)
     return _insert(store, author, title, parent, tree, trial=False)
-
-
-def _check_may_be_graded(store: Store, agent: Agent) -> None:
-    if (problem := store.problems.of_task(agent.task)) is None:
-        return
-    if problem.kind != "task":
-        raise Refused("On this problem drafts are not graded: the team gives one answer. Use answer_step.")
-    step = store.meetings.open_step(agent.name)
-    if step is None or step.phase not in DRAFTING or store.agents.get(agent.name).task != agent.task:
-        raise Refused("On a stream you can submit only during a step that asks for a draft. read_step gives yours.")
 
 
 def _reusable(store: Store, task: str, tree: str) -> list[Attempt]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from coral_mcp.errors import CoralError
 from coral_mcp.run.source_files import SourceFiles
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
@@ -42,7 +43,7 @@ def check_data_unchanged(store: Store, task: StoredTask) -> None:
         found[name] = {"stamps": stamps, "content": content}
         if before and (content is None or content != before["content"]):
             regrade = f"grade every attempt on the new data: coral-mcp regrade {shlex.quote(str(store.folder.path))}"
-            otherwise = "start a new run." if store.problems.count() else regrade
+            otherwise = regrade if strategy_of(store).results.single_task else "start a new run."
             raise CoralError(
                 f"The data folder '{name}', {folder}, has changed since the run's attempts were graded, so new scores "
                 f"would not compare with theirs. Put it back, or {otherwise}"
@@ -94,10 +95,9 @@ def seed_has_changed(store: Store, source: Task | Stream, in_use: bool) -> bool:
 
     While the run is `in_use`, every edit in that workspace is taken to be the agent's."""
     if isinstance(source, Stream):
-        tasks = set(store.problems.tasks_from(1))
-        sources = [each.source for each in source.problems if each.source]
-        return any(each.spec.name not in tasks or seed_has_changed(store, each, in_use) for each in sources)
-    task = store.tasks.get(source.spec.name) if store.problems.count() else store.tasks.first()
+        known = store.tasks.names()
+        return any(each.name not in known or seed_has_changed(store, each, in_use) for each in source.tasks)
+    task = store.tasks.first() if strategy_of(store).results.single_task else store.tasks.get(source.name)
     try:
         now = _seed_now(store, source)
     except CoralError:  # It could be read when the run began.
@@ -118,9 +118,10 @@ def note_seed_as_left(store: Store, source: Task | Stream) -> None:
 
 
 def _seed_now(store: Store, source: Task) -> Files:
-    stream = store.settings.stream
-    hidden = {*source.hidden, *store.tasks.hidden(), store.folder.path, *([Path(stream["file"])] if stream else [])}
-    include = source.spec.include if stream else (*store.tasks.first().spec.include, *source.spec.include)
+    strategy = strategy_of(store)
+    hidden = {*source.hidden, *strategy.hidden_paths(), store.folder.path}
+    from_flags = store.tasks.first().spec.include if strategy.results.single_task else ()
+    include = (*from_flags, *source.spec.include)
     source = replace(source, spec=source.spec.model_copy(update={"include": include}))
     return SourceFiles(source, hidden).read(blob_id, source.seed).files
 

@@ -21,6 +21,7 @@ from coral_mcp.run import grading
 from coral_mcp.run.create import create_run
 from coral_mcp.run.grading import harness_for, open_cluster, open_run_backend, wait_for_grade
 from coral_mcp.run.source_files import SourceFiles, ignored_files_note
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.store.store import Store
 from coral_mcp.task.readers import read_task
@@ -139,10 +140,7 @@ TAKEN = ("grader", "objectives", "references")
 
 async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> Task:
     """Leaves the grader staged in the run, for `begin_regrade`."""
-    if await in_thread(store.problems.count):
-        raise CoralError(
-            "A stream cannot be regraded, since its pool has learnt from the grades. Use 'coral-mcp void'."
-        )
+    await in_thread(lambda: strategy_of(store).check_allowed("regrade"))
     task = await in_thread(store.tasks.first)
     source = await in_thread(read_task, reference or str(task.source))
     if source.spec.direction != task.direction:

@@ -9,6 +9,7 @@ from pathlib import Path
 from coral_mcp import text
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.run.source_files import size_limits
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, Stash
 from coral_mcp.store.store import Store
@@ -146,8 +147,7 @@ class Workspaces:
             rules.carried = carried
 
     def _check_borrowed(self, agent: Agent, task: StoredTask, path: Path) -> None:
-        if self._store.problems.count():
-            raise CoralError("On a stream, a workspace is emptied for each problem. Leave out --workspace.")
+        strategy_of(self._store).check_allowed("own_workspace")
         if path.exists() and not path.is_dir():
             raise CoralError(f"{path} is not a folder. Give --workspace a folder.")
         if path == self._store.agents.own_folder(agent.name):

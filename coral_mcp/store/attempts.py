@@ -231,6 +231,11 @@ class Attempts:
             )
         )
 
+    def latest(self, limit: int, offset: int = 0, *, agent: str | None = None) -> list[Attempt]:
+        """At any task, newest first, without seeds and trials."""
+        where = "agent != ? AND agent = coalesce(?, agent) AND NOT trial ORDER BY number DESC LIMIT ? OFFSET ?"
+        return self._select(where, SEED, agent, limit, offset)
+
     def ranked(self, task: str, limit: int, *, agent: str | None = None, offset: int = 0) -> list[Attempt]:
         """Scored attempts, best first. Of equal scores the earlier one leads."""
         condition, values = ("", [task]) if agent is None else ("AND agent = ?", [task, agent])

@@ -2,7 +2,6 @@
 
 from typing import Self
 
-from coral_mcp.coevolution.tables import MeetingTable, MemoryTable, PoolTable, ProblemTable
 from coral_mcp.store.agents import Agents, Supervision
 from coral_mcp.store.attempts import Attempts
 from coral_mcp.store.database import Database
@@ -45,10 +44,6 @@ class Store:
         self.spend = Spend(db)
         self.refusals = Refusals(db, self.events)
         self.rate_limits = RateLimits(self.events, self.tasks, folder.path)
-        self.problems = ProblemTable(db)
-        self.pool = PoolTable(db)
-        self.meetings = MeetingTable(db)
-        self.memory = MemoryTable(db)
 
     def __enter__(self) -> Self:
         return self

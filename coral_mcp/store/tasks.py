@@ -145,6 +145,9 @@ class Tasks:
         paths = self._db.tuples("SELECT DISTINCT value FROM tasks, json_each(hidden)")
         return [Path(path) for (path,) in paths]
 
+    def names(self) -> list[str]:
+        return [name for (name,) in self._db.tuples("SELECT name FROM tasks ORDER BY rowid")]
+
     def first(self) -> StoredTask:
         if (name := self._db.value("SELECT name FROM tasks ORDER BY rowid LIMIT 1")) is None:
             raise CoralError(

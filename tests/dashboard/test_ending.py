@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from coral_mcp import Run, text
-from coral_mcp.analysis.status import status
+from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
 from coral_mcp.run import address as doorbell
 from coral_mcp.run import control, members
@@ -83,12 +83,12 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
         pages = [await tab(context, Run(store).dashboard_url())]
         await in_thread(control.stop, store)
     with store, started("dashboard", folder, cwd=tmp_path) as viewer:
-        await expect_status(pages[0], status(store))
+        await expect_status(pages[0], Views(store).status())
         await in_thread(viewer.wait_for, "until Ctrl-C")
         pages.append(await tab(context, viewer.output.split()[0]))
 
         async def expect_everywhere(state, reason):
-            found = status(store)
+            found = Views(store).status()
             assert (found["state"], found["reason"]) == (state, reason)
             for page in pages:
                 await expect_status(page, found)
@@ -109,7 +109,7 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
 
         with started("resume", folder, "--agents", "tuner", "--max-attempts", 3, cwd=tmp_path) as server:
             await in_thread(server.process.wait, 200)
-        assert status(store)["final"]
+        assert Views(store).status()["final"]
         await expect_everywhere("stopped", "the attempt budget is spent")
 
         with started("resume", folder, "--max-attempts", 1000, cwd=tmp_path) as server:

@@ -3,7 +3,9 @@
 import time
 from dataclasses import replace
 
-from coral_mcp.coevolution.tables import Average, Decision, Lesson, Outcome, Problem
+from coral_mcp.coevolution.meeting_tables import Problem, Teaching
+from coral_mcp.coevolution.member_tables import Average, Decision, Lesson, PoolOutcome
+from coral_mcp.coevolution.pool import Pool
 from coral_mcp.run import members
 from coral_mcp.run.create import add_task, create_run
 from coral_mcp.run.source_files import size_limits
@@ -36,7 +38,9 @@ def empty_stream(folder, niches=("sums", "routes", "sums", "routes", "words"), *
     store.settings.stream = {"name": "quiz", "file": str(folder / "quiz.jsonl")}
     with store.transaction():
         for number, niche in enumerate(niches, 1):
-            store.problems.add(Problem(number, f"p{number}", niche, "answer", '{"answer": "hidden-42"}', None, 0, 1))
+            Pool(store).problems.add(
+                Problem(number, f"p{number}", niche, "answer", '{"answer": "hidden-42"}', None, 0, 1)
+            )
     return store
 
 
@@ -52,7 +56,7 @@ def graded(store, task, agent, score, title="An answer"):
 
 def meet(store, kind, number, niche, team=TEAM, **columns):
     about = {"task": f"p{number}", "problem": number, "niche": niche, "subject": "", "after": number - 1}
-    return store.meetings.add(kind, team, {team[0]: {"competence": 0.5}}, **about, **columns)
+    return Pool(store).meetings.add(kind, team, {team[0]: {"competence": 0.5}}, **about, **columns)
 
 
 def full_stream(folder, words="Check the carry."):
@@ -75,31 +79,33 @@ def full_stream(folder, words="Check the carry."):
 
 
 def _round(store, number, niche, score, reward, words):
+    pool = Pool(store)
     team = TEAM if number < 4 else TEAM[:2]
     attempt = graded(store, f"p{number}", "ann", score, words)
     result = {"attempt": attempt, "reward": reward, "ended": 1, "started": 0, "phase": "solve", "remark": words}
     meeting = meet(store, "round", number, niche, team, structure="voting" if number < 4 else "debate", **result)
-    store.meetings.close_step(store.meetings.add_step(meeting, "ann", words, (words,), None), "answered", choice=words)
+    pool.steps.close(pool.steps.add(meeting, "ann", words, (words,), None), "answered", choice=words)
     index = (1, 0.5, 0.25, 0.15)[number - 1]
-    store.pool.add_outcome(Outcome(number, attempt, niche, "ann", reward, 3, index, time.time()), team)
+    pool.outcomes.add(PoolOutcome(number, attempt, niche, "ann", reward, 3, index, time.time()), team)
 
 
 def _dream(store, words):
+    pool = Pool(store)
     dream = meet(store, "dream", 3, "sums", cause="failure", round=3, phase="reflect", remark=words)
-    step = store.meetings.add_step(dream, "ann", f"Why did it fail? {words}", (), None)
-    store.meetings.close_step(step, "answered", tree=_draft(store, words), text=words, items=(words,), general=(words,))
-    store.meetings.close_step(store.meetings.add_step(dream, "bob", words, (), None), "missed")
-    store.meetings.update(dream, started=100, ended=200)
+    step = pool.steps.add(dream, "ann", f"Why did it fail? {words}", (), None)
+    pool.steps.close(step, "answered", tree=_draft(store, words), text=words, items=(words,), general=(words,))
+    pool.steps.close(pool.steps.add(dream, "bob", words, (), None), "missed")
+    pool.meetings.update(dream, started=100, ended=200)
     for agent, created, cost in (("ann", 99, 1), ("ann", 100, 2), ("bob", 150, 4), ("cat", 150, 8), ("bob", 201, 16)):
         store.spend.add_reported(agent, store.agents.get(agent).brand, Charge("m", Tokens(), cost))
         store.db.execute("UPDATE spend SET created = ? WHERE cost = ?", created, cost)
     for general in (False, True):
-        store.memory.add_insight(dream.id, "ann", "sums", general, words)
-    insight = store.memory.insight(1)
-    store.memory.set_state(insight, "verified", graded(store, "p3", "ann", 1))
-    store.memory.add_teaching(insight, "bob", 0.2, 0.5)
-    store.memory.add_teaching(insight, "ann", 0.4, 0.5)
-    store.memory.save(Lesson("bob", "sums", words, insight.id))
+        pool.insights.add(dream.id, "ann", "sums", general, words)
+    insight = pool.insights.find(1)
+    pool.insights.set_state(insight, "verified", graded(store, "p3", "ann", 1))
+    pool.insights.add_teaching(insight, Teaching("bob", 0.2, 0.5))
+    pool.insights.add_teaching(insight, Teaching("ann", 0.4, 0.5))
+    pool.lessons.save(Lesson("bob", "sums", words, insight.id))
 
 
 def _draft(store, words):
@@ -110,15 +116,16 @@ def _draft(store, words):
 
 
 def _lifecycle(store, words):
+    pool = Pool(store)
     for agent, niche, value in (("ann", "sums", 0.9), ("ann", "routes", 0.6), ("bob", "sums", 0.2), ("bob", words, 0)):
-        store.pool.set_competence(agent, niche, Average(value, 2))
-    store.pool.join("ann-2", "fork", "ann")
-    store.pool.join("dan", "seed")
-    store.pool.update("bob", misses=1)
-    store.pool.update("ann-2", speciality=words)
-    store.pool.add_decision(Decision("fork", "ann-2", "ann", words, {"rolling_reward": 0.875}))
-    store.pool.add_decision(Decision("merge", "cat", "bob", None, {"overlap": 0.97}))
-    store.pool.add_decision(Decision("seed", "dan", None, "routes", {"best_competence": 0.35}))
-    store.pool.add_decision(Decision("prune", "dan", None, None, {"low_streak": 10}))
+        pool.members.set_competence(agent, niche, Average(value, 2))
+    pool.members.add("ann-2", "fork", "ann")
+    pool.members.add("dan", "seed")
+    pool.members.update("bob", misses=1)
+    pool.members.update("ann-2", speciality=words)
+    pool.members.add_decision(Decision("fork", "ann-2", "ann", words, {"rolling_reward": 0.875}, after=4))
+    pool.members.add_decision(Decision("merge", "cat", "bob", None, {"overlap": 0.97}, after=4))
+    pool.members.add_decision(Decision("seed", "dan", None, "routes", {"best_competence": 0.35}, after=4))
+    pool.members.add_decision(Decision("prune", "dan", None, None, {"low_streak": 10}, after=4))
     for name in ("cat", "dan"):
         store.agents.update(name, state="removed")

@@ -2,8 +2,10 @@
 
 import json
 import re
-from contextlib import asynccontextmanager, suppress
+import sqlite3
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import anyio
 from mcp.shared.exceptions import ConnectionClosedError
@@ -56,7 +58,64 @@ def usual(asked):
 
 
 @dataclass
-class Pool:
+class Tables:
+    """Reads co-evolution's documented tables, as a user's script would. A row's columns are attributes."""
+
+    run_dir: object
+
+    def rows(self, sql, *values):
+        with closing(sqlite3.connect(f"file:{self.run_dir}/run.db?mode=ro", uri=True)) as db:
+            db.row_factory = sqlite3.Row
+            return [SimpleNamespace(**row) for row in db.execute(sql, values)]
+
+    def meetings(self, where="1", *values):
+        """Oldest first."""
+        found = self.rows(f"SELECT * FROM meetings WHERE {where} ORDER BY id", *values)
+        for each in found:
+            each.team = json.loads(each.team)
+        return found
+
+    def rounds(self):
+        return self.meetings("kind = 'round'")
+
+    def dreams(self):
+        return self.meetings("kind = 'dream'")
+
+    def meeting(self, number):
+        return self.meetings("id = ?", number)[0]
+
+    def open_meeting(self):
+        return next(iter(self.meetings("ended IS NULL")), None)
+
+    def steps(self, meeting):
+        return self.rows("SELECT * FROM steps WHERE meeting = ? ORDER BY id", meeting.id)
+
+    def open_step(self, agent):
+        return next(iter(self.rows("SELECT * FROM steps WHERE agent = ? AND state = 'open'", agent)), None)
+
+    def outcomes(self):
+        return self.rows("SELECT * FROM outcomes ORDER BY number")
+
+    def lessons(self, agent):
+        return self.rows("SELECT * FROM lessons WHERE agent = ? ORDER BY id", agent)
+
+    def insights(self):
+        return self.rows("SELECT * FROM insights ORDER BY id")
+
+    def decisions(self):
+        return self.rows("SELECT * FROM decisions ORDER BY id")
+
+    def competence(self, niche):
+        """Each member's value and number of tasks."""
+        found = self.rows("SELECT * FROM competence WHERE niche = ?", niche)
+        return {each.agent: (each.value, each.tasks) for each in found}
+
+    def misses(self, agent):
+        return sum(each.misses for each in self.rows("SELECT misses FROM members WHERE agent = ?", agent))
+
+
+@dataclass
+class PoolRun(Tables):
     live: object
     script: object
     """From an `Asked` to what differs from the usual answer, or to None for silence."""
@@ -66,6 +125,13 @@ class Pool:
     @property
     def store(self):
         return self.live.store
+
+    @property
+    def run(self):
+        return self.live.run
+
+    async def until_outcomes(self, count):
+        await self.until(lambda: len(self.outcomes()) == count)
 
     def of(self, phase):
         return [each for each in self.asked if each.phase == phase]
@@ -89,7 +155,7 @@ class Pool:
         seen = 0
 
         def new_step():
-            return (step := self.store.meetings.open_step(member.name)) and step.id > seen and step
+            return (step := self.open_step(member.name)) and step.id > seen and step
 
         while True:
             seen = (await self.store.changes.until(new_step, f"steps:{member.name}")).id
@@ -106,7 +172,7 @@ async def pool_run(folder, names="abc", script=lambda asked: {}, *, rules=None, 
     """Outside clients with one-letter names. `task` may be a stream."""
     rules = {"quorum": len(names)} | (rules or {})
     async with live_run(folder, options={"coevolution": rules} | run.pop("options", {}), **run) as live:
-        pool = Pool(live, script)
+        pool = PoolRun(live.run.path, live, script)
         for name in names:
             pool.members[name] = await live.join(name)
             await pool.members[name].call("read_task")

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from coral_mcp import text
-from coral_mcp.coevolution.figures import refuse_best
-from coral_mcp.coevolution.queries import stream_name
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.protected import graded_files
 from coral_mcp.run.export import table
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import slug
@@ -229,13 +228,14 @@ class _Exporter:
     def _attempt(self) -> Attempt:
         if self._request.attempt and self._request.attempt.lower() != "best":
             return self._store.attempts.named(self._request.attempt)
-        refuse_best(self._store, "export")
-        if best := self._store.attempts.best(self._store.tasks.first().name):
+        results = strategy_of(self._store).results
+        results.require_best("export")
+        if best := results.best():
             return best
         raise CoralError("No attempt has a score, so there is no best. Name one, as in 'coral-mcp export a0'.")
 
     def _output_path(self, label: str, suffix: str = "") -> Path:
-        name = stream_name(self._store) or self._store.tasks.first().name
+        name = strategy_of(self._store).results.name()
         return self._request.output or Path(free_name(f"{slug(name)}-{label}", suffix))
 
     def _write_file(self, label: str, suffix: str, chunks: Iterable[bytes]) -> Path | None:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
-from coral_mcp.coevolution.figures import answers
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
@@ -37,14 +37,13 @@ def csv_lines(store: Store, private: bool) -> Iterator[bytes]:
 
 def _rows(store: Store, private: bool) -> Iterator[dict[str, Any]]:
     agents, finals = {agent.name: agent for agent in store.agents.all()}, store.scores.finals()
-    best_at, rewards = cache(store.attempts.best), {each.to.attempt: each.reward for each in answers(store)}
+    best_at, more_columns = cache(store.attempts.best), strategy_of(store).results.export_columns()
     for attempt in store.attempts.each():
         agent, best = agents.get(attempt.agent), best_at(attempt.task)
         row: dict[str, Any] = {"id": attempt.id, "task": attempt.task, "agent": attempt.agent}
-        if problem := store.problems.of_task(attempt.task):
-            row |= {"niche": problem.niche, "reward": rewards.get(attempt.number)}
         yield (
             row
+            | more_columns(attempt)
             | {"brand": agent.brand if agent else None, "model": agent.model if agent else None}
             | {"best": best is not None and best.number == attempt.number}
             | {"trial": attempt.trial, "repeats": attempt.repeats, "spread": attempt.spread}

@@ -5,7 +5,11 @@
 3. List the class in `TOOLS`, below.
 """
 
-from coral_mcp.coevolution import tools
+from typing import Any
+
+from pydantic import create_model
+
+from coral_mcp.run.strategy import strategy_of
 from coral_mcp.run.tools import Tool
 from coral_mcp.server.tools import attempts, knowledge
 from coral_mcp.store.store import Store
@@ -28,9 +32,9 @@ TOOLS: tuple[type[Tool], ...] = (
 
 
 def tools_of(store: Store) -> tuple[type[Tool], ...]:
-    """Blocks. Only a co-evolving run has more."""
-    if store.settings.coevolution is None:
-        return TOOLS
-    tagged = {} if store.problems.count() else {attempts.SubmitAttempt.tool_name: tools.SubmitTagged}
-    own = (tagged.get(tool.tool_name, tool) for tool in TOOLS)
-    return (*own, tools.ReadStep, tools.AnswerStep, tools.WriteLesson)
+    """`TOOLS`, with what the run's strategy adds. Blocks."""
+    strategy, submit = strategy_of(store), attempts.SubmitAttempt
+    if strategy.submit_arguments:
+        bases: tuple[Any, ...] = (strategy.submit_arguments, submit)
+        submit = create_model(submit.__name__, __base__=bases, __doc__=submit.__doc__)
+    return (*(submit if tool is attempts.SubmitAttempt else tool for tool in TOOLS), *strategy.tools)

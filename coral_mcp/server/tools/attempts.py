@@ -21,7 +21,6 @@ from coral_mcp.run.tools import (
     paged,
     split_page,
 )
-from coral_mcp.store.attempts import Attempt
 from coral_mcp.task.direction import Direction
 
 BRIEF_PAGE_SIZE = 8000
@@ -92,13 +91,10 @@ class SubmitAttempt(Tool):
             parent=self.parent,
             trial=self.trial,
             wait_seconds=self.wait_seconds,
-            on_added=lambda attempt: self.on_added(session, attempt),
+            strategy_arguments=self.model_dump(exclude=set(SubmitAttempt.model_fields)),
         )
         result = _report_json(report) | {"duplicate": report.duplicate}
         return Reply(_report_text(result), result, report.attempt.number)
-
-    def on_added(self, session: AgentSession, attempt: Attempt) -> None:
-        pass
 
 
 class ReadAttempt(Tool):

@@ -110,7 +110,7 @@ def _case(where: str, keys: dict[str, Any], for_function: bool) -> dict[str, Any
     if not for_function and isinstance(keys.get("input"), list | dict):
         raise ValueError(f"{where}: a program's 'input' is text. To call a function instead, add 'function'.")
     _check_plain(where, [keys.get(key) for key in ("input", "args", "expected")], 0)
-    case = case_of(where, keys | {"name": where}, for_function, typed=True)
+    case = case_of(where, keys | {"name": where}, for_function, is_json=True)
     given = {"args": case.args} if for_function else {"input": case.args[0]}
     return {"name": case.name, **given, "expected": case.expected, "public": case.public}
 

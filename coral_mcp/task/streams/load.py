@@ -47,6 +47,16 @@ class Stream:
         """How many problems each has, in the order in which they first come."""
         return dict(Counter(each.niche for each in self.problems))
 
+    @property
+    def tasks(self) -> list[Task]:
+        """The problems that are task folders."""
+        return [each.source for each in self.problems if each.source]
+
+    @property
+    def hidden(self) -> tuple[Path, ...]:
+        """Paths that must never reach an agent."""
+        return (self.file, *(path for task in self.tasks for path in task.hidden))
+
 
 # A stream's problems that are whole tasks.
 
