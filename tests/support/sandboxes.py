@@ -54,7 +54,7 @@ async def opened(name, *, hidden=(), recipe=None, owner=None):
         **launcher.guest_sources(),
         "coral_mcp/guest/puppet.py": Path(__file__).with_name("puppet.py").read_bytes(),
     }
-    with mock.patch.object(launcher, "sources", return_value=files):
+    with mock.patch.object(launcher, "guest_sources", return_value=files):
         backend = await open_backend(name, owner or uuid.uuid4().hex, hidden)
         try:
             yield Stage(backend, await backend.prepare(recipe or Recipe(), lambda _: None))
