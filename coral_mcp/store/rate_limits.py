@@ -6,15 +6,17 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
 from coral_mcp.rates import TokenBucket
 from coral_mcp.store.events import Events
 from coral_mcp.store.tasks import Tasks
-from coral_mcp.task.spec import Limits
 from coral_mcp.workspace.snapshots import BLOCK
+
+if TYPE_CHECKING:
+    from coral_mcp.task.spec import Limits
 
 HOUR = 3600
 DEFAULT_RESERVE = 1 << 30
@@ -65,7 +67,7 @@ class RateLimits:
         free = disk.f_bavail * disk.f_frsize
         return min(free, disk.f_favail * 4 * BLOCK) if disk.f_files else free
 
-    def disk_reserve(self, limits: Limits) -> int:
+    def disk_reserve(self, limits: "Limits") -> int:
         disk = os.statvfs(self._folder)
         return limits.disk_reserve or min(DEFAULT_RESERVE, disk.f_blocks * disk.f_frsize // 20)
 

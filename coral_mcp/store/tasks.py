@@ -7,15 +7,18 @@ import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
-from coral_mcp.task import dockerfile
-from coral_mcp.task.datasets import Datasets
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.spec import GraderSpec, TaskSpec
 from coral_mcp.task.task import IsIgnored, Task, copy_for_sandbox, make_readable
 from coral_mcp.workspace.snapshots import sync_to_disk
+
+# These load pydantic, which would add a third of a second to commands such as `status` and `stop`.
+if TYPE_CHECKING:
+    from coral_mcp.task.datasets import Datasets
+    from coral_mcp.task.spec import GraderSpec, TaskSpec
 
 _CONCURRENT_REGRADE = "Another regrade of this run began meanwhile. Wait for it, and try again."
 
@@ -36,7 +39,9 @@ class StoredTask:
     """Goes up each time a regrade brings a new grader."""
 
     @cached_property
-    def spec(self) -> TaskSpec:
+    def spec(self) -> "TaskSpec":
+        from coral_mcp.task.spec import TaskSpec
+
         spec = TaskSpec.model_validate_json(self.spec_json)
         # The author's data folders are absolute. Those made from datasets are relative, so that a run can be moved.
         spec = spec.model_copy(update={"data": {name: str(self.folder / path) for name, path in spec.data.items()}})
@@ -76,13 +81,15 @@ class Tasks:
         self,
         source: Task,
         seed: int,
-        datasets: Datasets | None = None,
+        datasets: "Datasets | None" = None,
         leaves_out: IsIgnored = lambda root, path: False,
     ) -> StoredTask:
+        from coral_mcp.task.dockerfile import copy_build_context
+
         name = source.spec.name
         folder = slug(name) if seed == 0 else f"{slug(name)}-{seed}"
         source.copy_grader(self._folder / folder / "grader", leaves_out)
-        dockerfile.copy_build_context(source, self._folder / folder / "image", leaves_out)
+        copy_build_context(source, self._folder / folder / "image", leaves_out)
         data = _install(datasets, self._folder / folder) if datasets and datasets.files else {}
         hidden = (*source.hidden, *(datasets.files.values() if datasets else ()))
         row = {
@@ -109,7 +116,7 @@ class Tasks:
             )
         return self._cache[name]
 
-    def set_grader(self, task: StoredTask, grader: GraderSpec) -> None:
+    def set_grader(self, task: StoredTask, grader: "GraderSpec") -> None:
         """Change the grader's settings, and keep its files."""
         spec = json.loads(task.spec_json) | {"grader": grader.model_dump(mode="json")}
         with self._db.transaction("tasks"):
@@ -162,7 +169,7 @@ def _sync_folder(folder: Path) -> None:
     sync_to_disk([folder.parent, folder, *copies])
 
 
-def _install(datasets: Datasets, folder: Path) -> dict[str, str]:
+def _install(datasets: "Datasets", folder: Path) -> dict[str, str]:
     """Returns the data folders that this made."""
     datasets.install(folder / "grader", folder / "data")
     for each in (folder / "grader", *folder.glob("data")):
