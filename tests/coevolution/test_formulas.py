@@ -2,11 +2,11 @@ import math
 from random import Random
 
 import pytest
+from coral_mcp.coevolution.tables import Average
 
 from coral_mcp.coevolution import formulas
 from coral_mcp.coevolution.formulas import Member
 from coral_mcp.coevolution.settings import CoevolutionSettings, revised
-from coral_mcp.coevolution.tables import Average
 from coral_mcp.errors import CoralError
 
 RULES = CoevolutionSettings()

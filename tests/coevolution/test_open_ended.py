@@ -1,11 +1,11 @@
 import re
 
 import pytest
+from coral_mcp.coevolution.tables import Lesson
 
 from coral_mcp import locations
 from coral_mcp.coevolution import lessons
 from coral_mcp.coevolution.settings import CoevolutionSettings
-from coral_mcp.coevolution.tables import Lesson
 from tests.support.pool import INSIGHT, pool_run
 from tests.support.runs import coral, solution, write_files
 

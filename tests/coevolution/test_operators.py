@@ -3,15 +3,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from coral_mcp.coevolution.operators import NEW, Bounds, review
+from coral_mcp.coevolution.tables import Average
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from coral_mcp.agents.population import AgentSpec as Spawned
 from coral_mcp.coevolution import engine, lessons, membership, open_ended, strategy
 from coral_mcp.coevolution.formulas import Member
-from coral_mcp.coevolution.operators import NEW, Bounds, review
 from coral_mcp.coevolution.settings import CoevolutionSettings
-from coral_mcp.coevolution.tables import Average
 from coral_mcp.run import members, notes
 from coral_mcp.run.create import create_run
 from coral_mcp.run.submit import Edit, submit
