@@ -171,21 +171,16 @@ def _bridge(
     """Relay MCP between standard streams and the task's shared server, which is started if need be."""
     import anyio
 
-    from coral_mcp.run.create import checked_task
     from coral_mcp.run.shared_server import SharedServer
     from coral_mcp.server.stdio import Bridge
     from coral_mcp.store.agents import check_name
 
     if name:
         check_name(name)
-    source = checked_task(task, config)
-    server = SharedServer(source, run_dir, arguments, config.knowledge_from, config.coevolution_changes())
-    if server.warning:
-        output.aside(f"Warning: {server.warning}")
-    with open_run(server.folder.path) as opened:
-        with suppress(KeyboardInterrupt):
-            anyio.run(Bridge(server, opened._store, name, workspace).serve)
-        server.leave(opened._store)
+    with SharedServer(task, config, run_dir, arguments) as server, suppress(KeyboardInterrupt):
+        if server.warning:
+            output.aside(f"Warning: {server.warning}")
+        anyio.run(Bridge(server, name, workspace).serve)
 
 
 def _resume_arguments(flags: dict[str, Any]) -> list[str]:

@@ -9,6 +9,7 @@ from coral_mcp.coevolution.member_tables import Tag
 from coral_mcp.coevolution.pool import LivePool, Pool, render
 from coral_mcp.errors import Refused
 from coral_mcp.run.inbox import Inbox
+from coral_mcp.run.scope import scope_of
 from coral_mcp.store.attempts import Attempt, parse_number
 from coral_mcp.task.niches import MAX_NICHES, niche_name
 
@@ -63,7 +64,9 @@ def begin_meeting(pool: LivePool) -> bool:
     if not (round_due or dream_due):
         return False
     ((niche, _),) = Counter(each.niche for each in recent).most_common(1)
-    best = store.attempts.best(task.name) if store.settings.sharing.attempts else None
+    best = store.attempts.best(task.name)
+    if best and not all(scope_of(store, agent).sees(best) for agent in store.agents.all()):
+        best = None  # The subject is shown to whoever joins the team.
     subject = f"{niche}: {best.title}" if best else niche
     return (rounds.begin if round_due else dreams.begin_on_plateau)(pool, task, niche, subject)
 

@@ -50,7 +50,6 @@ def _usual_brief(store: Store, agent: Agent) -> str:
         timeout=text.duration(spec.grader.timeout),
         memory=text.size(spec.limits.memory),
         spawned=agent.spawned,
-        sameness="Your shell has the same packages." if agent.spawned else "Your own machine may have other packages.",
     )
 
 

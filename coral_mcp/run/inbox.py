@@ -263,15 +263,9 @@ class Announcer:
         self._store = store
 
     def graded(self, grade: Grade) -> None:
-        attempt = grade.attempt
-        Inbox(self._store, attempt.agent).count_grade(grade)
-        if attempt.status != "improved":
-            return
-        score = text.score(attempt.score)
-        news = f'{attempt.agent} set a record of {score} with {attempt.id}, "{attempt.title}". read_attempt shows how.'
-        for scope in self._scopes(attempt.task):
-            if scope.agent.name != attempt.agent and scope.sees(attempt) and scope.as_seen(attempt).record:
-                self._store.notices.add(scope.agent.name, "record", attempt.id, news)
+        if grade.attempt.status == "improved":
+            self._announce_record(grade.attempt)
+        Inbox(self._store, grade.attempt.agent).count_grade(grade)
 
     def regraded(self, task: str) -> None:
         self._scores_changed(task, lambda scope: "The regrading is done, so scores in older notes may be out of date.")
@@ -288,6 +282,14 @@ class Announcer:
             return f"The operator struck out {ids}: {why}. Do not build on what gave that score." if ids else ""
 
         self._scores_changed(task, news_for)
+
+    def _announce_record(self, attempt: Attempt) -> None:
+        """Each scope decides whether the attempt is a record among those that it shows."""
+        score = text.score(attempt.score)
+        news = f'{attempt.agent} set a record of {score} with {attempt.id}, "{attempt.title}". read_attempt shows how.'
+        for scope in self._scopes(attempt.task):
+            if scope.agent.name != attempt.agent and scope.sees(attempt) and scope.as_seen(attempt).record:
+                self._store.notices.add(scope.agent.name, "record", attempt.id, news)
 
     def _scores_changed(self, task: str, news_for: Callable[[Scope], str]) -> None:
         self._store.notices.withdraw_records()

@@ -34,7 +34,9 @@ if TYPE_CHECKING:
     from coral_mcp.run.export.exporter import ExportResult
     from coral_mcp.run.lifecycle import Server
     from coral_mcp.run.session import AgentSession
+    from coral_mcp.run.strategy import Strategy
     from coral_mcp.run.workspaces import Workspaces
+    from coral_mcp.task.spec import Limits
     from coral_mcp.task.streams.load import Stream
     from coral_mcp.task.task import Task
 
@@ -434,6 +436,18 @@ class Run:
         return exporter.export(self._store, request)
 
     # For the MCP server.
+
+    @property
+    def strategy_type(self) -> "type[Strategy]":
+        """It says which tools and arguments the run has beyond the usual ones."""
+        from coral_mcp.run.strategy import strategy_of
+
+        return type(strategy_of(self._store))
+
+    @property
+    def limits(self) -> "Limits":
+        """The task's limits, among them those on each agent's requests."""
+        return self._store.tasks.first().spec.limits
 
     def agent(self, name: str) -> "AgentSession":
         """All that one agent can do."""

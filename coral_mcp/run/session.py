@@ -156,7 +156,7 @@ class AgentSession:
     def read_note(self, reference: str, *, first_page: bool = True) -> str:
         note = self.scope.note(reference)
         self._log_read("note", note.id, first_page)
-        return self.store.notes.markdown(note)
+        return self.scope.note_text(note)
 
     def publish_skill(self, name: str, description: str, instructions: str, files: Sequence[Edit]) -> Skill:
         return knowledge.publish_skill(self.store, self.workspaces, self.scope, name, description, instructions, files)
@@ -261,18 +261,18 @@ def record_departure(store: Store, name: str) -> None:
             store.events.add("agent", "left", name)
 
 
-def _file_text(side: FileSet, path: str) -> str:
-    entry = side.files[path]
-    if entry.size > MAX_FILE_SHOWN or b"\0" in (data := side.read(path)):
+def _file_text(file_set: FileSet, path: str) -> str:
+    entry = file_set.files[path]
+    if entry.size > MAX_FILE_SHOWN or b"\0" in (data := file_set.read(path)):
         return f"{path} is binary or too large to show ({text.size(entry.size)}). checkout_attempt can bring it."
     content = data.decode(errors="replace")
     return f"{path} is a link to {content}" if entry.mode == LINK else content or f"{path} is empty."
 
 
-def _folder_text(side: FileSet, folder: str, label: str) -> str:
+def _folder_text(file_set: FileSet, folder: str, label: str) -> str:
     prefix = f"{folder}/" if folder else ""
     lines = [
-        f"{path} ({text.size(entry.size)})" for path, entry in sorted(side.files.items()) if path.startswith(prefix)
+        f"{path} ({text.size(entry.size)})" for path, entry in sorted(file_set.files.items()) if path.startswith(prefix)
     ]
     if folder and not lines:
         raise Refused(f"There is no '{folder}' in {label}. Leave path out to list its files.")

@@ -45,53 +45,55 @@ def submit(
     trial: bool = False,
     strategy_arguments: Mapping[str, object] | None = None,
 ) -> Submitted:
+    """Snapshot the files and add a pending attempt, whose commit wakes the grading queue; or return a duplicate."""
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
     scope, strategy = scope_of(store, agent), strategy_of(store)
-    chosen = scope.base(parent) if parent else None
+    base = scope.base(parent) if parent else None
     with workspaces.lock(agent):
         workspace = store.agents.workspace(agent)
-        tree, scan = snapshot(store, workspaces, agent, edits, chosen)
+        tree, scan = snapshot(store, workspaces, agent, edits, base)
         with store.transaction():
             strategy.check_submission(agent)
             void = corrections.void_with_files(store, agent.task, tree)
-            same = next(filter(scope.sees, void or _reusable(store, agent.task, tree)), None)
-            attempt = same or _add(store, agent, title, chosen or store.attempts.get(workspace.parent), tree, trial)
-            if void and not same:  # The void attempt is one that this agent may not see, so it gets its own.
+            duplicate = next(filter(scope.sees, void or _graded_or_pending(store, agent.task, tree)), None)
+            parent_attempt = base or store.attempts.get(workspace.parent)
+            attempt = duplicate or _add(store, agent, title, parent_attempt, tree, trial)
+            if void and not duplicate:  # The agent may not see the void attempt, so it gets a void copy.
                 attempt = corrections.mark_void(store, replace(attempt, counted=False), corrections.COPY_REASON)
-            elif not (same or trial):
+            elif not (duplicate or trial):
                 strategy.on_submitted(attempt, strategy_arguments or {})
             if not attempt.trial:
                 store.agents.set_parent(agent, attempt.number)
     hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []
-    if same:
-        hints.append(f"These are the same files as {same.id}, so nothing new was graded and no budget was used.")
-    if same and not edits:
+    if duplicate:
+        hints.append(f"These are the same files as {duplicate.id}, so nothing new was graded and no budget was used.")
+    if duplicate and not edits:
         hints.append(f"If you did change something, it was not in your workspace, {workspace.path}, or it is ignored.")
-    return Submitted(attempt, same is not None, " ".join(hints))
+    return Submitted(attempt, duplicate is not None, " ".join(hints))
 
 
 def snapshot(
     store: Store, workspaces: Workspaces, agent: Agent, edits: Sequence[Edit], base: Attempt | None
 ) -> tuple[str, Scan]:
-    """Stores the workspace, or `edits` laid over `base` or the workspace. Returns the tree, and what was read."""
+    """Store the workspace, or `edits` applied to `base` or to the workspace. Return the tree, and the files read."""
     with store.snapshots.limited_by(store.rate_limits.storage_check(agent.name, agent.task)):
         scan = Scan(store.snapshots.files(base.tree)) if edits and base else workspaces.snapshot(agent)
-        files = _edited(store, workspaces, agent, scan.files, edits) if edits else scan.files
+        files = _apply_edits(store, workspaces, agent, scan.files, edits) if edits else scan.files
         return store.snapshots.add_tree(files), scan
 
 
 def for_team(store: Store, author: str, title: str, parent: Attempt, tree: str) -> Attempt:
-    """Only the run's budget can refuse a team's attempt: the limits on its author are not the team's."""
-    if same := corrections.void_with_files(store, parent.task, tree) or _reusable(store, parent.task, tree):
+    """Submit on behalf of a team. The run's budget applies, but not the limits on the author."""
+    if same := corrections.void_with_files(store, parent.task, tree) or _graded_or_pending(store, parent.task, tree):
         return same[0]
     budget.check_open(store)
     return _insert(store, author, title, parent, tree, trial=False)
 
 
-def _reusable(store: Store, task: str, tree: str) -> list[Attempt]:
-    same = store.attempts.with_tree(task, tree)
-    return [each for each in same if not each.trial and (each.status == "pending" or each.merit is not None)]
+def _graded_or_pending(store: Store, task: str, tree: str) -> list[Attempt]:
+    attempts = store.attempts.with_tree(task, tree)
+    return [each for each in attempts if not each.trial and (each.status == "pending" or each.merit is not None)]
 
 
 def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str, trial: bool) -> Attempt:
@@ -103,10 +105,10 @@ def _add(store: Store, agent: Agent, title: str, parent: Attempt, tree: str, tri
     inbox = Inbox(store, agent.name)
     inbox.require_warmed_up()
     limit = store.tasks.get(agent.task).spec.limits.pending
-    if len(mine := [each.id for each in store.attempts.pending() if each.agent == agent.name]) >= limit:
+    if len(pending := [each.id for each in store.attempts.pending() if each.agent == agent.name]) >= limit:
         raise Refused(
-            f"You have {text.plural(len(mine), 'attempt')} waiting for a grade, which is the limit (limits.pending). "
-            f"Wait for {mine[0]} with read_attempt, then submit again."
+            f"You have {text.plural(len(pending), 'attempt')} awaiting a grade, which is the limit (limits.pending). "
+            f"Wait for {pending[0]} with read_attempt, then submit again."
         )
     inbox.restart_idle_timers()
     return _insert(store, agent.name, title, parent, tree, trial)
@@ -136,7 +138,7 @@ def _check_trial(store: Store, agent: Agent) -> None:
         )
 
 
-def _edited(store: Store, workspaces: Workspaces, agent: Agent, base: Files, edits: Sequence[Edit]) -> Files:
+def _apply_edits(store: Store, workspaces: Workspaces, agent: Agent, base: Files, edits: Sequence[Edit]) -> Files:
     task = store.tasks.get(agent.task)
     files, ignore = dict(base), workspaces.seed_ignore(task)
     contents: dict[str, bytes] = {}

@@ -1,4 +1,7 @@
-"""Serves a run over streamable HTTP, with its dashboard beside it."""
+"""Serves a run over streamable HTTP, with its dashboard on the same port.
+
+An agent's request passes `Authentication`, `Connections.track` and `Throttle`, and then reaches `RunHandlers`.
+"""
 
 import asyncio
 import ipaddress
@@ -43,7 +46,7 @@ class _QuietProtocol(TrackedProtocol):
 
 
 class _Uvicorn(uvicorn.Server):
-    """Leaves signals to the command, and waits for its end instead of checking ten times a second."""
+    """Installs no signal handlers, and waits for an event to stop instead of polling ten times a second."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
@@ -60,26 +63,26 @@ class _Uvicorn(uvicorn.Server):
 
 @asynccontextmanager
 async def serve_http(run: Run, listener: socket.socket) -> AsyncIterator[None]:
-    tools = await in_thread(tools_of, run._store)
+    tools = await in_thread(tools_of, run)
     connections = Connections()
     # Stateless, so that a client from before a restart has no session to lose.
-    sessions = StreamableHTTPSessionManager(
+    transport = StreamableHTTPSessionManager(
         mcp_server(RunHandlers(tools, connections), tools),
         stateless=True,
         json_response=True,
         json_cancel_on_disconnect=True,
         security_settings=_security(listener.getsockname()[0]),
     )
-    throttle = Throttle((await in_thread(run._store.tasks.first)).spec.limits)
+    throttle = Throttle(await in_thread(lambda: run.limits))
 
     def for_agents(app: ASGIApp) -> ASGIApp:
         return Authentication(connections.track(throttle.limit(app)), run)
 
     routes = [
-        Route("/mcp", for_agents(StreamableHTTPASGIApp(sessions))),
+        Route("/mcp", for_agents(StreamableHTTPASGIApp(transport))),
         Route("/notices", for_agents(connections.serve_hook), methods=["POST", "HEAD"]),
     ]
-    async with connections.running(), _serving(run, listener, routes, sessions.run()):
+    async with connections.running(), _serving(run, listener, routes, transport.run()):
         try:
             yield
         finally:
@@ -130,7 +133,7 @@ async def _serving(
 
 
 def _security(bound: str) -> TransportSecuritySettings:
-    """No web page may call the server. Beyond loopback any Host is right, and the token is the guard."""
+    """Refuse requests from web pages. On a public address any Host is accepted, and only the token protects it."""
     names = ["127.0.0.1", "localhost", "[::1]", f"[{bound}]" if ":" in bound else bound]
     return TransportSecuritySettings(
         validate_host=ipaddress.ip_address(bound).is_loopback,

@@ -1,6 +1,6 @@
 """Bridges one client on standard streams to the shared server.
 
-It answers the handshake and the lists itself, so a client does not time out while images are built.
+The bridge answers the handshake and the lists itself, so that a client does not time out while images are built.
 """
 
 from collections.abc import Awaitable, Callable
@@ -16,34 +16,32 @@ from mcp.server.stdio import stdio_server
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
-from coral_mcp.run import address, clients, members
+from coral_mcp.run import clients
 from coral_mcp.run.shared_server import SharedServer
 from coral_mcp.server.delivery import CONNECTION_HEADER, LOST_REPLY_SECONDS
 from coral_mcp.server.protocol import BRIEF, Context, mcp_server, refusal
 from coral_mcp.server.tools import tools_of
-from coral_mcp.store.store import Store
 
 Result = TypeVar("Result")
 REVISION = "2026-07-28"
-"""It has no handshake, so a connection costs nothing."""
+"""The MCP revision spoken to the server. It has no handshake, so a new connection costs no extra request."""
 STARTING_SECONDS = 45
 
 
 class Bridge:
-    def __init__(self, server: SharedServer, store: Store, name: str | None, workspace: Path | None) -> None:
+    def __init__(self, server: SharedServer, name: str | None, workspace: Path | None) -> None:
         self._server = server
-        self._store = store
         self._name = name
         self._workspace = workspace
         self._token: str | None = None
         self._joining = anyio.Lock()
         self._input_ended = anyio.Event()
-        # The server takes the end of this connection for the client's leaving, even if this process is killed.
-        self._session = _http_client("session")
+        # When this connection closes, the server knows that the client has left, even if this process was killed.
+        self._session_connection = _http_client("session")
 
     async def serve(self) -> None:
-        server = mcp_server(self, await in_thread(tools_of, self._store))
-        async with self._session, task_group() as self._confirmations:
+        server = mcp_server(self, await in_thread(tools_of, self._server.run))
+        async with self._session_connection, task_group() as self._confirmations:
             async with stdio_server() as (incoming, outgoing):
                 await server.run(incoming, outgoing, server.create_initialization_options())
             self._input_ended.set()
@@ -70,19 +68,19 @@ class Bridge:
         return await self._forward(context, lambda client: client.read_resource(str(params.uri)))
 
     async def _forward(self, context: Context, request: Callable[[Client], Awaitable[Result]]) -> Result:
-        named = context.session.client_params
-        deadline = anyio.current_time() + clients.default_timeout(named.client_info.name if named else "")
+        deadline = anyio.current_time() + clients.default_timeout(_client_name(context))
         try:
             async with self._joining:
                 url, token = await in_thread(self._join, context)
             notices_url = httpx2.URL(url).join("/notices")
             async with AsyncExitStack() as stack:
                 http = await stack.enter_async_context(_http_client("confirms"))
-                http.headers["Authorization"] = self._session.headers["Authorization"] = f"Bearer {token}"
+                for each in (http, self._session_connection):
+                    each.headers["Authorization"] = f"Bearer {token}"
                 async with task_group():
                     await self._until_ready(http, url)
                     with anyio.CancelScope(shield=True):  # Cancelling it would close the session's connection.
-                        await self._session.head(notices_url, timeout=STARTING_SECONDS)
+                        await self._session_connection.head(notices_url, timeout=STARTING_SECONDS)
                     # The time that the run took to start has used up some of the client's.
                     http.headers[clients.TIMEOUT_HEADER] = str(max(int(deadline - anyio.current_time()), 0))
                     transport = streamable_http_client(url, http_client=http, keep_open_on_network_error=True)
@@ -106,24 +104,26 @@ class Bridge:
                 await http.head(url, timeout=STARTING_SECONDS)
 
     async def _until_ready(self, http: httpx2.AsyncClient, url: str) -> None:
-        if await in_thread(lambda: self._store.settings.state) == "starting":
+        if await in_thread(self._server.is_starting):
             try:
                 await http.get(url, timeout=STARTING_SECONDS)
             except httpx2.TimeoutException:
                 raise CoralError("The run is still installing the task or grading its seed. Call again.") from None
             except httpx2.TransportError:
-                await in_thread(self._server.folder.wait_until_free)
-                await in_thread(self._server.revive)
+                await in_thread(self._server.ensure_running, after_exit=True)  # This raises with the cause.
                 raise
 
     def _join(self, context: Context) -> tuple[str, str]:
-        self._server.revive()
+        self._server.ensure_running()
         if self._token is None:
-            client = context.session.client_params
-            brand = clients.brand_of(client.client_info.name) if client else None
-            self._token = members.admit(self._store, self._name, brand, self._workspace).token
-            address.notify_server(self._store)
-        return self._store.settings.url or "", self._token
+            brand = clients.brand_of(_client_name(context))
+            self._token = self._server.admit(self._name, brand, self._workspace)
+        return self._server.run.url or "", self._token
+
+
+def _client_name(context: Context) -> str:
+    params = context.session.client_params
+    return params.client_info.name if params else ""
 
 
 def _http_client(kind: str) -> httpx2.AsyncClient:

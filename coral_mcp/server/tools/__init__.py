@@ -2,17 +2,16 @@
 
 1. Give `AgentSession` (`run/session.py`) a method that does the work. It reads through `self.scope`.
 2. Write a subclass of `Tool` in this package, which calls that method and formats the result. `SendMessage` is short.
-3. List the class in `TOOLS`, below.
+3. List the class in `TOOLS`, below, and give it a row in `docs/reference/tools.md`.
 """
 
 from typing import Any
 
 from pydantic import create_model
 
-from coral_mcp.run.strategy import strategy_of
+from coral_mcp.run.run import Run
 from coral_mcp.run.tools import Tool
 from coral_mcp.server.tools import attempts, knowledge
-from coral_mcp.store.store import Store
 
 TOOLS: tuple[type[Tool], ...] = (
     attempts.ReadTask,
@@ -31,9 +30,9 @@ TOOLS: tuple[type[Tool], ...] = (
 )
 
 
-def tools_of(store: Store) -> tuple[type[Tool], ...]:
+def tools_of(run: Run) -> tuple[type[Tool], ...]:
     """`TOOLS`, with what the run's strategy adds. Blocks."""
-    strategy, submit = strategy_of(store), attempts.SubmitAttempt
+    strategy, submit = run.strategy_type, attempts.SubmitAttempt
     if strategy.submit_arguments:
         bases: tuple[Any, ...] = (strategy.submit_arguments, submit)
         submit = create_model(submit.__name__, __base__=bases, __doc__=submit.__doc__)
