@@ -25,10 +25,10 @@ _compiled = lru_cache(maxsize=4)(IgnorePatterns)
 def restore_protected(files: Files, seed: Files, globs: Sequence[str]) -> tuple[Files, str]:
     """Return the files to grade, and feedback for the agent if they differ from those that it sent."""
     patterns = _compiled("\n".join(glob[1:] if glob.startswith("./") else glob for glob in globs))
-    originals = {path: entry for path, entry in seed.items() if patterns.verdict(path)}
+    originals = {path: entry for path, entry in seed.items() if patterns.ignores(path)}
     # A file or link in the place of a protected file's folder would block it, or redirect it.
     folders = {folder for path in originals for folder in folders_of(path)}
-    kept = {path: entry for path, entry in files.items() if not (patterns.verdict(path) or path in folders)}
+    kept = {path: entry for path, entry in files.items() if not (patterns.ignores(path) or path in folders)}
     restored = [path for path, entry in originals.items() if files.get(path) != entry]
     removed = [path for path in files if path not in kept and path not in originals]
     changes = [f"{verb} {_listed(paths)}" for verb, paths in (("restored", restored), ("removed", removed)) if paths]

@@ -70,15 +70,15 @@ class IgnorePatterns:
         flags = re.IGNORECASE | re.ASCII if ignore_case else re.NOFLAG
         self._rules = [rule for line in reversed(lines_of(source)) if (rule := _parse_rule(line, flags))]
         # Every snapshot asks about the same paths again.
-        self.verdict = lru_cache(maxsize=100_000)(self._verdict)
+        self.ignores = lru_cache(maxsize=100_000)(self._ignores)
         self.rule_for = lru_cache(maxsize=100_000)(self._rule_for)
 
-    def _verdict(self, path: str) -> bool | None:
-        """Whether the path or one of its folders is ignored, or None if no rule matches."""
+    def _ignores(self, path: str) -> bool:
+        """Whether the path or one of its folders is ignored."""
         folder = path.rstrip("/").rpartition("/")[0]
-        if folder and self.verdict(f"{folder}/"):
+        if folder and self.ignores(f"{folder}/"):
             return True
-        return rule.ignores if (rule := self._rule_for(path)) else None
+        return rule.ignores if (rule := self._rule_for(path)) else False
 
     def _rule_for(self, path: str) -> IgnoreRule | None:
         """The last rule that matches the path itself, whatever the rules say of its folders."""
@@ -178,9 +178,8 @@ class IgnoreRules:
         """For a path that was reached by walking down to it. It does not cover the names that are `always_skipped`."""
         if self._key(path) in self._tracked:
             return False
-        return self._ignored_by_current(path, is_folder, own_rules) or self.ignored_by_carried(
-            path, is_folder, own_rules
-        )
+        by_current_rules = self._ignored_by_current(path, is_folder, own_rules)
+        return by_current_rules or self.ignored_by_carried(path, is_folder, own_rules)
 
     def skips_file(self, path: str, own_rules: Gitignores) -> bool:
         """Whether a snapshot would leave out this file, or one of its folders."""

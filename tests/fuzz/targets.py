@@ -214,7 +214,7 @@ def path(data):
 def patterns(data):
     rules = IgnorePatterns(data.decode(errors="replace"))
     for each in ("a", "build/", "src/a/b/main.py", "a" * 200, "/".join("a" * 40)):
-        rules.verdict(each)
+        rules.ignores(each)
 
 
 def file(name, beside, read, data):

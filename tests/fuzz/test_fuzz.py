@@ -61,7 +61,7 @@ def test_what_once_crashed_a_reader_is_read_or_refused(target, data):
 
 def test_brackets_that_nothing_closes_are_plain_and_hold_nobody_up():
     rules = IgnorePatterns("[" * 30_000 + "\n[ab][c")
-    assert [rules.verdict(each) for each in ("[" * 30_000, "a[c", "ac")] == [True, True, None]
+    assert [rules.ignores(each) for each in ("[" * 30_000, "a[c", "ac")] == [True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def test_patterns_ignore_what_git_ignores(tmp_path):
         sources[case] = "\n".join(lines)
         write_files(tmp_path / str(case), {".gitignore": sources[case].encode()})
         patterns = IgnorePatterns(sources[case])
-        expected |= {f"{case}/{path}" for path in FILES if patterns.verdict(path)}
+        expected |= {f"{case}/{path}" for path in FILES if patterns.ignores(path)}
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     asked = "\0".join(f"{case}/{path}" for case in sources for path in FILES)
     command = ["git", "-c", "core.excludesFile=/dev/null", "check-ignore", "-z", "--stdin"]
@@ -33,11 +33,11 @@ def test_patterns_ignore_what_git_ignores(tmp_path):
 
 def test_a_broken_pattern_does_no_harm():
     patterns = IgnorePatterns("[\n[z-a]\n\\\n/\n!\n//\n*.log")
-    assert (patterns.verdict("a.log"), patterns.verdict("a")) == (True, None)
+    assert (patterns.ignores("a.log"), patterns.ignores("a")) == (True, False)
 
 
 def test_many_wildcards_work_and_do_not_hang():
     patterns = IgnorePatterns("*a" * 30 + "b\n" + "**/*a*/" * 15 + "c/*")
-    assert patterns.verdict("a" * 250) is None
-    assert patterns.verdict("/".join(["a" * 20] * 47)) is None
-    assert patterns.verdict("a" * 250 + "b")
+    assert patterns.ignores("a" * 250) is False
+    assert patterns.ignores("/".join(["a" * 20] * 47)) is False
+    assert patterns.ignores("a" * 250 + "b")

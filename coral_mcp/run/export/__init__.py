@@ -1,1 +1,1 @@
-"""Takes results out of a run. It only reads the run, and overwrites nothing."""
+"""Takes results out of a run, which it only reads. Start with `exporter.export`. `table` writes CSV and JSON Lines."""

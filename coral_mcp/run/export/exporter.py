@@ -27,97 +27,6 @@ from coral_mcp.workspace.write import write_files
 Sink = Callable[[bytes], None]
 
 
-def free_name(stem: str, suffix: str = "", taken: Callable[[str], bool] = os.path.lexists) -> str:
-    names = (f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}" for number in count(1))
-    return next(name for name in names if not taken(name))
-
-
-def write_new_file(path: Path, chunks: Iterable[bytes]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        stream = path.open("xb")
-    except FileExistsError:
-        raise CoralError(f"{path} already exists. Give --output a new name, or remove it first.") from None
-    try:
-        with stream:
-            stream.writelines(chunks)
-    except BaseException as error:
-        path.unlink()
-        if isinstance(error, OSError):
-            raise CoralError(f"Cannot write {path}: {error.strerror}. Fix that and try again.") from None
-        raise
-
-
-def check_free(folder: Path) -> None:
-    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
-        raise CoralError(f"{folder} already exists and is not an empty folder. Give --output a new name.")
-
-
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    check_free(folder)
-    existed = folder.exists()
-    folder.mkdir(parents=True, exist_ok=existed)
-    try:
-        yield folder.resolve()
-    except BaseException:
-        if not existed:
-            shutil.rmtree(folder, ignore_errors=True)
-        raise
-
-
-@dataclass(frozen=True)
-class ExportedBranch:
-    repository: str
-    branch: str
-    commit: str
-    base: str | None
-    left_out: list[str]
-
-
-def origin_of(store: Store, task: str) -> Origin | None:
-    recorded = store.settings.origins.get(task)
-    return Origin(**recorded) if recorded else None
-
-
-def export_branch(
-    store: Store, snapshots: Snapshots, attempt: Attempt, name: str | None, repo: Path | None
-) -> ExportedBranch:
-    origin, run = _destination(store, attempt.task, repo), slug(store.folder.path.name)
-    name = name or free_name(f"coral/{run}-{attempt.id}", taken=lambda each: branch_exists(origin.repository, each))
-    lineage = [attempt]
-    while (parent := lineage[-1].parent) is not None:
-        lineage.append(store.attempts.get(parent))
-    steps = [
-        BranchCommit(partial(graded_files, store, each), each.agent, each.submitted, _message(each, run))
-        for each in reversed(lineage)
-    ]
-    branch = write_branch(snapshots, origin, name, steps)
-    return ExportedBranch(origin.repository, name, branch.commit, origin.commit, branch.left_out)
-
-
-def _destination(store: Store, task: str, repo: Path | None) -> Origin:
-    origin = origin_of(store, task)
-    if repo is not None:
-        if not repo.is_dir() or (chosen := find_origin(repo, {})) is None:
-            raise CoralError(f"{repo} is not a folder in a git repository. Check the path, or run 'git init' there.")
-        if origin and origin.commit and has_commit(chosen.repository, origin.commit):
-            return replace(origin, repository=chosen.repository)
-        return replace(chosen, deleted=[])
-    if origin is None:
-        raise CoralError("The seed came from no git repository of yours. Name one with --repo, or use --as patch.")
-    if origin.commit and not has_commit(origin.repository, origin.commit):
-        advice = "Fetch it, or give --repo the seed's folder to build on what is checked out."
-        raise CoralError(f"{origin.repository} no longer has {origin.commit[:12]}, which the seed came from. {advice}")
-    return origin
-
-
-def _message(attempt: Attempt, run: str) -> str:
-    title = "The seed, as the run found it" if attempt.parent is None else text.one_line(redact(attempt.title))
-    trailers = {"Run": run, "Attempt": attempt.id, "Status": attempt.status, "Score": text.score(attempt.score)}
-    return f"{title}\n\n" + "".join(f"Coral-{key}: {value}\n" for key, value in trailers.items())
-
-
 @dataclass(frozen=True)
 class ExportRequest:
     kind: str
@@ -142,6 +51,15 @@ class ExportResult:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class ExportedBranch:
+    repository: str
+    branch: str
+    commit: str
+    base: str | None
+    left_out: list[str]
+
+
 def export(store: Store, request: ExportRequest) -> ExportResult:
     exporter = _Exporter(store, request)
     done: ExportResult = getattr(exporter, request.kind)()
@@ -162,7 +80,7 @@ class _Exporter:
 
     def folder(self) -> ExportResult:
         attempt = self._attempt()
-        with new_folder(self._output_path(attempt.id)) as folder:
+        with _new_folder(self._output_path(attempt.id)) as folder:
             write_files(self.snapshots, folder, graded_files(self._store, attempt))
         return ExportResult(_describe(attempt), folder, attempt)
 
@@ -174,14 +92,14 @@ class _Exporter:
         chunks = git_patch(self.snapshots, seed, files)
         path = self._write_file(attempt.id, ".patch", chunks)
         # Below the top of a repository, git apply silently skips every file unless it is told the folder.
-        origin = origin_of(self._store, attempt.task)
+        origin = _origin_of(self._store, attempt.task)
         under = [f"--directory={origin.prefix}"] if origin and origin.prefix else []
         command = shlex.join(["git", *(["-C", origin.repository] if origin else []), "apply", *under, str(path)])
         return ExportResult(_describe(attempt), path, attempt, command=command if path else None)
 
     def branch(self) -> ExportResult:
         attempt = self._attempt()
-        written = export_branch(self._store, self.snapshots, attempt, self._request.branch, self._request.repo)
+        written = _export_branch(self._store, self.snapshots, attempt, self._request.branch, self._request.repo)
         listed = text.one_line(", ".join(written.left_out), 1000)
         warning = f"Not on the branch, since the repository ignores them or has files there that no agent saw: {listed}"
         command = shlex.join(["git", "-C", written.repository, "switch", written.branch])
@@ -218,9 +136,9 @@ class _Exporter:
             raise CoralError("The run has no skills, so there is nothing to export.")
         root = self._output_path("skills")
         for skill in skills:
-            check_free(root / skill.name)
+            _check_free(root / skill.name)
         for skill in skills:
-            with new_folder(root / skill.name) as folder:
+            with _new_folder(root / skill.name) as folder:
                 write_files(self.snapshots, folder, self.snapshots.files(skill.tree))
         names = [skill.name for skill in skills]
         return ExportResult(text.plural(len(skills), "skill"), root.resolve(), facts={"skills": names})
@@ -236,17 +154,99 @@ class _Exporter:
 
     def _output_path(self, label: str, suffix: str = "") -> Path:
         name = strategy_of(self._store).results.name()
-        return self._request.output or Path(free_name(f"{slug(name)}-{label}", suffix))
+        return self._request.output or Path(_free_name(f"{slug(name)}-{label}", suffix))
 
     def _write_file(self, label: str, suffix: str, chunks: Iterable[bytes]) -> Path | None:
         if stream := self._request.stream:
             for chunk in chunks:
                 stream(chunk)
             return None
-        write_new_file(path := self._output_path(label, suffix), chunks)
+        _write_new_file(path := self._output_path(label, suffix), chunks)
         return path.resolve()
 
 
 def _describe(attempt: Attempt) -> str:
     result = attempt.status if attempt.score is None else f"score {text.score(attempt.score)}"
     return f"{attempt.id} ({result}, by {attempt.agent})"
+
+
+def _origin_of(store: Store, task: str) -> Origin | None:
+    recorded = store.settings.origins.get(task)
+    return Origin(**recorded) if recorded else None
+
+
+def _export_branch(
+    store: Store, snapshots: Snapshots, attempt: Attempt, name: str | None, repo: Path | None
+) -> ExportedBranch:
+    origin, run = _destination(store, attempt.task, repo), slug(store.folder.path.name)
+    name = name or _free_name(f"coral/{run}-{attempt.id}", taken=lambda each: branch_exists(origin.repository, each))
+    lineage = [attempt]
+    while (parent := lineage[-1].parent) is not None:
+        lineage.append(store.attempts.get(parent))
+    commits = [
+        BranchCommit(partial(graded_files, store, each), each.agent, each.submitted, _message(each, run))
+        for each in reversed(lineage)
+    ]
+    branch = write_branch(snapshots, origin, name, commits)
+    return ExportedBranch(origin.repository, name, branch.commit, origin.commit, branch.left_out)
+
+
+def _destination(store: Store, task: str, repo: Path | None) -> Origin:
+    origin = _origin_of(store, task)
+    if repo is not None:
+        if not repo.is_dir() or (chosen := find_origin(repo, {})) is None:
+            raise CoralError(f"{repo} is not a folder in a git repository. Check the path, or run 'git init' there.")
+        if origin and origin.commit and has_commit(chosen.repository, origin.commit):
+            return replace(origin, repository=chosen.repository)
+        return replace(chosen, deleted=[])
+    if origin is None:
+        raise CoralError("The seed came from no git repository of yours. Name one with --repo, or use --as patch.")
+    if origin.commit and not has_commit(origin.repository, origin.commit):
+        advice = "Fetch it, or give --repo the seed's folder to build on what is checked out."
+        raise CoralError(f"{origin.repository} no longer has {origin.commit[:12]}, which the seed came from. {advice}")
+    return origin
+
+
+def _message(attempt: Attempt, run: str) -> str:
+    title = "The seed, as the run found it" if attempt.parent is None else text.one_line(redact(attempt.title))
+    trailers = {"Run": run, "Attempt": attempt.id, "Status": attempt.status, "Score": text.score(attempt.score)}
+    return f"{title}\n\n" + "".join(f"Coral-{key}: {value}\n" for key, value in trailers.items())
+
+
+def _free_name(stem: str, suffix: str = "", taken: Callable[[str], bool] = os.path.lexists) -> str:
+    names = (f"{stem}{suffix}" if number == 1 else f"{stem}-{number}{suffix}" for number in count(1))
+    return next(name for name in names if not taken(name))
+
+
+def _write_new_file(path: Path, chunks: Iterable[bytes]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stream = path.open("xb")
+    except FileExistsError:
+        raise CoralError(f"{path} already exists. Give --output a new name, or remove it first.") from None
+    try:
+        with stream:
+            stream.writelines(chunks)
+    except BaseException as error:
+        path.unlink()
+        if isinstance(error, OSError):
+            raise CoralError(f"Cannot write {path}: {error.strerror}. Fix that and try again.") from None
+        raise
+
+
+def _check_free(folder: Path) -> None:
+    if os.path.lexists(folder) and not (folder.is_dir() and not any(folder.iterdir())):
+        raise CoralError(f"{folder} already exists and is not an empty folder. Give --output a new name.")
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[Path]:
+    _check_free(folder)
+    existed = folder.exists()
+    folder.mkdir(parents=True, exist_ok=existed)
+    try:
+        yield folder.resolve()
+    except BaseException:
+        if not existed:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
