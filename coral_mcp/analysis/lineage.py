@@ -116,7 +116,7 @@ def path_to(store: Store, last: Attempt) -> list[PathStep]:
     """The seed first."""
     steps: list[PathStep] = []
     merit, author = None, SEED
-    for attempt in store.attempts.listed(store.history.ancestry(last.number)):
+    for attempt in store.attempts.get_many(store.history.ancestry(last.number)):
         gain = None if merit is None or attempt.merit is None else attempt.merit - merit
         steps.append(PathStep(attempt, gain, None if author in (SEED, attempt.agent) else author))
         merit, author = merit if attempt.merit is None else attempt.merit, attempt.agent
@@ -172,7 +172,7 @@ def lineage(store: Store, task: StoredTask) -> Lineage:
         | {"crosses": _crosses(nodes, nodes[number]), "direct": parent == nodes[number].parent}
         for number, parent in parents.items()
     ]
-    graded = store.history.steps(task.name)
+    graded = store.history.graded(task.name)
     crossed = built_on_peers(graded, ParentResolver(store.history.uncounted(task.name)))
     return Lineage({"kind": "lineage", "nodes": points}, len(nodes), steps[::-1], transfers(graded, crossed))
 

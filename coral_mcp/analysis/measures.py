@@ -46,12 +46,12 @@ class _RunMeasures:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._task = task = store.tasks.first()
-        self._steps = store.history.steps(task.name)
+        self._steps = store.history.graded(task.name)
         self._clock = RunningTime(store.history.periods())
         self._charges = store.history.charges()
         self._spent = store.spend.subtotals(in_flight=not store.folder.is_held())
         self._reads = store.history.knowledge_reads()
-        self._written = store.history.written()
+        self._written = store.history.write_counts()
         self._overlaps = lineage.title_overlaps(store.history.titles(task.name))
         self.brand_of = {agent.name: agent.brand for agent in store.agents.all()}
         self.attempts = [step for step in self._steps if step.counted and step.status != "pending"]

@@ -43,7 +43,7 @@ class CumulativeCost:
 
 def timeline(store: Store) -> dict[str, list[Any]]:
     """Parallel lists, in the order of grading and without trials."""
-    steps = store.history.steps(store.tasks.first().name)
+    steps = store.history.graded(store.tasks.first().name)
     clock, meter = RunningTime(store.history.periods()), CumulativeCost(store.history.charges())
     best: float | None = None
     return {

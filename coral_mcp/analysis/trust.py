@@ -55,7 +55,7 @@ def inherited_from(store: Store) -> str | None:
 
 
 def _notes(store: Store, gaps: Sequence[str]) -> list[str]:
-    minor, revised = store.settings.limit_gaps, store.history.revised()
+    minor, revised = store.settings.limit_gaps, store.history.revision_counts()
     found = [gap for gap in gaps if gap in minor]
     if earlier := inherited_from(store):
         found.append(f"The agents started with the notes and skills of the run {earlier}.")

@@ -154,7 +154,7 @@ class Views:
         return attempts.get(reference) if isinstance(reference, int) else attempts.named(reference)
 
     def attempts_numbered(self, numbers: Sequence[int]) -> list[Attempt]:
-        return self._store.attempts.listed(numbers)
+        return self._store.attempts.get_many(numbers)
 
     def best_or_seed(self) -> Attempt:
         self.results.require_best("show")

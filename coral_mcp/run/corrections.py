@@ -60,7 +60,7 @@ def begin_regrade(store: Store, source: Task, references: Sequence[str], top: in
             chosen = [each for each in everything if each.status != "void" and not each.trial]
             task_changes.accept_data_changes(store, task)
         before_regrade(store, task, source.spec.grader.protected, {each.number for each in chosen})
-        store.tasks.revise(task, source)
+        store.tasks.switch_grader(task, source)
         # A void attempt comes back with its copies. New protected paths can make more copies of those that stay void.
         restored = [each for each in chosen if each.status == "void"]
         chosen += [each for each in _copies_of(store, restored) if each.status == "void"]
@@ -74,7 +74,7 @@ def begin_regrade(store: Store, source: Task, references: Sequence[str], top: in
         graded = {each.number: each for each in chosen if each.status != "pending"}.values()
         queued = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
         for turn, each in enumerate(queued):
-            store.scores.set_aside(each, "regrade", text.one_line(reason, _MAX_REASON))
+            store.scores.archive_grade(each, "regrade", text.one_line(reason, _MAX_REASON))
             waiting = replace(_unscored(each), status="pending", feedback="", regrade_turn=turn)
             store.attempts.save_grade(waiting, store.attempts.details(each.number))
         store.events.add("run", f"Regrading {text.plural(len(queued), 'attempt')}.")
@@ -99,7 +99,7 @@ def _void_with_copies(store: Store, chosen: Sequence[Attempt], reason: str) -> l
 
 
 def mark_void(store: Store, attempt: Attempt, reason: str) -> Attempt:
-    store.scores.set_aside(attempt, "void", reason)
+    store.scores.archive_grade(attempt, "void", reason)
     feedback = f"The operator struck this attempt out. {reason}".strip()
     voided = replace(_unscored(attempt), status="void", feedback=feedback, graded=attempt.graded or time.time())
     store.attempts.save_grade(voided, store.attempts.details(attempt.number))
@@ -112,7 +112,7 @@ def _unscored(attempt: Attempt) -> Attempt:
 
 
 def _all_void(store: Store, task: str) -> list[Attempt]:
-    return [each for each in store.attempts.listed(store.scores.void()) if each.task == task]
+    return [each for each in store.attempts.get_many(store.scores.voided()) if each.task == task]
 
 
 def void_with_files(store: Store, task: str, tree: str) -> list[Attempt]:

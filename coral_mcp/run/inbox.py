@@ -113,7 +113,7 @@ class Inbox:
         no_notes = not self._scope().knowledge_enabled
         if no_notes and self._hand_over_delivered():
             return "handed_over"
-        if self.warm_up_left() is not None and (no_notes or self._store.supervision.latest_writing(self._name)):
+        if self.warm_up_left() is not None and (no_notes or self._store.supervision.latest_note_write(self._name)):
             self._end_warm_up()
             return "warmed_up"
         return None
@@ -204,7 +204,7 @@ class Inbox:
         """Mark what the agent last wrote to a note as the summary that it was asked for."""
         supervision = self._store.supervision
         asked = supervision.of(self._name).hand_over_asked
-        if asked and (written := supervision.latest_writing(self._name, asked)):
+        if asked and (written := supervision.latest_note_write(self._name, asked)):
             with self._store.transaction(f"notices:{self._name}"):
                 supervision.update(self._name, hand_over_entry=written.id)
 

@@ -96,7 +96,7 @@ def write_note(
         target = scope.note_to_add_to(add_to) if add_to else None
         replaced = [scope.writable_note(reference) for reference in supersedes]
         title = title or (target.title if target else text.one_line(body.splitlines()[0].lstrip("# "), 80))
-        note = store.notes.repeat_of(agent.name, title, body, target)
+        note = store.notes.find_duplicate(agent.name, title, body, target)
         if note is None:
             note = _save_note(store, agent.name, title, body, target, limit * MAX_NOTE_GROWTH)
         store.notes.supersede([old for old in replaced if old.number != note.number and not old.superseded_by], note)
@@ -225,7 +225,7 @@ def search(store: Store, scope: Scope, words: str, offset: int) -> SearchPage:
     first, last = knowledge_before(start), knowledge_before(end)
     hits = [_resolve(scope, hit) for hit in knowledge.hits(last - first, first)]
     numbers = attempts.rows((end - last) - (start - first), start - first)
-    return SearchPage([*hits, *store.attempts.listed(numbers)], end, total, query.shortened)
+    return SearchPage([*hits, *store.attempts.get_many(numbers)], end, total, query.shortened)
 
 
 def _resolve(scope: Scope, hit: SearchHit) -> ListedSkill | NoteMatch:

@@ -132,7 +132,7 @@ def _insert(store: Store, author: str, title: str, parent: Attempt, tree: str, t
 def _check_trial(store: Store, agent: Agent) -> None:
     if (trials := store.tasks.get(agent.task).spec.grader.trial) is None:
         raise Refused("This task has no trials. Test locally, and submit without trial.")
-    if store.attempts.trials_of(agent.name) >= trials.limit:
+    if store.attempts.count_trials(agent.name) >= trials.limit:
         raise Refused(
             f"You have used your {text.plural(trials.limit, 'trial')} (grader.trial.limit). Submit without trial."
         )

@@ -193,7 +193,7 @@ class Supervision:
             self._db.execute("UPDATE agents SET state = ?, reason = ? WHERE name = ?", state, reason, agent)
             self.update(agent, orders=self.of(agent).orders + 1)
 
-    def latest_writing(self, agent: str, since: float = 0) -> NoteWrite | None:
+    def latest_note_write(self, agent: str, since: float = 0) -> NoteWrite | None:
         return self._latest_write("agent = ? AND created >= ?", agent, since)
 
     def hand_over_note(self, agent: str) -> NoteWrite | None:

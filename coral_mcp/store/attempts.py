@@ -170,7 +170,7 @@ class Attempts:
     def get(self, number: int) -> Attempt:
         return self._select("number = ?", number)[0]
 
-    def listed(self, numbers: Sequence[int]) -> list[Attempt]:
+    def get_many(self, numbers: Sequence[int]) -> list[Attempt]:
         """In the order given."""
         found = self._select("number IN (SELECT value FROM json_each(?))", json.dumps(numbers))
         by_number = {attempt.number: attempt for attempt in found}
@@ -214,7 +214,7 @@ class Attempts:
     def count_to_regrade(self) -> int:
         return int(self._db.value("SELECT count(*) FROM attempts WHERE regrade_turn IS NOT NULL"))
 
-    def trials_of(self, agent: str) -> int:
+    def count_trials(self, agent: str) -> int:
         return int(self._db.value("SELECT count(*) FROM attempts WHERE counted = 0 AND trial AND +agent = ?", agent))
 
     def outline(self, task: str) -> list[AttemptOutline]:
@@ -259,7 +259,7 @@ class Attempts:
             condition = "+task = ? AND NOT trial AND (? IS NULL OR agent IN (?, ?))"
             return self._select(f"{condition} ORDER BY number DESC LIMIT ? OFFSET ?", task, of, of, SEED, limit, offset)
         if view == "pareto":
-            return self.listed(self.front(task, of)[offset : offset + limit])
+            return self.get_many(self.front(task, of)[offset : offset + limit])
         if of is not None:
             depth = 1 if view == "agents" else offset + limit
             found = [attempt for name in (SEED, of) for attempt in self.ranked(task, depth, agent=name)]

@@ -101,7 +101,7 @@ class History:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def steps(self, task: str) -> list[GradedAttempt]:
+    def graded(self, task: str) -> list[GradedAttempt]:
         """In the order of their first grading."""
         where = "+task = ? AND NOT trial AND graded IS NOT NULL"
         sql = f"SELECT {', '.join(GradedAttempt._fields)} FROM attempts WHERE {where} ORDER BY graded, number"
@@ -168,7 +168,7 @@ class History:
         number: int | None = self._db.value(sql)
         return number
 
-    def revised(self) -> Counter[str]:
+    def revision_counts(self) -> Counter[str]:
         """How many attempts the operator has regraded or voided, by action."""
         return Counter(dict(self._db.tuples("SELECT action, count(DISTINCT attempt) FROM revisions GROUP BY action")))
 
@@ -202,7 +202,7 @@ class History:
             found.setdefault(used, []).append(ReadCount(agent, times))
         return found
 
-    def written(self) -> Counter[tuple[str, str]]:
+    def write_counts(self) -> Counter[tuple[str, str]]:
         """Counts by agent and kind: `note`, `entry` (a note's first text, or an addition) or `skill` (any version)."""
         tables = {"note": "notes", "entry": "note_entries", "skill": "skills"}
         counts: Counter[tuple[str, str]] = Counter()

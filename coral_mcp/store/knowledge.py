@@ -106,7 +106,7 @@ class Notes:
             note = self.get(note.superseded_by)
         return note
 
-    def repeat_of(self, agent: str, title: str, body: str, target: Note | None) -> Note | None:
+    def find_duplicate(self, agent: str, title: str, body: str, target: Note | None) -> Note | None:
         """The current note in which this agent has already written this. With a target, only that note counts."""
         sql = (
             "SELECT note FROM note_entries AS entry JOIN notes ON number = note WHERE entry.agent = ?"

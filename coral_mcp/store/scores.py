@@ -76,7 +76,7 @@ class Scores:
     def finals_pending(self) -> list[int]:
         return [row["attempt"] for row in self._db.rows("SELECT attempt FROM finals WHERE status = 'pending'")]
 
-    def set_aside(self, attempt: Attempt, action: Literal["regrade", "void"], reason: str) -> None:
+    def archive_grade(self, attempt: Attempt, action: Literal["regrade", "void"], reason: str) -> None:
         """Move an attempt's grades into its history."""
         with self._db.transaction("attempts"):
             final = self._db.value("SELECT score FROM finals WHERE attempt = ?", attempt.number)
@@ -87,7 +87,7 @@ class Scores:
             self._db.execute("DELETE FROM finals WHERE attempt = ?", attempt.number)
             self.retire_samples(attempt.number)
 
-    def void(self) -> list[int]:
+    def voided(self) -> list[int]:
         """The attempts that are void now. Starting from the revisions avoids reading every attempt."""
         voided = "SELECT attempt FROM revisions WHERE action = 'void'"
         sql = f"SELECT number FROM attempts WHERE number IN ({voided}) AND +status = 'void' ORDER BY number"

@@ -136,7 +136,7 @@ class Tasks:
                 Path(scratch, "new").rename(target)
                 sync_to_disk([task.folder])
 
-    def revise(self, task: StoredTask, source: Task) -> None:
+    def switch_grader(self, task: StoredTask, source: Task) -> None:
         """Switch to the staged grader."""
         hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
         # As stored, since `Task.spec` has made these paths absolute, and the run may yet be moved.
