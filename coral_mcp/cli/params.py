@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import coral_mcp
+from coral_mcp.sandbox import BACKENDS
 
 if TYPE_CHECKING:
     from coral_mcp import Run, RunConfig
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 AGENTS_HELP = "BRAND[/MODEL][:COUNT], separated by commas, such as claude-code/opus:2,tuner; or a population file."
 _STRUCTURES = ("voting", "debate", "generator-critic", "decompose")
-SANDBOXES = click.Choice(["auto", "docker", "bubblewrap", "process"], case_sensitive=False)
+SANDBOXES = click.Choice(["auto", *BACKENDS], case_sensitive=False)
 FOLDER = click.Path(path_type=Path, file_okay=False)
 
 

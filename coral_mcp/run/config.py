@@ -19,6 +19,7 @@ from pydantic import (
 from coral_mcp import text
 from coral_mcp.cluster import address
 from coral_mcp.errors import CoralError
+from coral_mcp.sandbox import BACKENDS
 from coral_mcp.task.quantities import AnyCase, Count, Number, Texts, seconds
 
 Shared = Literal["attempts", "workspaces", "notes", "skills", "messages"]
@@ -47,6 +48,12 @@ def _shared(value: object) -> object:
     for word in sorted(words.difference(known)):
         raise ValueError(f"'{text.one_line(word, 40)}' cannot be shared. {text.did_you_mean(word, known)}")
     return tuple(name for name in _SHARED if name in words or "all" in words)
+
+
+def _sandbox(name: str) -> str:
+    if name not in (known := ("auto", *BACKENDS)):
+        raise ValueError(f"there is no sandbox '{text.one_line(name, 40)}'. {text.did_you_mean(name, known)}")
+    return name
 
 
 def _cluster_address(value: str) -> str:
@@ -100,7 +107,8 @@ class RunConfig(BaseModel):
     """Take notes and skills away altogether."""
 
     # Where things run.
-    sandbox: Annotated[Literal["auto", "docker", "bubblewrap", "process"], AnyCase] | None = None
+    sandbox: Annotated[str, AnyCase, AfterValidator(_sandbox)] | None = None
+    """`docker`, `bubblewrap` or `process`. The default, `auto`, takes the first that works."""
     grade_on: Annotated[str, AfterValidator(_cluster_address)] | None = None
     """A Ray cluster's address, or `here`."""
     grade_slots: Annotated[Count, Field(le=1024)] | None = None

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.run.address import notify_server
-from coral_mcp.run.inbox import send_message
 from coral_mcp.store.notices import OPERATOR
 from coral_mcp.store.store import Store
 
@@ -17,6 +16,8 @@ if TYPE_CHECKING:
 
 def say(store: Store, to: str, body: str) -> str:
     """Returns who will get it and when, in words."""
+    from coral_mcp.run.inbox import send_message  # Slow to import, and every command imports this module.
+
     if to.strip().lower() == OPERATOR or not store.agents.all():
         raise CoralError("There is no such agent. 'coral-mcp agents' lists them.")
     with store.transaction():

@@ -17,8 +17,8 @@ from coral_mcp.gateway import discovery
 from coral_mcp.run import preflight
 from coral_mcp.run.preflight import keep_awake
 from coral_mcp.run.source_files import SourceFiles
-from coral_mcp.sandbox import checks, programs
-from coral_mcp.sandbox.backends import BACKENDS, open_backend
+from coral_mcp.sandbox import BACKENDS, checks, programs
+from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Program, Progress, Recipe, SystemRecipe
 from coral_mcp.sandbox.specs import recipe_for

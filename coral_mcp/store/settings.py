@@ -3,9 +3,9 @@
 import copy
 import json
 import time
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from typing import Any, Generic, Literal, TypedDict, TypeVar, cast
 
 from coral_mcp import pauses
 from coral_mcp.store.database import Database
@@ -89,8 +89,7 @@ def _read(db: Database, key: str, default: Value) -> Value:
     value = None if stored is None else json.loads(stored)
     if value is None:
         return copy.copy(default)
-    typed: Value = type(default)(**value) if is_dataclass(default) else value
-    return typed
+    return cast(Value, type(default)(**value) if isinstance(default, Budget | Sharing) else value)
 
 
 def _write(db: Database, key: str, value: object) -> None:
@@ -213,8 +212,11 @@ class RunSettings:
 
     @property
     def stop_reason(self) -> StopReason | None:
-        """None unless the run is finishing or stopped. Runs from earlier releases stored only `reason`."""
-        return StopReason(code) if (code := self._stop_reason) else None
+        """None unless the run is finishing or stopped."""
+        if code := self._stop_reason:
+            return StopReason(code)
+        # Earlier releases stored only the text.
+        return {text: reason for reason, text in _REASON_TEXT.items()}.get(self.reason)
 
     def set_state(self, state: State, reason: StopReason | str = "") -> None:
         """A paused run's reason is free text."""
@@ -224,7 +226,7 @@ class RunSettings:
 
     def settle_periods(self) -> None:
         """End the period of a server that was killed, at its last sign of life."""
-        self._db.execute("UPDATE periods SET ended = max(started, ?) WHERE ended IS NULL", self._last_sign())
+        self._db.execute("UPDATE periods SET ended = max(started, ?) WHERE ended IS NULL", self._last_alive())
 
     def begin_period(self) -> None:
         with self._db.transaction():
@@ -232,7 +234,7 @@ class RunSettings:
             self.update_period()
 
     def update_period(self) -> float:
-        """Note that the server is alive, and cut its pauses out of the open period. Returns their length."""
+        """Record that the server is alive, and cut suspensions out of the open period. Returns their length."""
         with self._db.transaction():
             if (started := self._db.value("SELECT started FROM periods WHERE ended IS NULL")) is None:
                 return 0.0
@@ -256,10 +258,10 @@ class RunSettings:
         )
         if started is None:
             return float(closed)
-        return float(closed + max(pauses.running_time(started) if live else self._last_sign() - started, 0))
+        return float(closed + max(pauses.running_time(started) if live else self._last_alive() - started, 0))
 
-    def _last_sign(self) -> float:
-        """Commands add events too, so one from after the server's next sign was due is not the server's."""
+    def _last_alive(self) -> float:
+        """When a killed server was last known to be alive. Later events than it could have written are a command's."""
         alive = _read(self._db, "alive", 0.0) or None
         latest = time.time() if alive is None else alive + ALIVE_INTERVAL
         event = self._db.value("SELECT created FROM events WHERE created <= ? ORDER BY id DESC LIMIT 1", latest)

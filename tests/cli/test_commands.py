@@ -1,4 +1,4 @@
-"""The commands, each in a process of its own, as a user runs them."""
+"""The commands, as a user runs them. Those that serve a run get a process of their own."""
 
 import json
 import os
@@ -11,19 +11,35 @@ import anyio
 import pytest
 
 from tests.support.live import connect
-from tests.support.runs import COMMAND, coral, coral_json, environment, solution, started, write_files, write_task
+from tests.support.runs import (
+    COMMAND,
+    coral,
+    coral_json,
+    environment,
+    invoke,
+    invoke_json,
+    solution,
+    started,
+    write_files,
+    write_task,
+)
 
 TUNABLE = {"solution.py": "WIDTH = 0.5\n\ndef run():\n    return 10 - (WIDTH - 0.9) ** 2\n"}
 PROCESS = ("--sandbox", "process")
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 def test_validate_exits_0_only_with_a_score(tmp_path):
     task = write_task(tmp_path / "a task")
     write_files(tmp_path, {"good/solution.py": solution(4), "bad/solution.py": solution("1 / 0")})
-    good = coral_json("validate", task / "task.yaml", "--solution", "good", *PROCESS, cwd=tmp_path)
+    good = invoke_json("validate", task / "task.yaml", "--solution", "good", *PROCESS)
     assert (good["id"], good["score"], good["sandbox"]) == ("a0", 4, "process")
-    bad = coral("validate", "a task", "--solution", "bad", "--json", *PROCESS, cwd=tmp_path, check=False)
-    assert (bad.returncode, json.loads(bad.stdout)["status"], "crashed" in bad.stderr) == (1, "crashed", True)
+    bad = invoke("validate", "a task", "--solution", "bad", "--json", *PROCESS, check=False)
+    assert (bad.exit_code, json.loads(bad.stdout)["status"], "crashed" in bad.stderr) == (1, "crashed", True)
     assert not (tmp_path / "coral-runs").exists()
 
 
@@ -31,18 +47,18 @@ def test_validate_exits_0_only_with_a_score(tmp_path):
     ("args", "words"),
     [
         (["status"], "There is no run under"),
-        (["validate", "nowhere"], "no folder, file or bundled task"),
+        (["validate", "nowhere"], "not a folder, file or bundled task"),
         (["run", "erdos", "--agents", "tunr"], "Did you mean 'tuner'?"),
         (["run", "erdos", "--agents", "tuner", "--max-time", "soon"], "such as 90s"),
+        (["serve", "erdos", "--sharing", "note"], "Invalid value for '--sharing': 'note' cannot be shared"),
         (["serve", "broken", *PROCESS], "ModuleNotFoundError"),
         (["serve", "broken", "--run-dir", "broken"], "not empty"),
     ],
 )
 def test_an_error_names_its_cause_and_leaves_no_run(tmp_path, args, words):
     write_task(tmp_path / "broken", grade="import no_such_module")
-    done = coral(*args, cwd=tmp_path, check=False)
-    assert (done.returncode > 0, done.stdout, words in done.stderr) == (True, "", True), done.stderr
-    assert "coral_mcp/cli" not in done.stderr
+    done = invoke(*args, check=False)
+    assert (done.exit_code > 0, done.stdout, words in done.stderr) == (True, "", True), done.stderr
     assert (list(tmp_path.glob("coral-runs/*")), (tmp_path / "broken" / "task.yaml").exists()) == ([], True)
 
 
@@ -59,12 +75,10 @@ def test_a_run_keeps_its_budget_across_resume_and_every_view_agrees_on_the_best(
         ("tuner-1", "stopped"),
         ("tuner-2", "removed"),
     ]
-    rows = coral_json("leaderboard", "--limit", 100, cwd=tmp_path)["attempts"]
+    rows = invoke_json("leaderboard", "--limit", 100)["attempts"]
     assert (summary["attempts"], rows[0]["score"]) == (9, min(row["score"] for row in rows))
-    assert summary["best"]["id"] == rows[0]["id"] == coral_json("show", cwd=tmp_path)["id"]
-    assert (
-        coral_json("validate", "task", "--solution", run / "best", *PROCESS, cwd=tmp_path)["score"] == rows[0]["score"]
-    )
+    assert summary["best"]["id"] == rows[0]["id"] == invoke_json("show")["id"]
+    assert invoke_json("validate", "task", "--solution", run / "best", *PROCESS)["score"] == rows[0]["score"]
 
 
 @pytest.mark.parametrize(
@@ -105,11 +119,9 @@ async def test_reading_commands_show_agents_text_as_text_and_stop_does_not_wait_
             await ann.call("publish_skill", name="x", description=hostile, instructions=hostile)
             await ann.call("send_message", to="operator", body=hostile)
             await ann.submit("import time\ntime.sleep(3000)", wait_seconds=0)
-            assert (
-                coral_json("leaderboard", cwd=tmp_path)["attempts"] == (await ann.data("read_leaderboard"))["attempts"]
-            )
-        assert "already running" in coral("resume", cwd=tmp_path, check=False).stderr
-        coral("stop", cwd=tmp_path)
+            assert invoke_json("leaderboard")["attempts"] == (await ann.data("read_leaderboard"))["attempts"]
+        assert "already running" in invoke("resume", check=False).stderr
+        invoke("stop")
         assert await anyio.to_thread.run_sync(server.process.wait, 30) == 0
     for args in (
         "status",
@@ -121,7 +133,7 @@ async def test_reading_commands_show_agents_text_as_text_and_stop_does_not_wait_
         "skills",
         "skills x",
     ):
-        shown = coral(*args.split(), cwd=tmp_path).stdout
+        shown = invoke(*args.split()).stdout
         assert ("[bold]x\\x1b" in shown, "\x1b" in shown) == (True, False), args
     assert ("[bold]x\\x1b" in server.output, "\x1b" in server.output) == (True, False)
     assert ann.token not in json.dumps(status := server.status())
@@ -133,13 +145,13 @@ def test_invite_prints_lines_for_every_client_and_a_known_name_keeps_its_identit
     with started("serve", "task", "--run-dir", "my run", *PROCESS, cwd=tmp_path) as server:
         first = server.invite("ann")
         assert (server.invite("ann"), set(first)) == (first, {"name", "url", "token", "workspace"})
-        printed = coral("invite", "my run", "--name", "ann", cwd=tmp_path).stdout
+        printed = invoke("invite", "my run", "--name", "ann").stdout
         assert shlex.split(printed.splitlines()[0]) == ["cd", first["workspace"]]
         blocks = printed.split("\n\n")[1:]
         assert [first["token"] in block and first["url"] in block for block in blocks] == [True] * 6
         assert json.loads(printed.splitlines()[-1])["mcpServers"]["coral"]["url"] == server.url
         for name in ("../x", "operator"):
-            assert "not a valid" in coral("invite", "my run", "--name", name, cwd=tmp_path, check=False).stderr
+            assert "not a valid" in invoke("invite", "my run", "--name", name, check=False).stderr
 
 
 def test_a_terminal_gets_a_live_view_and_ctrl_c_ends_cleanly(tmp_path):
@@ -157,13 +169,13 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_ends_cleanly(tmp_path):
             shown += os.read(screen, 65536)
     os.close(screen)
     assert (process.returncode, b"Ctrl-C stops" in shown, b"Traceback" in shown) == (0, True, False)
-    assert coral_json("status", cwd=tmp_path)["reason"] == "interrupted"
+    assert invoke_json("status")["reason"] == "interrupted"
 
 
 @pytest.mark.parametrize("command", ["status", "validate", "show"])
 def test_a_path_that_the_system_refuses_gets_a_message(tmp_path, command):
-    done = coral(command, "x" * 300, cwd=tmp_path, check=False)
-    assert (done.returncode, done.stderr.startswith("Error: ")) == (1, True), done.stderr
+    done = invoke(command, "x" * 300, check=False)
+    assert (done.exit_code, done.stderr.startswith("Error: ")) == (1, True), done.stderr
 
 
 @pytest.mark.anyio

@@ -7,7 +7,12 @@ from coral_mcp.agents.transcript import Transcript, TranscriptEntry
 from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.store.folder import RunFolder
 from tests.support.live import connect
-from tests.support.runs import coral, started, write_task
+from tests.support.runs import invoke, started, write_task
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.anyio
@@ -16,8 +21,8 @@ async def test_say_reaches_one_agent_or_all_by_result_or_by_hook_and_only_once(t
     with started("serve", "task", "--sandbox", "process", "--sharing", "none", cwd=tmp_path) as server:
         async with connect(**server.invite("ann")) as ann, httpx2.AsyncClient(trust_env=False) as http:
             bob = {"Authorization": f"Bearer {server.invite('bob')['token']}"}
-            assert coral("say", "ann", "Try a/b tests", cwd=tmp_path).stdout == "Sent to ann.\n"
-            coral("say", server.folder, "For ${ALL}", cwd=tmp_path)
+            assert invoke("say", "ann", "Try a/b tests").stdout == "Sent to ann.\n"
+            invoke("say", server.folder, "For ${ALL}")
             assert [each["text"] for each in (await ann.data("read_leaderboard"))["notices"]] == [
                 "Try a/b tests",
                 "For ${ALL}",
@@ -28,7 +33,7 @@ async def test_say_reaches_one_agent_or_all_by_result_or_by_hook_and_only_once(t
                 "[message: operator]\nFor ${ALL}",
                 "",
             ]
-            assert "Did you mean 'bob'?" in coral("say", "--to", "bobb", "Hello", cwd=tmp_path, check=False).stderr
+            assert "Did you mean 'bob'?" in invoke("say", "--to", "bobb", "Hello", check=False).stderr
 
 
 def test_logs_follows_every_agent_until_the_run_stops(tmp_path):
@@ -38,17 +43,17 @@ def test_logs_follows_every_agent_until_the_run_stops(tmp_path):
         with started("logs", "-f", cwd=tmp_path) as logs:
             logs.wait_for("tuner-1 says:")
             logs.wait_for("tuner-2 says:")
-            coral("stop", cwd=tmp_path)
+            invoke("stop")
             assert logs.process.wait(30) == 0
     Transcript(RunFolder(server.folder).transcript("tuner-1"), "token").add(
         [TranscriptEntry("tool_call", "\x1b[2J\nfake", "Bash")]
     )
-    assert coral("logs", "-n", 1, cwd=tmp_path).stdout.endswith(" tuner-1 calls Bash: \\x1b[2J\n    fake\n")
-    lines = coral("logs", "tuner-2", "--json", cwd=tmp_path).stdout.splitlines()
+    assert invoke("logs", "-n", 1).stdout.endswith(" tuner-1 calls Bash: \\x1b[2J\n    fake\n")
+    lines = invoke("logs", "tuner-2", "--json").stdout.splitlines()
     assert {json.loads(line)["agent"] for line in lines} == {"tuner-2"}
 
 
-def test_a_tail_gives_each_whole_line_once_across_a_cut_line_and_a_rotation(tmp_path):
+def test_a_transcript_reader_gives_each_whole_line_once_across_a_cut_line_and_a_rotation(tmp_path):
     folder = RunFolder(tmp_path)
     file, tail = folder.transcript("ann"), TranscriptReader(folder, "ann")
     transcript = Transcript(file, "token")

@@ -143,6 +143,21 @@ def test_ctrl_c_in_wait_stops_the_run_and_reaches_the_caller(task, tmp_path):
         assert process.communicate(timeout=120) == ("False interrupted\n", "")
 
 
+@pytest.mark.anyio
+async def test_resuming_a_paused_run_takes_new_limits_and_refuses_what_it_cannot_change(tmp_path):
+    fails_above_1 = "def grade(submission):\n    assert submission.call('solution:run') == 1\n    return 1\n"
+    with Run.start(write_task(tmp_path / "task", grade=fails_above_1), SERVE, tmp_path / "run") as run:
+        async with connect(**vars(run.invite("ann"))) as ann:
+            for value in range(2, 7):
+                await ann.score(value)
+        with pytest.raises(CoralError, match="only its limits"):
+            Run.resume(run.path, RunConfig(agents="tuner"))
+        assert run.status().state == "paused"
+        with Run.resume(run.path, RunConfig(max_attempts=3)):
+            pass
+        assert (run.status().state, run.views.status()["budget"]["max_attempts"]) == ("running", 3)
+
+
 def test_a_start_that_fails_raises_and_leaves_no_run(task, tmp_path):
     write_files(task, {"grader/grade.py": "import no_such_module"})
     with pytest.raises(CoralError, match="no_such_module"):
@@ -166,7 +181,7 @@ def test_a_start_that_fails_raises_and_leaves_no_run(task, tmp_path):
         ({"max_time": "soon"}, "such as 90s"),
         ({"max_time": timedelta(0)}, "above zero"),
         ({"sharing": "note"}, "Did you mean 'notes'"),
-        ({"sandbox": "vm"}, "'bubblewrap'"),
+        ({"sandbox": "doker"}, "Did you mean 'docker'"),
         ({"grade_on": "local"}, "ray://HOST:PORT"),
         ({"agents": 2}, "agents: it must be a valid string"),
     ],

@@ -108,7 +108,7 @@ async def test_a_regraded_run_can_be_moved_with_the_data_made_from_its_datasets(
         write_files(data, {"train/rows.txt": "1"})
 
     rows = write_files(tmp_path / "given", {"rows.txt": "1"}) / "rows.txt"
-    monkeypatch.setattr("coral_mcp.run.create.obtain", lambda grader: Datasets({"rows.txt": rows}, (), split))
+    monkeypatch.setattr("coral_mcp.run.create.fetch_datasets", lambda grader: Datasets({"rows.txt": rows}, (), split))
     with new_store(tmp_path) as store:
         corrections.begin_regrade(store, await checked_source(store, None, "process", quiet), [], None, "")
     with Store(RunFolder((tmp_path / "run").rename(tmp_path / "moved"))) as store:

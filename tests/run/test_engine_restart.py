@@ -1,4 +1,4 @@
-"""The engine is shared with other tests, so it is the run's way to it that goes away and comes back."""
+"""The engine is shared with other tests, so the run reaches it through a proxy, which is closed and reopened."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from tests.support.backends import require
 from tests.support.runs import eventually, solution, started, write_task
 
 
-class Doorway:
+class EngineProxy:
     def __init__(self, path, engine):
         self._path, self._engine, self._sockets = path, engine, []
 
@@ -37,9 +37,9 @@ class Doorway:
                 self._sockets += [near, far]
                 far.connect(self._engine)
                 for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+                    threading.Thread(target=self._forward, args=ends, daemon=True).start()
 
-    def _carry(self, source, target):
+    def _forward(self, source, target):
         with suppress(OSError):
             while data := source.recv(65536):
                 target.sendall(data)
@@ -47,7 +47,7 @@ class Doorway:
 
 
 @pytest.mark.timeout(900)  # It may have to build the image.
-def test_agents_and_grading_sit_out_an_engine_that_is_away(tmp_path, tmp_path_factory):
+def test_agents_and_grading_wait_for_an_engine_that_is_restarting(tmp_path, tmp_path_factory):
     require("docker")
     engine = os.environ.get("DOCKER_HOST", "unix:///var/run/docker.sock")
     if not engine.startswith("unix://") or not os.path.exists(engine := engine.removeprefix("unix://")):
@@ -55,18 +55,18 @@ def test_agents_and_grading_sit_out_an_engine_that_is_away(tmp_path, tmp_path_fa
     path = tmp_path_factory.mktemp("d") / "s"
     write_task(tmp_path / "task", seed={"solution.py": solution(0.5)}, grader={"workers": 1})
     flags = ("--run-dir=run", "--sandbox=docker", "--agents=tuner")
-    with closing(Doorway(path, engine)) as doorway:
-        doorway.open()
+    with closing(EngineProxy(path, engine)) as proxy:
+        proxy.open()
         env = {"DOCKER_HOST": f"unix://{path}", "HOME": str(tmp_path)}
         with started("run", "task", *flags, cwd=tmp_path, env=env) as server, server.store() as store:
             eventually(store.attempts.used)
-            doorway.close()
+            proxy.close()
             edits = [Edit("solution.py", solution(7))]
             late = submit(store, Workspaces(store), members.admit(store, "ada"), "Late", edits, "").attempt
             notify_server(store)
             server.wait_for("Grading waits")
             eventually(lambda: "could not start" in store.agents.get("tuner-1").reason)
             before = store.attempts.used()
-            doorway.open()
+            proxy.open()
             eventually(lambda: store.attempts.get(late.number).score == 7 and store.attempts.used() > before)
             assert not store.db.rows("SELECT 1 FROM attempts WHERE status = 'grader_error'")

@@ -3,18 +3,16 @@ import shutil
 import pygit2
 import pytest
 
-from coral_mcp.run import validate as steadiness
-from coral_mcp.run.validate import validate
-from coral_mcp.task.load import load_task
+from coral_mcp.run.validate import _extra_runs, _noise_warnings
 from coral_mcp.task.spec import GraderSpec
-from tests.support.runs import solution, write_files, write_task
+from tests.support.runs import invoke_json, solution, write_files, write_task
 
-pytestmark = pytest.mark.anyio
 LABELS = b"id,label\n1,cat\n2,dog\n"
 
 
-async def warnings(task, runs=1):
-    return "\n".join((await validate(load_task(str(task)), None, "process", print, runs))["warnings"])
+def warnings(task, runs=1):
+    flags = [f"--runs={runs}"] if runs else []
+    return "\n".join(invoke_json("validate", task, "--sandbox=process", *flags)["warnings"])
 
 
 def commit(folder):
@@ -26,13 +24,13 @@ def commit(folder):
     repository.create_commit("HEAD", author, author, "Work", repository.index.write_tree(), parents)
 
 
-async def test_copies_of_hidden_files_and_links_to_them_are_named(tmp_path):
+def test_copies_of_hidden_files_and_links_to_them_are_named(tmp_path):
     seed = {"solution.py": solution(1), "notes.txt": LABELS.replace(b"\n", b"\r\n"), "__init__.py": ""}
     hidden = {"labels.csv": LABELS, "__init__.py": ""}
     write_task(tmp_path, seed=seed, hidden=hidden, data={"train": "data"}, dockerfile="image/Dockerfile")
     write_files(tmp_path, {"data/all.csv": LABELS, "image/Dockerfile": "FROM scratch", "image/x.csv": LABELS})
     (tmp_path / "seed" / "peek").symlink_to("../grader")
-    said = await warnings(tmp_path)
+    said = warnings(tmp_path)
     assert f"The seed holds a hidden file: notes.txt is the same as {tmp_path}/grader/labels.csv." in said
     assert "'train' holds a hidden file: all.csv" in said
     assert "context holds a hidden file: x.csv" in said
@@ -40,29 +38,29 @@ async def test_copies_of_hidden_files_and_links_to_them_are_named(tmp_path):
     assert "__init__" not in said
 
 
-async def test_a_hidden_file_that_was_once_committed_is_found(tmp_path):
+def test_a_hidden_file_that_was_once_committed_is_found(tmp_path):
     write_task(tmp_path, hidden={"labels.csv": LABELS})
     commit(tmp_path / "seed")
-    assert await warnings(tmp_path) == ""
+    assert warnings(tmp_path) == ""
     commit(write_files(tmp_path / "seed", {"old.csv": LABELS}))
     (tmp_path / "seed" / "old.csv").unlink()
     commit(tmp_path / "seed")
-    assert f"git history: {tmp_path}/grader/labels.csv." in await warnings(tmp_path)
+    assert f"git history: {tmp_path}/grader/labels.csv." in warnings(tmp_path)
 
 
-async def test_an_earlier_version_of_a_grader_inside_the_seed_is_found(tmp_path):
+def test_an_earlier_version_of_a_grader_inside_the_seed_is_found(tmp_path):
     write_task(tmp_path, grader={"path": "seed/judge"})
     commit(write_files(tmp_path / "seed", {"judge/grade.py": "# The first version.\n"}))
     shutil.copy(tmp_path / "grader" / "grade.py", tmp_path / "seed" / "judge")
-    assert f"git history: {tmp_path}/seed/judge." in await warnings(tmp_path)
+    assert f"git history: {tmp_path}/seed/judge." in warnings(tmp_path)
 
 
-async def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_path):
+def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_path):
     noisy = write_task(tmp_path / "noisy", seed={"solution.py": "import random\nrun = random.random\n"})
-    assert "grader.repeats" in await warnings(noisy, runs=None)
-    assert await warnings(noisy, runs=1) == ""
-    assert await warnings(write_task(tmp_path / "steady"), runs=2) == ""
-    assert "no score in 1 of 3" in steadiness._noise_warnings([1, None, 1])[0]
+    assert "grader.repeats" in warnings(noisy, runs=None)
+    assert warnings(noisy, runs=1) == ""
+    assert warnings(write_task(tmp_path / "steady"), runs=2) == ""
+    assert "no score in 1 of 3" in _noise_warnings([1, None, 1])[0]
 
 
 @pytest.mark.parametrize(
@@ -70,5 +68,5 @@ async def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_p
 )
 def test_a_paid_or_slow_seed_is_graded_again_only_on_request(grader, seconds):
     said = []
-    assert [steadiness._extra_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
+    assert [_extra_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
     assert "--runs 3" in said[0]

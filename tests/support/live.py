@@ -11,7 +11,6 @@ from mcp.client.streamable_http import streamable_http_client
 
 from coral_mcp import Run, RunConfig
 from coral_mcp.concurrency import in_thread
-from coral_mcp.run import members
 from tests.support.runs import solution, write_files, write_task
 
 
@@ -76,9 +75,7 @@ class Live:
         return self.run.url
 
     async def join(self, name, workspace=None, mode="auto"):
-        agent = members.admit(self.store, name, None, workspace)
-        path = self.store.agents.workspace(agent).path
-        client = connect(name=name, url=self.url, token=agent.token, workspace=path, mode=mode)
+        client = connect(**vars(self.run.invite(name, workspace=workspace)), mode=mode)
         return await self.clients.enter_async_context(client)
 
 

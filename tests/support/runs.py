@@ -10,7 +10,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from click.testing import CliRunner
+
 from coral_mcp import locations
+from coral_mcp.cli import main
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import isolation
@@ -78,6 +81,17 @@ def coral_json(*args, **options):
     return json.loads(coral(*args, "--json", **options).stdout)
 
 
+def invoke(*args, check=True):
+    """Run a command in this process, which is much quicker. Give it absolute paths."""
+    done = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+    assert not check or done.exit_code == 0, done.output
+    return done
+
+
+def invoke_json(*args):
+    return json.loads(invoke(*args, "--json").stdout)
+
+
 def eventually(look, timeout=60):
     """Wait for something that another process does."""
     deadline = time.monotonic() + timeout
@@ -121,10 +135,10 @@ class Server:
         return Store(RunFolder(self.folder))
 
     def invite(self, name, *flags):
-        return coral_json("invite", self.folder, "--name", name, *flags, cwd=self.cwd)
+        return invoke_json("invite", self.folder, "--name", name, *flags)
 
     def status(self):
-        return coral_json("status", self.folder, cwd=self.cwd)
+        return invoke_json("status", self.folder)
 
     def kill(self):
         self.process.kill()

@@ -6,13 +6,10 @@ import signal
 import pytest
 
 from coral_mcp.agents.population import AgentSpec
-from coral_mcp.analysis.status import status
 from coral_mcp.errors import CoralError
 from coral_mcp.run.preflight import check_spending
-from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.spend import Charge, Tokens
-from coral_mcp.store.store import Store
 from tests.support import runs
 from tests.support.backends import require
 from tests.support.clis import coral, require_cli
@@ -56,8 +53,7 @@ VISITS = """
 
 
 def found(folder):
-    with Store(RunFolder(folder / "run")) as store:
-        return status(store)
+    return runs.invoke_json("status", folder / "run", "--brief")
 
 
 def scripted_run(folder, endpoint, script, *flags, env=None, variables=None):
