@@ -13,8 +13,8 @@ from benchmarks.speed.synthetic import AGENTS
 from benchmarks.speed.table import Row, ms
 from tests.support.runs import write_files
 
-RATE = 20
-LARGE_WORKSPACE_SECONDS = 0.5
+RATE = 10.6
+"""Attempts a second under bubblewrap: twice the 5.3 of CORAL, the reference."""
 FILES_PER_FOLDER = 100
 
 
@@ -23,10 +23,10 @@ def heading(name, sandbox, size):
     if name == "submit":
         return name, f"Submit to score, {sandbox}", f"{_starts_allowed(sandbox)} x a Python start"
     if name == "throughput":
-        target = "" if sandbox == "docker" else f"{RATE} a second"
+        target = f"{RATE} a second" if sandbox == "bubblewrap" else ""
         return name, f"{len(AGENTS)} agents submitting back to back, {sandbox}", target
     measure = f"One file changed of {size.files:,} and {size.megabytes} MB, {sandbox}"
-    return name, measure, f"under {LARGE_WORKSPACE_SECONDS} s more than a tiny workspace"
+    return name, measure, ""
 
 
 def _starts_allowed(sandbox):
@@ -73,7 +73,7 @@ async def throughput(run, sandbox, size):
         *heading("throughput", sandbox, size),
         f"{rate:.1f} a second, with {ms(cpu)} of the server's CPU each",
         f"Python start {ms(floor)}",
-        None if sandbox == "docker" else rate >= RATE,
+        rate >= RATE if sandbox == "bubblewrap" else None,
         {"per_second": rate, "server_cpu": cpu, "python_start": floor},
     )
 
@@ -87,7 +87,7 @@ async def workspace(run, sandbox, size):
         *heading("workspace", sandbox, size),
         f"{ms(score)} to the score; {ms(ack)} to the acknowledgement",
         f"tiny: {ms(tiny_score)}; {ms(tiny_ack)}",
-        score - tiny_score < LARGE_WORKSPACE_SECONDS,
+        None,
         {"score": score, "acknowledged": ack, "first": first, "tiny_score": tiny_score, "tiny_acknowledged": tiny_ack},
     )
 

@@ -7,9 +7,7 @@ import json
 import os
 import shutil
 import socket
-import threading
 from contextlib import asynccontextmanager, suppress
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import anyio
@@ -28,6 +26,7 @@ from coral_mcp.task.load import load_task
 from coral_mcp.task.streams.load import load_stream
 from tests.support import ray_cluster
 from tests.support.foreign import coral_task
+from tests.support.judge import KEY, scripted_judge
 from tests.support.live import connect, live_run
 from tests.support.ray_cluster import GB
 from tests.support.runs import coral, eventually, solution, started, write_files, write_task
@@ -35,7 +34,6 @@ from tests.support.runs import coral, eventually, solution, started, write_files
 pytestmark = pytest.mark.anyio
 LIMITS = {"memory": "1GB"}
 NAP = ["sleep", "987"]
-KEY = "dummy-key-for-the-judge"
 
 
 @pytest.fixture(scope="module")
@@ -85,27 +83,12 @@ def warnings(store):
     return "\n".join(event.text for event in store.events.after(0) if event.kind == "warning")
 
 
-class Judge(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.rfile.read(int(self.headers["content-length"]))
-        said = "fair" if KEY in self.headers["authorization"] else "no key"
-        reply = {"choices": [{"message": {"content": said}}], "usage": {"prompt_tokens": 9, "completion_tokens": 1}}
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture
 def judge(monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), Judge) as server:
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        monkeypatch.setenv("CORAL_JUDGE_BASE_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("CORAL_JUDGE_API_KEY", KEY)
-        yield {"api": "openai", "model": "gpt-4o"}
-        server.shutdown()
+    with scripted_judge(
+        monkeypatch, lambda prompt, authorization: "fair" if KEY in authorization else "no key"
+    ) as spec:
+        yield spec
 
 
 GRADER = """
@@ -180,17 +163,17 @@ async def test_a_whole_task_travels_to_nodes_that_share_no_disk(cluster, folder,
 
 @asynccontextmanager
 async def joined(cluster, folder):
-    link = ClusterClient(cluster.address, folder / "driver.log")
+    client = ClusterClient(cluster.address, folder / "driver.log")
     try:
-        yield link
+        yield client
     finally:
-        await link.close()
+        await client.close()
 
 
-async def seed_score(link, source, folder, sandbox="process"):
+async def seed_score(client, source, folder, sandbox="process"):
     with Store(create_run(source, folder)) as store:
         task = store.tasks.first()
-        harness = await grading.harness_for(store, None, task, print, Cluster(store, link, sandbox, ()))
+        harness = await grading.harness_for(store, None, task, print, Cluster(store, client, sandbox, ()))
         outcome = await harness.grade(store.attempts.get(task.seed).tree, "search")
         return outcome.score, outcome.gaps
 
@@ -199,7 +182,7 @@ async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests
     def task(name, **limits):
         return load_task(str(write_task(folder / name, limits=LIMITS | limits)))
 
-    async with joined(cluster, folder) as link:
+    async with joined(cluster, folder) as client:
         refused = {
             "No node is large enough .* 3 CPUs.*limits.cpus": (task("wide", cpus=2.5), "process"),
             r"It has coral-mcp 0\.0\.1.* Install coral-mcp": (task("tall", memory="50GB"), "process"),
@@ -208,16 +191,16 @@ async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests
         }
         for number, (message, (source, sandbox)) in enumerate(refused.items()):
             with subtests.test(message), pytest.raises(CoralError, match=message):
-                await seed_score(link, source, folder / f"run-{number}", sandbox)
+                await seed_score(client, source, folder / f"run-{number}", sandbox)
 
         with subtests.test("another system's task"):
-            score, gaps = await seed_score(link, load_task(str(coral_task(folder / "other"))), folder / "run-other")
+            score, gaps = await seed_score(client, load_task(str(coral_task(folder / "other"))), folder / "run-other")
             assert score == 1
             assert "shares a sandbox" in gaps[0]
 
         with subtests.test("each grading has a GPU of its own"):
             request = {"op": "place", "bundle": {"GPU": 1}, "avoid": []}
-            async with link.ask(request) as first, link.ask(request) as second:
+            async with client.request(request) as first, client.request(request) as second:
                 assert sorted([(await wire.receive())[0]["gpus"] for wire in (first, second)]) == [["0"], ["1"]]
 
         with subtests.test("a stream"):
@@ -226,7 +209,7 @@ async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests
             with Store(create_run(load_stream(str(folder / "stream.jsonl")), folder / "run-stream")) as store:
                 store.attempts.requeue(0)
                 async with grading.open_run_backend(store, "process") as backend, task_group() as tasks:
-                    remote = Cluster(store, link, "process", ())
+                    remote = Cluster(store, client, "process", ())
                     tasks.start_soon(grading.keep_grading_a_stream, store, backend, print, remote)
                     assert (await grading.wait_for_grade(store, 0)).status != "grader_error"
                     tasks.cancel_scope.cancel()

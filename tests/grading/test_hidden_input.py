@@ -35,7 +35,7 @@ async def test_every_failure_reads_the_same_and_the_operator_sees_its_cause(tmp_
     async with live_run(tmp_path, grade=grade, seed=seed, limits=limits) as live:
         ann = await live.join("ann")
         results = [await ann.submit(f"import os\ndef run(x):\n    {body}\n") for body in FAILURES]
-        logs = [live.store.attempts.details(number).log for number in (2, 6, 9)]
+        logs = [live.shown(f"a{number}")["log"] for number in (2, 6, 9)]
     assert len(set(map(told, results))) == 1
     assert results[0]["status"] == "crashed"
     assert ("line 8" in logs[0], "code 57" in logs[1], "limits.result" in logs[2]) == (True, True, True)
@@ -62,6 +62,6 @@ async def test_another_systems_grader_passes_on_no_line_exit_code_or_module(tmp_
         bodies = ["raise KeyError(57)", "import helper_57", "os._exit(57)"]
         results = [await submit(f"import os\ndef run():\n    {body}\n") for body in bodies]
         unloadable = await submit("import nothing_here")
-        assert "--with helper_57" in live.store.attempts.details(2).log
+        assert "--with helper_57" in live.shown("a2")["log"]
     assert len(set(map(told, results))) == 1
     assert "--with nothing_here" in unloadable["feedback"]

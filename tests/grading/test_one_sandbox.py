@@ -45,7 +45,7 @@ async def test_a_coral_grader_scores_refuses_and_tunes(tmp_path):
         assert (await submit(agent, solution("1 / 0"), "program.py"))["status"] == "crashed"
         assert (await submit(agent, solution(6), "program.py", trial=True))["score"] == 106
         assert "shares a sandbox" in run.store.settings.gaps[0]
-        assert all("shares a sandbox" in run.store.attempts.get(number).gaps[0] for number in range(4))
+        assert all("shares a sandbox" in run.shown(f"a{number}")["gaps"][0] for number in range(4))
 
 
 async def test_a_packaged_coral_grader_scores(tmp_path):
@@ -101,7 +101,7 @@ async def test_shinkas_private_metrics_stay_private_and_an_incorrect_program_has
         good = await submit(agent, solution(4), "initial.py")
         assert (good["score"], good["metrics"], good["feedback"]) == (4, {"runs": 2}, "Hi")
         assert "held_out" not in str(await agent.call("read_attempt", attempt=good["id"]))
-        assert run.store.attempts.details(1).private["held_out"] == 7731
+        assert run.shown("a1")["private"]["held_out"] == 7731
         bad = await submit(agent, solution(11), "initial.py")
         assert (bad["status"], bad["score"], bad["feedback"]) == ("invalid", None, "Too large.\nHi")
 
@@ -141,3 +141,35 @@ def test_with_installs_a_package_but_not_the_coral_that_it_depends_on(tmp_path):
     env = {"UV_OFFLINE": "1", "CORAL_MCP_CACHE": str(tmp_path / "cache")}
     flags = ("--with", f"toy-extra @ {wheel.as_uri()}", "--sandbox", "process", "--runs", "1")
     assert coral_json("validate", task, *flags, cwd=tmp_path, env=env)["score"] == 1
+
+
+CONFIG = """\
+llm:
+  api_key: "sk-first-0123456789abcdefghij"
+  models:
+    - {name: small, api_key: sk-second-0123456789}
+    - api_key:
+        sk-third-0123456789
+      name: large
+    - api_key:
+      temperature_of_model: 0.7
+"""
+EVALUATOR = """\
+import runpy
+from pathlib import Path
+
+def evaluate(path):
+    return {"combined_score": 1.0, "seen": runpy.run_path(path)["run"](Path(__file__).resolve().parent)}
+"""
+READS_THE_CONFIGS = "def run(folder):\n    return ''.join(file.read_text() for file in folder.rglob('*.yaml'))\n"
+
+
+async def test_keys_in_any_configuration_are_left_out_of_the_graders_folder(tmp_path):
+    files = {"config.yaml": CONFIG, "more/phase_2.yaml": CONFIG, "evaluator.py": EVALUATOR}
+    task = openevolve_task(tmp_path / "task", files | {"initial_program.py": "def run(folder):\n    return ''\n"})
+    async with live_run(tmp_path, task=task) as live:
+        ada = await live.join("ada")
+        (ada.workspace / "initial_program.py").write_text(READS_THE_CONFIGS)
+        seen = (await ada.submit())["feedback"]
+    assert (seen.count("temperature_of_model: 0.7"), seen.count("name: large"), "sk-" in seen) == (2, 2, False), seen
+    assert (task / "config.yaml").read_text() == CONFIG

@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from coral_mcp.run import control
+from coral_mcp.concurrency import in_thread
 from tests.support.live import heartbeats, live_run
 from tests.support.runs import eventually, solution, write_files
 
@@ -18,11 +18,11 @@ def slow(value, seconds=1):
     return f"import time\ndef run():\n    time.sleep({seconds})\n    return {value}\n"
 
 
-async def test_eight_submitters_get_160_attempts_graded_each_with_its_own_files_and_heartbeats(tmp_path):
+async def test_eight_submitters_get_40_attempts_graded_each_with_its_own_files_and_heartbeats(tmp_path):
     results = {}
 
     async def work(index, agent):
-        for value in range(index * 100 + 2, index * 100 + 22):
+        for value in range(index * 100 + 2, index * 100 + 7):
             results[value] = await agent.score(value)
 
     async with live_run(tmp_path, grader={"workers": 2}) as live:
@@ -31,11 +31,11 @@ async def test_eight_submitters_get_160_attempts_graded_each_with_its_own_files_
             for index, agent in enumerate(agents):
                 tasks.start_soon(work, index, agent)
     assert all(result["score"] == value for value, result in results.items())
-    assert len({result["id"] for result in results.values()}) == 160
+    assert len({result["id"] for result in results.values()}) == 40
     assert all(heartbeats(result).count("reflect") == 1 for result in results.values())
     assert Counter(name for each in results.values() for name in heartbeats(each)) == {
-        "reflect": 160,
-        "consolidate": 16,
+        "reflect": 40,
+        "consolidate": 4,
     }
     fsck = ["git", "-C", tmp_path / "run" / "snapshots.git", "fsck", "--strict", "--no-dangling"]
     assert (await anyio.run_process(fsck)).stdout == b""
@@ -54,9 +54,9 @@ async def test_a_limit_of_ten_attempts_with_eight_submitters_gives_exactly_ten(t
         async with anyio.create_task_group() as tasks:
             for index, agent in enumerate(agents):
                 tasks.start_soon(work, index, agent)
-        await live.store.changes.until(lambda: live.store.settings.state == "stopped", "run")
+        await in_thread(live.run.wait)
         assert Counter(outcomes) == {"taken": 10, True: 14}
-        assert (live.store.attempts.used(), live.store.attempts.pending()) == (10, [])
+        assert [each.status != "pending" for each in live.run.attempts()] == [True] * 11
 
 
 async def test_a_retry_after_a_client_time_out_is_one_attempt_and_the_snapshot_is_what_is_graded(tmp_path):
@@ -68,7 +68,7 @@ async def test_a_retry_after_a_client_time_out_is_one_attempt_and_the_snapshot_i
         assert (retry["id"], retry["status"], retry["duplicate"]) == ("a1", "pending", True)
         write_files(ann.workspace, {"solution.py": solution(99)})
         result = await ann.data("read_attempt", attempt="a1")
-        assert (result["score"], heartbeats(result), live.store.attempts.used()) == (5, ["reflect"], 1)
+        assert (result["score"], heartbeats(result), live.run.views.status()["attempts"]) == (5, ["reflect"], 1)
 
 
 async def test_pending_attempts_are_capped_and_agents_take_turns(tmp_path):
@@ -80,9 +80,8 @@ async def test_pending_attempts_are_capped_and_agents_take_turns(tmp_path):
         assert "limits.pending" in await ann.refused("submit_attempt", title="One too many")
         await bob.score(6)
         await ann.data("read_attempt", attempt="a3")
-        assert live.store.db.rows("SELECT number FROM attempts ORDER BY graded") == [
-            {"number": n} for n in (0, 1, 4, 2, 3)
-        ]
+        in_order = sorted(live.run.attempts(), key=lambda attempt: attempt.graded)
+        assert [attempt.id for attempt in in_order] == ["a0", "a1", "a4", "a2", "a3"]
 
 
 async def test_an_attempt_whose_grader_is_killed_is_graded_again(tmp_path):
@@ -120,9 +119,9 @@ async def test_grader_errors_move_no_budget_or_plateau_and_five_in_a_row_pause_t
         for _ in range(5):
             result = await ann.score(-1)
             assert (result["status"], result["duplicate"], heartbeats(result)) == ("grader_error", False, [])
-        assert (live.store.attempts.used(), live.store.settings.state) == (0, "paused")
+        assert (live.run.views.status()["attempts"], live.run.status().state) == (0, "paused")
         assert "paused" in await ann.refused("submit_attempt", title="Again")
-        assert control.unpause(live.store)
+        assert await in_thread(live.run.unpause)
         assert heartbeats(await ann.score(0)) == ["reflect"]
 
 

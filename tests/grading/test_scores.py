@@ -1,43 +1,44 @@
 """Repeats, trials, objectives and the held-out grading."""
 
+import itertools
 import math
+from collections import defaultdict
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from coral_mcp.analysis.views import Views
+from coral_mcp.concurrency import in_thread
 from coral_mcp.store.pareto import front
-from coral_mcp.store.scores import Scores
 from coral_mcp.task.direction import Direction
+from tests.support.judge import scripted_judge
 from tests.support.live import heartbeats, live_run
-from tests.support.runs import solution, write_files
+from tests.support.runs import GRADER, coral, coral_json, solution, write_files
 
 pytestmark = pytest.mark.anyio
 
-# Stands in for noise: the nth grading of an attempt gives the nth of the values that it returns.
+# A grader keeps no state, so the noise comes from its judge, which counts the gradings of each attempt.
 NOISY = """
-import os
 from coral_mcp.grader import Score
 
 def grade(submission):
     name, values = submission.call("solution:run")
-    value = values[int(open(os.path.join(os.environ["CORAL_DATA_TURNS"], name)).read())]
+    value = values[int(submission.judge(name))]
     return Score(value, metrics={"double": 2 * value})
 """
 
 
-async def test_repeats_give_mean_and_spread_and_a_lucky_batch_is_no_record(tmp_path, monkeypatch):
-    turns = write_files(tmp_path / "task" / "turns", dict.fromkeys(("seed", "poor", "lucky", "real", "flaky"), "0"))
+@pytest.fixture
+def counting_judge(monkeypatch):
+    counts = defaultdict(itertools.count)
+    with scripted_judge(monkeypatch, lambda prompt, key: str(next(counts[prompt]))) as judge:
+        yield judge
 
-    def count_turns(self, attempt, phase, sample):
-        add_sample(self, attempt, phase, sample)
-        (turns / ("seed", "poor", "lucky", "real", "flaky")[attempt]).write_text(str(len(self.samples(attempt, phase))))
 
-    add_sample = Scores.add_sample
-    monkeypatch.setattr(Scores, "add_sample", count_turns)
+async def test_repeats_give_mean_and_spread_and_a_lucky_batch_is_no_record(tmp_path, counting_judge):
     seed = {"solution.py": solution(("seed", [4, 6]))}
-    async with live_run(tmp_path, grade=NOISY, seed=seed, data={"turns": "turns"}, grader={"repeats": 2}) as live:
+    async with live_run(tmp_path, grade=NOISY, seed=seed, grader={"repeats": 2, "judge": counting_judge}) as live:
         ann = await live.join("ann")
         poor = await ann.score(("poor", [1, 3]))
         assert (poor["score"], poor["spread"], poor["metrics"]) == (2, pytest.approx(math.sqrt(2)), {"double": 4})
@@ -46,9 +47,40 @@ async def test_repeats_give_mean_and_spread_and_a_lucky_batch_is_no_record(tmp_p
         real = await ann.score(("real", [9, 9, 6, 8]))
         assert (real["score"], real["record"], real["repeats"]) == (7, True, 2)
         assert (await ann.score(("flaky", [9, None])))["status"] == "invalid"
-        assert [len(live.store.scores.samples(number, "search")) for number in range(4)] == [2, 2, 4, 4]
+        assert [len(live.shown(f"a{number}")["samples"]) for number in range(4)] == [2, 2, 4, 4]
         assert "7 (mean of 2, spread 1.41)" in await ann.text("read_leaderboard")
-        assert live.store.attempts.used() == 4
+        assert live.run.views.status()["attempts"] == 4
+
+
+async def test_a_record_with_no_best_before_it_is_confirmed(tmp_path):
+    async with live_run(tmp_path, seed={"solution.py": solution(None)}, grader={"repeats": 2}) as live:
+        ann, run = await live.join("ann"), live.run.path
+
+        def gradings(number):
+            return len(live.shown(f"a{number}")["samples"])
+
+        assert (await ann.score(5))["record"]
+        await ann.score(4)
+        assert (gradings(1), gradings(2)) == (4, 2)
+        await in_thread(coral, "void", run, "a1", "a2", cwd=tmp_path)
+        assert (await ann.score(3))["record"]
+        assert gradings(3) == 4
+
+
+async def test_a_refunded_attempt_counts_once_a_regrade_scores_it(tmp_path):
+    broken = """
+        from coral_mcp.grader import GraderError
+        def grade(submission):
+            if submission.call('solution:run') != 1:
+                raise GraderError('A bug')
+            return 1
+    """
+    async with live_run(tmp_path, grade=broken) as live:
+        ann, run = await live.join("ann"), live.run.path
+        assert ((await ann.score(5))["status"], live.run.views.status()["attempts"]) == ("grader_error", 0)
+        write_files(live.task, {"grader/grade.py": GRADER})
+        await in_thread(coral_json, "regrade", run, cwd=tmp_path)
+        assert (live.run.attempt("a1").score, live.run.views.status()["attempts"]) == (5, 1)
 
 
 PHASED = """
@@ -104,7 +136,7 @@ async def test_the_leaders_are_graded_on_held_out_data_at_the_end(tmp_path):
         ann = await live.join("ann")
         for search, final in ((2, 2), (5, 4.5), (9, 0.25)):
             await ann.score(splits(search, final=final))
-        await live.store.changes.until(lambda: live.store.settings.state == "stopped", "run")
+        await in_thread(live.run.wait)
         found = [
             (row["id"], row["score"], row["final_score"], row["change"]) for row in Views(live.store).status()["final"]
         ]
@@ -115,9 +147,8 @@ async def test_no_tool_shows_a_held_out_grade(tmp_path):
     async with phased(tmp_path, {"final": {"options": {"split": "c"}}}) as live:
         ann = await live.join("ann")
         await ann.score("dict(a=2, c=431 * 1009)")
-        live.store.scores.ask_for_finals([1])
-        await live.store.changes.until(lambda: not live.store.scores.finals_pending(), "attempts")
-        assert live.store.scores.finals()[1].score == 434879
+        await in_thread(coral, "final", live.run.path, cwd=tmp_path)
+        assert live.shown("a1")["final"]["score"] == 434879
         calls = {
             "read_attempt": {"attempt": "a1"},
             "read_leaderboard": {},

@@ -1,4 +1,7 @@
-"""What every back end promises. Each inner function runs inside a sandbox."""
+"""What every back end promises. Each test runs for every entry of `coral_mcp.sandbox.BACKENDS`.
+
+The inner functions run inside a sandbox. A new back end needs one line in `LEFTOVERS`.
+"""
 
 # The inner functions are short-lived and import little.
 # ruff: noqa: SIM105, SIM115, SIM117
@@ -334,11 +337,25 @@ async def serve_until_killed(name, owner, workspace):
             await anyio.sleep(120)
 
 
-def leftovers(name, owner):
-    if name != "docker":
-        return list(Path(tempfile.gettempdir()).glob(f"coral-{cache.digest(os.getuid(), owner)}-*"))
+def containers(owner):
     with engine.connect() as api:
         return api.containers(all=True, filters={"label": f"{OWNER_LABEL}={owner}"})
+
+
+def scratch_folders(owner):
+    return list(Path(tempfile.gettempdir()).glob(f"coral-{cache.digest(os.getuid(), owner)}-*"))
+
+
+LEFTOVERS = {
+    "docker": containers,
+    "bubblewrap": None,
+    "process": scratch_folders,
+}
+"""For each back end, how to list what a killed server leaves behind, or None if it leaves nothing."""
+
+
+def leftovers(name, owner):
+    return (LEFTOVERS[name] or scratch_folders)(owner)
 
 
 async def test_nothing_outlives_a_killed_server_and_the_next_one_sweeps_up(stage, run_folder):
@@ -353,7 +370,7 @@ async def test_nothing_outlives_a_killed_server_and_the_next_one_sweeps_up(stage
         finally:
             server.kill()
     await eventually(lambda: nothing_lives(workspace))
-    assert bool(leftovers(name, owner)) == (name != "bubblewrap")
+    assert bool(leftovers(name, owner)) == (LEFTOVERS[name] is not None)
     async with opened(name, owner=owner):
         assert leftovers(name, owner) == []
 

@@ -74,6 +74,10 @@ class Live:
     def url(self):
         return self.run.url
 
+    def shown(self, attempt_id):
+        """An attempt as `coral-mcp show --json` gives it to the operator."""
+        return self.run.views.attempt_json(self.run.attempt(attempt_id))
+
     async def join(self, name, workspace=None, mode="auto"):
         client = connect(**vars(self.run.invite(name, workspace=workspace)), mode=mode)
         return await self.clients.enter_async_context(client)

@@ -1,7 +1,9 @@
-"""The server and a node's workshop, joined by a socket in place of Ray."""
+"""The server and a node's worker, joined by a socket in place of Ray."""
 
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,14 +18,14 @@ from tests.support.runs import write_task
 pytestmark = pytest.mark.anyio
 
 
-class ShakyLink:
-    """Its first few connections break before they reach the node."""
+class FlakyClient:
+    """Its first few connections break before they reach the node. Once it is `fatal`, all break as code starts."""
 
     def __init__(self, node, breaks):
-        self.node, self.breaks = node, breaks
+        self.node, self.breaks, self.fatal, self.starts = node, breaks, False, 0
 
     @asynccontextmanager
-    async def ask(self, request):
+    async def request(self, request):
         if self.breaks:
             self.breaks -= 1
             raise ConnectionLost
@@ -32,29 +34,26 @@ class ShakyLink:
             await placer.send({"node": "one", "gpus": [], "refusal": None})
         async with task_group() as tasks, wire_on(ours) as wire:
             tasks.start_soon(self.node.serve, theirs)
-            yield wire
+            yield SimpleNamespace(receive=wire.receive, send=partial(self.send, wire))
+
+    async def send(self, wire, header, payload=None):
+        if self.fatal and not header and payload is None:  # The reply to `start`.
+            self.starts += 1
+            raise ConnectionLost
+        await wire.send(header, payload or b"")
 
 
 async def test_code_that_brings_down_every_node_crashes_and_other_losses_do_not_count(tmp_path, monkeypatch):
-    victims = []
-
-    async def bring_down(sandboxes, order):
-        victims.append(order.tree)
-        assert len(victims) <= 2
-        raise ConnectionLost
-
-    monkeypatch.setattr(harness, "MAX_STARTS", 2)
-    monkeypatch.setattr(harness, "_LONGEST_PAUSE", 0)
+    monkeypatch.setattr(harness, "_MAX_RETRY_SECONDS", 0)
     (tmp_path / "node").mkdir()
     with Store(create_run(load_task(str(write_task(tmp_path / "task"))), tmp_path / "run")) as store:
         async with AsyncExitStack() as backends:
-            link = ShakyLink(worker.Worker(tmp_path / "node", (), backends), breaks=3)
+            client = FlakyClient(worker.Worker(tmp_path / "node", (), backends), breaks=6)
             tree = store.attempts.get(0).tree
-            remote = harness.ClusterHarness(
-                harness.Cluster(store, link, "process", ()), store.tasks.first(), tree, None
-            )
+            cluster = harness.Cluster(store, client, "process", ())
+            remote = harness.ClusterHarness(cluster, store.tasks.first(), tree, None)
             assert (await remote.grade(tree, "search")).score is not None
-            monkeypatch.setattr(worker, "_grade", bring_down)
+            client.fatal = True
             outcome = await remote.grade(tree, "search")
-    assert (outcome.failure, victims) == ("crashed", [tree, tree])
-    assert "lost 2 times" in outcome.feedback
+    assert (outcome.failure, client.starts) == ("crashed", 5)
+    assert "lost 5 times" in outcome.feedback

@@ -1,7 +1,7 @@
 """What can be shown without starting Ray."""
 
-import importlib.util
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,7 +39,7 @@ def test_nothing_passes_that_would_make_ray_start_a_cluster(given):
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(CoralError, match=r"coral-mcp\[ray\]"):
         ClusterClient("auto", tmp_path / "log")
 
@@ -55,7 +55,7 @@ def test_a_grading_reserves_its_limits_and_at_least_part_of_a_cpu():
 
 
 async def test_a_container_gets_the_gpus_that_ray_assigned(tmp_path):
-    """As far as the engine's door, since the tests have no GPU."""
+    """Only the request to the engine is checked, since the tests have no GPU."""
     require("docker")
     spec = sandbox_spec(SPEC.model_copy(update={"limits": Limits(gpus=2)}), "candidate", Environment("", "image"))
     docker = await open_backend("docker", "test-gpus", ())
@@ -69,23 +69,23 @@ async def test_a_container_gets_the_gpus_that_ray_assigned(tmp_path):
         await docker.close()
 
 
-class Route:
-    """From a server's files to a node's depot."""
+class Transfer:
+    """From a server's files to a node's cache."""
 
     def __init__(self, folder, hidden=()):
         self.snapshots = Snapshots(folder / "snapshots")
-        self.parcels = FileIndex(self.snapshots, hidden)
+        self.index = FileIndex(self.snapshots, hidden)
         (folder / "node").mkdir()
-        self.depot = FileCache(folder / "node")
+        self.cache = FileCache(folder / "node")
         self.carried = 0
 
     async def fetch(self, request):
-        data = self.parcels.answer(request)
+        data = self.index.answer(request)
         self.carried += len(data) if request["op"] in ("pieces", "blobs") else 0
         return data
 
-    def shipment(self, folder):
-        name = self.parcels.pack(folder)
+    def bundle(self, folder):
+        name = self.index.add_folder(folder)
         spec = SPEC.model_copy(update={"dockerfile": "Dockerfile"}).model_dump_json()
         return TaskBundle(sandbox="process", spec_json=spec, grader=name, image=name, data={"set": name}, seed_tree="")
 
@@ -98,39 +98,39 @@ async def test_a_folder_arrives_as_a_sandbox_would_see_it_and_each_file_travels_
     (source / "outside").symlink_to(source.parent / "elsewhere")
     write_files(tmp_path, {"elsewhere": "private"})
     os.mkfifo(source / "pipe")
-    route = Route(tmp_path, [source / "grader"])
-    task = await route.depot.task(route.shipment(source), route.fetch)
+    transfer = Transfer(tmp_path, [source / "grader"])
+    task = await transfer.cache.task(transfer.bundle(source), transfer.fetch)
     for copy in (task.grader, Path(task.spec.data["set"]), Path(task.spec.dockerfile).parent):
         assert {path.name for path in copy.iterdir()} == {"a", "run.sh", "empty", "Dockerfile", "inside", "outside"}
         assert (copy / "inside").resolve() == copy / "a/é b.txt"
         assert (copy / "inside").read_text() == "12345"
         assert [(copy / name).stat().st_mode & 0o777 for name in ("run.sh", "inside")] == [0o755, 0o644]
-    assert route.carried == len("12345FROM x")
+    assert transfer.carried == len("12345FROM x")
     write_files(source, {"new": "abc"})
-    await route.depot.task(route.shipment(source), route.fetch)
-    assert route.carried == len("12345FROM xabc")
+    await transfer.cache.task(transfer.bundle(source), transfer.fetch)
+    assert transfer.carried == len("12345FROM xabc")
 
 
 async def test_a_file_that_changes_on_its_way_is_noticed(tmp_path):
-    source, route = write_files(tmp_path / "source", {"data": "before"}), Route(tmp_path)
-    stale = route.shipment(source)
+    source, transfer = write_files(tmp_path / "source", {"data": "before"}), Transfer(tmp_path)
+    stale = transfer.bundle(source)
     write_files(source, {"data": "now"})
     with pytest.raises(FileChanged):
-        await route.depot.task(stale, route.fetch)
-    task = await route.depot.task(route.shipment(source), route.fetch)
+        await transfer.cache.task(stale, transfer.fetch)
+    task = await transfer.cache.task(transfer.bundle(source), transfer.fetch)
     assert (task.grader / "data").read_text() == "now"
 
 
 async def test_only_what_changed_in_a_snapshot_travels(tmp_path):
-    route = Route(tmp_path)
+    transfer = Transfer(tmp_path)
     for version in (b"one", b"two"):
         contents = {"large": b"x" * 1000, "deep/small": version, "empty": b""}
-        files = {path: FileEntry(FILE, route.snapshots.add_blob(data), len(data)) for path, data in contents.items()}
-        tree = route.snapshots.add_tree(files)
-        await route.depot.tree(tree, route.fetch)
-        there = route.depot.snapshots
+        files = {path: FileEntry(FILE, transfer.snapshots.add_blob(data), len(data)) for path, data in contents.items()}
+        tree = transfer.snapshots.add_tree(files)
+        await transfer.cache.tree(tree, transfer.fetch)
+        there = transfer.cache.snapshots
         assert {path: there.read(entry.oid) for path, entry in there.files(tree).items()} == contents
-    assert route.carried == 1006
+    assert transfer.carried == 1006
 
 
 def test_a_remote_client_is_given_the_public_address_and_no_folder():

@@ -31,6 +31,11 @@ async def test_a_probe_gives_the_cause_and_the_fix(bare_machine):
     assert await probe("process") is None
 
 
+async def test_a_bwrap_that_is_too_old_is_named_as_the_cause(bare_machine, tmp_path):
+    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.6.1\n')
+    assert "This is bubblewrap 0.6.1, and 0.8 or later is needed" in await probe("bubblewrap")
+
+
 async def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(SandboxError, match="Did you mean 'docker'"):
         await open_backend("dokcer", "select-test", ())
