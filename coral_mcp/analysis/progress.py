@@ -1,4 +1,7 @@
-"""Turns a moment into the running time, and into the cost, up to then."""
+"""Scores plotted against attempts used, running time and cost.
+
+`timeline` has every attempt, for a report. `progress` has a sample, because the dashboard redraws it during a run.
+"""
 
 import math
 from bisect import bisect_right
@@ -8,149 +11,144 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
-from coral_mcp.analysis.lineage import ParentResolver
+from coral_mcp.analysis.lineage import PeerParents
 from coral_mcp.store.attempts import SEED
 from coral_mcp.store.history import TICKS_PER_SECOND, ChartSample, ParentAttempt, RequestCost
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 
+# Besides every record. A browser without a GPU draws this many points without a visible delay.
+SAMPLED_POINTS = 700
+LATEST_POINTS = 50
+LARGEST_GAINS = 5
+
 
 class RunningTime:
-    """Time when no server held the run does not count."""
+    """Converts a timestamp to the run's running time, which leaves out the periods when it was stopped."""
 
     def __init__(self, periods: Sequence[tuple[float, float | None]]) -> None:
         self._starts = [started for started, _ in periods]
         self._lengths = [math.inf if ended is None else ended - started for started, ended in periods]
         self._before = [0.0, *accumulate(self._lengths)]
 
-    def __call__(self, moment: float) -> float:
-        index = bisect_right(self._starts, moment) - 1
-        return 0.0 if index < 0 else self._before[index] + min(moment - self._starts[index], self._lengths[index])
+    def at(self, timestamp: float) -> float:
+        index = bisect_right(self._starts, timestamp) - 1
+        return 0.0 if index < 0 else self._before[index] + min(timestamp - self._starts[index], self._lengths[index])
 
 
 class CumulativeCost:
-    def __init__(self, charges: Iterable[RequestCost]) -> None:
-        listed = list(charges)
-        self._moments = [each.created for each in listed]
+    """Converts a timestamp to the dollars spent until then."""
+
+    def __init__(self, requests: Iterable[RequestCost]) -> None:
+        listed = list(requests)
+        self._timestamps = [each.created for each in listed]
         self._totals = [0.0, *(round(total, 9) for total in accumulate(each.cost for each in listed))]
 
-    def __call__(self, moment: float) -> float:
-        return self._totals[bisect_right(self._moments, moment)]
-
-
-# Every graded attempt, placed by attempts used, running time and cost.
-
-
-def timeline(store: Store) -> dict[str, list[Any]]:
-    """Parallel lists, in the order of grading and without trials."""
-    steps = store.history.graded(store.tasks.first().name)
-    clock, meter = RunningTime(store.history.periods()), CumulativeCost(store.history.charges())
-    best: float | None = None
-    return {
-        "number": [step.number for step in steps],
-        "agent": [step.agent for step in steps],
-        "parent": [step.parent for step in steps],
-        "status": [step.status for step in steps],
-        "score": [step.score for step in steps],
-        "record": [bool(step.record) for step in steps],
-        "best": [best := step.score if step.record else best for step in steps],
-        "count": list(accumulate(int(step.counted) for step in steps)),
-        "seconds": [round(clock(step.graded), 3) for step in steps],
-        "cost": [meter(step.graded) for step in steps],
-    }
-
-
-# The overview's chart, and the story that its records tell.
-
-
-# A browser without a GPU draws this many points at once.
-SPREAD = 700
-LATEST = 50
+    def at(self, timestamp: float) -> float:
+        return self._totals[bisect_right(self._timestamps, timestamp)]
 
 
 @dataclass(frozen=True)
 class RecordGain:
-    """A record, and how far it moved the best score."""
+    """A record, and how much it improved the best score."""
 
     number: int
     agent: str
     title: str
     gain: float
     share: float
+    """Of the run's whole gain."""
 
 
 @dataclass(frozen=True)
 class ProgressSummary:
+    """The figures on the overview's cards. The seed's record is not counted."""
+
     records: int
     attempts_since: int
-    """Since the latest record, or the start."""
+    """Since the latest record, or else since the start."""
     seconds_since: float
-    """Of running time."""
+    """The same, in running time."""
     latest: int | None
-    """The latest record that an agent set."""
+    """The latest record's attempt number."""
     latest_gain: RecordGain | None
-    steps: list[RecordGain]
-    """The largest first."""
-    borrowed: list[tuple[tuple[str, str], int]]
-    """How many records one agent set on top of another's attempt, the commonest pair first."""
+    largest_gains: list[RecordGain]
+    records_on_peers: list[tuple[tuple[str, str], int]]
+    """`((agent, peer), count)` for the records that an agent built on a peer's attempt. The highest count is first."""
+
+
+def timeline(store: Store) -> dict[str, list[Any]]:
+    """Columns with a value for each attempt, in the order of grading. Trials are left out."""
+    attempts = store.history.graded(store.tasks.first().name)
+    running_time, cost = RunningTime(store.history.periods()), CumulativeCost(store.history.charges())
+    best: float | None = None
+    return {
+        "number": [each.number for each in attempts],
+        "agent": [each.agent for each in attempts],
+        "score": [each.score for each in attempts],
+        "record": [bool(each.record) for each in attempts],
+        "best": [best := each.score if each.record else best for each in attempts],
+        "count": list(accumulate(int(each.counted) for each in attempts)),
+        "seconds": [round(running_time.at(each.graded), 3) for each in attempts],
+        "cost": [cost.at(each.graded) for each in attempts],
+    }
 
 
 def progress(store: Store, task: StoredTask) -> tuple[dict[str, Any], ProgressSummary]:
-    found, clock = store.history.sample(task.name, SPREAD, LATEST), RunningTime(store.history.periods())
-    elapsed = store.settings.elapsed(live=store.folder.is_held())
-    return _chart(task, found, clock), _story(
-        task, found, clock, elapsed, ParentResolver(store.history.uncounted(task.name))
-    )
+    """The data of the overview's chart, and its summary."""
+    sample = store.history.sample(task.name, SAMPLED_POINTS, LATEST_POINTS)
+    running_time = RunningTime(store.history.periods())
+    return _chart(task, sample, running_time), _summary(store, task, sample, running_time)
 
 
-def _chart(task: StoredTask, found: ChartSample, clock: RunningTime) -> dict[str, Any]:
-    spent = [0.0, *accumulate(found.costs)]
+def _chart(task: StoredTask, sample: ChartSample, running_time: RunningTime) -> dict[str, Any]:
+    spent = [0.0, *accumulate(sample.costs)]
 
-    def place(moment: int) -> dict[str, float]:
+    def x_values(ticks: int) -> dict[str, float]:
         return {
-            "count": bisect_right(found.counted, moment),
-            "seconds": round(clock(moment / TICKS_PER_SECOND), 3),
-            "cost": round(spent[bisect_right(found.charged, moment)], 9),
+            "count": bisect_right(sample.counted, ticks),
+            "seconds": round(running_time.at(ticks / TICKS_PER_SECOND), 3),
+            "cost": round(spent[bisect_right(sample.charged, ticks)], 9),
         }
 
     best, points = None, []
-    for each in found.points:
+    for each in sample.points:
         best = each.score if each.record else best
         if each.score is not None:
-            about = {"number": each.number, "agent": each.agent, "title": each.title[:80], "record": bool(each.record)}
-            points.append(about | {"score": each.score, "best": best} | place(each.moment))
+            label = {"number": each.number, "agent": each.agent, "title": each.title[:80], "record": bool(each.record)}
+            points.append(label | {"score": each.score, "best": best} | x_values(each.moment))
     return {
         "kind": "progress",
         "points": points,
-        "end": place(found.points[-1].moment) if found.points else {},
-        "scored": found.scored,
+        "end": x_values(sample.points[-1].moment) if sample.points else {},
+        "scored": sample.scored,
         "sign": task.direction.merit(1),
         "references": list(task.spec.references.items()),
     }
 
 
-def _story(
-    task: StoredTask, found: ChartSample, clock: RunningTime, elapsed: float, bases: ParentResolver
-) -> ProgressSummary:
-    marks = [(each.score, each) for each in found.points if each.record and each.score is not None]
-    records = [each for _, each in marks if each.agent != SEED]
-    gains = [(gain, each) for (old, _), (new, each) in pairwise(marks) if (gain := task.direction.gain(new, old)) > 0]
-    total = sum(gain for gain, _ in gains)
-    steps = {each.number: RecordGain(each.number, each.agent, each.title, gain, gain / total) for gain, each in gains}
+def _summary(store: Store, task: StoredTask, sample: ChartSample, running_time: RunningTime) -> ProgressSummary:
+    scored = [(each.score, each) for each in sample.points if each.record and each.score is not None]
+    records = [each for _, each in scored if each.agent != SEED]
+    rises = [(gain, each) for (old, _), (new, each) in pairwise(scored) if (gain := task.direction.gain(new, old)) > 0]
+    total = sum(gain for gain, _ in rises)
+    gains = {each.number: RecordGain(each.number, each.agent, each.title, gain, gain / total) for gain, each in rises}
     latest = records[-1] if records else None
-    moment = latest.moment if latest else 0
+    since = latest.moment if latest else 0
+    peer_parents = PeerParents(store, task.name)
     pairs = (
-        (each.agent, base.agent)
+        (each.agent, parent.agent)
         for each in records
         if each.parent is not None and each.parent_agent is not None
-        if (base := bases.of_peer(each.agent, ParentAttempt(each.parent, each.parent_agent)))
+        if (parent := peer_parents.of(each.agent, ParentAttempt(each.parent, each.parent_agent)))
     )
+    elapsed = store.settings.elapsed(live=store.folder.is_held())
     return ProgressSummary(
-        len(records),
-        len(found.counted) - bisect_right(found.counted, moment),
-        max(elapsed - clock(moment / TICKS_PER_SECOND), 0),
-        latest.number if latest else None,
-        steps.get(latest.number) if latest else None,
-        sorted(steps.values(), key=lambda step: -step.gain)[:5],
-        Counter(pairs).most_common(),
+        records=len(records),
+        attempts_since=len(sample.counted) - bisect_right(sample.counted, since),
+        seconds_since=max(elapsed - running_time.at(since / TICKS_PER_SECOND), 0),
+        latest=latest.number if latest else None,
+        latest_gain=gains.get(latest.number) if latest else None,
+        largest_gains=sorted(gains.values(), key=lambda each: -each.gain)[:LARGEST_GAINS],
+        records_on_peers=Counter(pairs).most_common(),
     )

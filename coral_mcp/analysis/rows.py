@@ -1,15 +1,32 @@
-"""Tokens and cost, added up for an agent, a brand or a run."""
+"""The JSON rows that several commands and pages share, and the paging of long lists."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
+from coral_mcp import text
+from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.spend import SpendSubtotal, Tokens
 from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import StoredTask
+
+FEEDBACK_LENGTH = 160
+PAGE_ROWS = 50
+
+Item = TypeVar("Item")
+
+
+def leaderboard(task: StoredTask, attempts: Iterable[Attempt]) -> dict[str, Any]:
+    """The JSON of `coral-mcp leaderboard` and of the tool `read_leaderboard`."""
+    return {"direction": task.direction.value, "attempts": [leaderboard_row(attempt) for attempt in attempts]}
+
+
+def leaderboard_row(attempt: Attempt) -> dict[str, Any]:
+    return attempt.public() | {"feedback": text.one_line(attempt.feedback, FEEDBACK_LENGTH)}
 
 
 def spend_of(subtotals: Iterable[SpendSubtotal]) -> dict[str, Any]:
-    """`cost` leaves out the models under `unpriced`, and is null if there are no others."""
+    """Total tokens and cost. `cost` leaves out the `unpriced` models, and is None if no model had a price."""
     parts = list(subtotals)
     charges = [part.charge for part in parts]
     costs = [charge.cost for charge in charges if charge.cost is not None]
@@ -27,11 +44,8 @@ def spend_by_brand(subtotals: list[SpendSubtotal]) -> dict[str, dict[str, Any]]:
     return {brand: spend_of(part for part in subtotals if part.brand == brand) for brand in brands}
 
 
-# Held-out scores beside search scores, so that overfitting to feedback shows.
-
-
 def held_out(store: Store) -> list[dict[str, Any]]:
-    """In the leaderboard's order. `change` is positive where the held-out score is the better one."""
+    """Held-out scores beside search scores, in the leaderboard's order. A negative `change` suggests overfitting."""
     pairs = [(store.attempts.get(number), final) for number, final in store.scores.finals().items()]
     rows = []
     for attempt, final in sorted(pairs, key=lambda pair: (-(pair[0].merit or 0), pair[0].number)):
@@ -45,20 +59,17 @@ def held_out(store: Store) -> list[dict[str, Any]]:
     return rows
 
 
-# One page of a long list. Each list on a page has its own key in the address.
-
-
-ROWS = 50
-Item = TypeVar("Item")
-
-
 @dataclass(frozen=True)
 class Page(Generic[Item]):
+    """One page of a long list."""
+
     items: Sequence[Item]
     key: str
+    """The query parameter that holds `start`. Each list on a web page has its own."""
     start: int
     rows: int
     more: bool
+    """Whether there is a next page."""
     total: int | None
     """None where counting would be slow."""
 
@@ -67,15 +78,17 @@ def fetch_page(
     query: Mapping[str, str],
     fetch: Callable[[int, int], Sequence[Item]],
     key: str = "start",
-    rows: int = ROWS,
+    rows: int = PAGE_ROWS,
     total: int | None = None,
 ) -> Page[Item]:
-    """`fetch` takes a limit and an offset."""
+    """The page that `query[key]` asks for. `fetch` takes a limit and an offset."""
     given = query.get(key, "")
     start = int(given) if given.isdecimal() and len(given) < 10 else 0
     found = fetch(rows + 1, start)
     return Page(found[:rows], key, start, rows, len(found) > rows, total)
 
 
-def slice_page(query: Mapping[str, str], items: Sequence[Item], key: str = "start", rows: int = ROWS) -> Page[Item]:
+def slice_page(
+    query: Mapping[str, str], items: Sequence[Item], key: str = "start", rows: int = PAGE_ROWS
+) -> Page[Item]:
     return fetch_page(query, lambda limit, start: items[start : start + limit], key, rows, len(items))

@@ -1,4 +1,4 @@
-"""Where a run stands."""
+"""The JSON that `coral-mcp status` and `coral-mcp show` print."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,11 +11,12 @@ from coral_mcp.store.settings import State, StopReason
 from coral_mcp.store.spend import SpendSubtotal
 from coral_mcp.store.store import Store
 
-_STATES_THAT_OUTLAST_THE_SERVER = ("outside", "paused", "parked", "finished", "removed")
+# In a stopped run, an agent in any other state is shown as stopped.
+_LASTING_AGENT_STATES = ("outside", "paused", "parked", "finished", "removed")
 
 
 def run_state(store: Store) -> tuple[State, str]:
-    """The state and its reason. A killed server could not record that it stopped."""
+    """The state and its reason. A killed server leaves a stale state behind, so the folder's lock is checked too."""
     held, state = store.folder.is_held(), store.settings.state
     if not held and state != "stopped":
         return "stopped", StopReason.KILLED.text
@@ -58,7 +59,7 @@ def status(results: Results, *, whole: bool = True) -> dict[str, Any]:
 
 
 def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
-    """An attempt's JSON, with what agents never see."""
+    """An attempt's JSON, including what agents never see: private metrics, logs and the held-out score."""
     times = {"seconds": attempt.seconds, "submitted": attempt.submitted, "graded": attempt.graded}
     final = store.scores.finals().get(attempt.number)
     checks = {
@@ -76,7 +77,7 @@ def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
 
 def _agent(results: Results, agent: Agent, attempts: int, spent: list[SpendSubtotal], live: bool) -> dict[str, Any]:
     best = results.best(agent.name)
-    current = live or agent.state in _STATES_THAT_OUTLAST_THE_SERVER
+    current = live or agent.state in _LASTING_AGENT_STATES
     return {
         "name": agent.name,
         "brand": agent.brand,

@@ -1,4 +1,4 @@
-"""The measures in words, the same for every front."""
+"""Formats the measures as tables of text, for the terminal, the dashboard and the report."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,21 +7,22 @@ from typing import Any
 from coral_mcp import text
 
 Json = Mapping[str, Any]
-Line = tuple[str, Callable[[Json], str]]
+RowSpec = tuple[str, Callable[[Json], str]]
+"""A row's label, and a function from one group's measures to its cell."""
 NONE = "-"
 MAX_TRANSFERS = 60
 """Every pair of eight agents fits. The Lineage page and `status --json` have all."""
 
 
 class Link(str):
-    """A cell that a front with pages can link to one of them, and whose score, if it is one, it can shorten."""
+    """A cell that the dashboard shows as a link to `page`. If the cell is a score, `score` lets it be rounded."""
 
     page: str
     query: Mapping[str, str]
     score: float | None
 
-    def __new__(cls, words: str, page: str, score: float | None = None, **query: str) -> "Link":
-        cell = super().__new__(cls, words)
+    def __new__(cls, label: str, page: str, score: float | None = None, **query: str) -> "Link":
+        cell = super().__new__(cls, label)
         cell.page, cell.query, cell.score = page, query, score
         return cell
 
@@ -47,9 +48,9 @@ def tables(measures: Json) -> list[Table]:
 def side_by_side(groups: Sequence[tuple[str, Json]]) -> list[Table]:
     """A column for each group: the brands of a run, or whole runs."""
     labels = dict.fromkeys(label for _, group in groups for label in group["to_references"])
-    references: list[Line] = [(f"To 99% of {label}", _to_reference(label)) for label in labels]
+    references: list[RowSpec] = [(f"To 99% of {label}", _to_reference(label)) for label in labels]
 
-    def table(title: str, note: str, lines: Sequence[Line]) -> Table:
+    def table(title: str, note: str, lines: Sequence[RowSpec]) -> Table:
         rows = tuple((label, *(cell(group) for _, group in groups)) for label, cell in lines)
         return Table(title, note, ("Measure", *(name for name, _ in groups)), rows)
 
@@ -59,7 +60,7 @@ def side_by_side(groups: Sequence[tuple[str, Json]]) -> list[Table]:
             "An attempt improves when it beats both its parent and its agent's best.",
             _PROGRESS + references,
         ),
-        table("Building on peers", "These are counts from one run, and show no cause.", _PEERS),
+        table("Building on peers", "These are counts from one run, and do not show cause and effect.", _PEERS),
         table("Knowledge", "After reading: a note or skill since the agent's previous attempt.", _KNOWLEDGE),
     ]
 
@@ -69,7 +70,7 @@ def fraction(value: float | None) -> str:
 
 
 def latest_record(measures: Json) -> str:
-    """Whether the run is still improving."""
+    """Which attempt set the latest record, and how long ago."""
     if not (since := measures["since_record"]):
         return "none"
     return f"{since['attempt']}, {text.plural(since['attempts'], 'attempt')} and {text.duration(since['seconds'])} ago"
@@ -93,7 +94,7 @@ def dollars(amount: float | None, spend: Json) -> str:
     return ("~" if spend["estimated"] else "") + text.dollars(amount) + ("+" if spend["unpriced"] else "")
 
 
-def _place(place: Json | None, spend: Json) -> str:
+def _milestone(place: Json | None, spend: Json) -> str:
     if place is None:
         return "not reached"
     cost = [dollars(place["cost"], spend)] if spend["requests"] and spend["cost"] is not None else []
@@ -108,7 +109,7 @@ def _best_score(group: Json) -> str:
 
 def _to_reference(label: str) -> Callable[[Json], str]:
     return lambda group: (
-        _place(group["to_references"][label], group["spend"]) if label in group["to_references"] else NONE
+        _milestone(group["to_references"][label], group["spend"]) if label in group["to_references"] else NONE
     )
 
 
@@ -120,11 +121,11 @@ def _overlap(overlap: Json) -> str:
     return NONE if overlap["mean"] is None else f"{overlap['mean']:.2f} ({text.plural(overlap['pairs'], 'pair')})"
 
 
-def _count(key: str) -> Callable[[Json], str]:
+def _knowledge_count(key: str) -> Callable[[Json], str]:
     return lambda group: f"{group['knowledge'][key]:,}"
 
 
-_PROGRESS: list[Line] = [
+_PROGRESS: list[RowSpec] = [
     ("Agents", lambda group: f"{group['agents']:,}"),
     ("Best score", _best_score),
     ("Attempts that set a record", lambda group: _ratio(group["records"])),
@@ -132,23 +133,23 @@ _PROGRESS: list[Line] = [
     ("Share of the run's gain", lambda group: _percent(group["share_of_gain"])),
     ("Cost", cost),
     ("Cost per record", lambda group: dollars(group["cost_per_record"], group["spend"])),
-    ("To the best score", lambda group: _place(group["to_best"], group["spend"])),
+    ("To the best score", lambda group: _milestone(group["to_best"], group["spend"])),
 ]
-_PEERS: list[Line] = [
+_PEERS: list[RowSpec] = [
     (Link("Attempts built on a peer's", "lineage"), lambda group: _ratio(group["on_peers"]["attempts"])),
     ("Records built on a peer's", lambda group: _ratio(group["on_peers"]["records"])),
     ("Improved, built on a peer's", lambda group: _ratio(group["on_peers"]["improved"])),
     ("Improved, the rest", lambda group: _ratio(group["on_peers"]["others_improved"])),
-    ("Records that a peer took up", lambda group: _ratio(group["uptake"]["records"])),
+    ("Records that a peer built on", lambda group: _ratio(group["uptake"]["records"])),
     ("Median wait for that", lambda group: _delay(group["uptake"])),
     ("Overlap of strategies", lambda group: _overlap(group["overlap"])),
 ]
-_KNOWLEDGE: list[Line] = [
-    (Link("Notes written", "knowledge"), _count("notes_written")),
-    (Link("Additions to notes", "knowledge"), _count("note_additions")),
-    (Link("Notes read", "knowledge"), _count("notes_read")),
-    (Link("Skill versions published", "knowledge"), _count("skills_published")),
-    (Link("Skills used", "knowledge"), _count("skills_used")),
+_KNOWLEDGE: list[RowSpec] = [
+    (Link("Notes written", "knowledge"), _knowledge_count("notes_written")),
+    (Link("Additions to notes", "knowledge"), _knowledge_count("note_additions")),
+    (Link("Notes read", "knowledge"), _knowledge_count("notes_read")),
+    (Link("Skill versions published", "knowledge"), _knowledge_count("skills_published")),
+    (Link("Skills used", "knowledge"), _knowledge_count("skills_used")),
     ("Improved, after reading", lambda group: _ratio(group["after_reading"]["improved"])),
     ("Improved, the rest", lambda group: _ratio(group["after_reading"]["others_improved"])),
 ]

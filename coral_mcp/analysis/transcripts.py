@@ -28,7 +28,7 @@ class TranscriptReader:
         self._inode: int | None = None
 
     def read(self, latest: int | None = None) -> list[TranscriptLine]:
-        """What was added since the last call, or only the latest entries of that."""
+        """What was added since the last call, or only the `latest` lines of that."""
         try:
             with self._file.open("rb") as stream:
                 status = os.fstat(stream.fileno())

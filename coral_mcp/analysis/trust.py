@@ -1,4 +1,4 @@
-"""What a reader of a run's best score should know before believing it."""
+"""Reasons to doubt a run's best score, and whether the scores of two runs can be compared."""
 
 import hashlib
 import math
@@ -12,7 +12,7 @@ from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 
-# On held-out grading, the best attempt has collapsed if it loses more than this share of its gain, or of its score.
+# The best score has "collapsed" if held-out grading loses more than this share of its gain over the seed, or of itself.
 MAX_LOSS_OF_GAIN = 0.5
 MAX_LOSS_OF_SCORE = 0.25
 
@@ -50,7 +50,7 @@ def _doubts(store: Store, best: Attempt | None, gaps: Sequence[str]) -> list[str
 
 
 def inherited_from(store: Store) -> str | None:
-    """The name of the run that `--knowledge-from` named. Not its path, since a report is passed on."""
+    """The name of the run that `--knowledge-from` named. The path is left out, because reports are shared."""
     return text.one_line(PurePath(path).name, 60) if (path := store.settings.knowledge_from) else None
 
 
@@ -67,6 +67,7 @@ def _notes(store: Store, gaps: Sequence[str]) -> list[str]:
 
 
 def _collapse(store: Store, best: Attempt | None) -> str | None:
+    """A sentence on how the best attempt fell short in held-out grading, or None if it did not."""
     finals = store.scores.finals()
     final = finals.get(best.number) if best else None
     if best is None or best.score is None or final is None or final.status in ("pending", "grader_error"):
@@ -79,21 +80,18 @@ def _collapse(store: Store, best: Attempt | None) -> str | None:
     loss, compared = task.direction.gain(best.score, final.score), ""
     gain = 0.0 if seed.score is None else task.direction.gain(best.score, seed.score)
     if gain > 0 and seed.score is not None and seed_final and seed_final.score is not None:
-        # Held-out data may be harder for every attempt, so the loss that the seed has too does not count.
+        # Held-out data may be harder for every attempt, so subtract what the seed loses too.
         loss -= max(task.direction.gain(seed.score, seed_final.score), 0)
         compared = f" The seed scored {seed.score:.6g} and {seed_final.score:.6g}."
-    # A seed with no score, or a very poor one, says little of the scale. The score's own size then gives it.
+    # If the seed has no score or a very poor one, the gain is a useless scale, so the score's size limits the loss too.
     allowed = MAX_LOSS_OF_SCORE * max(abs(best.score), abs(final.score))
     allowed = min(allowed, MAX_LOSS_OF_GAIN * gain) if gain > 0 else allowed
     noise = 2 * math.hypot(best.spread or 0, final.spread or 0) / math.sqrt(best.repeats)
     return f"{lead}, but {final.score:.6g} held out.{compared}" if loss > max(allowed, noise) else None
 
 
-# Whether the scores of two runs mean the same.
-
-
 Conditions = Mapping[str, object]
-"""What a score depends on, by the name that a reader sees. The values are only compared, since some are hidden."""
+"""What a score depends on, by a name for readers. Compare the values and never show them: some are hidden."""
 
 
 def task_conditions(store: Store, task: StoredTask) -> Conditions:
@@ -116,6 +114,7 @@ def task_conditions(store: Store, task: StoredTask) -> Conditions:
 
 
 def differences(one: Conditions, other: Conditions) -> list[str]:
+    """The names of the conditions that differ."""
     if one.keys() != other.keys():  # They are different kinds of run.
         return ["task"]
     return [name for name in one if one[name] != other[name]]

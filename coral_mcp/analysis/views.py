@@ -7,11 +7,10 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from coral_mcp.analysis.leaderboard import leaderboard
 from coral_mcp.analysis.lineage import Lineage, PathStep, lineage, path_to, ranked_descendants
 from coral_mcp.analysis.progress import ProgressSummary, progress, timeline
 from coral_mcp.analysis.results import Results
-from coral_mcp.analysis.rows import held_out
+from coral_mcp.analysis.rows import held_out, leaderboard
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.analysis.trust import Conditions, Trust, inherited_from

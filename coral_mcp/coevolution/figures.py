@@ -13,8 +13,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from coral_mcp.analysis.leaderboard import leaderboard_row
-from coral_mcp.analysis.rows import spend_of
+from coral_mcp.analysis.rows import leaderboard_row, spend_of
 from coral_mcp.coevolution.meeting_tables import Insight, Meeting
 from coral_mcp.coevolution.member_tables import Decision, Membership
 from coral_mcp.coevolution.outcomes import problem_reward

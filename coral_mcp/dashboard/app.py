@@ -111,7 +111,7 @@ class Dashboard:
     def _authenticated(self, endpoint: Endpoint) -> Endpoint:
         async def checked(request: Request) -> Response:
             if not hmac.compare_digest(request.headers.get("authorization", "").encode(), self._authorization):
-                advice = "The operator's token is missing or wrong. Open the complete link that 'coral-mcp dashboard' prints."
+                advice = "The operator's token is missing or wrong. Use the link from 'coral-mcp dashboard'."
                 return PlainTextResponse(advice, 401, {"WWW-Authenticate": "Bearer"})
             response = await endpoint(request)
             response.headers["Cache-Control"] = "no-store"

@@ -1,4 +1,4 @@
-"""Helpers for the templates: Markdown, pictures, diffs and scores. What an agent wrote must never run or load anything."""
+"""Renders Markdown, pictures, diffs and scores for the templates. Agents' text must never run or load anything."""
 
 import base64
 import re
@@ -62,12 +62,9 @@ def diff_lines(diff: str) -> list[DiffLine]:
     for at in range(len(raw) - 1):
         if kinds[at + 1 : at + 3] == ["removed", "added"] and kinds[at] != "removed" and kinds[at + 3] != "added":
             lines[at : at + 2] = _highlight_difference(raw[at], raw[at + 1])
-    cut = (
-        [DiffLine("hunk", f"[... {len(all_lines) - len(raw):,} more lines cut ...]")]
-        if len(all_lines) > len(raw)
-        else []
-    )
-    return lines + cut
+    if omitted := len(all_lines) - len(raw):
+        lines.append(DiffLine("hunk", f"[... {omitted:,} more lines cut ...]"))
+    return lines
 
 
 def _line_kind(line: str) -> str:
@@ -103,9 +100,9 @@ class ScoreFormat:
         below, above = bisect_left(self._notable, score), bisect_right(self._notable, score)
         nearest = [*self._notable[max(below - 1, 0) : below], *self._notable[above : above + 1]]
         integer_digits = len(f"{abs(score):.0f}")
-        for digits in range(
-            max(min_digits, integer_digits) if integer_digits < _FLOAT_DIGITS else min_digits, _FLOAT_DIGITS
-        ):
+        if integer_digits < _FLOAT_DIGITS:
+            min_digits = max(min_digits, integer_digits)
+        for digits in range(min_digits, _FLOAT_DIGITS):
             rounded = f"{score:.{digits}g}"
             if all(f"{other:.{digits}g}" != rounded for other in nearest):
                 return text.score(float(rounded))

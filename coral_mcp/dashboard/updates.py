@@ -21,7 +21,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Subscription
 
 TOPICS = ("run", "agents", "attempts", "knowledge", "heartbeats", "events", "spend", "pool", "meetings")
-MENU = ("overview", "agents", "attempts", "knowledge", "coevolution", "lineage", "pareto", "analysis")
+MENU = ("overview", "agents", "attempts", "knowledge", "lineage", "pareto", "analysis")
 COALESCE_SECONDS = 0.3
 KEEP_ALIVE_SECONDS = 10
 CONNECT_SECONDS = 1.5
@@ -80,15 +80,16 @@ class EventStreams:
             await asyncio.sleep(max(self._last_request + CONNECT_SECONDS - time.monotonic(), 0))
         pages: dict[str, str | None] = {}
         with anyio.move_on_after(FINAL_SECONDS):
-            while self._streams and (missing := [each for each in self._final_addresses() if each not in pages]):
+            menu = await in_thread(lambda: [*MENU, *self._views.results.menu]) if self._streams else []
+            while self._streams and (missing := [each for each in self._final_addresses(menu) if each not in pages]):
                 pages[missing[0]] = await self._final_page(missing[0])
         self._final = f"data: final {json.dumps(pages)}\n\n"
         for watch in self._streams:
             watch.wake()
 
-    def _final_addresses(self) -> list[str]:
+    def _final_addresses(self, menu: list[str]) -> list[str]:
         """The most important first, since a large run may not have time to render all."""
-        return [*self._streams.values(), MENU[0], *self._recent, *MENU]
+        return [*self._streams.values(), MENU[0], *self._recent, *menu]
 
     async def _final_page(self, address: str) -> str | None:
         try:

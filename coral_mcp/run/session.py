@@ -12,7 +12,7 @@ import anyio
 
 from coral_mcp import text
 from coral_mcp.agents.presence import Presence
-from coral_mcp.analysis.leaderboard import leaderboard
+from coral_mcp.analysis.rows import leaderboard
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
 from coral_mcp.run import grading, knowledge, submit

@@ -29,8 +29,8 @@ async def test_the_charts_tell_the_run_as_it_was_and_keep_every_record_when_thin
         for column in ("number", "agent", "score", "record", "best", "count", "seconds", "cost"):
             assert [point[column] for point in chart["points"]] == pytest.approx(whole[column][:5], abs=0.002)
         assert (chart["end"]["count"], chart["end"]["cost"]) == (5, 0.25)
-        assert (story.records, story.attempts_since, story.borrowed) == (2, 2, [(("bob", "ann"), 1)])
-        assert [(step.number, step.gain, step.share) for step in story.steps] == [(1, 6, 0.75), (3, 2, 0.25)]
+        assert (story.records, story.attempts_since, story.records_on_peers) == (2, 2, [(("bob", "ann"), 1)])
+        assert [(step.number, step.gain, step.share) for step in story.largest_gains] == [(1, 6, 0.75), (3, 2, 0.25)]
 
         tree = lineage.lineage(store, task)
         assert [(link.attempt.number, link.gain, link.taken_from) for link in tree.path] == [
@@ -40,8 +40,8 @@ async def test_the_charts_tell_the_run_as_it_was_and_keep_every_record_when_thin
         ]
         assert [node["place"] for node in tree.chart["nodes"]] == [(0, 0), (1, 0), (2, 1), (2, 0), (3, 0), (4, 0)]
 
-        monkeypatch.setattr(progress, "SPREAD", 0)
-        monkeypatch.setattr(progress, "LATEST", 1)
+        monkeypatch.setattr(progress, "SAMPLED_POINTS", 0)
+        monkeypatch.setattr(progress, "LATEST_POINTS", 1)
         thinned, _ = progress.progress(store, task)
         assert thinned["points"] == [point for point in chart["points"] if point["record"]]
         assert thinned["scored"] == 5
