@@ -79,7 +79,7 @@ def measure(trial: Trial) -> Result:
             run = Run(store)
             front = partial(serve_http, run)
             server = lifecycle.Server(
-                store, run._workspaces, run._presence, config, front, lambda line: None, crew=players
+                store, run._workspaces, run._presence, config, front, lambda line: None, supervise=players
             )
             anyio.run(server.run)
             return _result(trial, run, store, time.monotonic() - started)

@@ -1,4 +1,4 @@
-"""Printing. All that agents wrote passes through here, where it loses the power to drive a terminal."""
+"""Prints text, tables and JSON. Control characters are escaped here, so agents' text cannot drive a terminal."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ def say(line: str = "") -> None:
 
 
 def aside(line: str) -> None:
-    """Progress and warnings, which must not mix with JSON."""
+    """Print progress or a warning to standard error, so that it does not mix with JSON."""
     click.echo(text.printable(line), err=True)
 
 
@@ -123,7 +123,7 @@ def _best_of(status: Mapping[str, Any]) -> str:
 
 
 def spend_fields(status: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """None for a run in which nothing is paid for."""
+    """Empty for a run that pays for nothing."""
     spend, cap = status["spend"], status["budget"]["max_cost"]
     if not (spend["requests"] or cap or spend["caveats"]):
         return []

@@ -6,7 +6,7 @@ The code gets a thread and an event loop of its own, so it does not matter wheth
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -22,28 +22,42 @@ class BackgroundTask(Generic[Result]):
     """Its thread is a daemon: a program that exits without waiting ends the task as a kill would."""
 
     def __init__(self, work: Callable[[], Awaitable[Result]], log_to: Path | None = None) -> None:
-        self.future: Future[Result | None] = Future()
-        """Its result is None if the task was cancelled."""
         self._work, self._log_to = work, log_to
+        self._result: Result | None = None
+        self._error: BaseException | None = None
+        self._done = threading.Event()
         self._cancel_requested: Future[None] = Future()
-        self._lock = threading.Lock()
+
+    @property
+    def is_running(self) -> bool:
+        return not self._done.is_set()
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="coral-mcp", daemon=True).start()
 
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._done.wait(timeout)
+
     def cancel(self) -> None:
         """Cancel the task, and wait until it has cleaned up."""
-        with self._lock:
-            if not self._cancel_requested.done():
-                self._cancel_requested.set_result(None)
-        wait([self.future])
+        self._cancel_requested.cancel()  # This may be repeated, and calls the callback only once.
+        self.wait()
+
+    def result(self) -> Result | None:
+        """None if the task was cancelled. If it failed, the first call raises its error."""
+        error, self._error = self._error, None
+        if error:
+            raise error
+        return self._result
 
     def _run(self) -> None:
         log_file.set(self._log_to)
         try:
-            self.future.set_result(anyio.run(self._main))
+            self._result = anyio.run(self._main)
         except BaseException as error:  # noqa: BLE001 - Raised again in the caller's thread.
-            self.future.set_exception(error)
+            self._error = error
+        finally:
+            self._done.set()
 
     async def _main(self) -> Result | None:
         loop = asyncio.get_running_loop()
@@ -68,6 +82,7 @@ def run_blocking(work: Callable[[], Awaitable[Result]], log_to: Path | None = No
     task = BackgroundTask(work, log_to)
     task.start()
     try:
-        return cast(Result, task.future.result())
+        task.wait()
     finally:
         task.cancel()
+    return cast(Result, task.result())

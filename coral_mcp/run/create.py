@@ -1,4 +1,4 @@
-"""Starts a run with an earlier run's notes and skills."""
+"""Makes a run folder from a task, optionally with an earlier run's notes and skills."""
 
 import secrets
 from collections.abc import Sequence
@@ -13,11 +13,10 @@ from coral_mcp.run.config import RunConfig
 from coral_mcp.run.leaks import check_leaks
 from coral_mcp.run.source_files import SourceFiles, record_ignored
 from coral_mcp.store import disk
-from coral_mcp.store import knowledge as notes
 from coral_mcp.store.agents import inherited, is_inherited
 from coral_mcp.store.attempts import SEED
 from coral_mcp.store.folder import RunFolder
-from coral_mcp.store.knowledge import MANIFEST, Skill, read_knowledge
+from coral_mcp.store.knowledge import MANIFEST, NoteEntry, Skill, read_knowledge
 from coral_mcp.store.settings import Sharing
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -29,46 +28,6 @@ from coral_mcp.task.task import Task
 from coral_mcp.workspace.branch import find_origin
 from coral_mcp.workspace.paths import check_no_clash
 from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshots, redact
-
-
-def _inherit_knowledge(store: Store, earlier: RunFolder) -> None:
-    knowledge, name = read_knowledge(earlier), text.one_line(earlier.path.name, 100)
-    source = f"Inherited from the earlier run {name}, of the task {text.one_line(knowledge.task, 100)}"
-    for number, entries in knowledge.notes.items():
-        _copy_note(store, entries, _mark(f"{source}, where it was n{number}"))
-    for skill in knowledge.skills:
-        _copy_skill(store, RedactedSnapshots(earlier.snapshots), skill, _mark(source))
-    store.settings.knowledge_from = str(earlier.path)
-    skills = {skill.name for skill in knowledge.skills}
-    counts = f"{text.plural(len(knowledge.notes), 'note')} and {text.plural(len(skills), 'skill')}"
-    store.events.add("run" if knowledge.notes or knowledge.skills else "warning", f"Inherited {counts} from {name}.")
-
-
-def _mark(source: str) -> str:
-    return f"> {source}. The ids, agents and scores that it mentions are that run's, not this one's."
-
-
-def _copy_note(store: Store, entries: Sequence[notes.NoteEntry], mark: str) -> None:
-    first, *added = entries
-    marked = all(is_inherited(entry.agent) for entry in entries)
-    body = first.body if marked else f"{mark}\n\n{first.body}"
-    note = store.notes.create(inherited(first.agent), redact(first.title), redact(body))
-    for entry in added:
-        store.notes.add_to(note, inherited(entry.agent), redact(entry.title), redact(entry.body))
-
-
-def _copy_skill(store: Store, snapshots: Snapshots, skill: Skill, mark: str) -> None:
-    author, ending = inherited(skill.agent), "" if is_inherited(skill.agent) else f"\n{mark}\n"
-    files = {}
-    for path, entry in snapshots.files(skill.tree).items():
-        data = snapshots.read(entry.oid) + (ending.encode() if path == MANIFEST else b"")
-        files[path] = FileEntry(entry.mode, store.snapshots.add_blob(data), len(data))
-    tree, instructions = store.snapshots.add_tree(files), redact(f"{skill.instructions}\n{ending}".strip())
-    copy = store.skills.publish(author, skill.name, redact(skill.description), instructions, tree, None)
-    store.snapshots.commit(f"skill-{copy.id}", tree, None, author, f"{copy.name}, version {copy.version}")
-
-
-# Makes a run folder from a task.
 
 
 def checked_task(task: Task | Stream | str | Path, config: RunConfig) -> Task | Stream:
@@ -118,9 +77,9 @@ def create_run(
 def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidden: Sequence[Path] = ()) -> StoredTask:
     datasets = fetch_datasets(source.spec.grader)
     hidden = (*source.hidden, *also_hidden, *datasets.files.values(), store.folder.path)
-    taken = SourceFiles(source, hidden, overlay)
-    scans = [taken.read(store.snapshots.add_blob, source.seed)]
-    scans += [taken.read(store.snapshots.add_blob, overlay, scans[0].files)] if overlay else []
+    source_files = SourceFiles(source, hidden, overlay)
+    scans = [source_files.read(store.snapshots.add_blob, source.seed)]
+    scans += [source_files.read(store.snapshots.add_blob, overlay, scans[0].files)] if overlay else []
     files = {path: entry for scan in scans for path, entry in scan.files.items()}
     check_no_clash(scans[-1].files, files)
     tree = store.snapshots.add_tree(files)
@@ -128,8 +87,8 @@ def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidde
     origin = None if bundled else find_origin(source.seed, scans[0].files)
     with store.transaction():
         number = store.attempts.next_number()
-        task = store.tasks.add(_without_runs(source), number, datasets, taken.leaves_out)
-        record_ignored(store, task, taken.ignored)
+        task = store.tasks.add(_without_runs(source), number, datasets, source_files.leaves_out)
+        record_ignored(store, task, source_files.ignored)
         leaked = check_leaks(source, store.snapshots, scans[0].files, task.folder / "image") if source.users_own else []
         title = f"The seed with {text.one_line(overlay.name, 100)} laid over it" if overlay else "The seed"
         commit = store.snapshots.commit(f"a{number}", tree, None, SEED, title)
@@ -144,7 +103,7 @@ def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidde
 
 
 def _without_runs(source: Task) -> Task:
-    """An earlier run that lies beside an evaluator is no part of it, and holds tokens."""
+    """Leave out any run folder that lies beside an evaluator: it is not part of the grader, and it holds tokens."""
     parts = {name: part for name, part in source.grader_parts.items() if not RunFolder(part).database.is_file()}
     return replace(source, grader_parts=parts)
 
@@ -152,3 +111,40 @@ def _without_runs(source: Task) -> Task:
 def _sharing(spec: TaskSpec) -> Sharing:
     chosen = spec.sharing
     return Sharing(**{"messages": chosen.notes and chosen.knowledge} | chosen.model_dump(exclude_none=True))
+
+
+def _inherit_knowledge(store: Store, earlier: RunFolder) -> None:
+    knowledge, name = read_knowledge(earlier), text.one_line(earlier.path.name, 100)
+    source = f"Inherited from the earlier run {name}, of the task {text.one_line(knowledge.task, 100)}"
+    for number, entries in knowledge.notes.items():
+        _copy_note(store, entries, _origin_notice(f"{source}, where it was n{number}"))
+    for skill in knowledge.skills:
+        _copy_skill(store, RedactedSnapshots(earlier.snapshots), skill, _origin_notice(source))
+    store.settings.knowledge_from = str(earlier.path)
+    skills = {skill.name for skill in knowledge.skills}
+    counts = f"{text.plural(len(knowledge.notes), 'note')} and {text.plural(len(skills), 'skill')}"
+    store.events.add("run" if knowledge.notes or knowledge.skills else "warning", f"Inherited {counts} from {name}.")
+
+
+def _origin_notice(source: str) -> str:
+    return f"> {source}. The ids, agents and scores that it mentions are that run's, not this one's."
+
+
+def _copy_note(store: Store, entries: Sequence[NoteEntry], notice: str) -> None:
+    first, *added = entries
+    marked = all(is_inherited(entry.agent) for entry in entries)
+    body = first.body if marked else f"{notice}\n\n{first.body}"
+    note = store.notes.create(inherited(first.agent), redact(first.title), redact(body))
+    for entry in added:
+        store.notes.add_to(note, inherited(entry.agent), redact(entry.title), redact(entry.body))
+
+
+def _copy_skill(store: Store, snapshots: Snapshots, skill: Skill, notice: str) -> None:
+    author, ending = inherited(skill.agent), "" if is_inherited(skill.agent) else f"\n{notice}\n"
+    files = {}
+    for path, entry in snapshots.files(skill.tree).items():
+        data = snapshots.read(entry.oid) + (ending.encode() if path == MANIFEST else b"")
+        files[path] = FileEntry(entry.mode, store.snapshots.add_blob(data), len(data))
+    tree, instructions = store.snapshots.add_tree(files), redact(f"{skill.instructions}\n{ending}".strip())
+    copy = store.skills.publish(author, skill.name, redact(skill.description), instructions, tree, None)
+    store.snapshots.commit(f"skill-{copy.id}", tree, None, author, f"{copy.name}, version {copy.version}")

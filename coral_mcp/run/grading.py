@@ -1,4 +1,4 @@
-"""Sets a run up for grading, and grades its seed."""
+"""Connects grading to a run: opens its back end and cluster, builds the harness, and keeps the queue running."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -32,11 +32,14 @@ from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.workspace.write import write_files
 
+RETRY_SECONDS = 30
+_POLL_SECONDS = 0.25
+
 
 @asynccontextmanager
 async def open_run_backend(store: Store, name: str) -> AsyncIterator[GpuPool]:
     await in_thread(separate_from_original, store)
-    hidden, owner = await in_thread(lambda: (_hidden(store), store.settings.id))
+    hidden, owner = await in_thread(lambda: (_hidden_paths(store), store.settings.id))
     backend = GpuPool(await open_backend(name, owner, hidden))
 
     def remember() -> None:
@@ -55,7 +58,7 @@ async def open_run_backend(store: Store, name: str) -> AsyncIterator[GpuPool]:
             await backend.close()
 
 
-def _hidden(store: Store) -> tuple[Path, ...]:
+def _hidden_paths(store: Store) -> tuple[Path, ...]:
     return (store.folder.path, *strategy_of(store).hidden_paths())
 
 
@@ -69,14 +72,14 @@ async def open_cluster(
     async with AsyncExitStack() as stack:
         cluster = None
         if address != HERE:
-            link = ClusterClient(address, store.folder.server_log)
-            stack.push_async_callback(link.close)
+            client = ClusterClient(address, store.folder.server_log)
+            stack.push_async_callback(client.close)
             try:
-                await link.nodes()
+                await client.nodes()
             except ClusterUnreachable as error:
                 raise CoralError(f"{error} Start it, or give another --grade-on ('here' uses no cluster).") from None
-            cluster = await in_thread(lambda: Cluster(store, link, backend.name, _hidden(store)))
-        if slots or address != known:  # The slots that suited one place may swamp another.
+            cluster = await in_thread(lambda: Cluster(store, client, backend.name, _hidden_paths(store)))
+        if slots or address != known:  # A number of slots that suited one place may overload another.
             await in_thread(_remember_cluster, store, address, slots)
         yield cluster
 
@@ -119,19 +122,15 @@ async def harness_for(
 
 
 async def wait_for_grade(store: Store, number: int) -> Attempt:
-    """Wait for an attempt's grade."""
-
-    def look() -> Attempt | None:
+    def graded() -> Attempt | None:
         attempt = store.attempts.get(number)
         return None if attempt.status == "pending" else attempt
 
-    return await store.changes.until(look, f"grade:{number}")
-
-
-# What a run leaves behind when it ends.
+    return await store.changes.until(graded, f"grade:{number}")
 
 
 def write_best(store: Store) -> None:
+    """Put the best attempt's files in the run's `best` folder."""
     results = strategy_of(store).results
     if not results.single_task:
         return
@@ -150,24 +149,17 @@ def queue_final_gradings(store: Store, top: int | None = None) -> None:
     store.scores.ask_for_finals([*leaders, *([task.seed] if store.attempts.get(task.seed).merit is not None else [])])
 
 
-# Keeps a queue running with the task's current grader, in a server or for one command.
-
-
-RETRY_SECONDS = 30
-FOLLOW_SECONDS = 0.25
-
-
 async def current_harness(
     store: Store, backend: Backend, task: str, progress: Progress, cluster: Cluster | None = None
 ) -> Harness:
     current = await in_thread(store.tasks.get, task)
     await in_thread(task_changes.check_data_unchanged, store, current)
     harness = await harness_for(store, backend, current, progress, cluster)
-    await in_thread(_note_gaps, store, backend, harness)
+    await in_thread(_record_gaps, store, backend, harness)
     return harness
 
 
-def _note_gaps(store: Store, backend: Backend, harness: Harness) -> None:
+def _record_gaps(store: Store, backend: Backend, harness: Harness) -> None:
     """With many tasks, the gaps are those of all the tasks so far, and of the sandboxes that agents work in."""
     known = store.settings.gaps
     earlier = [] if strategy_of(store).results.single_task else [*known, *(gap.text for gap in backend.gaps)]
@@ -191,22 +183,22 @@ async def keep_grading(
     # With many tasks each has few gradings, so no sandbox is started ahead of need, and building a harness is routine.
     single_task = strategy.results.single_task
     progress = progress if single_task else lambda line: None
-    harness = harness or await _once_possible(store, backend, await next_task(store), progress, cluster)
+    harness = harness or await _harness_with_retries(store, backend, await next_task(store), progress, cluster)
     while True:
         slots = await in_thread(lambda: store.settings.grade_slots)
         slots = slots or (harness.slots if isinstance(harness, ClusterHarness) else None)
-        spec, gpu_room = harness.task.spec, None
+        spec, gpu_capacity = harness.task.spec, None
         if spec.limits.gpus and not cluster and isinstance(backend, GpuPool):
-            gpu_room = partial(backend.gradings_at_once, spec.limits.gpus)
+            gpu_capacity = partial(backend.gradings_at_once, spec.limits.gpus)
             slots = slots or spec.grader.workers or backend.total // spec.limits.gpus
-        task = await GradingQueue(store, harness, listener, slots, gpu_room, start_ahead=single_task).run()
-        harness = await _once_possible(store, backend, task, progress, cluster)
+        task = await GradingQueue(store, harness, listener, slots, gpu_capacity, start_ahead=single_task).run()
+        harness = await _harness_with_retries(store, backend, task, progress, cluster)
 
 
 async def grade_outstanding(store: Store, sandbox: str | None, progress: Progress) -> None:
-    """Wait for the run's server to do it, or with none running, do it here."""
+    """Return once nothing is left to grade. With no live server, grade in this process."""
     while store.folder.is_held() and not await in_thread(jobs.all_done, store):  # noqa: ASYNC110
-        await anyio.sleep(FOLLOW_SECONDS)  # Another process's commits wake nobody here.
+        await anyio.sleep(_POLL_SECONDS)  # Another process's commits cannot be watched.
     if await in_thread(jobs.all_done, store):
         return
     with store.folder.held():
@@ -226,7 +218,7 @@ async def grade_outstanding(store: Store, sandbox: str | None, progress: Progres
             write_best(store)
 
 
-async def _once_possible(
+async def _harness_with_retries(
     store: Store, backend: Backend, task: str, progress: Progress, cluster: Cluster | None
 ) -> Harness:
     while True:

@@ -51,7 +51,7 @@ _MIN_REPORTED_PAUSE = 2.0
 _CLOSING_SECONDS = 10
 Front = Callable[[socket.socket], AbstractAsyncContextManager[object]]
 """Answers requests on the socket for as long as its context is open."""
-Crew = Callable[[RunContext, Mapping[str, AgentImage]], Coroutine[Any, Any, None]]
+Supervise = Callable[[RunContext, Mapping[str, AgentImage]], Coroutine[Any, Any, None]]
 """Runs the spawned agents until it is cancelled."""
 
 
@@ -67,7 +67,7 @@ class Server:
     progress: Progress
     for_stdio_clients: Callable[[], None] | None = None
     """Is called once the port is open. With it, the run ends when its last stdio client leaves."""
-    crew: Crew = supervise
+    supervise: Supervise = supervise
     cancel_reason: StopReason = StopReason.INTERRUPTED
     """What is recorded if `run` is cancelled."""
     notes: list[str] = field(default_factory=list)
@@ -155,11 +155,11 @@ class Server:
             await retry_outages(_grade_held_out, store)
             tasks.cancel_scope.cancel()
 
-    async def _run_agents(self, backend: Backend, server: tuple[str, int], kits: Mapping[str, AgentImage]) -> None:
+    async def _run_agents(self, backend: Backend, server: tuple[str, int], images: Mapping[str, AgentImage]) -> None:
         """Until the run is over."""
         store = self.store
         strategy = await in_thread(strategy_of, store)
-        site = RunContext(
+        context = RunContext(
             store,
             backend,
             self.presence,
@@ -175,7 +175,7 @@ class Server:
             tasks.start_soon(strategy.run, self.workspaces, self.presence)
             if strategy.self_directed:
                 tasks.start_soon(retry_outages, watch_idle_agents, store)
-            tasks.start_soon(retry_outages, self.crew, site, kits)
+            tasks.start_soon(retry_outages, self.supervise, context, images)
             tasks.start_soon(retry_outages, _finish_when_no_agent_is_left, store)
             await retry_outages(budget.until_over, store)
             tasks.cancel_scope.cancel()

@@ -1,4 +1,7 @@
-"""Admits agents to a run."""
+"""Changes who works on a run: admits outside clients, and adds, pauses, resumes and removes agents.
+
+All of it only writes rows, so it works on a live or a stopped run, from any process. The supervisor follows the rows.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -54,7 +57,7 @@ def invite(store: Store, name: str, brand: str | None, workspace: Path | None) -
 
 
 def spawned_members(store: Store) -> list[AgentSpec]:
-    """Those that must be ready before a run resumes. The others are prepared if and when they start."""
+    """The agents that must be ready before a run resumes. The others are prepared if and when they start."""
     ready = (agent for agent in _spawned(store) if agent.state not in ("paused", "removed", "parked"))
     return [replace(AgentSpec.of(agent), name=agent.name) for agent in ready]
 
@@ -69,7 +72,7 @@ def add(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     except CoralError as error:
         advice = "Flags such as --auth go with 'coral-mcp resume --agents', on a stopped run."
         raise CoralError(f"Nothing was added. {error} {advice}") from None
-    terms = check_spending(store, members)
+    notes = check_spending(store, members)
     with store.transaction():
         if sum(agent.state != "removed" for agent in _spawned(store)) + len(members) > MAX_AGENTS:
             raise CoralError(f"A run takes up to {MAX_AGENTS} agents. Remove some first.")
@@ -79,31 +82,31 @@ def add(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
         added = spawn(store, members)
         for agent in added:
             store.events.add("agent", "was added", agent.name)
-        for line in terms:
+        for line in notes:
             store.events.add("run", line)
     notify_server(store)
     return added
 
 
 def set_population(store: Store, members: Sequence[AgentSpec]) -> None:
-    """Make the spawned agents match `members`. Those that go keep their work, and come back first."""
+    """Make the spawned agents match `members`. Removed agents keep their work, and are reused before new ones."""
     with store.transaction():
-        spare = sorted(_spawned(store), key=lambda agent: agent.state == "removed")
+        unmatched = sorted(_spawned(store), key=lambda agent: agent.state == "removed")
         new = []
         for member in sorted(members, key=lambda member: member.name is None):
-            if agent := next((each for each in spare if _fits(each, member)), None):
-                spare.remove(agent)
+            if agent := next((each for each in unmatched if _matches(each, member)), None):
+                unmatched.remove(agent)
                 store.agents.update(agent.name, model=member.model, persona=member.persona, options=member.options)
                 store.supervision.order(agent.name, "paused" if agent.state == "paused" else "starting")
             else:
                 new.append(member)
-        for agent in spare:
+        for agent in unmatched:
             store.supervision.order(agent.name, "removed")
         spawn(store, new)
 
 
 def restart_agents(store: Store) -> None:
-    """A run that resumes gives every agent another go, but for those that the operator paused or removed."""
+    """On a resume, start every spawned agent again, except those that the operator paused or removed."""
     with store.transaction():
         for agent in _spawned(store):
             if agent.state not in ("paused", "removed"):
@@ -114,7 +117,9 @@ def spawn(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     """Call this in a transaction."""
     _check_names(store, members)
     task, added = store.tasks.first(), []
-    for member in sorted(members, key=lambda member: member.name is None):  # Or a made-up name could take a given one.
+    for member in sorted(
+        members, key=lambda member: member.name is None
+    ):  # So a generated name cannot take a chosen one.
         name = member.name or store.agents.unused_name(member.brand)
         store.agents.add(name, task, brand=member.brand, model=member.model, spawned=True)
         store.agents.update(name, persona=member.persona, options=member.options)
@@ -125,13 +130,51 @@ def spawn(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     return added
 
 
+def pause(store: Store, names: Sequence[str]) -> list[Agent]:
+    return _change_states(store, names, "paused", _paused_state)
+
+
+def resume(store: Store, names: Sequence[str]) -> list[Agent]:
+    return _change_states(store, names, "resumed", _resumed_state)
+
+
+def remove(store: Store, names: Sequence[str]) -> list[Agent]:
+    return _change_states(store, names, "removed", lambda agent: "removed")
+
+
+def _paused_state(agent: Agent) -> str:
+    if agent.state == "removed":
+        raise CoralError(f"{agent.name} was removed, so there is nothing to pause.")
+    return "paused"
+
+
+def _resumed_state(agent: Agent) -> str:
+    if agent.spawned:
+        return agent.state if agent.state == "working" else "starting"
+    if agent.state == "removed":
+        raise CoralError(f"{agent.name}'s token is revoked. 'coral-mcp invite --name {agent.name}' gives it a new one.")
+    return "outside"
+
+
+def _change_states(store: Store, names: Sequence[str], done: str, state_for: Callable[[Agent], str]) -> list[Agent]:
+    """All or nothing."""
+    with store.transaction():
+        for name in names:
+            agent = store.agents.get(name)
+            if (state := state_for(agent)) != agent.state:
+                store.supervision.order(agent.name, state)
+                store.events.add("agent", f"was {done}", agent.name)
+    notify_server(store)
+    return [store.agents.get(name) for name in names]
+
+
 def _check_names(store: Store, members: Sequence[AgentSpec]) -> None:
     for member in members:
         if member.name and (known := store.agents.find(member.name)):
             raise CoralError(f"The run already has an agent {known.name}, of brand {known.brand}. Choose another name.")
 
 
-def _fits(agent: Agent, member: AgentSpec) -> bool:
+def _matches(agent: Agent, member: AgentSpec) -> bool:
     if member.name is None:
         return AgentSpec.of(agent) == member
     return (agent.name.lower(), agent.brand) == (member.name.lower(), member.brand)
@@ -144,47 +187,3 @@ def _spawned(store: Store) -> list[Agent]:
 def _working_in(store: Store, workspace: Path | None) -> Agent | None:
     path = workspace.resolve() if workspace else None
     return next((each for each in store.agents.all() if store.agents.workspace(each).path == path), None)
-
-
-# Changes who works on a run, live or stopped, from any process. The supervisor follows the rows.
-
-
-def pause(store: Store, names: Sequence[str]) -> list[Agent]:
-    """A spawned agent's sandbox ends, and an outside client's submissions are refused."""
-    return _order(store, names, "paused", _to_pause)
-
-
-def resume(store: Store, names: Sequence[str]) -> list[Agent]:
-    """Also for a spawned agent that is parked, waiting, finished or removed."""
-    return _order(store, names, "resumed", _to_resume)
-
-
-def remove(store: Store, names: Sequence[str]) -> list[Agent]:
-    """Its token stops working. Its attempts, notes and workspace stay."""
-    return _order(store, names, "removed", lambda agent: "removed")
-
-
-def _to_pause(agent: Agent) -> str:
-    if agent.state == "removed":
-        raise CoralError(f"{agent.name} was removed, so there is nothing to pause.")
-    return "paused"
-
-
-def _to_resume(agent: Agent) -> str:
-    if agent.spawned:
-        return agent.state if agent.state == "working" else "starting"
-    if agent.state == "removed":
-        raise CoralError(f"{agent.name}'s token is revoked. 'coral-mcp invite --name {agent.name}' gives it a new one.")
-    return "outside"
-
-
-def _order(store: Store, names: Sequence[str], done: str, state_for: Callable[[Agent], str]) -> list[Agent]:
-    """All or nothing."""
-    with store.transaction():
-        for name in names:
-            agent = store.agents.get(name)
-            if (state := state_for(agent)) != agent.state:
-                store.supervision.order(agent.name, state)
-                store.events.add("agent", f"was {done}", agent.name)
-    notify_server(store)
-    return [store.agents.get(name) for name in names]

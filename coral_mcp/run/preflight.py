@@ -1,4 +1,7 @@
-"""Keeps the machine from going to sleep while agents work."""
+"""Checks before any agent starts: spending limits, GPUs, the sandbox, the disk, and whether the machine may sleep.
+
+Each check raises if the run cannot work, and otherwise returns notes for the banner.
+"""
 
 import shutil
 import subprocess
@@ -31,189 +34,19 @@ from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import TaskSpec
 
-_SECONDS = 5
-_LID = "Closing a laptop's lid still suspends the run, until you open it."
-
-
-@dataclass(frozen=True)
-class Awake:
-    held: bool
-    found: str
-    fix: str = ""
-
-
-@asynccontextmanager
-async def keep_awake() -> AsyncIterator[Awake | None]:
-    """Gives None on a machine that never sleeps."""
-    if not (command := await anyio.to_thread.run_sync(_inhibitor)):
-        yield None
-        return
-    # `cat` echoes once the lock is held, and ends when this process does. With no terminal, no password is asked for.
-    process = await anyio.open_process([*command, "cat"], stderr=subprocess.DEVNULL, start_new_session=True)
-    try:
-        if await _echoes(process):
-            yield Awake(True, f"This machine is kept awake while agents work. {_LID}")
-        else:
-            found = f"This machine may go to sleep, which suspends the run: {Path(command[0]).name} was refused."
-            yield Awake(False, found, "Turn off automatic suspend in its power settings.")
-    finally:
-        with anyio.move_on_after(_SECONDS, shield=True):
-            await process.aclose()
-
-
-async def _echoes(process: Process) -> bool:
-    with anyio.move_on_after(_SECONDS), suppress(anyio.EndOfStream, anyio.BrokenResourceError, OSError):
-        if process.stdin and process.stdout:
-            await process.stdin.send(b"\n")
-            return bool(await process.stdout.receive())
-    return False
-
-
-def _inhibitor() -> list[str]:
-    if sys.platform == "darwin":
-        return ["/usr/bin/caffeinate", "-i"]
-    if Path("/run/systemd/system").is_dir() and _has_battery_or_desktop() and (path := shutil.which("systemd-inhibit")):
-        return [path, "--what=sleep", "--who=coral-mcp", "--why=Agents are at work"]
-    return []
-
-
-def _has_battery_or_desktop() -> bool:
-    """Servers do not suspend themselves, and refuse the lock to a remote user."""
-    battery = any(Path("/sys/class/power_supply").glob("BAT*"))
-    return battery or Path("/etc/systemd/system/display-manager.service").exists()
-
-
-# Divides this machine's GPUs between grading and spawned agents, and refuses what cannot fit.
-
-
-@dataclass(frozen=True)
-class GpuPlan:
-    grading: int = 0
-    """GPUs of each grading on this machine."""
-    agent: int = 0
-    room: int | None = None
-    """How many agents can have GPUs, if they want any."""
-    banner: tuple[str, ...] = ()
-
-
-async def allocate_gpus(
-    pool: GpuPool, tasks: Sequence[TaskSpec], agents: int, *, grades_here: bool, begun: bool
-) -> GpuPlan:
-    """The task of a run that has `begun` cannot be changed, so its agents go without GPUs rather than be refused."""
-    grading = max(task.limits.gpus for task in tasks) if grades_here else 0
-    each = max(resources_for(task, "agent").gpus for task in tasks)
-    if not (grading or each):
-        return GpuPlan()
-    if grading:
-        await pool.reserve_for_grading(grading)
-    machine = await pool.describe()
-    room = pool.for_agents() // each if each else None
-    banner = [machine, *([f"Each grading gets {grading} to itself."] if grading else [])]
-    if room is not None and agents > room:
-        if not begun:
-            raise CoralError(f"{_need(agents, each, grading)} {machine} {_fixes(room)}")
-        pool.agents_may_go_without = True
-        banner.append(f"That is too few for all agents, so {agents - room} of the {agents} will have none.")
-    elif each and agents:
-        banner.append(f"Each agent has {each} to itself, and there is room for {room}.")
-    return GpuPlan(grading, each, room, (" ".join(banner),))
-
-
-def check_gpu_capacity(store: Store, agents: int) -> None:
-    """For a command that adds agents, which may not see the GPUs that the run's server does."""
-    if (room := store.settings.gpu_agents) is not None and agents > room:
-        raise CoralError(
-            f"Nothing was added. This run has GPUs for {text.plural(room, 'agent')} besides grading, "
-            f"and that would make {agents}. Pause or remove some first."
-        )
-
-
-def _need(agents: int, each: int, grading: int) -> str:
-    parts = f"{each} for {'the agent' if agents == 1 else f'each of {agents} agents'}"
-    if grading:
-        parts += f", and {grading} kept for grading, since an agent holds its own while it waits for a grade"
-    return f"This run needs {text.plural(agents * each + grading, 'GPU')}: {parts}."
-
-
-def _fixes(room: int) -> str:
-    fewer = f"Spawn at most {text.plural(room, 'agent')}, or give" if room else "Give"
-    return f"{fewer} agents no GPU, with this line in task.yaml:\n  agent_limits: {{gpus: 0}}"
-
-
-# Checks at a run's start that this machine can carry it, before any agent is paid for.
-
-
-async def plan_gpus(store: Store, pool: GpuPool, agents: int, *, grades_here: bool) -> GpuPlan:
-    tasks, begun = await in_thread(lambda: (_specs(store), bool(store.settings.running_since)))
-    plan = await allocate_gpus(pool, tasks, agents, grades_here=grades_here, begun=begun)
-
-    def remember() -> None:
-        store.settings.gpu_agents = plan.room
-
-    if plan.room is not None:
-        await in_thread(remember)
-    return plan
-
-
-def _specs(store: Store) -> list[TaskSpec]:
-    return [store.tasks.get(name).spec for name in store.tasks.names()]
-
-
-async def check_sandbox(
-    store: Store,
-    backend: Backend,
-    kits: Mapping[str, AgentImage],
-    gpus: GpuPlan,
-    progress: Progress,
-    *,
-    grades_here: bool,
-) -> list[str]:
-    """Returns lines for the banner. It uses an environment that the run needs anyway, so it builds nothing more."""
-    if kits:
-        environment = next(iter(kits.values())).environment
-    elif grades_here and (await in_thread(strategy_of, store)).results.single_task:
-        task = await in_thread(store.tasks.first)
-        environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
-    else:
-        return list(gpus.banner)
-    await checks.check_mount(backend, environment, store.folder.path)
-    count = gpus.grading or (gpus.agent if kits and gpus.room else 0)
-    warning = await checks.check_gpus(backend, environment, count) if count else None
-    return [*gpus.banner, *filter(None, [warning])]
-
-
-async def storage_notes(store: Store) -> list[str]:
-    """Lines for the banner. A new run is refused on a network file system, but one that is there may carry on."""
-    if kind := await in_thread(disk.network_file_system, store.folder.path):
-        return [
-            f"This run is on a network file system ({kind}). Opening it from another machine meanwhile can corrupt it. "
-            "To be safe, stop it, copy its folder to a local disk and resume the copy."
-        ]
-    return []
-
-
-@asynccontextmanager
-async def awake_for(kits: Mapping[str, AgentImage]) -> AsyncIterator[list[str]]:
-    """Gives lines for the banner. A server that only waits for clients lets the machine sleep."""
-    if not kits:
-        yield []
-        return
-    async with keep_awake() as awake:
-        yield [f"{awake.found} {awake.fix}".strip()] if awake else []
-
-
-# What spawned agents may spend and reach: checked before anything is built, and said before they start.
+_INHIBITOR_SECONDS = 5
+_LID_WARNING = "Closing a laptop's lid still suspends the run, until you open it."
 
 
 def check_spending(store: Store, members: Sequence[AgentSpec]) -> list[str]:
     """Blocks. Returns lines for the banner, and refuses a cost budget that could not hold."""
-    typed, budget, reach = choices_of(store).prices, store.settings.budget, allowlist_of(store)
+    prices, budget, allowlist = choices_of(store).prices, store.settings.budget, allowlist_of(store)
     branded = [(each, read_brand(file_of(each, store.folder))) for each in members]
     paid = [(each, brand) for each, brand in branded if brand.takes_prompts]
-    mute = [each.brand for each, brand in branded if not brand.takes_prompts]
-    if mute and not strategy_of(store).self_directed:
-        raise CoralError(f"{mute[0]} takes no prompts, so it cannot work in this run's teams. Use another brand.")
-    unknown = _price_past_requests(store, Prices(typed))
+    promptless = [each.brand for each, brand in branded if not brand.takes_prompts]
+    if promptless and not strategy_of(store).self_directed:
+        raise CoralError(f"{promptless[0]} takes no prompts, so it cannot work in this run's teams. Use another brand.")
+    unknown = _price_past_requests(store, Prices(prices))
     unknown += [model for member, brand in paid if (model := _unpriced_model(store, member, brand))]
     if unknown and budget.max_cost is not None:
         model = text.one_line(unknown[0], 80)
@@ -222,13 +55,13 @@ def check_spending(store: Store, members: Sequence[AgentSpec]) -> list[str]:
         f"The price of {model} is unknown, so the run's cost leaves it out. {how_to_price(model)}"
         for model in dict.fromkeys(unknown)
     ]
-    return [*lines, _limit_line(budget), _network_line(reach)] if paid else lines
+    return [*lines, _limit_line(budget), _network_line(allowlist)] if paid else lines
 
 
-def cost_caveats(store: Store, kits: Mapping[str, AgentImage]) -> list[str]:
+def cost_caveats(store: Store, images: Mapping[str, AgentImage]) -> list[str]:
     """Blocks. Returns lines for the banner, which `status` repeats."""
     capped = store.settings.budget.max_cost is not None
-    lines = [line for name, kit in kits.items() for line in _caveats(name, kit, capped)]
+    lines = [line for name, image in images.items() for line in _caveats(name, image, capped)]
     store.settings.cost_caveats = lines
     return lines
 
@@ -264,25 +97,187 @@ def _limit_line(budget: Budget) -> str:
     return "Only the time limit caps spending. --max-cost would cap it in dollars."
 
 
-def _network_line(reach: Allowlist) -> str:
-    opened = [*["any public host (the web is on)"] * reach.web, *map(str, reach.patterns)]
+def _network_line(allowlist: Allowlist) -> str:
+    opened = [*["any public host (the web is on)"] * allowlist.web, *map(str, allowlist.patterns)]
     if not opened:
         return "They reach only this server and their own model."
     way = ", through this machine's proxy" if host_proxy("https") or host_proxy("http") else ""
     return f"Besides this server and their own model, they may reach {', '.join(opened)}{way}."
 
 
-def _caveats(name: str, kit: AgentImage, capped: bool) -> list[str]:
-    credential, lines = kit.credential, []
+def _caveats(name: str, image: AgentImage, capped: bool) -> list[str]:
+    credential, lines = image.credential, []
     if credential and credential.subscription:
         lines += [f"{name} is on a subscription, so its cost is the API-price equivalent, not a bill."]
-    if not kit.brand.takes_prompts or (credential and credential.metered):
+    if not image.brand.takes_prompts or (credential and credential.metered):
         return lines
-    if kit.brand.plain_output:
+    if image.brand.plain_output:
         return [
             *lines,
             f"{name} gives no usage figures, so the cost{' and --max-cost leave' if capped else ' leaves'} it out.",
         ]
-    approximate = ", if it gives one" if kit.brand.protocol == "acp" else ""
+    approximate = ", if it gives one" if image.brand.protocol == "acp" else ""
     approximate += ", and --max-cost is approximate" if capped else ""
     return [*lines, f"The requests of {name} cannot be metered, so its cost is the CLI's own account{approximate}."]
+
+
+@dataclass(frozen=True)
+class GpuPlan:
+    grading: int = 0
+    """GPUs of each grading on this machine."""
+    agent: int = 0
+    """GPUs of each agent."""
+    capacity: int | None = None
+    """How many agents can have GPUs. None if they want none."""
+    banner: tuple[str, ...] = ()
+
+
+async def plan_gpus(store: Store, pool: GpuPool, agents: int, *, grades_here: bool) -> GpuPlan:
+    tasks, begun = await in_thread(lambda: (_specs(store), bool(store.settings.running_since)))
+    plan = await allocate_gpus(pool, tasks, agents, grades_here=grades_here, begun=begun)
+
+    def remember() -> None:
+        store.settings.gpu_agents = plan.capacity
+
+    if plan.capacity is not None:
+        await in_thread(remember)
+    return plan
+
+
+def _specs(store: Store) -> list[TaskSpec]:
+    return [store.tasks.get(name).spec for name in store.tasks.names()]
+
+
+async def allocate_gpus(
+    pool: GpuPool, tasks: Sequence[TaskSpec], agents: int, *, grades_here: bool, begun: bool
+) -> GpuPlan:
+    """The task of a run that has `begun` cannot be changed, so its agents go without GPUs rather than be refused."""
+    grading = max(task.limits.gpus for task in tasks) if grades_here else 0
+    each = max(resources_for(task, "agent").gpus for task in tasks)
+    if not (grading or each):
+        return GpuPlan()
+    if grading:
+        await pool.reserve_for_grading(grading)
+    machine = await pool.describe()
+    room = pool.for_agents() // each if each else None
+    banner = [machine, *([f"Each grading gets {grading} to itself."] if grading else [])]
+    if room is not None and agents > room:
+        if not begun:
+            raise CoralError(f"{_describe_need(agents, each, grading)} {machine} {_describe_fixes(room)}")
+        pool.agents_may_go_without = True
+        banner.append(f"That is too few for all agents, so {agents - room} of the {agents} will have none.")
+    elif each and agents:
+        banner.append(f"Each agent has {each} to itself, and there is room for {room}.")
+    return GpuPlan(grading, each, room, (" ".join(banner),))
+
+
+def check_gpu_capacity(store: Store, agents: int) -> None:
+    """Uses the stored capacity, since a command that adds agents may not see the same GPUs as the server."""
+    if (room := store.settings.gpu_agents) is not None and agents > room:
+        raise CoralError(
+            f"Nothing was added. This run has GPUs for {text.plural(room, 'agent')} besides grading, "
+            f"and that would make {agents}. Pause or remove some first."
+        )
+
+
+def _describe_need(agents: int, each: int, grading: int) -> str:
+    parts = f"{each} for {'the agent' if agents == 1 else f'each of {agents} agents'}"
+    if grading:
+        parts += f", and {grading} kept for grading, since an agent holds its own while it waits for a grade"
+    return f"This run needs {text.plural(agents * each + grading, 'GPU')}: {parts}."
+
+
+def _describe_fixes(room: int) -> str:
+    fewer = f"Spawn at most {text.plural(room, 'agent')}, or give" if room else "Give"
+    return f"{fewer} agents no GPU, with this line in task.yaml:\n  agent_limits: {{gpus: 0}}"
+
+
+async def check_sandbox(
+    store: Store,
+    backend: Backend,
+    images: Mapping[str, AgentImage],
+    gpus: GpuPlan,
+    progress: Progress,
+    *,
+    grades_here: bool,
+) -> list[str]:
+    """Returns lines for the banner. It uses an environment that the run needs anyway, so it builds nothing more."""
+    if images:
+        environment = next(iter(images.values())).environment
+    elif grades_here and (await in_thread(strategy_of, store)).results.single_task:
+        task = await in_thread(store.tasks.first)
+        environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
+    else:
+        return list(gpus.banner)
+    await checks.check_mount(backend, environment, store.folder.path)
+    count = gpus.grading or (gpus.agent if images and gpus.capacity else 0)
+    warning = await checks.check_gpus(backend, environment, count) if count else None
+    return [*gpus.banner, *filter(None, [warning])]
+
+
+async def storage_notes(store: Store) -> list[str]:
+    """Lines for the banner. A new run is refused on a network file system, but one that is there may carry on."""
+    if kind := await in_thread(disk.network_file_system, store.folder.path):
+        return [
+            f"This run is on a network file system ({kind}). Opening it from another machine meanwhile can corrupt it. "
+            "To be safe, stop it, copy its folder to a local disk and resume the copy."
+        ]
+    return []
+
+
+@dataclass(frozen=True)
+class Awake:
+    held: bool
+    found: str
+    fix: str = ""
+
+
+@asynccontextmanager
+async def awake_for(images: Mapping[str, AgentImage]) -> AsyncIterator[list[str]]:
+    """Yields lines for the banner. A server that only waits for clients lets the machine sleep."""
+    if not images:
+        yield []
+        return
+    async with keep_awake() as awake:
+        yield [f"{awake.found} {awake.fix}".strip()] if awake else []
+
+
+@asynccontextmanager
+async def keep_awake() -> AsyncIterator[Awake | None]:
+    """Prevent suspend while the context is open. Yields None on a machine that never sleeps."""
+    if not (command := await anyio.to_thread.run_sync(_inhibitor)):
+        yield None
+        return
+    # `cat` echoes once the lock is held, and ends when this process does. With no terminal, no password is asked for.
+    process = await anyio.open_process([*command, "cat"], stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        if await _echoes(process):
+            yield Awake(True, f"This machine is kept awake while agents work. {_LID_WARNING}")
+        else:
+            found = f"This machine may go to sleep, which suspends the run: {Path(command[0]).name} was refused."
+            yield Awake(False, found, "Turn off automatic suspend in its power settings.")
+    finally:
+        with anyio.move_on_after(_INHIBITOR_SECONDS, shield=True):
+            await process.aclose()
+
+
+async def _echoes(process: Process) -> bool:
+    with anyio.move_on_after(_INHIBITOR_SECONDS), suppress(anyio.EndOfStream, anyio.BrokenResourceError, OSError):
+        if process.stdin and process.stdout:
+            await process.stdin.send(b"\n")
+            return bool(await process.stdout.receive())
+    return False
+
+
+def _inhibitor() -> list[str]:
+    if sys.platform == "darwin":
+        return ["/usr/bin/caffeinate", "-i"]
+    if Path("/run/systemd/system").is_dir() and _has_battery_or_desktop() and (path := shutil.which("systemd-inhibit")):
+        return [path, "--what=sleep", "--who=coral-mcp", "--why=Agents are at work"]
+    return []
+
+
+def _has_battery_or_desktop() -> bool:
+    """Servers do not suspend themselves, and refuse the lock to a remote user."""
+    battery = any(Path("/sys/class/power_supply").glob("BAT*"))
+    return battery or Path("/etc/systemd/system/display-manager.service").exists()

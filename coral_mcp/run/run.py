@@ -3,9 +3,9 @@
 Methods import the heavier modules when they are called, so that commands which only read start quickly.
 """
 
+import math
 import time
 from collections.abc import Callable
-from concurrent import futures
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -41,13 +41,18 @@ if TYPE_CHECKING:
     from coral_mcp.task.task import Task
 
 Progress = Callable[[str], None]
-"""Is told of slow steps, such as building an image. It is called from another thread."""
+"""Receives a line for each slow step, such as building an image. It is called from another thread."""
 ExportKind = Literal["folder", "patch", "branch", "picture", "csv", "jsonl", "notes", "skills"]
 _POLL_SECONDS = 0.1
 
 
 def _quiet(line: str) -> None:
     pass
+
+
+def _check_top(top: int | None) -> None:
+    if top is not None and top < 1:
+        raise CoralError(f"top must be 1 or more, not {top}. Leave it out for the default.")
 
 
 @dataclass(frozen=True)
@@ -78,15 +83,15 @@ class Run:
 
     Every method blocks, may be called from any thread, and raises `CoralError` for what the caller can put right.
     Leaving a `with` block stops the run if this object started or resumed it. It can still be read afterwards.
+    A program that exits without stopping its run ends it as a kill would, and `resume` carries on from there.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._is_new = False
+        self._created_with: RunConfig | None = None
         self._agent_threads: dict[str, anyio.CapacityLimiter] = {}
         self._server: Server | None = None
         self._server_task: BackgroundTask[None] | None = None
-        self._error_raised = False
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -120,7 +125,7 @@ class Run:
 
         `run_dir` is a new or empty folder, by default one under `./coral-runs`.
         """
-        return cls.create(task, config, run_dir).serve(config, progress=progress)
+        return cls.create(task, config, run_dir).serve(progress=progress)
 
     @classmethod
     def resume(
@@ -144,7 +149,7 @@ class Run:
         config = config or RunConfig()
         source, folder = checked_task(task, config), None if run_dir is None else Path(run_dir)
         run = cls(Store(create_run(source, folder, knowledge_from=config.knowledge_from)))
-        run._is_new = True
+        run._created_with = config
         return run
 
     def serve(
@@ -156,6 +161,7 @@ class Run:
     ) -> Self:
         """The second half of `start`: run the server in a background thread, and return once it is up.
 
+        `config` defaults to the one given to `create`.
         `for_stdio_clients` is called once the port is open, and makes the run end when its last stdio client leaves.
         """
         from coral_mcp.run.background import BackgroundTask
@@ -163,14 +169,13 @@ class Run:
         from coral_mcp.run.lifecycle import Server
         from coral_mcp.server.http import serve_http  # The one import from above: a live run includes its MCP server.
 
-        if self._server_task and not self._server_task.future.done():
+        if self._server_task and self._server_task.is_running:
             raise CoralError(f"{self.path} is already running. Stop it first.")
         front = partial(serve_http, self)
-        config, self._agent_threads = config or RunConfig(), {}
+        config, self._agent_threads = config or self._created_with or RunConfig(), {}
         server = Server(self._store, self._workspaces, self._presence, config, front, progress, for_stdio_clients)
-        task = BackgroundTask(server.run, self._store.folder.server_log)
-        self._server, self._server_task, self._error_raised = server, task, False
-        task.start()
+        self._server, self._server_task = server, BackgroundTask(server.run, self._store.folder.server_log)
+        self._server_task.start()
         try:
             while not server.opened.is_set() and not self.wait(_POLL_SECONDS / 5):
                 pass
@@ -187,16 +192,17 @@ class Run:
 
         If this object serves the run, Ctrl-C stops it cleanly, and an error that ended its server is raised here.
         """
-        task, deadline = self._server_task, time.monotonic() + (float("inf") if timeout is None else timeout)
+        task, deadline = self._server_task, time.monotonic() + (math.inf if timeout is None else timeout)
         try:
-            while not task.future.done() if task else self.is_live:
+            while task.is_running if task else self.is_live:
                 if (left := min(deadline - time.monotonic(), _POLL_SECONDS)) <= 0:
                     return False
-                futures.wait([task.future], left) if task else time.sleep(left)
+                (task.wait if task else time.sleep)(left)
         except KeyboardInterrupt:
             self._stop_server(StopReason.INTERRUPTED)
             raise
-        self._raise_server_error()
+        if task:
+            task.result()
         return True
 
     def stop(self, *, wait: bool = True) -> bool:
@@ -216,20 +222,15 @@ class Run:
         """Returns whether this object's server was running."""
         if not (self._server and self._server_task):
             return False
-        was_running = not self._server_task.future.done()
+        was_running = self._server_task.is_running
         self._server.cancel_reason = reason
         self._server_task.cancel()
-        self._raise_server_error()
+        self._server_task.result()
         return was_running
-
-    def _raise_server_error(self) -> None:
-        if self._server_task and not self._error_raised:
-            self._error_raised = True
-            self._server_task.future.result()
 
     def _discard_if_never_started(self) -> None:
         """Otherwise it would be the newest run, and hide the last real one."""
-        if self._is_new and not self._store.settings.running_since and not self._store.agents.all():
+        if self._created_with and not self._store.settings.running_since and not self._store.agents.all():
             self._store.db.close()
             self._store.folder.discard()
 
@@ -277,6 +278,7 @@ class Run:
         return self._server.notes if self._server and self._server.opened.is_set() else None
 
     def status(self) -> RunStatus:
+        """Where the run stands. `views.status` has all that `coral-mcp status --json` prints about it."""
         store = self._store
         state, reason = run_state(store)
         killed = state == "stopped" and store.settings.state != "stopped"
@@ -301,12 +303,15 @@ class Run:
         return [attempt for attempt in self._store.attempts.each() if attempt.agent != SEED]
 
     def attempt(self, attempt_id: str) -> Attempt:
+        """By its id, such as `a17`."""
         return self._store.attempts.named(attempt_id)
 
     def agents(self) -> list[Agent]:
+        """Spawned and invited, removed ones too."""
         return self._store.agents.all()
 
     def notes(self, *, superseded: bool = False) -> list[Note]:
+        """The most recently changed first. `views.note_markdown` gives a note's text."""
         return self._store.notes.listed(superseded=superseded)
 
     def skills(self) -> list[Skill]:
@@ -377,6 +382,7 @@ class Run:
         from coral_mcp.run.background import run_blocking
         from coral_mcp.run.validate import checked_source
 
+        _check_top(top)
         for each in attempt_ids:
             self.attempt(each)
         reference = None if task is None else str(task)
@@ -393,6 +399,7 @@ class Run:
         from coral_mcp.run.address import notify_server
         from coral_mcp.run.grading import queue_final_gradings
 
+        _check_top(top)
         queue_final_gradings(self._store, top)
         notify_server(self._store)
         self._grade_outstanding(sandbox, progress)

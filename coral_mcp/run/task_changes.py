@@ -1,4 +1,8 @@
-"""Notices when a task's data folders have changed. A run does not copy them, and its scores depend on them."""
+"""Notices when a task's files have changed since a run began.
+
+A run does not copy the data folders, and its scores depend on them. And a stdio client should join an existing run
+only if the seed is still the one that the run started from.
+"""
 
 import hashlib
 import os
@@ -19,13 +23,13 @@ from coral_mcp.task.task import Task
 from coral_mcp.workspace import diff
 from coral_mcp.workspace.snapshots import Files, blob_id
 
-_MOST_READ = 1024**3
+_MAX_HASHED_BYTES = 1024**3
 """A larger folder is compared only by its files' names, sizes and times."""
-_NO_DATA = {".git", "__pycache__", ".DS_Store", "coral-runs"}
+_SKIPPED_NAMES = {".git", "__pycache__", ".DS_Store", "coral-runs"}
 
 
 def check_data_unchanged(store: Store, task: StoredTask) -> None:
-    """The first call records the folders as they are."""
+    """Raise if a data folder differs from when this was first called."""
     known = store.settings.data_digests[task.name]
     found = {}
     for name, path in task.spec.data.items():
@@ -34,12 +38,12 @@ def check_data_unchanged(store: Store, task: StoredTask) -> None:
             continue
         if not folder.is_dir():
             raise CoralError(f"The data folder '{name}', {folder}, is gone. Put it back.")
-        files = _files(folder, store.folder.path)
+        files = _data_files(folder, store.folder.path)
         stamps = _digest([(each, status.st_size, status.st_mtime_ns) for each, status in files.items()])
         if before and before["stamps"] == stamps:
             found[name] = before
             continue
-        content = _content(folder, files)
+        content = _content_digest(folder, files)
         found[name] = {"stamps": stamps, "content": content}
         if before and (content is None or content != before["content"]):
             regrade = f"grade every attempt on the new data: coral-mcp regrade {shlex.quote(str(store.folder.path))}"
@@ -53,15 +57,15 @@ def check_data_unchanged(store: Store, task: StoredTask) -> None:
 
 
 def accept_data_changes(store: Store, task: StoredTask) -> None:
-    """For when every attempt is about to be graded again."""
+    """Call this when every attempt is about to be graded again."""
     store.settings.data_digests[task.name] = {}
 
 
-def _files(folder: Path, run: Path) -> dict[str, os.stat_result]:
+def _data_files(folder: Path, run: Path) -> dict[str, os.stat_result]:
     found = {}
     for parent, folders, files in os.walk(folder):
-        folders[:] = sorted(name for name in folders if name not in _NO_DATA and Path(parent, name) != run)
-        for file in (Path(parent, name) for name in sorted(set(files) - _NO_DATA)):
+        folders[:] = sorted(name for name in folders if name not in _SKIPPED_NAMES and Path(parent, name) != run)
+        for file in (Path(parent, name) for name in sorted(set(files) - _SKIPPED_NAMES)):
             try:
                 found[str(file.relative_to(folder))] = file.stat()
             except OSError:  # A broken link holds no data.
@@ -69,8 +73,8 @@ def _files(folder: Path, run: Path) -> dict[str, os.stat_result]:
     return {path: status for path, status in found.items() if stat.S_ISREG(status.st_mode)}
 
 
-def _content(folder: Path, files: dict[str, os.stat_result]) -> str | None:
-    if sum(status.st_size for status in files.values()) > _MOST_READ:
+def _content_digest(folder: Path, files: dict[str, os.stat_result]) -> str | None:
+    if sum(status.st_size for status in files.values()) > _MAX_HASHED_BYTES:
         return None
     return _digest([(path, _file_digest(folder / path)) for path in files])
 
@@ -87,9 +91,6 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()
 
 
-# Whether a task's seed is still the one that a run was started on.
-
-
 def seed_has_changed(store: Store, source: Task | Stream, in_use: bool) -> bool:
     """The edits of an agent whose workspace is the seed's folder are its work in this run, not a new seed.
 
@@ -100,19 +101,19 @@ def seed_has_changed(store: Store, source: Task | Stream, in_use: bool) -> bool:
     task = store.tasks.first() if strategy_of(store).results.single_task else store.tasks.get(source.name)
     try:
         now = _seed_now(store, source)
-    except CoralError:  # It could be read when the run began.
+    except CoralError:  # It was readable when the run began, so it has changed.
         return True
     changed = [
         source.seed / path for path in diff.changed(store.snapshots.files(store.attempts.get(task.seed).tree), now)
     ]
     if not changed or _files_digest(now) == store.settings.seed_as_left:
         return False
-    agents_own = [path for agent, path in _working_in_seed(store, source) if in_use or _is_submitted(store, agent)]
-    return not all(any(map(path.is_relative_to, agents_own)) for path in changed)
+    agents_folders = [path for agent, path in _working_in_seed(store, source) if in_use or _is_submitted(store, agent)]
+    return not all(any(map(path.is_relative_to, agents_folders)) for path in changed)
 
 
 def note_seed_as_left(store: Store, source: Task | Stream) -> None:
-    """For when a client leaves, so that its unsubmitted work can be told from the user's later edits."""
+    """Call this when a client leaves, so that its unsubmitted work can be told apart from the user's later edits."""
     if isinstance(source, Task) and _working_in_seed(store, source) and not seed_has_changed(store, source, True):
         store.settings.seed_as_left = _files_digest(_seed_now(store, source))
 
@@ -128,9 +129,11 @@ def _seed_now(store: Store, source: Task) -> Files:
 
 def _working_in_seed(store: Store, source: Task) -> list[tuple[Agent, Path]]:
     workspaces = ((agent, store.agents.workspace(agent)) for agent in store.agents.all())
-    lent = ((agent, each.path) for agent, each in workspaces if each.borrowed)
+    borrowed = ((agent, each.path) for agent, each in workspaces if each.borrowed)
     return [
-        (agent, path) for agent, path in lent if path.is_relative_to(source.seed) or source.seed.is_relative_to(path)
+        (agent, path)
+        for agent, path in borrowed
+        if path.is_relative_to(source.seed) or source.seed.is_relative_to(path)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Grades the seed again, to see whether its score holds still."""
+"""Tries a grader in a temporary run: for `coral-mcp validate`, and before a regrade takes a new grader in."""
 
 import math
 import tempfile
@@ -29,46 +29,9 @@ from coral_mcp.task.spec import GraderSpec
 from coral_mcp.task.task import Task
 
 _MAX_EXTRA_SECONDS = 30
-"""Seconds that the check may add unasked."""
-
-
-def _extra_runs(grader: GraderSpec, asked: int | None, seconds: float, progress: Progress) -> int:
-    if asked:
-        return asked - 1
-    if grader.repeats > 1:  # The attempt shows its spread already.
-        return 0
-    if grader.judge or seconds > _MAX_EXTRA_SECONDS:
-        why = "each grading is paid for" if grader.judge else f"that took {text.duration(seconds)}"
-        progress(f"The seed was graded once, since {why}. To see whether its score varies, add --runs 3.")
-        return 0
-    return 2 if seconds <= _MAX_EXTRA_SECONDS / 2 else 1
-
-
-async def _repeat_scores(harness: Harness, tree: str, count: int) -> list[float | None]:
-    found: list[float | None] = []
-    retries = interruptions.PauseRetries(timed=bool(harness.task.spec.grader.timed))
-    while len(found) < count:
-        async with harness.prepare() as sandboxes:
-            outcome = await interruptions.grade_detecting_pauses(sandboxes, tree, "search")
-        if not retries.wanted(outcome):
-            found.append(outcome.score)
-    return found
-
-
-def _noise_warnings(found: list[float | None]) -> list[str]:
-    scored = [score for score in found if score is not None]
-    if scored and len(scored) < len(found):
-        failed = f"{len(found) - len(scored)} of {len(found)} gradings"
-        return [f"The seed got no score in {failed}. Fix what fails by chance, or good attempts will be lost."]
-    if not scored or math.isclose(min(scored), max(scored), rel_tol=1e-12):
-        return []
-    return [
-        f"The seed's score varies between runs, from {min(scored):.10g} to {max(scored):.10g}, so luck can set a "
-        "record. Fix the random seeds, or set grader.repeats (and grader.timed, if the score is a time)."
-    ]
-
-
-# Grades a task's seed in a run that is thrown away, and warns of what would spoil a real one.
+"""How long the check for noise may take, unless `--runs` asks for more."""
+_REGRADE_FIELDS = ("grader", "objectives", "references")
+"""What a regrade takes from the new task. Agents have worked to the rest, so that stays as it was."""
 
 
 async def validate(
@@ -79,7 +42,7 @@ async def validate(
     runs: int | None = None,
     grade_on: str | None = None,
 ) -> dict[str, Any]:
-    """The attempt's JSON, with the `sandbox` that graded it, the `scores` of all `runs`, and any `warnings`."""
+    """Grade the seed. Returns the attempt's JSON, with its `sandbox`, the `scores` of all `runs`, and `warnings`."""
     with tempfile.TemporaryDirectory(prefix="coral-validate-") as scratch:
         folder = await in_thread(create_run, source, Path(scratch, "run"), solution, temporary=True)
         with Store(folder) as store:
@@ -91,22 +54,63 @@ async def validate(
                 if seed and measure.applies(task.spec):
                     await _measure_seed(store, harness, seed, progress)
                 began = time.monotonic()
-                harness = await grade_pending(store, backend, harness, cluster, seed)
+                harness = await _grade_pending(store, backend, harness, cluster, seed)
                 attempt = await wait_for_grade(store, task.seed)
                 scores = [attempt.score]
                 if attempt.score is not None:
-                    count = _extra_runs(task.spec.grader, runs, time.monotonic() - began, progress)
+                    count = extra_runs(task.spec.grader, runs, time.monotonic() - began, progress)
                     scores += await _repeat_scores(harness, attempt.tree, count)
             warnings = [event.text for event in store.events.after(0) if event.kind == "warning"]
             warnings += filter(None, [await in_thread(ignored_files_note, store, task)])
-            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings + _noise_warnings(scores)}
+            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings + noise_warnings(scores)}
             return attempt_for_operator(store, attempt) | checks
 
 
-async def grade_pending(
+async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> Task:
+    """Load the task again and try its grader on the seed. The grader is left staged for `begin_regrade`."""
+    await in_thread(lambda: strategy_of(store).check_allowed("regrade"))
+    task = await in_thread(store.tasks.first)
+    source = await in_thread(read_task, reference or str(task.source))
+    if source.spec.direction != task.direction:
+        raise CoralError(f"{source.file} would {source.spec.direction} the score, unlike this run. Start a new run.")
+    source = replace(
+        source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in _REGRADE_FIELDS})
+    )
+    if judge := source.spec.grader.judge:  # The trial below knows nothing of this run's cost budget.
+        await in_thread(judge_for, store, judge)
+    sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
+    with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
+        folder = await in_thread(
+            create_run,
+            replace(source, spec=measure.carried_over(task.spec, source.spec)),
+            Path(scratch, "run"),
+            temporary=True,
+        )
+        with Store(folder) as trial:
+            await _try_on_the_seed(trial, sandbox, await in_thread(lambda: store.settings.grade_on), progress)
+            await in_thread(store.tasks.stage_grader, task, trial.tasks.first().grader)
+            return replace(source, spec=measure.carried_over(trial.tasks.first().spec, source.spec))
+
+
+async def _try_on_the_seed(trial: Store, sandbox: str, grade_on: str | None, progress: Progress) -> None:
+    task = trial.tasks.first()
+    progress("Trying the grader on the seed")
+    async with (
+        grading.open_run_backend(trial, sandbox) as backend,
+        grading.open_cluster(trial, backend, grade_on) as cluster,
+    ):
+        await _grade_pending(
+            trial, backend, await grading.harness_for(trial, backend, task, progress, cluster), cluster
+        )
+    if trial.attempts.get(task.seed).status == "grader_error":
+        log = trial.attempts.details(task.seed).log
+        raise CoralError(f"The grader failed on the seed, so nothing was changed:\n{log}\nFix it, and try again.")
+
+
+async def _grade_pending(
     store: Store, backend: Backend, harness: Harness, cluster: Cluster | None, seed: str | None = None
 ) -> Harness:
-    """Grade all that a run with no server owes. Returns the harness for the task's settings as they then are."""
+    """Grade every pending attempt. Returns the current harness, since grading the seed can change the settings."""
     while True:
         await GradingQueue(store, harness).drain()
         if (task := await in_thread(store.tasks.first)) == harness.task:
@@ -131,45 +135,38 @@ def _plain_seed(store: Store, source: Task, solution: Path | None) -> str:
     return store.snapshots.add_tree(files.read(store.snapshots.add_blob, source.seed).files)
 
 
-# Fetches a fixed grader for a run, having seen it work.
+def extra_runs(grader: GraderSpec, asked: int | None, seconds: float, progress: Progress) -> int:
+    """How many more times to grade the seed, to see whether its score varies."""
+    if asked:
+        return asked - 1
+    if grader.repeats > 1:  # The attempt shows its spread already.
+        return 0
+    if grader.judge or seconds > _MAX_EXTRA_SECONDS:
+        why = "each grading is paid for" if grader.judge else f"that took {text.duration(seconds)}"
+        progress(f"The seed was graded once, since {why}. To see whether its score varies, add --runs 3.")
+        return 0
+    return 2 if seconds <= _MAX_EXTRA_SECONDS / 2 else 1
 
 
-TAKEN = ("grader", "objectives", "references")
-"""Agents have worked to the rest of the task, so that stays as it was."""
+async def _repeat_scores(harness: Harness, tree: str, count: int) -> list[float | None]:
+    found: list[float | None] = []
+    retries = interruptions.PauseRetries(timed=bool(harness.task.spec.grader.timed))
+    while len(found) < count:
+        async with harness.prepare() as sandboxes:
+            outcome = await interruptions.grade_detecting_pauses(sandboxes, tree, "search")
+        if not retries.wanted(outcome):
+            found.append(outcome.score)
+    return found
 
 
-async def checked_source(store: Store, reference: str | None, sandbox: str | None, progress: Progress) -> Task:
-    """Leaves the grader staged in the run, for `begin_regrade`."""
-    await in_thread(lambda: strategy_of(store).check_allowed("regrade"))
-    task = await in_thread(store.tasks.first)
-    source = await in_thread(read_task, reference or str(task.source))
-    if source.spec.direction != task.direction:
-        raise CoralError(f"{source.file} would {source.spec.direction} the score, unlike this run. Start a new run.")
-    source = replace(source, spec=task.spec.model_copy(update={key: getattr(source.spec, key) for key in TAKEN}))
-    if judge := source.spec.grader.judge:  # The trial below knows nothing of this run's cost budget.
-        await in_thread(judge_for, store, judge)
-    sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")
-    with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
-        folder = await in_thread(
-            create_run,
-            replace(source, spec=measure.carried_over(task.spec, source.spec)),
-            Path(scratch, "run"),
-            temporary=True,
-        )
-        with Store(folder) as trial:
-            await _try_on_the_seed(trial, sandbox, await in_thread(lambda: store.settings.grade_on), progress)
-            await in_thread(store.tasks.stage_grader, task, trial.tasks.first().grader)
-            return replace(source, spec=measure.carried_over(trial.tasks.first().spec, source.spec))
-
-
-async def _try_on_the_seed(trial: Store, sandbox: str, grade_on: str | None, progress: Progress) -> None:
-    task = trial.tasks.first()
-    progress("Trying the grader on the seed")
-    async with (
-        grading.open_run_backend(trial, sandbox) as backend,
-        grading.open_cluster(trial, backend, grade_on) as cluster,
-    ):
-        await grade_pending(trial, backend, await grading.harness_for(trial, backend, task, progress, cluster), cluster)
-    if trial.attempts.get(task.seed).status == "grader_error":
-        log = trial.attempts.details(task.seed).log
-        raise CoralError(f"The grader failed on the seed, so nothing was changed:\n{log}\nFix it, and try again.")
+def noise_warnings(found: list[float | None]) -> list[str]:
+    scored = [score for score in found if score is not None]
+    if scored and len(scored) < len(found):
+        failed = f"{len(found) - len(scored)} of {len(found)} gradings"
+        return [f"The seed got no score in {failed}. Fix what fails by chance, or good attempts will be lost."]
+    if not scored or math.isclose(min(scored), max(scored), rel_tol=1e-12):
+        return []
+    return [
+        f"The seed's score varies between runs, from {min(scored):.10g} to {max(scored):.10g}, so luck can set a "
+        "record. Fix the random seeds, or set grader.repeats (and grader.timed, if the score is a time)."
+    ]

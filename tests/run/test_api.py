@@ -145,7 +145,14 @@ def test_ctrl_c_in_wait_stops_the_run_and_reaches_the_caller(task, tmp_path):
 
 @pytest.mark.anyio
 async def test_resuming_a_paused_run_takes_new_limits_and_refuses_what_it_cannot_change(tmp_path):
-    fails_above_1 = "def grade(submission):\n    assert submission.call('solution:run') == 1\n    return 1\n"
+    fails_above_1 = """
+        from coral_mcp.grader import GraderError
+
+        def grade(submission):
+            if submission.call("solution:run") > 1:
+                raise GraderError("The data server is down.")
+            return 1
+    """
     with Run.start(write_task(tmp_path / "task", grade=fails_above_1), SERVE, tmp_path / "run") as run:
         async with connect(**vars(run.invite("ann"))) as ann:
             for value in range(2, 7):

@@ -1,6 +1,5 @@
 """`void` and `regrade`, on a live run and on a stopped one."""
 
-
 import pytest
 
 from tests.support.live import heartbeats, live_run

@@ -3,7 +3,7 @@ import shutil
 import pygit2
 import pytest
 
-from coral_mcp.run.validate import _extra_runs, _noise_warnings
+from coral_mcp.run.validate import extra_runs, noise_warnings
 from coral_mcp.task.spec import GraderSpec
 from tests.support.runs import invoke_json, solution, write_files, write_task
 
@@ -60,7 +60,7 @@ def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_path):
     assert "grader.repeats" in warnings(noisy, runs=None)
     assert warnings(noisy, runs=1) == ""
     assert warnings(write_task(tmp_path / "steady"), runs=2) == ""
-    assert "no score in 1 of 3" in _noise_warnings([1, None, 1])[0]
+    assert "no score in 1 of 3" in noise_warnings([1, None, 1])[0]
 
 
 @pytest.mark.parametrize(
@@ -68,5 +68,5 @@ def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_path):
 )
 def test_a_paid_or_slow_seed_is_graded_again_only_on_request(grader, seconds):
     said = []
-    assert [_extra_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
+    assert [extra_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
     assert "--runs 3" in said[0]
