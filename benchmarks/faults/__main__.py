@@ -26,13 +26,13 @@ def main(kills: int, seed: int, chosen: tuple[str, ...]) -> None:
     confined = processes.confine(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     wanted = dict.fromkeys(chosen or BACKENDS)
-    skipped = {name: why for name in wanted if (why := rounds.why_not(name, confined))}
+    skipped = {name: why for name in wanted if (why := rounds.skip_reason(name, confined))}
     usable = [name for name in wanted if name not in skipped]
     (work := Path(tempfile.mkdtemp(prefix="coral-faults-")).resolve()).chmod(0o755)
     began, say, results = time.monotonic(), partial(click.echo, err=True), []
     try:
         for name in usable:
-            results.append(rounds.play(name, rounds.shares(kills, usable)[name], seed, work / name, confined, say))
+            results.append(rounds.run_round(name, rounds.shares(kills, usable)[name], seed, work / name, confined, say))
     finally:
         if failed := any(each.failure for each in results):
             say(f"The run folder and the server's output are kept in {work}")

@@ -77,14 +77,14 @@ def attempts(run: Evidence) -> Problems:
         copies[row["agent"], row["title"]].append(row)
     for receipt in run.ledger.attempts:
         # Files whose grading crashed are taken again. `grades` holds each crash to a killed candidate.
-        found = [row for row in copies[receipt.agent, receipt.name] if _stands(row, receipt.number)]
+        found = [row for row in copies[receipt.agent, receipt.name] if _counts_as_copy(row, receipt.number)]
         if [row["number"] for row in found] != [receipt.number]:
             yield f"a{receipt.number} was acknowledged, and is there as {[row['number'] for row in found]}"
         elif run.is_new(found[0]) and run.file(found[0]["tree"], "settings.json") != receipt.content:
             yield f"a{receipt.number} does not hold what was submitted"
 
 
-def _stands(row: sqlite3.Row, acknowledged: int) -> bool:
+def _counts_as_copy(row: sqlite3.Row, acknowledged: int) -> bool:
     return row["status"] != "crashed" or row["number"] == acknowledged
 
 
@@ -110,14 +110,14 @@ def skills(run: Evidence) -> Problems:
 
 
 def grades(run: Evidence) -> Problems:
-    excuses = list(run.ledger.candidate_kills)
+    kills = list(run.ledger.candidate_kills)
     for row in sorted(run.attempts, key=lambda row: row["graded"] or 0):
         name, status = f"a{row['number']}", row["status"]
-        fitting = (each for each in excuses if row["submitted"] <= each[1] and each[0] <= row["graded"])
+        fitting = (each for each in kills if row["submitted"] <= each[1] and each[0] <= row["graded"])
         if status == "pending":
             yield from [f"{name} was never graded"] if row["number"] <= run.graded_up_to else []
-        elif status == "crashed" and (excuse := next(fitting, None)):
-            excuses.remove(excuse)
+        elif status == "crashed" and (kill := next(fitting, None)):
+            kills.remove(kill)
         elif row["score"] is None:
             yield f"{name} is {status}, though its candidate was not killed: {row['feedback']}"
         elif run.is_new(row) and not _is_score_of(row["score"], run.file(row["tree"], "settings.json")):

@@ -55,7 +55,7 @@ class Engine:
     def _answers(self) -> bool:
         if self._process.poll() is not None:
             log = (self._folder.parent / "engine.log").read_text()
-            raise processes.Broken(f"The harness's Docker engine did not start:\n{log[-1500:]}")
+            raise processes.CheckFailed(f"The harness's Docker engine did not start:\n{log[-1500:]}")
         return self.docker("version", check=False).returncode == 0
 
 

@@ -12,82 +12,81 @@ from typing import Literal, get_args
 import psutil
 
 from benchmarks.faults import disk, processes
-from benchmarks.faults.arena import Arena
-from benchmarks.faults.clients import NO_STORAGE
+from benchmarks.faults.proxy import Moment
 from benchmarks.faults.server import TUNERS
-from benchmarks.faults.wire import Moment
+from benchmarks.faults.testbed import Testbed
 
 
 @dataclass(frozen=True)
 class Fault:
     name: str
-    inject: Callable[[Arena, Random], bool]
+    inject: Callable[[Testbed, Random], bool]
     weight: int
     is_kill: bool = True
     needs: Literal["disk", "engine"] | None = None
 
 
-def kill_server(arena: Arena, random: Random) -> bool:
-    arena.server.check_alive()
-    arena.doomed += processes.of_the_run()
-    arena.server.end(signal.SIGKILL)
-    arena.server.check_no_traceback()
-    arena.server.resume()
+def kill_server(testbed: Testbed, random: Random) -> bool:
+    testbed.server.check_alive()
+    testbed.must_exit += processes.of_the_run()
+    testbed.server.end(signal.SIGKILL)
+    testbed.server.check_no_traceback()
+    testbed.server.resume()
     return True
 
 
-def kill_recovering_server(arena: Arena, random: Random) -> bool:
+def kill_recovering_server(testbed: Testbed, random: Random) -> bool:
     """It follows a kill, since that is when there is something to recover. Importing is not worth a kill."""
-    lock = arena.server.folder / "lock"
+    lock = testbed.server.folder / "lock"
     before = lock.stat().st_mtime_ns
-    arena.until(lambda: lock.stat().st_mtime_ns != before or arena.server.ready, "the server to take the run")
+    testbed.until(lambda: lock.stat().st_mtime_ns != before or testbed.server.ready, "the server to take the run")
     if random.random() < 0.3:
-        arena.until(lambda: arena.server.ready, "the server to start")
+        testbed.until(lambda: testbed.server.ready, "the server to start")
     time.sleep(random.uniform(0, 0.5) ** 2 * 2)
-    return kill_server(arena, random)
+    return kill_server(testbed, random)
 
 
-def kill_grader(arena: Arena, random: Random) -> bool:
-    return processes.kill(_one(arena, random, lambda each: each.name() == "fault-grader"))
+def kill_grader(testbed: Testbed, random: Random) -> bool:
+    return processes.kill(_one(testbed, random, lambda each: each.name() == "fault-grader"))
 
 
-def kill_candidate(arena: Arena, random: Random) -> bool:
-    victim = _one(arena, random, lambda each: each.name() == "fault-candidate")
+def kill_candidate(testbed: Testbed, random: Random) -> bool:
+    victim = _one(testbed, random, lambda each: each.name() == "fault-candidate")
     before = time.time()
     if hit := processes.kill(victim):
-        arena.crowd.ledger.candidate_kills.append((before, time.time()))
+        testbed.shared.ledger.candidate_kills.append((before, time.time()))
     return hit
 
 
-def kill_agent(arena: Arena, random: Random) -> bool:
+def kill_agent(testbed: Testbed, random: Random) -> bool:
     """The agent's own process, or the relay that started it."""
-    workspaces = {str(arena.server.folder / "workspaces" / name) for name in TUNERS}
-    agent = _one(arena, random, lambda each: each.cwd() in workspaces)
-    arena.doomed.append(agent)
+    workspaces = {str(testbed.server.folder / "workspaces" / name) for name in TUNERS}
+    agent = _one(testbed, random, lambda each: each.cwd() in workspaces)
+    testbed.must_exit.append(agent)
     return processes.kill(random.choice((agent, agent.parent() or agent)))
 
 
-def kill_engine(arena: Arena, random: Random) -> bool:
-    return _restart_engine(arena, signal.SIGKILL)
+def kill_engine(testbed: Testbed, random: Random) -> bool:
+    return _restart_engine(testbed, signal.SIGKILL)
 
 
-def stop_engine(arena: Arena, random: Random) -> bool:
+def stop_engine(testbed: Testbed, random: Random) -> bool:
     """As an upgrade does. It kills its containers while it still answers."""
-    return _restart_engine(arena, signal.SIGTERM)
+    return _restart_engine(testbed, signal.SIGTERM)
 
 
-def fill_disk(arena: Arena, random: Random) -> bool:
-    with _full_disk(arena, random):
+def fill_disk(testbed: Testbed, random: Random) -> bool:
+    with _full_disk(testbed, random):
         end = time.monotonic() + random.uniform(0.5, 2.5)
-        arena.until(lambda: time.monotonic() > end, "time to pass")
+        testbed.until(lambda: time.monotonic() > end, "time to pass")
     return True
 
 
-def restart_on_full_disk(arena: Arena, random: Random) -> bool:
+def restart_on_full_disk(testbed: Testbed, random: Random) -> bool:
     """Either may fail, but with a message, and at no cost to the run."""
-    server = arena.server
-    with _full_disk(arena, random):
-        arena.doomed += processes.of_the_run()
+    server = testbed.server
+    with _full_disk(testbed, random):
+        testbed.must_exit += processes.of_the_run()
         server.end(signal.SIGINT)
         server.check_no_traceback()
         server.resume()
@@ -98,38 +97,38 @@ def restart_on_full_disk(arena: Arena, random: Random) -> bool:
     return True
 
 
-def cut_call(arena: Arena, random: Random) -> bool:
-    before = arena.wire.cuts
-    arena.wire.cut_next_call(random.choice(get_args(Moment)))
-    arena.until(lambda: arena.wire.cuts > before, "a call to cut")
+def cut_call(testbed: Testbed, random: Random) -> bool:
+    before = testbed.proxy.cuts
+    testbed.proxy.cut_next_call(random.choice(get_args(Moment)))
+    testbed.until(lambda: testbed.proxy.cuts > before, "a call to cut")
     return True
 
 
-def _one(arena: Arena, random: Random, wanted: Callable[[psutil.Process], bool]) -> psutil.Process:
+def _one(testbed: Testbed, random: Random, wanted: Callable[[psutil.Process], bool]) -> psutil.Process:
     found: list[psutil.Process] = []
-    arena.until(lambda: found.extend(processes.descendants(wanted)) or found, "a victim")
+    testbed.until(lambda: found.extend(processes.descendants(wanted)) or found, "a victim")
     return found[int(random.random() * len(found))]  # One draw, however many there are.
 
 
-def _restart_engine(arena: Arena, how: signal.Signals) -> bool:
-    assert arena.engine
-    arena.until(lambda: processes.descendants(lambda each: each.name() == "fault-candidate"), "a grading")
-    arena.doomed += [each for each in processes.of_the_run() if each.pid != arena.server.process.pid]
-    hit = arena.engine.end(how)
-    arena.engine.start()
+def _restart_engine(testbed: Testbed, how: signal.Signals) -> bool:
+    assert testbed.engine
+    testbed.until(lambda: processes.descendants(lambda each: each.name() == "fault-candidate"), "a grading")
+    testbed.must_exit += [each for each in processes.of_the_run() if each.pid != testbed.server.process.pid]
+    hit = testbed.engine.end(how)
+    testbed.engine.start()
     return hit
 
 
 @contextmanager
-def _full_disk(arena: Arena, random: Random) -> Iterator[None]:
+def _full_disk(testbed: Testbed, random: Random) -> Iterator[None]:
     """Entered once a client has been refused for it."""
-    folder, refusals = arena.server.folder, arena.crowd.refusals
+    folder = testbed.server.folder
     if random.random() < 0.7:  # Or the database could write for a while into room that its log already has.
         with closing(sqlite3.connect(folder / "run.db", timeout=30)) as db:
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-    before = len(refusals)
+    before = testbed.shared.storage_errors
     with disk.filled(folder.parent, random.randrange(12)):
-        arena.until(lambda: any(NO_STORAGE in each for each in refusals[before:]), "a write to fail")
+        testbed.until(lambda: testbed.shared.storage_errors > before, "a write to fail")
         yield
 
 

@@ -1,4 +1,4 @@
-"""What the clients were told, which the run must stand by."""
+"""A record of what the server acknowledged to the clients, none of which may be lost."""
 
 import copy
 from dataclasses import dataclass, field

@@ -13,15 +13,15 @@ from typing import TypeVar
 import psutil
 
 Found = TypeVar("Found")
-PATIENCE = 180
-"""Seconds. Only a broken run uses them up."""
+TIMEOUT = 180
+"""In seconds. Only a broken run reaches it."""
 _SET_CHILD_SUBREAPER = 36
 _ENGINE = ("dockerd", "containerd", "runc", "docker")
 _started: list[subprocess.Popen[bytes]] = []
 
 
-class Broken(Exception):
-    """The run did not keep a promise."""
+class CheckFailed(Exception):
+    """The run broke one of its guarantees."""
 
 
 def confine(arguments: Sequence[str]) -> bool:
@@ -76,20 +76,20 @@ def kill(victim: psutil.Process) -> bool:
     return False
 
 
-def check_gone(processes: Iterable[psutil.Process], patience: float = 30) -> None:
+def check_gone(processes: Iterable[psutil.Process], timeout: float = 30) -> None:
     watched = list(processes)
     try:
-        until(lambda: not any(map(is_alive, watched)), "", patience)
-    except Broken:
+        until(lambda: not any(map(is_alive, watched)), "", timeout)
+    except CheckFailed:
         left = ", ".join(f"{each.pid} {' '.join(each.cmdline())[:200]}" for each in watched if is_alive(each))
-        raise Broken(f"Left running: {left}") from None
+        raise CheckFailed(f"Left running: {left}") from None
 
 
-def until(look: Callable[[], Found | None], what: str, patience: float = PATIENCE) -> Found:
-    deadline = time.monotonic() + patience
-    while not (found := look()):
+def until(condition: Callable[[], Found | None], what: str, timeout: float = TIMEOUT) -> Found:
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
         if time.monotonic() > deadline:
-            raise Broken(f"Waited {patience:g} s in vain for {what}.")
+            raise CheckFailed(f"Timed out after {timeout:g} s waiting for {what}.")
         _reap_orphans()
         time.sleep(0.03)
     return found

@@ -11,9 +11,9 @@ from random import Random
 
 import anyio
 
-from benchmarks.faults.arena import Arena, open_arena
 from benchmarks.faults.faults import FAULTS, RECOVERING, SERVER, Fault
-from benchmarks.faults.processes import Broken
+from benchmarks.faults.processes import CheckFailed
+from benchmarks.faults.testbed import Testbed, open_testbed
 from coral_mcp.sandbox.backends import probe
 
 _NEEDS_ROOT = "it takes root, and namespaces from 'unshare'"
@@ -42,27 +42,27 @@ def shares(kills: int, sandboxes: Sequence[str]) -> Counter[str]:
     return Counter(itertools.islice(itertools.cycle(turns), kills))
 
 
-def why_not(sandbox: str, confined: bool) -> str | None:
+def skip_reason(sandbox: str, confined: bool) -> str | None:
     if sandbox == "docker" and not (confined and shutil.which("dockerd") and shutil.which("docker")):
         return f"an engine of its own needs 'dockerd' and 'docker', and {_NEEDS_ROOT}"
     return anyio.run(probe, sandbox)
 
 
-def play(sandbox: str, kills: int, seed: int, work: Path, confined: bool, say: Callable[[str], None]) -> Result:
+def run_round(sandbox: str, kills: int, seed: int, work: Path, confined: bool, say: Callable[[str], None]) -> Result:
     result, random = Result(sandbox), Random(f"{seed} {sandbox}")
     faults = [each for each in FAULTS if each.needs != "engine" or sandbox == "docker"]
     result.skipped = {each.name: _NEEDS_ROOT for each in faults if each.needs and not confined}
     faults = [each for each in faults if each.name not in result.skipped]
     try:
-        with open_arena(work, sandbox, confined, random) as arena:
+        with open_testbed(work, sandbox, confined, random) as testbed:
             for step in schedule(faults, random):
                 if not any(result.lacks(each, kills) for each in faults):
                     break
                 if any(result.lacks(each, kills) for each in step):
-                    _take(step, arena, Random(random.random()), result, kills, say)
-            ledger, attempts = arena.crowd.ledger, arena.finish()
+                    _inject(step, testbed, Random(random.random()), result, kills, say)
+            ledger, attempts = testbed.shared.ledger, testbed.finish()
             result.checked = {"Attempts": attempts, "Notes": len(ledger.notes), "Skills": len(ledger.skills)}
-    except Broken as error:
+    except CheckFailed as error:
         result.failure = str(error)
         say(f"{sandbox} FAILED: {error}")
     return result
@@ -77,15 +77,15 @@ def schedule(faults: Sequence[Fault], random: Random) -> Iterator[tuple[Fault, .
         yield (SERVER, fault) if fault is RECOVERING else (fault,)
 
 
-def _take(
-    step: Sequence[Fault], arena: Arena, random: Random, result: Result, kills: int, say: Callable[[str], None]
+def _inject(
+    step: Sequence[Fault], testbed: Testbed, random: Random, result: Result, kills: int, say: Callable[[str], None]
 ) -> None:
     began = time.monotonic()
     time.sleep(random.uniform(0, 0.3))
     for fault in step:
         if result.lacks(fault, kills):
-            hit = fault.inject(arena, random)
+            hit = fault.inject(testbed, random)
             result.hits[fault.name] += hit
             say(f"{result.sandbox} {result.kills}/{kills}: {fault.name}{'' if hit else ' (missed, so not counted)'}")
-    arena.recover()
+    testbed.recover()
     say(f"    recovered and checked after {time.monotonic() - began:.1f} s")

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.faults import processes
-from benchmarks.faults.processes import Broken
+from benchmarks.faults.processes import CheckFailed
 from coral_mcp import locations
 
 TASK = Path(__file__).with_name("task")
@@ -21,7 +21,7 @@ _READY = "\nSandbox "
 class Server:
     def __init__(self, folder: Path, work: Path, sandbox: str, docker_host: str) -> None:
         self.folder = folder
-        self.port = _quiet_port()
+        self.port = _unused_port()
         self._work = work
         self._starts = 0
         kept = {name: value for name, value in os.environ.items() if name.startswith(("PATH", "LANG", "CORAL_MCP_"))}
@@ -53,11 +53,13 @@ class Server:
 
     def check_alive(self) -> None:
         if self.ended:
-            raise Broken(f"The server ended by itself, with code {self.process.returncode}:\n{self.output[-3000:]}")
+            raise CheckFailed(
+                f"The server ended by itself, with code {self.process.returncode}:\n{self.output[-3000:]}"
+            )
 
     def check_no_traceback(self) -> None:
         if (start := self.output.find("Traceback")) >= 0:
-            raise Broken(f"The server printed a traceback:\n{self.output[start:][:6000]}")
+            raise CheckFailed(f"The server printed a traceback:\n{self.output[start:][:6000]}")
 
     def end(self, how: signal.Signals) -> None:
         self.process.send_signal(how)
@@ -69,7 +71,7 @@ class Server:
         self.process = processes.start([*_COMMAND, *arguments], self._env, self._log)
 
 
-def _quiet_port() -> int:
+def _unused_port() -> int:
     """Below those that the kernel hands out, so that nothing takes it while the server is down."""
     while True:
         port = 20_000 + int.from_bytes(os.urandom(2)) % 10_000

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.faults import checks, processes
-from benchmarks.faults.clients import Crowd, Worker
+from benchmarks.faults.clients import SharedState, Worker
 from benchmarks.faults.ledger import Ledger
 from benchmarks.faults.server import TASK
 from coral_mcp.run import members
@@ -54,7 +54,7 @@ async def sound_run(folder):
     ledger = Ledger()
     async with live_run(folder, task=TASK) as live:
         agent = members.admit(live.store, "ada")
-        worker = Worker(Crowd(live.url, ledger), "ada", agent.token, live.store.agents.workspace(agent).path, "1")
+        worker = Worker(SharedState(live.url, ledger), "ada", agent.token, live.store.agents.workspace(agent).path, "1")
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(worker.work)
             await live.store.changes.until(lambda: ledger.skills, "attempts")
@@ -98,8 +98,8 @@ def test_a_process_that_is_left_is_named_and_a_dead_one_is_no_hit(monkeypatch):
     monkeypatch.setattr(processes, "_reap_orphans", lambda: None)  # This process has other tests' children.
     with subprocess.Popen(["sleep", "60"]) as child:
         (found,) = processes.descendants(lambda each: each.pid == child.pid)
-        with pytest.raises(processes.Broken, match=r"Left running: \d+ sleep 60"):
-            processes.check_gone([found], patience=0)
+        with pytest.raises(processes.CheckFailed, match=r"Left running: \d+ sleep 60"):
+            processes.check_gone([found], timeout=0)
         assert processes.kill(found)
         processes.check_gone([found])
         assert not processes.kill(found)

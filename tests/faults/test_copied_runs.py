@@ -11,7 +11,7 @@ import pytest
 from tests.support.backends import require
 from tests.support.live import connect
 from tests.support.released import unpack
-from tests.support.runs import COMMAND, coral, coral_json, environment, started, write_task
+from tests.support.runs import COMMAND, environment, invoke, invoke_json, started, write_task
 
 pytestmark = pytest.mark.anyio
 
@@ -35,18 +35,13 @@ REPORTS_ITS_START = """
 """
 
 
-def client(server, name):
-    invitation = server.invite(name)
-    return connect(**{key: invitation[key] for key in ("name", "url", "token", "workspace")})
-
-
 @pytest.mark.parametrize("sandbox", ["docker", pytest.param("process", marks=pytest.mark.full)])
 async def test_resuming_a_copy_leaves_the_originals_sandboxes_and_port_alone(sandbox, tmp_path):
     require(sandbox)
     (gate := tmp_path / "gate").mkdir()
     write_task(tmp_path / "task", grade=REPORTS_ITS_START, data={"gate": str(gate)}, grader={"workers": 1})
     with started("serve", "task", "--run-dir", "original", "--sandbox", sandbox, cwd=tmp_path) as original:
-        async with client(original, "ada") as ada:
+        async with connect(**original.invite("ada")) as ada:
             shutil.copytree(tmp_path / "original", tmp_path / "copy", symlinks=True)
             assert (await ada.submit(WAITS_FOR_ITS_GATE, wait_seconds=1))["status"] == "pending"
             with started("resume", "copy", cwd=tmp_path) as copy:
@@ -55,7 +50,7 @@ async def test_resuming_a_copy_leaves_the_originals_sandboxes_and_port_alone(san
             graded = await ada.data("read_attempt", attempt="a1")
     assert graded["score"] == 7
     assert graded["metrics"]["began"] < (tmp_path / "copy" / "lock").stat().st_mtime, "It was graded again."
-    assert coral_json("leaderboard", "copy", cwd=tmp_path)["attempts"][0]["id"] == "a0"
+    assert invoke_json("leaderboard", tmp_path / "copy")["attempts"][0]["id"] == "a0"
 
 
 def test_a_moved_run_keeps_the_address_that_its_clients_have(tmp_path):
@@ -91,7 +86,7 @@ def each_of(lines, run):
 def test_every_reading_command_works_on_a_read_only_disk(state, tmp_path):
     run = unpack("cases", tmp_path)
     if state == "stopped":
-        coral("status", run, cwd=tmp_path)
+        invoke("status", run)
     elif state != "killed":
         (run / "run.db-shm").unlink()
     if os.geteuid() == 0:  # A disk from another machine has other users' files.

@@ -37,7 +37,7 @@ def test_the_back_ends_share_exactly_the_kills_asked_for():
 
 
 def test_what_could_not_be_injected_is_shown_as_skipped():
-    assert "root" in rounds.why_not("docker", confined=False)
+    assert "root" in rounds.skip_reason("docker", confined=False)
     shown = report("faults", [rounds.Result("process", skipped={"Disk filled": "it takes root"})], {}, 60)
     assert "| Disk filled | skipped |" in shown
     assert "Skipped: Disk filled, since it takes root" in shown

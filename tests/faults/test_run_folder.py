@@ -1,6 +1,5 @@
 """An older run folder opens whole. A newer one, or one that a server holds, is refused and left as it is."""
 
-import json
 import shutil
 import sqlite3
 import subprocess
@@ -8,14 +7,14 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
+from coral_mcp import Run
 from coral_mcp.cli import main
 from coral_mcp.run.knowledge import manifest_of
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support.live import connect, heartbeats, live_run
-from tests.support.runs import coral, started, write_task
+from tests.support.runs import coral, invoke, invoke_json, started, write_task
 
 pytestmark = pytest.mark.anyio
 
@@ -50,7 +49,7 @@ def contents(folder):
 
 
 def test_a_run_of_the_first_format_opens_whole(old):
-    status = json.loads(CliRunner().invoke(main, ["status", str(old), "--json"], catch_exceptions=False).output)
+    status = invoke_json("status", old)
     assert (status["best"]["id"], [each["name"] for each in status["agents"]]) == ("a3", ["tuner-1", "ada"])
     with Store(RunFolder(old)) as store:
         attempts = list(store.attempts.each())
@@ -63,7 +62,7 @@ def test_a_run_of_the_first_format_opens_whole(old):
         assert store.notes.body(store.notes.named("n1")) == "a3 scores 2."
         assert "Run widen.py." in manifest_of(store, store.skills.named("widen"))
         assert [hit.ref for hit in store.search.knowledge(store.search.parse("wider")).hits(5)] == ["n1"]
-    assert "Tune WIDTH 0.5 -> 0.5696" in CliRunner().invoke(main, ["logs", str(old)]).output
+    assert "Tune WIDTH 0.5 -> 0.5696" in invoke("logs", old).output
 
 
 async def test_a_run_of_the_first_format_resumes_with_its_queue_tokens_and_budget(old, tmp_path):
@@ -74,11 +73,11 @@ async def test_a_run_of_the_first_format_resumes_with_its_queue_tokens_and_budge
             assert (pending["score"], heartbeats(pending)) == (4, ["reflect"])
             assert (await ada.submit("WIDTH = 8.0\n\n\ndef run():\n    return WIDTH\n"))["parent"] == "a4"
             assert "Attempt a3" in await ada.text("search_knowledge", query="widen")
-        assert CliRunner().invoke(main, ["agents", "resume", str(old), "tuner-1"]).exit_code == 0
+        invoke("agents", "resume", old, "tuner-1")
         assert server.process.wait(240) == 0, server.output
-    with Store(RunFolder(old)) as store:
-        last = store.attempts.get(6)
-        assert (store.attempts.used(), last.agent, last.parent, last.score > 0) == (6, "tuner-1", 5, True)
+    with Run.open(old) as run:
+        last = run.attempt("a6")
+        assert (run.status().attempts, last.agent, last.parent, last.score > 0) == (6, "tuner-1", 5, True)
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -90,7 +89,7 @@ def test_every_command_refuses_a_newer_format_and_changes_nothing(old, tmp_path,
         newer = shutil.copytree(old, tmp_path / "newer") if killed else old  # The copy has a log to recover.
     before = contents(newer)
     for line in ON_A_RUN:
-        done = CliRunner().invoke(main, line.replace("RUN", newer.name).split())
+        done = invoke(*line.replace("RUN", newer.name).split(), check=False)
         assert (done.exit_code, "written by a newer coral-mcp" in done.output) == (1, True), (line, done.output)
         assert contents(newer) == before, line
 

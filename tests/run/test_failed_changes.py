@@ -5,16 +5,15 @@ import shutil
 from contextlib import nullcontext
 
 import pytest
-from click.testing import CliRunner
 
+from coral_mcp import Run, RunConfig
 from coral_mcp.agents.population import AgentSpec
-from coral_mcp.cli import main
 from coral_mcp.guest.launch import landlock
 from coral_mcp.run import members
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store
-from tests.support.runs import coral, coral_json, write_task
+from tests.support.runs import coral, coral_json, invoke, write_task
 
 ENV = {"PATH": os.defpath}
 
@@ -23,8 +22,9 @@ ENV = {"PATH": os.defpath}
 def stopped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
     write_task(folder / "task", seed={"solution.py": "RATE = 0.5\n\n\ndef run():\n    return RATE\n"})
-    flags = ["--run-dir=run", "--sandbox=process", "--agents=tuner", "--max-attempts=1", "--max-cost=5"]
-    coral("run", "task", *flags, cwd=folder)
+    config = RunConfig(sandbox="process", agents="tuner", max_attempts=1, max_cost=5)
+    with Run.start(folder / "task", config, folder / "run") as run:
+        run.wait()
     return folder
 
 
@@ -57,11 +57,11 @@ def test_an_agent_that_needs_consent_to_run_unsandboxed_is_not_added_without_it(
     store.settings.budget = Budget()
     add = ["agents", str(store.folder.path), "add", str(brand)]
     with store.folder.held() if live else nullcontext():
-        refused = CliRunner().invoke(main, add)
+        refused = invoke(*add, check=False)
         assert (refused.exit_code, "--allow-unsandboxed" in refused.output) == (1, True), refused.output
         assert store.agents.names() == ["tuner-1"]
         store.settings.choices = {"allow_unsandboxed": True}
-        assert CliRunner().invoke(main, add).exit_code == 0
+        invoke(*add)
 
 
 def test_the_flags_of_a_resume_that_fails_are_not_kept(store, tmp_path):
@@ -81,7 +81,7 @@ def test_a_copy_does_not_get_the_originals_address_back_from_a_resume_that_fails
 
 
 def test_an_invitation_to_a_copy_does_not_lead_to_the_original(store):
-    refused = CliRunner().invoke(main, ["invite", str(store.folder.path), "--name", "ada"])
+    refused = invoke("invite", store.folder.path, "--name", "ada", check=False)
     assert (refused.exit_code, "no address yet" in refused.output) == (1, True), refused.output
 
 

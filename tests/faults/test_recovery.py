@@ -1,31 +1,24 @@
 """What a kill, a power cut or a full disk leaves behind must not harm the next try."""
 
 import errno
-import os
 import resource
 import sqlite3
 from contextlib import closing
 
 import pytest
-from click.testing import CliRunner
 
-from coral_mcp import Run
 from coral_mcp.agents.transcript import Transcript, TranscriptEntry
 from coral_mcp.analysis.transcripts import TranscriptReader
-from coral_mcp.cli import main
 from coral_mcp.errors import EngineUnavailable, Refused
 from coral_mcp.grading import queue, two_sandboxes
 from coral_mcp.grading.outcome import Outcome
-from coral_mcp.run import lifecycle
-from coral_mcp.run.create import create_run
 from coral_mcp.store import disk
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
-from coral_mcp.task.load import load_task
 from coral_mcp.workspace import snapshots
 from coral_mcp.workspace.write import write_files
 from tests.support.live import live_run
-from tests.support.runs import write_task
+from tests.support.runs import invoke
 
 pytestmark = pytest.mark.anyio
 
@@ -42,20 +35,6 @@ def test_an_object_that_a_power_cut_left_empty_is_written_again(tmp_path):
     (file := tmp_path / "git/objects" / oid[:2] / oid[2:]).parent.mkdir()
     file.touch()
     assert git.read(git.add_blob(b"work")) == b"work"
-
-
-@pytest.mark.parametrize(("left", "syncs"), [("running", 1), ("stopped", 0)])
-async def test_what_a_killed_server_wrote_is_synced_before_the_next_relies_on_it(tmp_path, monkeypatch, left, syncs):
-    async def work(*arguments):
-        assert len(calls) == syncs
-
-    calls = []
-    with Store(create_run(load_task(str(write_task(tmp_path / "task"))), tmp_path / "run")) as store:
-        monkeypatch.setattr(os, "sync", lambda: calls.append("sync"))
-        monkeypatch.setattr(lifecycle, "_work", work)
-        store.settings.set_state(left)
-        Run(store).serve()
-    assert len(calls) == syncs
 
 
 def test_a_file_that_does_not_fit_leaves_no_draft_in_the_workspace(tmp_path):
@@ -83,7 +62,7 @@ def test_half_a_line_of_a_transcript_does_not_swallow_the_next(tmp_path):
 def test_a_run_that_was_killed_as_it_was_made_says_so(tmp_path, command):
     with Store(RunFolder(tmp_path)):
         pass
-    assert "was interrupted" in CliRunner().invoke(main, [command, str(tmp_path)]).output
+    assert "was interrupted" in invoke(command, tmp_path, check=False).output
 
 
 async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):
@@ -103,7 +82,7 @@ async def test_only_a_failing_disk_is_waited_for(tmp_path, monkeypatch):
         await disk.retry_outages(work)
 
 
-async def test_an_attempt_keeps_its_chance_however_often_the_engine_goes_under_it(tmp_path, monkeypatch):
+async def test_an_attempt_is_graded_however_often_the_engine_fails_during_it(tmp_path, monkeypatch):
     grade, outages = two_sandboxes.SandboxPair.grade, [EngineUnavailable("It has gone.")] * 5
 
     async def interrupted(*arguments):

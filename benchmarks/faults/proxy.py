@@ -1,4 +1,4 @@
-"""Carries the clients' connections on loopback, and cuts a call when told to."""
+"""A loopback proxy between the clients and the server, which cuts a call when told to."""
 
 import socket
 import threading
@@ -9,17 +9,17 @@ from typing import Literal
 Moment = Literal["in the request", "while it is handled", "before the reply"]
 
 
-class Wire:
+class CuttingProxy:
     def __init__(self, server_port: int) -> None:
         self._server = ("127.0.0.1", server_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._orders: list[Moment] = []
+        self._planned_cuts: list[Moment] = []
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/mcp"
         self.cuts = 0
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut_next_call(self, moment: Moment) -> None:
-        self._orders.append(moment)
+        self._planned_cuts.append(moment)
 
     def close(self) -> None:
         with self._listener:
@@ -34,34 +34,34 @@ class Wire:
         with client, suppress(OSError), socket.create_connection(self._server) as server:
             for each in (client, server):
                 each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            doomed = threading.Event()
-            replies = threading.Thread(target=self._carry_replies, args=(server, client, doomed), daemon=True)
+            cutting = threading.Event()
+            replies = threading.Thread(target=self._forward_replies, args=(server, client, cutting), daemon=True)
             replies.start()
             with suppress(OSError):
-                self._carry_requests(client, server, doomed)
+                self._forward_requests(client, server, cutting)
             _hang_up(client, server)
             replies.join()
-            self.cuts += doomed.is_set()
+            self.cuts += cutting.is_set()
 
-    def _carry_requests(self, client: socket.socket, server: socket.socket, doomed: threading.Event) -> None:
+    def _forward_requests(self, client: socket.socket, server: socket.socket, cutting: threading.Event) -> None:
         while data := client.recv(65536):
-            moment = self._take_order() if b'"tools/call"' in data and b'"arguments"' in data else None
+            moment = self._next_cut() if b'"tools/call"' in data and b'"arguments"' in data else None
             if moment:
-                doomed.set()
+                cutting.set()
             server.sendall(data[:-10] if moment == "in the request" else data)
             if moment and moment != "before the reply":
                 time.sleep(0.005)
                 return
 
-    def _carry_replies(self, server: socket.socket, client: socket.socket, doomed: threading.Event) -> None:
+    def _forward_replies(self, server: socket.socket, client: socket.socket, cutting: threading.Event) -> None:
         with suppress(OSError):
-            while (data := server.recv(65536)) and not doomed.is_set():
+            while (data := server.recv(65536)) and not cutting.is_set():
                 client.sendall(data)
         _hang_up(client, server)
 
-    def _take_order(self) -> Moment | None:
+    def _next_cut(self) -> Moment | None:
         try:
-            return self._orders.pop()
+            return self._planned_cuts.pop()
         except IndexError:
             return None
 
