@@ -2,28 +2,28 @@ import math
 from random import Random
 
 import pytest
-from coral_mcp.coevolution.tables import Average
 
 from coral_mcp.coevolution import formulas
-from coral_mcp.coevolution.formulas import Member
-from coral_mcp.coevolution.settings import CoevolutionSettings, revised
+from coral_mcp.coevolution.formulas import PoolMember
+from coral_mcp.coevolution.member_tables import Average
+from coral_mcp.coevolution.settings import CoevolutionSettings, with_changes
 from coral_mcp.errors import CoralError
 
-RULES = CoevolutionSettings()
+DEFAULTS = CoevolutionSettings()
 
 
 def member(name, x, y, tasks=0):
-    return Member(name, {"x": Average(x, tasks), "y": Average(y, 0)})
+    return PoolMember(name, {"x": Average(x, tasks), "y": Average(y, 0)})
 
 
-def team(members, synergy=None, rules=RULES, seed=0):
-    return formulas.choose_team(members, "x", synergy or {}, rules, Random(seed))
+def team(members, synergy=None, settings=DEFAULTS, seed=0):
+    return formulas.choose_team(members, "x", synergy or {}, settings, Random(seed))
 
 
 def test_competence_moves_three_tenths_of_the_way_to_each_reward():
-    average = Average(RULES.start, 0)
+    average = Average(DEFAULTS.start, 0)
     for reward, expected in ((1, 0.65), (1, 0.755), (0, 0.5285), (0.5, 0.51995)):
-        average = formulas.moved(average, reward, RULES.rate)
+        average = formulas.updated_average(average, reward, DEFAULTS.rate)
         assert average.value == pytest.approx(expected)
     assert average.tasks == 4
 
@@ -67,7 +67,7 @@ def test_ties_fall_at_random_and_the_same_way_for_one_seed():
 
 
 def test_random_teams_ignore_competence():
-    anchors = {team(POOL, rules=CoevolutionSettings(teams="random"), seed=seed).names[0] for seed in range(40)}
+    anchors = {team(POOL, settings=CoevolutionSettings(teams="random"), seed=seed).names[0] for seed in range(40)}
     assert anchors == {each.name for each in POOL}
 
 
@@ -80,11 +80,11 @@ def test_a_small_pool_gives_a_small_team():
     [(0.35, 1, 0.5, True), (0.5, 0, 0.5, False), (0.5, 0, 0.65, True), (0.35, 1, 0.35, True), (0.9, 5, 0.9, False)],
 )
 def test_weak_is_below_the_median_or_at_it_after_failures(value, tasks, median, weak):
-    assert formulas.is_weak(Average(value, tasks), median, RULES) is weak
+    assert formulas.is_weak(Average(value, tasks), median, DEFAULTS) is weak
 
 
 def test_the_median_is_of_the_whole_pool():
-    assert formulas.median_on(POOL[1:], "x") == pytest.approx(0.7)
+    assert formulas.median_competence(POOL[1:], "x") == pytest.approx(0.7)
 
 
 @pytest.mark.parametrize(("merit", "reward"), [(None, 0), (0, 0.25), (2, 0.625), (9, 1)])
@@ -108,7 +108,7 @@ def test_the_specialization_index_is_one_less_the_relative_entropy(anchors, pool
 
 
 def test_settings_are_read_from_text_and_keep_what_was_set():
-    changed = revised(CoevolutionSettings(rate=0.1), {"step_timeout": "2m", "dreams": "off", "structure": "None"})
+    changed = with_changes({"rate": 0.1}, {"step_timeout": "2m", "dreams": "off", "structure": "None"})
     assert (changed.rate, changed.step_timeout, changed.dreams, changed.structure) == (0.1, 120, False, None)
 
 
@@ -123,4 +123,4 @@ def test_settings_are_read_from_text_and_keep_what_was_set():
 )
 def test_a_bad_setting_is_refused_by_name(changes, advice):
     with pytest.raises(CoralError, match=advice):
-        revised(None, changes)
+        with_changes({}, changes)

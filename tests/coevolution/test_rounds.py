@@ -2,14 +2,6 @@ import json
 
 import pytest
 
-from coral_mcp.analysis.status import status
-from coral_mcp.coevolution import membership
-from coral_mcp.coevolution.strategy import configure, context_of
-from coral_mcp.coevolution.stream import wait_for_quorum
-from coral_mcp.run.create import create_run
-from coral_mcp.run.workspaces import Workspaces
-from coral_mcp.store.store import Store
-from coral_mcp.task.streams.load import load_stream
 from tests.support.live import live_run
 from tests.support.pool import Asked, pool_run, write_stream
 from tests.support.runs import coral, solution, write_files, write_task
@@ -26,8 +18,8 @@ async def one_round(tmp_path, structure, script, **rules):
     rules = {"structure": structure, "dreams": False} | rules
     async with pool_run(tmp_path, script=script, task=write_stream(tmp_path), rules=rules) as pool:
         await pool.play_to_the_end()
-        (meeting,) = pool.store.meetings.latest("round", 9)
-        assert pool.store.attempts.used() == 1
+        (meeting,) = pool.rounds()
+        assert pool.run.status().attempts == 1
         asked = sorted(pool.asked, key=lambda each: int(each.step[1:]))
         return meeting, pool, [(each.phase, role(each)) for each in asked if each.phase != "evaluate"]
 
@@ -95,7 +87,7 @@ async def test_a_silent_anchor_times_out_once_and_the_rest_go_on(tmp_path, struc
     meeting, pool, _ = await one_round(tmp_path, structure, script, step_timeout=1)
     assert meeting.reward == 1
     assert [each.agent for each in pool.asked].count(meeting.team[0]) == 1
-    assert set(pool.store.pool.competence()) == set(meeting.team[1:])
+    assert set(pool.competence("sums")) == set(meeting.team[1:])
 
 
 async def test_the_anchor_chooses_with_earlier_rounds_in_view_and_members_recall_their_own_lessons(tmp_path):
@@ -109,53 +101,47 @@ async def test_the_anchor_chooses_with_earlier_rounds_in_view_and_members_recall
 
     async with pool_run(tmp_path, script=critics_accept, task=write_stream(tmp_path, 2)) as pool:
         await pool.play_to_the_end()
-        second, first = pool.store.meetings.latest("round", 9)
+        first, second = pool.rounds()
         assert (first.structure, second.structure) == ("debate", "generator-critic")
         assert "debate earned 1.00" in pool.of("choose")[1].prompt
         for name in "abc":
-            opening = next(step.prompt for step in pool.store.meetings.steps(second.id) if step.agent == name)
+            opening = next(step.prompt for step in pool.steps(second) if step.agent == name)
             assert [each for each in "abc" if f"trick of {each}{each}" in opening] == [name]
-            assert [each.times for each in pool.store.memory.lessons(name)] == [2]
-        assert pool.store.pool.synergy("sums")[frozenset("ab")] == (pytest.approx(0.755), 2)
-        assert status(pool.store)["competence"]["stream"]["reward"] == 1
+            assert [each.times for each in pool.lessons(name)] == [2]
+        assert [(each.value, each.tasks) for each in pool.rows("SELECT * FROM synergy")] == [
+            (pytest.approx(0.755), 2)
+        ] * 3
+        assert pool.run.views.status()["competence"]["stream"]["reward"] == 1
 
 
 async def test_a_problem_that_nobody_answers_waits_for_them_and_is_not_lost(tmp_path):
     rules = {"step_timeout": 0.3}
     async with pool_run(tmp_path, "a", lambda asked: RIGHT, task=write_stream(tmp_path), rules=rules) as pool:
-        await pool.until(lambda: any(each.ended for each in pool.store.meetings.latest("round", 1)))
+        await pool.until(lambda: any(each.ended for each in pool.rounds()))
         assert "ran out" in await pool.members["a"].refused("answer_step", step="t1", text="Late", answer="4242")
-        assert pool.store.pool.outcome_count() == 0
+        assert len(pool.outcomes()) == 0
         assert Asked.read("a", await pool.members["a"].text("read_step")).phase == "solve"
 
 
 async def test_the_complement_chooses_the_structure_for_an_anchor_that_is_removed(tmp_path):
     def script(asked):
         if role(asked) == "anchor":
-            pool.store.supervision.order(asked.agent, "removed")
+            pool.run.remove_agents(asked.agent)
             return None
         return {"choice": "debate"} if asked.phase == "choose" else RIGHT
 
     async with pool_run(tmp_path, script=script, task=write_stream(tmp_path)) as pool:
         await pool.play_to_the_end()
-        (meeting,) = pool.store.meetings.latest("round", 9)
+        (meeting,) = pool.rounds()
         assert [role(each) for each in pool.of("choose")] == ["anchor", "complement"]
         assert (meeting.structure, meeting.reward) == ("debate", 1)
 
 
 async def test_a_lone_client_and_the_operator_are_told_why_no_round_begins(tmp_path):
     async with pool_run(tmp_path, "a", task=write_stream(tmp_path), rules={"quorum": None}) as pool:
-        await pool.until(lambda: wait_for_quorum(pool.store))
+        await pool.until(lambda: any("--set quorum=1" in each.text for each in pool.run.events()))
         assert "waits for 3 members, and has 1" in await pool.members["a"].text("read_step", wait_seconds=0)
-        assert sum("--set quorum=1" in each.text for each in pool.store.events.after(0)) == 1
-
-
-def test_lowering_max_misses_strands_no_member_of_a_stream(tmp_path):
-    with Store(create_run(load_stream(str(write_stream(tmp_path))), tmp_path / "run")) as store:
-        store.agents.add("a", store.tasks.first(), brand="codex", spawned=True)
-        store.pool.update("a", misses=2)
-        configure(store, {"max_misses": 1})
-        assert membership.available(context_of(store, Workspaces(store))) == {"a"}
+        assert sum("--set quorum=1" in each.text for each in pool.run.events()) == 1
 
 
 async def test_a_member_can_neither_test_a_guess_nor_see_a_peers_nor_answer_for_it(tmp_path):
@@ -168,11 +154,10 @@ async def test_a_member_can_neither_test_a_guess_nor_see_a_peers_nor_answer_for_
         assert "You have no step" in await bob.refused("answer_step", step=mine, text="Mine", answer="1")
         assert "needs 'answer'" in await ann.refused("answer_step", step=mine, text="No idea")
         for answer in ("1", "2"):
-            await ann.call("answer_step", step=mine, text="So", answer=answer)
-        step = pool.store.meetings.step(int(mine[1:]))
-        assert pool.store.snapshots.read(pool.store.snapshots.files(step.tree)["answer.txt"].oid) == b"1"
+            await ann.call("answer_step", step=mine, text=f"It is {answer}", answer=answer)
+        assert [each.text for each in pool.rows("SELECT text FROM steps WHERE state = 'answered'")] == ["It is 1"]
         assert "4242" not in await ann.text("read_task")
-        assert pool.store.attempts.used() == 0
+        assert pool.run.status().attempts == 0
 
 
 async def test_a_stream_mixes_hidden_cases_and_task_folders_in_one_emptied_workspace(tmp_path):
@@ -196,16 +181,16 @@ async def test_a_stream_mixes_hidden_cases_and_task_folders_in_one_emptied_works
         assert "another problem" in await ann.refused("checkout_attempt", attempt="a0")
         assert (await ann.score(2))["score"] == 2
         await answer(files=[{"path": "solution.py", "content": solution(4)}])
-        await pool.until(lambda: pool.store.pool.outcome_count() == 2)
-        assert [(each.niche, each.reward) for each in pool.store.pool.outcomes(9)] == [("code", 0.5), ("toy", 0.75)]
+        await pool.until_outcomes(2)
+        assert [(each.niche, each.reward) for each in pool.outcomes()] == [("code", 0.5), ("toy", 0.75)]
 
 
 async def test_the_attempt_budget_ends_a_stream_with_the_last_reward_given(tmp_path):
     stream, budget = write_stream(tmp_path, 5), {"max_attempts": 2}
     async with pool_run(tmp_path, script=lambda asked: RIGHT, task=stream, budget=budget) as pool:
         await pool.play_to_the_end()
-        await pool.until(lambda: pool.store.settings.state == "stopped")
-        assert (pool.store.attempts.used(), pool.store.pool.outcome_count()) == (2, 2)
+        await pool.until(lambda: pool.run.views.state() == "stopped")
+        assert (pool.run.status().attempts, len(pool.outcomes())) == (2, 2)
 
 
 async def test_a_finished_stream_resumes_to_the_same_end_without_its_file_and_offers_no_more(tmp_path):
@@ -225,7 +210,7 @@ async def test_a_run_without_it_has_none_of_its_tools_or_arguments(tmp_path):
 
     async with live_run(tmp_path / "plain") as live:
         plain = await tools(await live.join("a"))
-        assert "competence" not in status(live.store)
+        assert "competence" not in live.run.views.status()
     async with pool_run(tmp_path / "evolving", "a") as pool:
         evolving = await tools(pool.members["a"])
     assert evolving.keys() - plain.keys() == {"read_step", "answer_step", "write_lesson"}

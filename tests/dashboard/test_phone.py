@@ -49,7 +49,7 @@ async def stream(tmp_path_factory):
     folder, rules = tmp_path_factory.mktemp("stream"), {"structure": "debate", "debate_rounds": 2}
     async with pool_run(folder, script=script, rules=rules, task=write_stream(folder, 2)) as pool:
         await pool.play_to_the_end()
-    with Store(pool.store.folder) as store:
+    with Store(pool.live.store.folder) as store:
         yield store
 
 
@@ -154,15 +154,15 @@ async def test_after_a_void_of_a_teams_record_every_page_agrees_with_status(page
     async with pool_run(tmp_path, script=lambda asked: draft, rules=rules) as pool:
         for score in (4, 5):
             await pool.members["a"].score(score)
-        await pool.until(pool.store.meetings.current)
-        await pool.play(lambda: pool.store.meetings.get(1).ended)
-        assert pool.store.attempts.get(3).score == 8
+        await pool.until(pool.open_meeting)
+        await pool.play(lambda: pool.meeting(1).ended)
+        assert pool.live.store.attempts.get(3).score == 8
         await page.goto(pool.live.run.dashboard_url())
         await expect(page.locator("#cards .big").first).to_have_text("8")
         await visit(page, "#/attempt?id=a3")
         await page.get_by_role("button", name="Void").click()
         await expect(page.locator("#summary .badge")).to_have_text(["void"])
-        found = await in_thread(coral_json, "status", pool.store.folder.path, cwd=tmp_path)
+        found = await in_thread(coral_json, "status", pool.live.store.folder.path, cwd=tmp_path)
         assert (found["best"]["id"], found["best"]["score"]) == ("a2", 5)
         await visit(page, "#/overview")
         await expect(page.locator("#cards .big").first).to_have_text("5")

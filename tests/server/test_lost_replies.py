@@ -15,7 +15,7 @@ from coral_mcp import Run
 from coral_mcp.guest import hook
 from tests.support.gateways import listening
 from tests.support.live import Member, connect, live_run
-from tests.support.pool import write_stream
+from tests.support.pool import Tables, write_stream
 from tests.support.runs import COMMAND, environment, started, write_task
 
 pytestmark = pytest.mark.anyio
@@ -110,7 +110,7 @@ async def test_a_call_that_is_cancelled_while_its_connection_stays_open_takes_no
                 await http.post(live.url, json=rpc("notifications/cancelled", requestId=7))
                 live.run.say(NEWS, to="ada")
                 await bob.call("read_task")
-                await live.store.changes.until(live.store.meetings.current, "meetings")
+                await live.store.changes.until(Tables(live.run.path).open_meeting, "meetings")
             replies.append((await http.post(live.url, json=rpc("tools/call", 8, name="read_task"))).text)
         assert [NEWS in each for each in replies] == [False, True]
 

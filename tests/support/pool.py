@@ -110,6 +110,10 @@ class Tables:
         found = self.rows("SELECT * FROM competence WHERE niche = ?", niche)
         return {each.agent: (each.value, each.tasks) for each in found}
 
+    def rewards(self, agent):
+        sql = "SELECT reward FROM rewards JOIN outcomes ON number = outcome WHERE agent = ? ORDER BY outcome"
+        return [each.reward for each in self.rows(sql, agent)]
+
     def misses(self, agent):
         return sum(each.misses for each in self.rows("SELECT misses FROM members WHERE agent = ?", agent))
 
@@ -123,10 +127,6 @@ class PoolRun(Tables):
     asked: list = field(default_factory=list)
 
     @property
-    def store(self):
-        return self.live.store
-
-    @property
     def run(self):
         return self.live.run
 
@@ -138,7 +138,13 @@ class PoolRun(Tables):
 
     async def until(self, look):
         with anyio.fail_after(60):
-            return await self.store.changes.until(look, "meetings", "pool", "run", "attempts", "agents")
+            return await self._wait(look, "meetings", "pool", "run", "attempts", "agents")
+
+    async def _wait(self, look, *topics):
+        with self.run.views.watch(*topics) as watch:
+            while not (found := look()):
+                await watch.changed()
+        return found
 
     async def play(self, until):
         """All answer their steps until `until` holds."""
@@ -149,7 +155,7 @@ class PoolRun(Tables):
             tasks.cancel_scope.cancel()
 
     async def play_to_the_end(self):
-        await self.play(lambda: self.store.settings.state in ("finishing", "stopped"))
+        await self.play(lambda: self.run.views.state() in ("finishing", "stopped"))
 
     async def _play(self, member):
         seen = 0
@@ -158,7 +164,7 @@ class PoolRun(Tables):
             return (step := self.open_step(member.name)) and step.id > seen and step
 
         while True:
-            seen = (await self.store.changes.until(new_step, f"steps:{member.name}")).id
+            seen = (await self._wait(new_step, f"steps:{member.name}")).id
             # A call that is cut off would spoil the client for later ones. A run that ends does cut it off.
             with anyio.CancelScope(shield=True), suppress(ConnectionClosedError):
                 if asked := Asked.read(member.name, await member.text("read_step", wait_seconds=0)):

@@ -9,7 +9,7 @@ from coral_mcp.sandbox.docker.backend import OWNER_LABEL
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support.clis import coral, require_cli
-from tests.support.pool import INSIGHT, Asked, usual, write_stream
+from tests.support.pool import INSIGHT, Asked, Tables, usual, write_stream
 from tests.support.scripted_model import INPUT_TOKENS, Call, Say, ScriptedModel
 
 pytestmark = pytest.mark.timeout(900)  # It may have to build the images.
@@ -40,16 +40,17 @@ def test_a_dream_teaches_only_the_weak_and_a_fork_goes_to_work(tmp_path):
     ):
         assert server.wait(300) == 0
 
+    tables = Tables(tmp_path / "run")
     with Store(RunFolder(tmp_path / "run")) as store, closing(docker.from_env()) as client:
         check_that_no_request_is_wasted(store, model)
-        third, second, first = store.meetings.latest("round", 9)
-        (dream,) = store.meetings.latest("dream", 9)
+        first, second, third = tables.rounds()
+        (dream,) = tables.dreams()
         assert [each.reward for each in (first, second, third)] == [0, 1, 1]
-        check_the_dream(store, dream)
+        check_the_dream(store, tables, dream)
         check_who_was_taught(model, first.team, second.team)
-        (fork,) = [each for each in store.pool.decisions() if each.operator == "fork"]
+        (fork,) = [each for each in tables.decisions() if each.operator == "fork"]
         assert store.agents.get(fork.member).brand == store.agents.get(fork.other).brand
-        assert [each.state for each in store.meetings.steps(third.id) if each.agent == fork.member] == ["answered"] * 2
+        assert [each.state for each in tables.steps(third) if each.agent == fork.member] == ["answered"] * 2
         warnings = [each.text for each in store.events.after(0) if each.kind == "warning"]
         assert len(warnings) <= 1, warnings  # The price list may lack Claude's newest model.
         assert all("price" in each for each in warnings)
@@ -63,12 +64,12 @@ def check_that_no_request_is_wasted(store, model):
         assert not any("Call read_step now" in each.text for each in requests)
 
 
-def check_the_dream(store, dream):
-    steps = store.meetings.steps(dream.id)
+def check_the_dream(store, tables, dream):
+    steps = tables.steps(dream)
     assert list(dict.fromkeys(each.phase for each in steps)) == DREAM
     assert {each.state for each in steps} == {"answered"}
     assert {store.agents.get(name).brand for name in dream.team} == {"codex", "claude-code"}
-    (insight,) = store.memory.insights(dream.id)
+    (insight,) = tables.insights()
     assert (insight.text, insight.state, store.attempts.get(dream.attempt).score) == (INSIGHT, "verified", 1)
     sql = "SELECT agent, input, cost FROM spend WHERE created BETWEEN ? AND ? AND input = ? AND cost > 0"
     paid = [row["agent"] for row in store.db.rows(sql, dream.started, dream.ended, INPUT_TOKENS)]

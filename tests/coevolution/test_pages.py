@@ -3,7 +3,6 @@
 import pytest
 
 from coral_mcp import Run
-from coral_mcp.analysis.views import Views
 from coral_mcp.dashboard import pages
 from coral_mcp.dashboard.report import write_report
 from coral_mcp.errors import CoralError
@@ -38,7 +37,7 @@ def store(tmp_path_factory):
 
 @pytest.mark.parametrize(("name", "query", "expected"), SHOWN)
 def test_a_page_covers_the_whole_stream_and_agents_text_stays_text(store, name, query, expected):
-    page = pages.render(Views(store), name, query)
+    page = pages.render(Run(store).views, name, query)
     assert [words for words in (*expected, "Co-evolution") if words not in page] == []
     assert "<img id=planted" not in page
 
@@ -46,17 +45,17 @@ def test_a_page_covers_the_whole_stream_and_agents_text_stays_text(store, name, 
 def test_pages_stand_an_empty_stream_and_refuse_what_is_not_there(tmp_path):
     with evolved.empty_stream(tmp_path) as store:
         for name in ("overview", "coevolution", "meetings", "attempts", "lineage", "pareto", "agents", "analysis"):
-            assert "<strong>quiz</strong>" in pages.render(Views(store), name, {})
+            assert "<strong>quiz</strong>" in pages.render(Run(store).views, name, {})
         for name, query in (("meeting", {}), ("meeting", {"id": "r" + "9" * 30}), ("attempts", {"task": "p2"})):
             with pytest.raises(CoralError):
-                pages.render(Views(store), name, query)
+                pages.render(Run(store).views, name, query)
 
 
 def test_a_run_that_does_not_co_evolve_has_no_such_page_and_can_share_a_report(store, tmp_path):
     with Store(create_run(evolved.source(tmp_path, 1), tmp_path / "run")) as plain:
-        assert "Co-evolution" not in pages.render(Views(plain), "overview", {})
-        with pytest.raises(CoralError, match="does not co-evolve"):
-            pages.render(Views(plain), "coevolution", {})
+        assert "Co-evolution" not in pages.render(Run(plain).views, "overview", {})
+        with pytest.raises(CoralError, match="no such page"):
+            pages.render(Run(plain).views, "coevolution", {})
     write_report([Run(plain), Run(store)], tmp_path / "report.html")
     assert "These runs are of different tasks" in (tmp_path / "report.html").read_text()
 

@@ -1,13 +1,14 @@
 import re
 
 import pytest
-from coral_mcp.coevolution.tables import Lesson
 
-from coral_mcp import locations
+from coral_mcp import Run, RunConfig, locations
 from coral_mcp.coevolution import lessons
+from coral_mcp.coevolution.member_tables import Lesson
 from coral_mcp.coevolution.settings import CoevolutionSettings
+from coral_mcp.errors import CoralError
 from tests.support.pool import INSIGHT, pool_run
-from tests.support.runs import coral, solution, write_files
+from tests.support.runs import solution, write_files
 
 pytestmark = pytest.mark.anyio
 
@@ -19,12 +20,12 @@ async def test_approaches_are_niches_and_ranks_are_rewards(tmp_path):
         await ann.score(3)
         await bob.score(4, approach="annealing")
         result = await bob.score("1 / 0")
-        await pool.until(lambda: pool.store.pool.outcome_count() == 4)
-        outcomes = [(each.niche, each.reward) for each in pool.store.pool.outcomes(9)]
+        await pool.until_outcomes(4)
+        outcomes = [(each.niche, each.reward) for each in pool.outcomes()]
         assert outcomes == [("hill-climbing", 1), ("hill-climbing", 0), ("annealing", 0.5), ("annealing", 0)]
         assert "In use: annealing, hill-climbing." in await ann.text("read_task")
         assert "There is no insight" in await ann.refused("submit_attempt", title="t", insight="i9", files=_files(9))
-        assert pool.store.attempts.next_number() == int(result["id"][1:]) + 1
+        assert pool.run.attempts()[-1].id == result["id"]
 
 
 def _files(value):
@@ -37,18 +38,18 @@ async def test_a_plateau_starts_a_dream_whose_insight_an_attempt_must_bear_out(t
         await strong.score(9)
         for value in (4, 3):
             await weak.score(value)
-        assert pool.store.meetings.current() is None
+        assert pool.open_meeting() is None
         await weak.score(2)
-        await pool.play(lambda: (dream := pool.store.meetings.current()) and dream.phase == "verify")
-        dream = pool.store.meetings.current()
+        await pool.play(lambda: (dream := pool.open_meeting()) and dream.phase == "verify")
+        dream = pool.open_meeting()
         assert (dream.cause, dream.team[0]) == ("plateau", "a")
         assert "a1 by a" in pool.of("contrast")[0].prompt
         await strong.score(8, insight="i1")
-        await pool.until(lambda: pool.store.pool.outcome_count() == 5)
-        assert pool.store.memory.insight(1).state == "proposed"
+        await pool.until_outcomes(5)
+        assert pool.insights()[0].state == "proposed"
         await strong.score(10, insight="i1")
-        await pool.until(lambda: pool.store.meetings.current() is None)
-        assert pool.store.memory.insight(1).state == "verified"
+        await pool.until(lambda: pool.open_meeting() is None)
+        assert pool.insights()[0].state == "verified"
         notices = (await weak.data("read_leaderboard"))["notices"]
         assert [INSIGHT in each["text"] for each in notices if each["name"] == "insight"] == [True]
         briefs = {name: await each.text("read_task") for name, each in pool.members.items()}
@@ -59,16 +60,12 @@ async def test_a_team_makes_a_joint_attempt_now_and_then(tmp_path):
     rules = {"round_every": 1, "structure": "generator-critic", "dreams": False}
     async with pool_run(tmp_path, script=lambda asked: {"files": _files(8)}, rules=rules) as pool:
         await pool.members["b"].score(5, approach="greedy")
-        await pool.play(lambda: pool.store.pool.outcome_count() == 2)
-        meeting = pool.store.meetings.latest("round", 9)[-1]
-        attempt = pool.store.attempts.get(meeting.attempt)
+        await pool.play(lambda: len(pool.outcomes()) == 2)
+        meeting = pool.rounds()[0]
+        attempt = pool.run.attempt(f"a{meeting.attempt}")
         assert (attempt.agent, attempt.score, attempt.parent, meeting.reward) == ("b", 8, 1, 1)
         assert all("+    return 8" in each.prompt for each in pool.of("criticise")[:2])
-        assert {name: each["greedy"].tasks for name, each in pool.store.pool.competence().items()} == {
-            "a": 1,
-            "b": 2,
-            "c": 1,
-        }
+        assert {name: tasks for name, (_, tasks) in pool.competence("greedy").items()} == {"a": 1, "b": 2, "c": 1}
 
 
 @pytest.mark.parametrize(
@@ -77,36 +74,36 @@ async def test_a_team_makes_a_joint_attempt_now_and_then(tmp_path):
 async def test_a_draft_that_its_author_also_submits_is_rewarded_once(tmp_path, first, value):
     rules = {"round_every": 2, "structure": "generator-critic", "dreams": False, "lifecycle": False}
     async with pool_run(tmp_path, rules=rules) as pool:
-        author, store = pool.members["b"], pool.store
+        author = pool.members["b"]
         for earlier in (5, 6):
             await author.score(earlier)
-        await pool.until(lambda: store.meetings.open_step("b"))
+        await pool.until(lambda: pool.open_step("b"))
         write_files(author.workspace, {"solution.py": solution(value)})
         if first == "member":
             await author.submit()
-        await pool.play(lambda: store.meetings.get(1).ended)
+        await pool.play(lambda: pool.meeting(1).ended)
         if first == "team":
             await author.submit()
-        await pool.until(lambda: not store.pool.graded_tags())
+        await pool.until(lambda: not pool.rows("SELECT 1 FROM attempt_tags WHERE NOT settled"))
         reward = 1 if value == 8 else 0
-        assert (store.pool.outcome_count(), store.meetings.get(1).reward) == (3, reward)
-        assert [store.pool.rewards(name, 9) for name in "abc"] == [[reward], [reward, 1, 1], [reward]]
-        assert [store.pool.competence()[name]["general"].tasks for name in "abc"] == [1, 3, 1]
+        assert (len(pool.outcomes()), pool.meeting(1).reward) == (3, reward)
+        assert [pool.rewards(name) for name in "abc"] == [[reward], [1, 1, reward], [reward]]
+        assert [pool.competence("general")[name][1] for name in "abc"] == [1, 3, 1]
 
 
 async def test_handing_in_the_record_earns_a_team_nothing(tmp_path):
     rules = {"round_every": 1, "structure": "generator-critic", "dreams": False}
     async with pool_run(tmp_path, rules=rules) as pool:
         await pool.members["b"].score(5)
-        await pool.play(lambda: pool.store.pool.outcome_count() >= 2)
-        assert pool.store.meetings.latest("round", 9)[-1].reward == 0
+        await pool.play(lambda: len(pool.outcomes()) >= 2)
+        assert pool.rounds()[0].reward == 0
 
 
 async def test_lessons_are_private_and_near_duplicates_merge(tmp_path):
     async with pool_run(tmp_path, "ab", rules={"evaluate_every": 1}) as pool:
         ann, bob = pool.members.values()
         await ann.score(2, wait_seconds=0)
-        await pool.until(pool.store.pool.outcome_count)
+        await pool.until(pool.outcomes)
         assert "write_lesson" in await ann.text("read_leaderboard")
         await ann.call("write_lesson", text="Profile the inner loop before tuning {{ it }}.")
         assert "Merged" in await ann.text("write_lesson", text="Always profile the inner loop before tuning {{ it }}!")
@@ -142,29 +139,32 @@ async def test_the_manual_names_every_tool_argument_and_setting(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "advice"),
+    ("task", "flags", "advice"),
     [
-        (["bad.jsonl", "--coevolve"], "bad.jsonl:2"),
-        (["puzzles"], "Add --coevolve"),
-        (["puzzles", "--coevolve"], "tuner takes no prompts"),
-        (["tsp", "--set", "max_size=1"], "max_size is 1"),
+        ("bad.jsonl", {"coevolve": True}, "bad.jsonl:2"),
+        ("puzzles", {}, "Add --coevolve"),
+        ("puzzles", {"coevolve": True}, "tuner takes no prompts"),
+        ("puzzles", {"coevolve": True, "target": 1}, "Leave out --target"),
+        ("tsp", {"coevolution": {"max_size": 1}}, "max_size is 1"),
     ],
 )
-def test_a_run_that_cannot_work_is_refused_and_leaves_no_folder(tmp_path, arguments, advice):
-    write_files(
-        tmp_path, {"bad.jsonl": '{"niche": "x", "problem": "?", "answer": 1}\n{"niche": "x", "problem": "?"}\n'}
-    )
-    done = coral("run", *arguments, "--agents", "tuner:2", "--sandbox", "process", cwd=tmp_path, check=False)
-    assert (done.returncode, advice in done.stderr, list(tmp_path.glob("coral-runs/*"))) == (1, True, [])
+def test_a_run_that_cannot_work_is_refused_and_leaves_no_folder(tmp_path, monkeypatch, task, flags, advice):
+    monkeypatch.chdir(tmp_path)
+    lines = '{"niche": "x", "problem": "?", "answer": 1}\n{"niche": "x", "problem": "?"}\n'
+    write_files(tmp_path, {"bad.jsonl": lines})
+    with pytest.raises(CoralError, match=advice):
+        Run.start(task, RunConfig(agents="tuner:2", sandbox="process", **flags))
+    assert list(tmp_path.glob("coral-runs/*")) == []
 
 
 async def test_a_member_that_submits_while_its_step_waits_is_reminded(tmp_path):
+    step_notices = "SELECT delivered FROM notices WHERE name = 'step'"
     async with pool_run(tmp_path, "a", rules={"plateau": 1, "lifecycle": False}) as pool:
-        ann, notices = pool.members["a"], pool.store.notices
+        ann = pool.members["a"]
         await ann.score(0)
-        await pool.until(pool.store.meetings.current)
+        await pool.until(pool.open_meeting)
         await ann.call("read_leaderboard")
-        assert "step" not in [each.name for each in notices.waiting("a")]
+        assert [bool(each.delivered) for each in pool.rows(step_notices)] == [True]
         await ann.score(-1)
-        await pool.until(lambda: pool.store.pool.outcome_count() == 2)
-        assert pool.store.db.value("SELECT count(*) FROM notices WHERE name = 'step'") == 2
+        await pool.until_outcomes(2)
+        assert len(pool.rows(step_notices)) == 2

@@ -7,12 +7,8 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from coral_mcp.analysis.measures import measures
-from coral_mcp.analysis.status import status
-from coral_mcp.analysis.trust import doubts
-from coral_mcp.cli import reading, results
+from coral_mcp.cli import main
 from coral_mcp.coevolution import figures
-from coral_mcp.errors import CoralError
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from tests.support import evolved
@@ -27,7 +23,11 @@ def store(tmp_path_factory):
 
 
 def printed(command, store, *words):
-    return CliRunner().invoke(command, [str(store.folder.path), *words], catch_exceptions=False).output
+    return CliRunner().invoke(main, [command, str(store.folder.path), *words], catch_exceptions=False).output
+
+
+def status(store):
+    return json.loads(printed("status", store, "--json"))
 
 
 def test_a_streams_result_is_the_mean_reward_of_first_answers(store):
@@ -53,7 +53,7 @@ def test_a_streams_result_is_the_mean_reward_of_first_answers(store):
         (1.25 / 3, 0.125),
         (0.5, 0.375),
     ]
-    codex = measures(store)["brands"]["codex"]
+    codex = found["analysis"]["brands"]["codex"]
     assert (codex["done"], codex["reward"], codex["cost_per_problem"]) == (3, 1.25 / 3, 8 / 3)
 
 
@@ -85,7 +85,7 @@ def test_a_corrected_answer_changes_the_result_and_any_answers_gap_is_a_doubt(tm
         store.db.execute("UPDATE attempts SET status = 'void', score = NULL, merit = NULL WHERE number = 1")
         store.db.execute("""UPDATE attempts SET gaps = '["No memory limit."]' WHERE number = 8""")
         assert status(store)["competence"]["stream"]["reward"] == 0.25
-        assert "No memory limit." in doubts(store)
+        assert "No memory limit." in status(store)["trust"]["doubts"]
 
 
 def test_only_a_co_evolving_run_has_the_key_and_one_task_keeps_its_best(tmp_path):
@@ -95,18 +95,18 @@ def test_only_a_co_evolving_run_has_the_key_and_one_task_keeps_its_best(tmp_path
         store.settings.coevolution = evolved.SETTINGS
         found = status(store)
         assert (found.pop("competence")["stream"], found, found["best"]["score"]) == (None, plain, 3)
-        assert "no task is done yet" in printed(reading.status, store)
+        assert "no task is done yet" in printed("status", store)
 
 
 @pytest.mark.parametrize("count", [0, 1, 200, 201, 400, 401, 10_000])
 def test_a_history_is_bounded_and_keeps_its_end(count):
-    kept = figures.thinned(count)
+    kept = figures.sample_positions(count)
     assert min(count, figures.MAX_POINTS // 2) <= len(kept) <= figures.MAX_POINTS
     assert kept[-1:] == list(range(count))[-1:]
 
 
 def test_status_prints_all_five_things_and_no_control_character(store):
-    shown = printed(reading.status, store)
+    shown = printed("status", store)
     expected = ("4 of 5 problems", "mean reward 0.500", "0.90 (2)", "0.15 now", "Who taught whom", "d4", "└ ann-2")
     assert [words for words in expected if words not in shown] == []
     assert ("\x1b" in shown, "\\x1b[2J" in shown) == (False, True)
@@ -114,28 +114,26 @@ def test_status_prints_all_five_things_and_no_control_character(store):
 
 def test_the_leaderboard_lists_answers_or_ranks_one_problem(store):
     def listed(*words):
-        rows = json.loads(printed(reading.leaderboard, store, "--json", *words))["attempts"]
+        rows = json.loads(printed("leaderboard", store, "--json", *words))["attempts"]
         return [(row["task"], row["id"]) for row in rows]
 
     assert listed() == [("p1", "a1"), ("p2", "a3"), ("p3", "a5"), ("p4", "a8")]
     assert listed("--view", "recent", "-n", "1") == [("p4", "a8")]
     assert listed("--task", "p3") == [("p3", "a6"), ("p3", "a5")]
-    assert "The first 2 of 4" in printed(reading.leaderboard, store, "-n", "2")
-    assert "Name it with --task" in printed(reading.leaderboard, store, "--view", "agents")
+    assert "The first 2 of 4" in printed("leaderboard", store, "-n", "2")
+    assert "Name it with --task" in printed("leaderboard", store, "--view", "agents")
     for name, complaint in (("p5", "has not reached"), ("p33", "Did you mean 'p3'")):
-        with pytest.raises(CoralError, match=complaint):
-            listed("--task", name)
+        assert complaint in printed("leaderboard", store, "--task", name)
 
 
 def test_show_and_export_never_take_the_first_problem_for_the_stream(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for command in (reading.show, results.export):
-        with pytest.raises(CoralError, match="no single best attempt"):
-            printed(command, store)
-    assert json.loads(printed(reading.show, store, "a3", "--json"))["task"] == "p2"
-    printed(results.export, store, "a3")
+    for command in ("show", "export"):
+        assert "no single best attempt" in printed(command, store)
+    assert json.loads(printed("show", store, "a3", "--json"))["task"] == "p2"
+    printed("export", store, "a3")
     assert (tmp_path / "quiz-a3" / "solution.py").is_file()
-    rows = csv.DictReader(io.StringIO(printed(results.export, store, "--as", "csv", "-o", "-")))
+    rows = csv.DictReader(io.StringIO(printed("export", store, "--as", "csv", "-o", "-")))
     assert [(row["task"], row["niche"], row["reward"], row["best"]) for row in rows if row["agent"] == "ann"] == [
         ("p1", "sums", "1.0", "true"),
         ("p2", "routes", "0.25", "true"),

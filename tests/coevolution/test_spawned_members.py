@@ -12,7 +12,7 @@ from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import runs
 from tests.support.backends import require
-from tests.support.pool import INSIGHT, Asked, usual, write_stream
+from tests.support.pool import INSIGHT, Asked, Tables, usual, write_stream
 from tests.support.runs import eventually
 
 MEMBER = Path(runs.__file__).with_name("stand_in_member.py")
@@ -47,6 +47,10 @@ def pool(folder, task, *flags, names="abc", sandbox="process", **scripts):
             print(server.output)
 
 
+def tables(store):
+    return Tables(store.folder.path)
+
+
 def steps(store):
     return [(row["agent"], row["phase"], row["state"]) for row in store.db.rows("SELECT * FROM steps ORDER BY id")]
 
@@ -73,7 +77,7 @@ def test_a_dream_that_kill_9_cuts_off_is_finished_with_no_step_doubled(tmp_path)
         taken = steps(store)
         assert len(taken) == len(set(taken)) == 6 * 3 + 2
         assert {state for _, _, state in taken} == {"answered"}
-        assert [each.state for each in store.memory.insights(store.meetings.latest("dream", 1)[0].id)] == ["verified"]
+        assert [each.state for each in tables(store).insights()] == ["verified"]
         assert [sum(": imagine" in each for each in prompts(store, name)) for name in "ab"] == [1, 2]
         assert [each for each in prompts(store, "b") if ": imagine" in each][1].startswith("You were restarted")
         assert conversation in store.folder.transcript("b").read_text().split("You were restarted")[1]
@@ -91,7 +95,7 @@ def test_a_member_that_never_answers_is_parked_and_a_rate_limited_one_is_not(tmp
         assert any(each.startswith("You ended your turn, but this step is still open") for each in prompts(store, "b"))
         assert ("c", "solve", "missed") in steps(store)
         assert store.agents.get("c").state != "parked"
-        assert store.pool.membership("c").misses == 0
+        assert tables(store).misses("c") == 0
 
 
 def test_a_problem_that_outlasts_two_teams_earns_nothing_and_the_stream_goes_on(tmp_path):
@@ -99,7 +103,7 @@ def test_a_problem_that_outlasts_two_teams_earns_nothing_and_the_stream_goes_on(
     with pool(tmp_path, write_stream(tmp_path, 2), *flags, names="a", solve="exec sleep 600") as (server, store):
         assert ending(server, store) == "the stream is finished"
         assert steps(store) == [("a", "solve", "missed")] * 4
-        assert [each.reward for each in store.pool.outcomes(9)] == [0, 0]
+        assert [each.reward for each in tables(store).outcomes()] == [0, 0]
 
 
 def test_the_cost_budget_ends_a_run_in_the_middle_of_a_dream(tmp_path):
@@ -134,9 +138,9 @@ def test_a_team_goes_on_without_those_that_the_operator_pauses_or_removes(tmp_pa
         for name in "ab":
             (store.folder.home(name) / "released").touch()
         assert ending(server, store) == "the stream is finished"
-        assert sorted(store.meetings.latest("round", 1)[0].team) == ["a", "b"]
+        assert sorted(tables(store).rounds()[-1].team) == ["a", "b"]
         assert ("b", "solve", "answered") in steps(store)
-        assert [store.pool.membership(name).misses for name in "bc"] == [0, 0]
+        assert [tables(store).misses(name) for name in "bc"] == [0, 0]
 
 
 @pytest.mark.timeout(900)  # It may have to build the image.
@@ -173,7 +177,7 @@ def test_a_fork_starts_a_container_from_its_parents_best_and_a_prune_stops_one(t
 
         (store.folder.home("weak") / "released").touch()
         eventually(lambda: not container_of("weak"))
-        decisions = [(each.operator, each.member, each.other) for each in store.pool.decisions()]
+        decisions = [(each.operator, each.member, each.other) for each in tables(store).decisions()]
         assert {("fork", "stand-in-1", "strong"), ("prune", "weak", None)} <= set(decisions)
         assert (store.agents.get("weak").state, store.attempts.best("toy", "weak").score) == ("removed", 0)
         assert container_of("strong")
