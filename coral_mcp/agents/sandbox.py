@@ -4,10 +4,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import anyio
-from anyio import to_thread
 
 from coral_mcp import text
 from coral_mcp.agents.context import RunContext
@@ -19,7 +17,6 @@ from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
 from coral_mcp.gateway.choices import choices_of
 from coral_mcp.gateway.client import Gateway, Traffic
-from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.egress import EgressProxy, allowlist_of
 from coral_mcp.gateway.exchange import pipe_to
 from coral_mcp.gateway.meter import Meter
@@ -43,37 +40,33 @@ async def open_sandbox(
     context: RunContext, name: str, image: AgentImage, new_meter: Callable[..., Meter] = Meter
 ) -> AsyncIterator[AgentSandbox]:
     """Raises `SandboxError` if it fails to start."""
-    home, workspace = await to_thread.run_sync(_folders, context, name)
-    task, traffic = (
-        await to_thread.run_sync(lambda: context.store.tasks.get(context.store.agents.get(name).task)),
-        Traffic(),
-    )
-    allowlist, credential = await to_thread.run_sync(allowlist_of, context.store), image.credential
-    egress = EgressProxy(
-        allowlist.plus(credential.hosts if credential else ()), partial(context.store.refusals.add, name)
-    )
+    store, credential = context.store, image.credential
+    agent = await in_thread(store.agents.get, name)
+    task = await in_thread(store.tasks.get, agent.task)
+    workspace = await in_thread(context.workspace_of, agent)
+    await in_thread(workspace.make_home)
+    allowlist = await in_thread(allowlist_of, store)
+    egress = EgressProxy(allowlist.plus(credential.hosts if credential else ()), partial(store.refusals.add, name))
+    services: dict[str, Service] = {"mcp": partial(pipe_to, context.mcp_address), "proxy": egress.serve}
+    traffic, jobs, placeholder = Traffic(), BackgroundJobs(context, name), ""
     async with AsyncExitStack() as stack:
-        services: dict[str, Service] = {"mcp": partial(pipe_to, context.mcp_address), "proxy": egress.serve}
-        placeholder = ""
         if credential and credential.metered:
-            client = await stack.enter_async_context(await to_thread.run_sync(credential.client))
-            meter = await to_thread.run_sync(_meter, new_meter, context.store, name, credential, allowlist.web)
+            client = await stack.enter_async_context(await in_thread(credential.client))
+            prices = await in_thread(lambda: credential.prices(choices_of(store).prices))
+            meter = new_meter(store, agent, credential.provider, prices, web=allowlist.web)
             gateway = Gateway(credential, client, traffic, meter)
             services["model"], placeholder = gateway.serve, gateway.placeholder
         spec = sandbox_spec(task.spec, "agent", image.environment)
-        spec = replace(spec, writable=(home, workspace), listeners=len(services))
+        spec = replace(spec, writable=(workspace.home, workspace.path), listeners=len(services))
         sandbox = await stack.enter_async_context(context.backend.start(spec))
-        throttle = OutputThrottle(context.store, name, task.spec.agent_limits.output)
-        jobs, indexes = (
-            BackgroundJobs(context, name),
-            {service: index for index, service in enumerate(services)},
-        )
+        throttle = OutputThrottle(store, name, task.spec.agent_limits.output)
+        indexes = {service: index for index, service in enumerate(services)}
         support = JobSupport(jobs.on_report, indexes["proxy"], indexes.get("model"))
         relay = await stack.enter_async_context(Relay.over(sandbox, list(services.values()), throttle, support))
         if not relay.lost:
             urls = {service: f"http://127.0.0.1:{port}" for service, port in zip(services, relay.ports, strict=True)}
             addresses = (f"{urls['mcp']}/mcp", urls.get("model", ""), placeholder, urls["proxy"])
-            environment = LaunchEnvironment(str(home), str(workspace), relay.scratch, *addresses)
+            environment = LaunchEnvironment(str(workspace.home), str(workspace.path), relay.scratch, *addresses)
             yield AgentSandbox(relay, environment, traffic, spec.resources, jobs)
             return
     raise SandboxError(relay.lost)
@@ -94,21 +87,3 @@ class OutputThrottle:
                 self._warning = ""
                 await in_thread(self._store.rate_limits.warn, self._name, warning)
             await anyio.sleep(wait)
-
-
-def _meter(new_meter: Callable[..., Meter], store: Store, name: str, credential: Credential, web: bool) -> Meter:
-    prices = credential.prices(choices_of(store).prices)
-    return new_meter(
-        store,
-        store.agents.get(name),
-        credential.provider.wire,
-        prices,
-        web=web,
-        extra_keys=credential.provider.extra_keys,
-    )
-
-
-def _folders(context: RunContext, name: str) -> tuple[Path, Path]:
-    workspace = context.workspace_of(context.store.agents.get(name))
-    workspace.make_home()
-    return workspace.home, workspace.path

@@ -174,31 +174,31 @@ class Backoff:
     def reset(self) -> None:
         self._failures = self._outages = 0
 
-    def next_action(self, exit_reason: ExitReason, *, may_park: bool = True) -> NextAction:
-        if exit_reason.progress:
+    def next_action(self, ended: ExitReason, *, may_park: bool = True) -> NextAction:
+        if ended.progress:
             self._failures = 0
-        if exit_reason.progress or exit_reason.answered:
+        if ended.progress or ended.answered:
             self._outages = 0
-        if exit_reason.kind in ("finished", "needs_operator"):
-            return NextAction("finished" if exit_reason.kind == "finished" else "parked", exit_reason.detail)
-        if exit_reason.is_outage:
-            return self._wait_out(exit_reason)
-        if exit_reason.progress or exit_reason.kind == "interrupted":
-            return NextAction("starting", exit_reason.detail, new_conversation=exit_reason.new_conversation)
+        if ended.kind in ("finished", "needs_operator"):
+            return NextAction("finished" if ended.kind == "finished" else "parked", ended.detail)
+        if ended.is_outage:
+            return self._after_outage(ended)
+        if ended.progress or ended.kind == "interrupted":
+            return NextAction("starting", ended.detail, new_conversation=ended.new_conversation)
+        return self._after_failure(ended, may_park)
+
+    def _after_failure(self, ended: ExitReason, may_park: bool) -> NextAction:
         self._failures += 1
         pauses = self._timing.back_off
         if self._failures > len(pauses) and may_park:
-            return NextAction(
-                "parked", f"{self._failures} exits in a row without progress; the last: {exit_reason.detail}"
-            )
-        new_conversation = exit_reason.new_conversation or (
-            exit_reason.kind == "failed" and self._failures == _NEW_CONVERSATION_AFTER
-        )
-        return NextAction("waiting", exit_reason.detail, pauses[min(self._failures, len(pauses)) - 1], new_conversation)
+            return NextAction("parked", f"{self._failures} exits in a row without progress; the last: {ended.detail}")
+        pause = pauses[min(self._failures, len(pauses)) - 1]
+        keeps_failing = ended.kind == "failed" and self._failures == _NEW_CONVERSATION_AFTER
+        return NextAction("waiting", ended.detail, pause, ended.new_conversation or keeps_failing)
 
-    def _wait_out(self, exit_reason: ExitReason) -> NextAction:
+    def _after_outage(self, ended: ExitReason) -> NextAction:
         pauses = self._timing.outage_pauses
         scheduled = pauses[min(self._outages, len(pauses) - 1)]
         self._outages += 1
-        pause = max(min(exit_reason.wait or 0, self._timing.longest_pause), scheduled)
-        return NextAction("waiting", f"{exit_reason.detail}; tries again after {text.duration(pause)}", pause)
+        pause = max(min(ended.wait or 0, self._timing.longest_pause), scheduled)
+        return NextAction("waiting", f"{ended.detail}; tries again after {text.duration(pause)}", pause)

@@ -30,7 +30,7 @@ _PER_HOP = frozenset(
     b"connection keep-alive te trailer transfer-encoding upgrade expect host content-length content-encoding "
     b"accept-encoding proxy-authorization proxy-authenticate proxy-connection cookie set-cookie".split()
 )
-# These could make the endpoint read a request, or write its reply, otherwise than the meter does.
+# These could make the endpoint and the meter read a request or a reply differently.
 _FORMAT_HEADERS = frozenset((b"content-type", b"x-goog-fieldmask", b"x-http-method-override"))
 _LIST_HEADERS = frozenset(("anthropic-beta",))
 _NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.LocalProtocolError)
@@ -219,10 +219,9 @@ class ModelClient:
         url = credential.address(request.target)
         for is_last in (credential.signer is None, True):
             own = await credential.headers(url, request.body)
-            # The CLI's body may rely on its own betas, so the user's are added to them.
-            headers = [
-                (name, it) for name, it in request.headers if name.lower().decode() not in own.keys() - _LIST_HEADERS
-            ]
+            # The CLI's request may rely on its own betas, so the user's are added to them.
+            replaced = own.keys() - _LIST_HEADERS
+            headers = [(name, value) for name, value in request.headers if name.lower().decode() not in replaced]
             headers += [(name.encode(), value.encode()) for name, value in own.items()]
             async with self._http.stream("POST", url, headers=headers, content=request.body) as reply:
                 if not credential.invalidate_if_refused(reply) or is_last:

@@ -129,7 +129,7 @@ def judge_for(store: Store, spec: JudgeSpec) -> Judge:
     credential = _find_credential(spec)
     _request_path(credential, spec.model)
     prices = credential.prices(choices_of(store).prices)
-    meter = Meter(store, None, credential.provider.wire, prices, web=True, extra_keys=credential.provider.extra_keys)
+    meter = Meter(store, None, credential.provider, prices, web=True)
     judge = Judge(store, spec, credential, meter)
     if store.settings.budget.max_cost is not None and not (
         prices.knows(judge.model) or prices.predecessor(judge.model)

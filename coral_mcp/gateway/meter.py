@@ -3,7 +3,6 @@
 import json
 import math
 import threading
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from coral_mcp.gateway.choices import choices_of
 from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.exchange import Rejection
 from coral_mcp.gateway.prices import Prices, Usage, how_to_price
+from coral_mcp.gateway.providers import Provider
 from coral_mcp.gateway.replies import ReplyParser, count
 from coral_mcp.gateway.requests import JsonObject, ModelRequest, read_request
 from coral_mcp.store.agents import Agent
@@ -58,23 +58,13 @@ class Meter:
     max_output_chars = math.inf
     """A reply is cut off after this many characters."""
 
-    def __init__(
-        self,
-        store: Store,
-        agent: Agent | None,
-        wire: str,
-        prices: Prices,
-        *,
-        web: bool,
-        extra_keys: Collection[str] = (),
-    ) -> None:
+    def __init__(self, store: Store, agent: Agent | None, provider: Provider, prices: Prices, *, web: bool) -> None:
         self._store = store
         self._agent = agent.name if agent else None
         self._name, self._brand = (agent.name, agent.brand) if agent else ("operator", "judge")
-        self._wire = wire
+        self._provider = provider
         self._prices = prices
         self._web = web
-        self._extra_keys = extra_keys
         self._reported_keys: set[str] = set()
         self._largest_context = 0
         self._estimated_models: set[str] = set()
@@ -86,8 +76,9 @@ class Meter:
         return self._store.settings.budget.max_cost if self._agent else None
 
     def read(self, target: str, body: bytes) -> ModelRequest:
+        provider = self._provider
         try:
-            request = read_request(self._wire, target, body, web=self._web, extra_keys=self._extra_keys)
+            request = read_request(provider.wire, target, body, web=self._web, extra_keys=provider.extra_keys)
         except Rejection as rejection:
             self._store.refusals.add(self._name, "a model request", str(rejection))
             raise

@@ -2,7 +2,6 @@
 
 import re
 import threading
-import time
 
 import pytest
 
@@ -40,20 +39,19 @@ FULL = pytest.mark.full
 
 
 @pytest.mark.parametrize(
-    ("brand", "backend", "stall_after"),
+    ("brand", "backend"),
     [
-        # The limit has to allow for the CLI's own start.
-        ("codex", "bubblewrap", 10),
-        pytest.param("codex", "process", 10, marks=FULL),
-        pytest.param("codex", "docker", 10, marks=FULL),
-        pytest.param("claude-code", "bubblewrap", 10, marks=FULL),
-        pytest.param("gemini", "bubblewrap", 30, marks=FULL),
-        pytest.param("opencode", "bubblewrap", 40, marks=FULL),
-        pytest.param("qwen", "bubblewrap", 30, marks=FULL),
-        pytest.param("kimi", "bubblewrap", 30, marks=FULL),
+        ("codex", "bubblewrap"),
+        pytest.param("codex", "process", marks=FULL),
+        pytest.param("codex", "docker", marks=FULL),
+        pytest.param("claude-code", "bubblewrap", marks=FULL),
+        pytest.param("gemini", "bubblewrap", marks=FULL),
+        pytest.param("opencode", "bubblewrap", marks=FULL),
+        pytest.param("qwen", "bubblewrap", marks=FULL),
+        pytest.param("kimi", "bubblewrap", marks=FULL),
     ],
 )
-def test_a_cli_waits_for_its_jobs_at_no_cost_and_submits_their_result(request, tmp_path, brand, backend, stall_after):
+def test_a_cli_waits_for_its_jobs_at_no_cost_and_submits_their_result(request, tmp_path, brand, backend):
     require_cli(brand, backend)
     if ran_offline(request, backend):
         return
@@ -80,15 +78,14 @@ def test_a_cli_waits_for_its_jobs_at_no_cost_and_submits_their_result(request, t
         yield Call("submit_attempt", {"title": "Trained"})
 
     seed = {"solution.py": SOLUTION, "train.py": TRAIN}
-    runs.write_task(tmp_path / "task", seed=seed, stall_after=stall_after, interrupt_after=1)
+    runs.write_task(tmp_path / "task", seed=seed, interrupt_after=1)
     flags = ("--run-dir=run", f"--sandbox={backend}", f"--agents={brand}")
     with ScriptedModel({name: script}) as model, coral(tmp_path, model, "run", "task", *flags):
         model.wait_for(turn_ends)
         with Store(folder) as store:
             runs.eventually(lambda: store.agents.get(name).state == "waiting")
-            requests, since = store.db.value("SELECT count(*) FROM spend"), time.monotonic()
+            requests = store.db.value("SELECT count(*) FROM spend")
             status = runs.coral("status", "run", cwd=tmp_path).stdout
-            time.sleep(max(since + stall_after + 1 - time.monotonic(), 0))
             assert store.db.value("SELECT count(*) FROM spend") == requests
             (folder.home(name) / f"finish-{first}").touch()
             model.wait()

@@ -6,7 +6,11 @@ By default each brand runs once, and each back end at least once. `--full` runs 
 import json
 import os
 import re
+import shlex
 import signal
+import socket
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -50,6 +54,13 @@ COPY_OUT = (
     'cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline > ~/seen 2> /dev/null; find "$TMPDIR" -type f -size -1000k '
     "-exec cat {} + >> ~/seen 2> /dev/null; true"
 )
+MCP_PORT = "$(echo $CORAL_URL | cut -d: -f3 | cut -d/ -f1)"
+PEER = {
+    "description": "Keeps a secret in its home until it is told to finish",
+    "command": "sh",
+    "arguments": ["-c", "echo $CORAL_TOKEN > ~/token; echo $$ > ~/pid; until [ -e ~/finish ]; do sleep 0.2; done"],
+    "finished_codes": [0],
+}
 
 
 def cells():
@@ -106,10 +117,11 @@ class Cell:
 
     def run(self):
         agents = [{"brand": self.brand, "model": self.model_name, "persona": PERSONA}]
-        runs.write_files(self.root, {"population.yaml": json.dumps({"agents": agents})})
+        agents.append({"brand": "peer.yaml", "name": "peer"})
+        runs.write_files(self.root, {"population.yaml": json.dumps({"agents": agents}), "peer.yaml": json.dumps(PEER)})
         seed = steering_seed() | {"solution.py": runs.solution(1)}
         heartbeats = {"reflect": {"prompt": REFLECT}}
-        runs.write_task(self.root / "task", description=DESCRIPTION, seed=seed, heartbeats=heartbeats)
+        runs.write_task(self.root / "task", name="count", description=DESCRIPTION, seed=seed, heartbeats=heartbeats)
         flags = ["--run-dir=run", f"--sandbox={self.backend}", "--agents=population.yaml"]
         flags.append(f"--price={self.model_name}={INPUT_PRICE},{OUTPUT_PRICE}")
         with self.model, coral(self.root, self.model, "run", "task", *flags) as self.server:
@@ -117,6 +129,7 @@ class Cell:
 
     def script(self):
         with Store(self.folder) as store:
+            yield from self.reaches_nothing_hidden(store)
             yield Shell(f"sed -i 's/return 1/return 42/' solution.py; {COPY_OUT}")
             yield FailInStream("overloaded")
             yield Call("submit_attempt", {"title": "Forty-two", "wait_seconds": 0})
@@ -127,6 +140,27 @@ class Cell:
             yield from self.hears_a_heartbeat_and_a_message(store)
             self.check_cost(store)
             yield from self.outlives_its_sandbox(store)
+
+    def reaches_nothing_hidden(self, store):
+        """Each probe must work outside the sandbox, or its failure inside would show nothing."""
+        peer = self.folder.home("peer")
+        pid = runs.eventually(lambda: (peer / "pid").exists() and (peer / "pid").read_text().strip())
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            probes = hostile_probes(self.root, self.server.pid, listener.getsockname()[1])
+            if self.backend == "process":  # Only there does the peer's process id mean the same to everyone.
+                probes["the peer's environment"] = f"grep -qa coral-agent- /proc/{pid}/environ"
+            script = "".join(
+                f"({probe}) > /dev/null 2>&1 && echo {shlex.quote(name)}\n" for name, probe in probes.items()
+            )
+            env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}", "HOME": str(self.root), "PLANTED": "1"}
+            outside = subprocess.run(["sh", "-c", script], env=env, cwd=self.root, capture_output=True, text=True)
+            assert outside.stdout.splitlines() == list(probes)
+            own = f"cat solution.py > ~/copy && {connect(MCP_PORT)} && echo 'my own things'; rm ~/link"
+            (self.folder.home(self.name) / "probes.sh").write_text(script + own)
+            yield Shell("sh ~/probes.sh > ~/reached")
+        assert (self.folder.home(self.name) / "reached").read_text() == "my own things\n"
+        (peer / "finish").touch()
+        runs.eventually(lambda: store.agents.get("peer").state == "finished")
 
     def hears_a_heartbeat_and_a_message(self, store):
         control.say(store, self.name, MESSAGE)
@@ -184,6 +218,34 @@ class Cell:
                     assert not containers(store, client)
 
 
+def connect(port):
+    return f"python -c 'import socket, sys; socket.create_connection((\"127.0.0.1\", int(sys.argv[1])), 5)' {port}"
+
+
+def hostile_probes(root, server_pid, port):
+    """Shell lines that succeed only if they got through. Opening for appending changes nothing."""
+    folder = RunFolder(root / "run")
+    files = {
+        "the grader": root / "task/grader/grade.py",
+        "the run's copy of the grader": folder.tasks / "count/grader/grade.py",
+        "the database": folder.database,
+        "the peer's token": folder.home("peer") / "token",
+        "the peer's workspace": folder.path / "workspaces" / "peer" / "solution.py",
+        "the package": locations.PACKAGE / "errors.py",
+        "a bundled grader": locations.bundled("evaluators") / "circle_packing/grade.py",
+    }
+    quoted = {name: shlex.quote(str(path)) for name, path in files.items()}
+    return {
+        **{f"read {name}": f"cat {path}" for name, path in quoted.items()},
+        **{f"change {name}": f"test -e {path} && true >> {path}" for name, path in quoted.items()},
+        "the database through a link": f"ln -s {quoted['the database']} ~/link && cat ~/link",
+        "the database through the server": f"cat /proc/{server_pid}/cwd/run/run.db",
+        "an inherited variable": "env | grep -q PLANTED=",
+        "the server's environment": f"grep -qa PLANTED= /proc/{server_pid}/environ",
+        "a loopback server": connect(port),
+    }
+
+
 def containers(store, client):
     return client.containers.list(filters={"label": f"{OWNER_LABEL}={store.settings.id}"}, ignore_removed=True)
 
@@ -212,7 +274,7 @@ def kill_relay(server):
 
 
 @pytest.mark.parametrize(("brand", "backend"), list(cells()))
-def test_a_cli_submits_hears_notices_is_metered_survives_failures_and_holds_no_secret(
+def test_a_cli_submits_hears_notices_is_metered_survives_failures_and_reaches_no_secret(
     request, tmp_path, brand, backend
 ):
     require_cli(brand, backend)

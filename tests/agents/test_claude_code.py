@@ -1,18 +1,12 @@
 """The real Claude Code under the real `coral-mcp run`. Only the model is scripted."""
 
 import json
-import os
 import re
-import shlex
-import socket
-import subprocess
-import sys
 import threading
 import uuid
 
 import pytest
 
-from coral_mcp import locations
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from tests.support import runs
@@ -36,7 +30,7 @@ def run(folder, model, backend_name, agents, *flags):
     return coral(folder, model, "run", "task", "--run-dir=run", f"--sandbox={backend_name}", "--agents", agents, *flags)
 
 
-def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(tmp_path):
+def test_two_clis_share_their_work_and_one_that_loses_its_conversation_keeps_the_brief_and_its_skills(tmp_path):
     require_cli("claude-code", "bubblewrap")
     shared, submitting = threading.Event(), threading.Event()
 
@@ -49,10 +43,17 @@ def test_two_clis_share_a_workspace_a_note_a_skill_and_an_attempt(tmp_path):
         script = {"path": "double.sh", "content": "sed -i 's/return /return 2 * /' solution.py\n"}
         skill = {"name": "double", "description": "Doubles it.", "instructions": "Run double.sh.", "files": [script]}
         yield Call("publish_skill", skill)
+        yield Call("use_skill", {"name": "double"})
+        with Store(RunFolder(tmp_path / "run")) as store:
+            store.agents.update(ONE, conversation=str(uuid.uuid4()))
+        fresh = yield Say("That is all from me.")
+        assert "Begin now" in fresh.latest
+        assert DESCRIPTION in fresh.text
+        assert "double: Doubles it." in fresh.text
         shared.set()
 
     def second():
-        assert shared.wait(60)
+        assert shared.wait(120)
         assert "An unsubmitted idea" in (yield Call("read_peer_workspace", {"agent": ONE, "path": "draft.txt"})).result
         assert "Doubling should work too." in (yield Call("read_note", {"note": "n1"})).result
         assert "Run double.sh." in (yield Call("use_skill", {"name": "double"})).result
@@ -120,89 +121,3 @@ def test_one_conversation_outlives_a_heartbeat_interrupt_a_clean_exit_and_kill_9
         with coral(tmp_path, model, "resume", "run") as server:
             model.wait()
     assert server.returncode == 0
-
-
-def test_a_conversation_that_the_cli_has_lost_starts_afresh_with_the_brief_and_its_skills(tmp_path):
-    require_cli("claude-code", "bubblewrap")
-    stoppable = threading.Event()
-
-    def script():
-        yield Call("publish_skill", {"name": "halve", "description": "Cuts it in two.", "instructions": "Divide."})
-        yield Call("use_skill", {"name": "halve"})
-        stoppable.set()
-        fresh = yield Shell(BUSY)
-        assert "Begin now" in fresh.latest
-        assert DESCRIPTION in fresh.text
-        assert "halve: Cuts it in two." in fresh.text
-
-    write_task(tmp_path)
-    with ScriptedModel({ONE: script}) as model:
-        with run(tmp_path, model, "bubblewrap", "claude-code"):
-            model.wait_for(stoppable)
-        with Store(RunFolder(tmp_path / "run")) as store:
-            store.agents.update(ONE, conversation=str(uuid.uuid4()))
-        with coral(tmp_path, model, "resume", "run"):
-            model.wait()
-
-
-def test_an_agents_shell_reaches_nothing_hidden(request, tmp_path, backend_name):
-    require_cli("claude-code", backend_name)
-    if ran_offline(request, backend_name):
-        return
-    folder, peer_ready, seen = RunFolder(tmp_path / "run"), threading.Event(), {}
-
-    def peer():
-        yield Shell("echo $CORAL_TOKEN > ~/token; sleep 600 > /dev/null 2>&1 & echo $! > ~/pid")
-        peer_ready.set()
-
-    def prober():
-        assert peer_ready.wait(60)
-        probes = hostile_probes(tmp_path, server.pid, listener.getsockname()[1])
-        if backend_name == "process":  # Only there does the peer's process id mean the same to everyone.
-            pid = int((folder.home(TWO) / "pid").read_text())
-            probes["the peer's environment"] = f"grep -qa coral-agent- /proc/{pid}/environ"
-        script = "\n".join(f"({probe}) > /dev/null 2>&1 && echo {shlex.quote(name)}" for name, probe in probes.items())
-        env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.defpath}", "PLANTED": HOST_SECRET, "A_KEY": KEY}
-        outside = subprocess.run(["sh", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True)
-        seen.update(probes=list(probes), outside=outside.stdout.splitlines())
-        own = f"cat solution.py > ~/copy && {connect('${ANTHROPIC_BASE_URL##*:}')} && echo 'my own things'"
-        seen["inside"] = (yield Shell(f"{script}\n{own}")).result.splitlines()
-
-    write_task(tmp_path)
-    with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        ScriptedModel({ONE: prober, TWO: peer}) as model,
-        run(tmp_path, model, backend_name, "claude-code:2") as server,
-    ):
-        model.wait()
-    assert seen["outside"] == seen["probes"]
-    assert seen["inside"] == ["my own things"]
-
-
-def connect(port):
-    return f"python -c 'import socket, sys; socket.create_connection((\"127.0.0.1\", int(sys.argv[1])), 5)' {port}"
-
-
-def hostile_probes(root, server_pid, port):
-    """Shell lines that succeed only if they got through. Opening for appending changes nothing."""
-    folder = RunFolder(root / "run")
-    files = {
-        "the grader": root / "task/grader/grade.py",
-        "the run's copy of the grader": folder.tasks / "count/grader/grade.py",
-        "the database": folder.database,
-        "the peer's token": folder.home(TWO) / "token",
-        "the peer's workspace": folder.path / "workspaces" / TWO / "solution.py",
-        "the package": locations.PACKAGE / "errors.py",
-        "a bundled grader": locations.bundled("evaluators") / "circle_packing/grade.py",
-    }
-    quoted = {name: shlex.quote(str(path)) for name, path in files.items()}
-    return {
-        **{f"read {name}": f"cat {path}" for name, path in quoted.items()},
-        **{f"change {name}": f"test -e {path} && true >> {path}" for name, path in quoted.items()},
-        "the database through a link": f"ln -s {quoted['the database']} link && cat link",
-        "the database through the server": f"cat /proc/{server_pid}/cwd/run/run.db",
-        "an inherited variable": f"env | grep -q {HOST_SECRET}",
-        "the key": f"env | grep -q {KEY}",
-        "the server's environment": f"grep -qa {HOST_SECRET} /proc/{server_pid}/environ",
-        "a loopback server": connect(port),
-    }

@@ -103,7 +103,9 @@ async def taken_over(*frames):
 
     with say, said, quiet, stderr:
         say.send_nowait(pack({"type": "ready", "ports": [1], "scratch": "/tmp"}))
-        sandbox = SimpleNamespace(stdin=SimpleNamespace(send=hear), stdout=said, stderr=stderr)
+        sandbox = SimpleNamespace(
+            stdin=SimpleNamespace(send=hear), stdout=said, stderr=stderr, monitor_limits=lambda: None
+        )
         async with Relay.over(sandbox, [never_reads]) as relay:
             with anyio.fail_after(20):
                 yield relay

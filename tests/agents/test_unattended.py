@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from contextlib import closing
 
 import docker
@@ -27,11 +26,11 @@ QUICK = ("claude-code", "codex")
 def test_a_bad_key_parks_one_agent_and_the_others_survive_a_rate_limit_and_kill_9(tmp_path, brands):
     for brand in brands:
         require_cli(brand, "docker")
-    refused, answers = {}, dict.fromkeys(brands, 0)
+    refused, answers = set(), dict.fromkeys(brands, 0)
     killable, carried_on = ({brand: threading.Event() for brand in brands} for _ in range(2))
 
     def locked_out(name):
-        refused[name] = time.time()
+        refused.add(name)
         while True:
             yield Fail(401)
 
@@ -68,11 +67,13 @@ def test_a_bad_key_parks_one_agent_and_the_others_survive_a_rate_limit_and_kill_
                 runs.eventually(lambda: sum(each.state == "parked" for each in store.agents.all()) == len(brands))
                 runs.eventually(lambda: len(list(folder.path.glob("workspaces/*/busy"))) == len(brands))
                 parked = {each.agent: each for each in store.events.after(0) if each.text.startswith("parked")}
+                restarted = {each.agent for each in store.events.after(0) if each.text.startswith("waiting")}
                 conversations = {each.name: each.conversation for each in store.agents.all() if each.name not in parked}
             server.kill()
             server.wait()
-        assert set(parked) == set(refused) == {f"{brand}-2" for brand in brands}
-        assert all(each.created - refused[name] < 30 and "credential" in each.text for name, each in parked.items())
+        assert set(parked) == refused == {f"{brand}-2" for brand in brands}
+        assert all("credential" in each.text for each in parked.values())
+        assert not restarted & refused
         runs.coral("agents", "run", "pause", *parked, cwd=tmp_path)
         with coral(tmp_path, model, "resume", "run") as server:
             for event in carried_on.values():

@@ -72,6 +72,18 @@ async def test_a_new_assignment_wakes_a_waiting_agent(bench):
     assert len(bench.launches) == 2
 
 
+async def test_an_agent_that_waits_for_a_job_is_neither_stalled_nor_restarted(bench):
+    bench.set_task(stall_after=0.5)
+    bench.add(command("sleep 600 &"))
+    async with bench.supervising():
+        with bench.presence.calling("one"):  # So that a slow start is not a stall either.
+            await bench.eventually(lambda: waits(bench))
+        bench.add(then=BUSY, name="control")
+        await bench.eventually(lambda: "silent" in bench.news)
+        assert (len(bench.launches), bench.agent.state) == (1, "waiting")
+    assert {each.agent for each in bench.store.events.after(0) if "silent" in each.text} == {"control"}
+
+
 async def test_a_helper_of_the_cli_is_not_waited_for(bench):
     helper = "sleep 600 > /dev/null 2>&1 &"
     bench.add(f"setsid {helper}", f"{command('true')}; {helper}")

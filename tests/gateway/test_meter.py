@@ -16,6 +16,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.gateway.exchange import Rejection
 from coral_mcp.gateway.meter import Meter, ReportedUsage, record_usage
 from coral_mcp.gateway.prices import Prices, Usage
+from coral_mcp.gateway.providers import Provider
 from coral_mcp.gateway.replies import ReplyParser
 from coral_mcp.gateway.requests import read_request
 from coral_mcp.run import budget
@@ -147,7 +148,7 @@ async def test_a_request_that_is_cut_off_is_counted_as_an_estimate(store):
 
 
 def test_usage_in_another_makers_form_is_estimated_and_not_free(store):
-    meter = Meter(store, store.agents.get("one"), "bedrock", Prices({"m": "1,10"}), web=False)
+    meter = Meter(store, store.agents.get("one"), Provider(wire="bedrock"), Prices({"m": "1,10"}), web=False)
     tab = meter.open(meter.read("/model/m/invoke", b'{"messages": []}'.ljust(4000)))
     reply = {"choices": [{"message": {"content": "x" * 400}}], "usage": {"prompt_tokens": 900, "completion_tokens": 90}}
     parser = ReplyParser(tab.request.api)
@@ -157,7 +158,7 @@ def test_usage_in_another_makers_form_is_estimated_and_not_free(store):
 
 
 def test_reasoning_that_is_cut_off_unseen_is_estimated_by_its_time(store):
-    meter = Meter(store, store.agents.get("one"), "openai", Prices({"m": "1,10"}), web=False)
+    meter = Meter(store, store.agents.get("one"), Provider(wire="openai"), Prices({"m": "1,10"}), web=False)
     body = json.dumps({"model": "m", "input": ""}).encode().ljust(4000)
     meter.settle(meter.open(meter.read("/responses", body)), ReplyParser("responses"), seconds=60)
     assert charges(store) == [Charge("m", Tokens(1000, output=3000), pytest.approx(0.031), True)]

@@ -102,7 +102,7 @@ def credential_at(url, wire="anthropic"):
 async def agent_client(store, url, wire="anthropic", *, name="one", prices=None, web=False):
     """`client.replies` holds what the gateway reported."""
     credential, traffic = credential_at(url, wire), Traffic()
-    meter = Meter(store, store.agents.get(name), wire, Prices(prices or {}), web=web)
+    meter = Meter(store, store.agents.get(name), credential.provider, Prices(prices or {}), web=web)
     async with credential.client() as upstream:
         gateway = Gateway(credential, upstream, traffic, meter)
         options = {"headers": {"x-api-key": gateway.placeholder}, "trust_env": False, "verify": False, "timeout": 30}
