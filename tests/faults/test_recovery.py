@@ -25,13 +25,15 @@ pytestmark = pytest.mark.anyio
 
 def test_the_lock_of_a_tag_that_was_being_written_does_not_block_it_for_ever(tmp_path):
     git = snapshots.Snapshots(tmp_path / "git")
+    tree = git.add_tree({})
     (tmp_path / "git/refs/tags/a1.lock").touch()
-    commit = git.commit("a1", git.add_tree({}), None, "ada", "A try")
+    commit = git.commit("a1", tree, None, "ada", "A try")
     assert (tmp_path / "git/refs/tags/a1").read_text().strip() == commit
 
 
 def test_an_object_that_a_power_cut_left_empty_is_written_again(tmp_path):
     git, oid = snapshots.Snapshots(tmp_path / "git"), snapshots.blob_id(b"work")
+    git.add_tree({})
     (file := tmp_path / "git/objects" / oid[:2] / oid[2:]).parent.mkdir()
     file.touch()
     assert git.read(git.add_blob(b"work")) == b"work"
