@@ -29,7 +29,7 @@ def test_every_bundled_brand_loads_and_an_installed_one_pins_its_version():
     ("line", "advice"),
     [
         ("start: ['{{ promt }}']", r"brand.yaml:3: .*Did you mean 'prompt'"),
-        ("start: ['{{ prompt']", r"brand.yaml:3: .*no valid Jinja"),
+        ("start: ['{{ prompt']", r"brand.yaml:3: .*not a valid Jinja"),
         ("skills: ../elsewhere", r"brand.yaml:3: .*relative to the agent's home"),
         ("files: {/etc/passwd: x}", r"brand.yaml:3: .*relative to the agent's home"),
         ("guest: tuner", "either 'command' or 'guest'"),

@@ -85,7 +85,7 @@ async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shel
     backend, members = Recorder(), parse_agents("claude-code")
     await prepare(backend, SPEC, members, print, Choices(versions={"claude-code": "2.0.1"}))
     assert "claude-code@2.0.1 " in backend.built[0].programs[0].install[0]
-    for versions, advice in [({"claude-code": "1; id"}, "no version"), ({"claude": "1"}, "Did you mean")]:
+    for versions, advice in [({"claude-code": "1; id"}, "not a valid version"), ({"claude": "1"}, "Did you mean")]:
         with pytest.raises(CoralError, match=advice):
             await prepare(backend, SPEC, members, print, Choices(versions=versions))
 
