@@ -436,8 +436,15 @@ class Run:
 
         if kind not in (kinds := get_args(ExportKind)):
             raise CoralError(f"Cannot export as '{kind}'. {text.did_you_mean(kind, kinds)}")
-        if callable(output) and kind in ("folder", "skills", "branch"):
-            raise CoralError(f"An export as {kind} is not one file, so its output cannot be a function.")
+        inapplicable = {
+            "attempt": attempt and kind in ("csv", "jsonl", "notes", "skills"),
+            "branch or repo": (branch or repo) and kind != "branch",
+            "private": private and kind not in ("csv", "jsonl"),
+            "output": output and kind == "branch",
+            "function as its output": callable(output) and kind in ("folder", "skills"),
+        }
+        for name in filter(inapplicable.get, inapplicable):
+            raise CoralError(f"An export as {kind} takes no {name}. Leave it out, or choose another kind.")
         path, stream = (None, output) if output is None or callable(output) else (Path(output), None)
         request = exporter.ExportRequest(kind, attempt, path, stream, private, branch, Path(repo) if repo else None)
         return exporter.export(self._store, request)

@@ -52,6 +52,8 @@ def test_a_run_can_be_started_read_resumed_corrected_and_exported_from_a_thread(
     assert (scores, len(scores), len(run.leaderboard(2))) == (sorted(scores, reverse=True), 5, 2)
     assert "once the run is resumed" in run.say("Try wider.", to="tuner-1")
     assert ([each.id for each in run.void("a1", reason="A test.")], run.attempt("a1").status) == (["a1"], "void")
+    with pytest.raises(CoralError, match="takes no branch"):
+        run.export(branch="best")
     assert run.export("folder", tmp_path / "best").attempt == run.leaderboard()[0]
     assert (tmp_path / "best/solution.py").read_text() == (run.best_folder / "solution.py").read_text()
     assert [each.state for each in run.pause_agents("tuner-1")] == ["paused"]
