@@ -55,7 +55,7 @@ class _RunMeasures:
         self._graded = store.history.graded(task.name)
         self._running_time = RunningTime(store.history.periods())
         self._request_costs = store.history.charges()
-        self._spent = store.spend.subtotals(in_flight=not store.folder.is_held())
+        self._spent = store.spend.subtotals(in_flight=not store.folder.has_server())
         self._reads = store.history.knowledge_reads()
         self._written = store.history.write_counts()
         self._overlaps = _title_overlaps(store.history.titles(task.name))
@@ -101,7 +101,9 @@ class _RunMeasures:
         latest = next((attempt for attempt in reversed(self._graded) if attempt.record), None)
         if latest is None:
             return None
-        seconds = self._store.settings.elapsed(live=self._store.folder.is_held()) - self._running_time.at(latest.graded)
+        seconds = self._store.settings.elapsed(live=self._store.folder.has_server()) - self._running_time.at(
+            latest.graded
+        )
         attempts = sum(attempt.graded > latest.graded for attempt in self.attempts)
         return {"attempt": f"a{latest.number}", "attempts": attempts, "seconds": round(max(seconds, 0), 3)}
 

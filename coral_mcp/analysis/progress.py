@@ -142,7 +142,7 @@ def _summary(store: Store, task: StoredTask, sample: ChartSample, running_time: 
         if each.parent is not None and each.parent_agent is not None
         if (parent := peer_parents.of(each.agent, ParentAttempt(each.parent, each.parent_agent)))
     )
-    elapsed = store.settings.elapsed(live=store.folder.is_held())
+    elapsed = store.settings.elapsed(live=store.folder.has_server())
     return ProgressSummary(
         records=len(records),
         attempts_since=len(sample.counted) - bisect_right(sample.counted, since),

@@ -17,7 +17,7 @@ _LASTING_AGENT_STATES = ("outside", "paused", "parked", "finished", "removed")
 
 def run_state(store: Store) -> tuple[State, str]:
     """The state and its reason. A killed server leaves a stale state behind, so the folder's lock is checked too."""
-    held, state = store.folder.is_held(), store.settings.state
+    held, state = store.folder.has_server(), store.settings.state
     if not held and state != "stopped":
         return "stopped", StopReason.KILLED.text
     return state, store.settings.reason

@@ -100,7 +100,7 @@ class Views:
         """Make `watch` work in a process that does not serve the run, and so is not notified. Runs until cancelled."""
         before = None
         while True:
-            live, _ = now = await in_thread(lambda: (self._store.folder.is_held(), self._store.events.last_id()))
+            live, _ = now = await in_thread(lambda: (self._store.folder.has_server(), self._store.events.last_id()))
             if live or now != before:
                 self._store.changes.announce()
             before = now

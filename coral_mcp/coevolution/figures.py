@@ -79,7 +79,7 @@ def stream_progress(pool: Pool, answers: Sequence[TeamAnswer]) -> Json:
 def stream_measures(pool: Pool) -> Json:
     """For the whole pool, and for each brand over the teams that had one of its members."""
     store, answers = pool.store, team_answers(pool)
-    spent = store.spend.subtotals(in_flight=not store.folder.is_held())
+    spent = store.spend.subtotals(in_flight=not store.folder.has_server())
     brand_of = {agent.name: agent.brand for agent in store.agents.all()}
     niches = sorted({each.niche for each in answers})
 

@@ -158,5 +158,5 @@ def recompute_standings(store: Store, task: str) -> None:
             own = bests.get(each.agent, -math.inf)
             standing = _standing(each.merit, max(own, -math.inf if ancestor is None else merits[ancestor]), best)
             if standing != (each.status, each.record):
-                store.attempts.set_standing(each.number, *standing)
+                store.attempts.set_status(each.number, *standing)
             merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)

@@ -68,7 +68,7 @@ def separate_from_original(store: Store) -> None:
 
 def notify_server(store: Store) -> None:
     """Tell a live server to read the database again. The datagram needs no token, since that is all it can cause."""
-    if store.folder.is_held() and (port := store.settings.notify_port):
+    if store.folder.has_server() and (port := store.settings.notify_port):
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as udp, suppress(OSError):
             udp.sendto(b"!", ("127.0.0.1", port))
 

@@ -34,7 +34,7 @@ def say(store: Store, to: str, body: str) -> str:
 
 def request_stop(store: Store) -> bool:
     """Returns False if no server was running."""
-    if not store.folder.is_held():
+    if not store.folder.has_server():
         return False
     store.settings.stop_requested = time.time()
     notify_server(store)
@@ -51,7 +51,7 @@ def stop(store: Store) -> bool:
 def unpause(store: Store, config: "RunConfig | None" = None) -> bool:
     """Returns False if the run is not paused on a live server."""
     with store.transaction():
-        if store.settings.state != "paused" or not store.folder.is_held():
+        if store.settings.state != "paused" or not store.folder.has_server():
             return False
         placement = (config.sandbox, config.host, config.port, config.grade_on, config.grade_slots) if config else ()
         if config and any((config.agents, config.coevolution_changes(), *placement)):

@@ -197,11 +197,11 @@ async def keep_grading(
 
 async def grade_outstanding(store: Store, sandbox: str | None, progress: Progress) -> None:
     """Return once nothing is left to grade. With no live server, grade in this process."""
-    while store.folder.is_held() and not await in_thread(jobs.all_done, store):  # noqa: ASYNC110
+    while store.folder.has_server() and not await in_thread(jobs.all_done, store):  # noqa: ASYNC110
         await anyio.sleep(_POLL_SECONDS)  # Another process's commits cannot be watched.
     if await in_thread(jobs.all_done, store):
         return
-    with store.folder.held():
+    with store.folder.server_lock():
         try:
             task = await in_thread(store.tasks.first)
             sandbox = sandbox or await in_thread(lambda: store.settings.sandbox or "auto")

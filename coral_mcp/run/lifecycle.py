@@ -79,7 +79,7 @@ class Server:
         """Serve the run until it ends. Cancelling this stops it cleanly, and leaves pending attempts for a resume."""
         store = self.store
         await _wait_for_last_server(store)
-        with store.folder.held(), pauses.detecting(), _config_undone_on_failure(store), ExitStack() as sockets:
+        with store.folder.server_lock(), pauses.detecting(), _config_undone_on_failure(store), ExitStack() as sockets:
             _recover(store)
             reason, stopped = StopReason.FAILED, anyio.Event()
             async with task_group() as fronts:
@@ -187,7 +187,7 @@ async def _wait_for_last_server(store: Store) -> None:
 
     def is_closing() -> bool:
         just_stopped = 0 <= time.time() - store.settings.stopped_at < _CLOSING_SECONDS
-        return just_stopped and store.settings.state == "stopped" and store.folder.is_held()
+        return just_stopped and store.settings.state == "stopped" and store.folder.has_server()
 
     while await in_thread(is_closing):  # noqa: ASYNC110 - Another process's exit cannot be watched.
         await anyio.sleep(0.1)

@@ -88,7 +88,7 @@ async def check_live(
     with tempfile.TemporaryDirectory(prefix="coral-doctor-") as scratch:
         source = source or await in_thread(_empty_task, Path(scratch, "task"))
         folder = await in_thread(create_run, source, Path(scratch, "run"))
-        with Store(folder) as store, folder.held(), address.bind(store, None, 0) as listener:
+        with Store(folder) as store, folder.server_lock(), address.bind(store, None, 0) as listener:
             await in_thread(_mark_running, store, config.agent_changes())
             run = Run(store)
             async with grading.open_run_backend(store, config.sandbox or "auto") as backend, serve_http(run, listener):

@@ -43,7 +43,7 @@ def admit(store: Store, name: str | None, brand: str | None = None, workspace: P
 
 def invite(store: Store, name: str, brand: str | None, workspace: Path | None) -> Agent:
     """Admit a client that will connect over HTTP, and so depends on the run's address."""
-    if not store.folder.is_held():
+    if not store.folder.has_server():
         separate_from_original(store)
     if not store.settings.url:
         raise CoralError("The run has no address yet. Wait for its server to start, or use 'coral-mcp resume'.")
@@ -67,7 +67,7 @@ def add(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     sandbox, choices = store.settings.sandbox, choices_of(store)
     try:
         check_consent(members, sandbox, choices, store.folder)
-        if not store.folder.is_held():  # A live run's server has its own environment, and parks what cannot start.
+        if not store.folder.has_server():  # A live run's server has its own environment, and parks what cannot start.
             check_host(members, sandbox, choices, store.folder)
     except CoralError as error:
         advice = "Flags such as --auth go with 'coral-mcp resume --agents', on a stopped run."

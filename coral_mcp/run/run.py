@@ -261,7 +261,7 @@ class Run:
     @property
     def is_live(self) -> bool:
         """Whether a server holds the run, in this process or another."""
-        return self._store.folder.is_held()
+        return self._store.folder.has_server()
 
     @property
     def url(self) -> str | None:

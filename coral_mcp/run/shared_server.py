@@ -59,7 +59,7 @@ class SharedServer:
             self._last_run.write_text(str(folder.path))
             self._clients_lock = folder.clients_lock.open("a")
             fcntl.flock(self._clients_lock, fcntl.LOCK_SH)
-            if not folder.is_held():
+            if not folder.has_server():
                 # The bridge lists the tools before the server is up, and they depend on this.
                 configure(self._store, config.coevolution_changes())
                 self._start()
@@ -86,7 +86,7 @@ class SharedServer:
         if after_exit:
             self._folder.wait_until_free()
         with self._start_up_lock():
-            if self._folder.is_held():
+            if self._folder.has_server():
                 return
             if self._store.settings.state == "stopped":
                 advice = f"The operator can read {self._folder.server_log}, and carry on with 'coral-mcp resume'."
@@ -105,7 +105,7 @@ class SharedServer:
     def _find_run(self) -> RunFolder | None:
         """A live run of the task as it is now, or else the last one that stdio clients used."""
         last = RunFolder(Path(self._last_run.read_text() or "/"))
-        live = [each for each in (last, *RunFolder.all()) if each.database.is_file() and each.is_held()]
+        live = [each for each in (last, *RunFolder.all()) if each.database.is_file() and each.has_server()]
         for folder in (*live, *([last] if last.database.is_file() else [])):
             with Store(folder) as store:
                 if _runs_task(store, self._source) and _is_up_to_date(store, self._source):
@@ -149,7 +149,7 @@ def _is_up_to_date(store: Store, source: Task | Stream) -> bool:
 
 def _in_use(store: Store) -> bool:
     """False for a stopped run, and for a server that only lingers after its last client."""
-    if not store.folder.is_held():
+    if not store.folder.has_server():
         return False
     if store.settings.invited or store.settings.spawning or not store.settings.task_digest:
         return True

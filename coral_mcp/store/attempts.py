@@ -158,7 +158,7 @@ class Attempts:
             )
             self._search.index_attempt(graded.number, graded.agent, graded.title, graded.feedback)
 
-    def set_standing(self, number: int, status: Status, record: bool) -> None:
+    def set_status(self, number: int, status: Status, record: bool) -> None:
         self._db.execute("UPDATE attempts SET status = ?, record = ? WHERE number = ?", status, record, number)
 
     def requeue(self, number: int) -> None:

@@ -92,10 +92,10 @@ class RunFolder:
         shutil.rmtree(self.path, ignore_errors=True)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def server_lock(self) -> Iterator[None]:
         """Be this run's only server. The kernel releases the lock however the process ends."""
         with self._lock.open("a") as stream:
-            # `is_held` takes the lock for an instant, so retry briefly.
+            # `has_server` takes the lock for an instant, so retry briefly.
             for pause in (0.01, 0.05, 0.3, None):
                 try:
                     fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -108,7 +108,7 @@ class RunFolder:
             os.utime(self._lock)
             yield
 
-    def is_held(self) -> bool:
+    def has_server(self) -> bool:
         try:
             with self._lock.open() as stream:
                 fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)

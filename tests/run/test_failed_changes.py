@@ -56,7 +56,7 @@ def test_an_agent_that_needs_consent_to_run_unsandboxed_is_not_added_without_it(
     brand.write_text("description: Bold\ncommand: sh\nskips_permissions: true\n")
     store.settings.budget = Budget()
     add = ["agents", str(store.folder.path), "add", str(brand)]
-    with store.folder.held() if live else nullcontext():
+    with store.folder.server_lock() if live else nullcontext():
         refused = invoke(*add, check=False)
         assert (refused.exit_code, "--allow-unsandboxed" in refused.output) == (1, True), refused.output
         assert store.agents.names() == ["tuner-1"]

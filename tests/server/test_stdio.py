@@ -65,7 +65,7 @@ async def test_stdio_clients_share_one_run_which_lasts_until_the_last_leaves_and
             ("bob", "a1"),
         ]
         (run,) = (tmp_path / "coral-runs").iterdir()
-        eventually(lambda: not RunFolder(run).is_held())
+        eventually(lambda: not RunFolder(run).has_server())
         assert coral_json("status", cwd=tmp_path)["reason"] == "the last client left"
         async with client(task, task, "--name", "bob") as agent:
             assert (await agent.score(4))["parent"] == "a2"
