@@ -1,1 +1,1 @@
-"""A simulation of co-evolution: the real server, and members that are dice. See docs/coevolution-simulation.md."""
+"""A simulation of co-evolution: the real server, and members that answer at random, by fixed odds."""

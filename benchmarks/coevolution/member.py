@@ -77,7 +77,7 @@ def _explain(turn: Turn) -> Reply:
 
 
 def _preferred(turn: Turn) -> str:
-    """The right answer if it is on the table and the member sees that it is, and otherwise its own."""
+    """The right answer, if a draft has it and the member recognises it, and otherwise its own."""
     right = turn.problem.answer
     return right if right in _ANSWER.findall(turn.prompt) and turn.sees_it() else turn.own
 
@@ -135,7 +135,7 @@ def _debate(turn: Turn) -> Reply:
 
 
 def _crystallize(turn: Turn) -> Reply:
-    """The survivors that the most teammates spoke for."""
+    """Of the strategies that survived the debate, those that the most teammates argued for."""
     (most,) = re.findall(r"(\d+) at most", turn.prompt)
     survivors = re.findall(r"^- (Handle .+)", turn.prompt, re.MULTILINE)
     return {"items": sorted(survivors, key=turn.prompt.count, reverse=True)[: int(most)]}

@@ -13,14 +13,12 @@ from typing import Any
 
 import anyio
 
-from benchmarks.coevolution import crew
+from benchmarks.coevolution import supervisor
 from benchmarks.coevolution.world import World
 from coral_mcp import Run, RunConfig
 from coral_mcp.run import lifecycle
-from coral_mcp.run.create import create_run
 from coral_mcp.server.http import serve_http
 from coral_mcp.store.store import Store
-from coral_mcp.task.streams.load import load_stream
 
 POOL = 20
 FULL, FLOOR = "everything on", "random teams"
@@ -67,16 +65,13 @@ class Result:
 
 def measure(trial: Trial) -> Result:
     world, started = World(trial.seed), time.monotonic()
-    rules = {"seed": trial.seed, **VARIANTS[trial.variant]}
-    config = RunConfig(sandbox="process", agents=f"{_BRAND}:{POOL}", coevolution=rules)
+    settings = {"seed": trial.seed, **VARIANTS[trial.variant]}
+    config = RunConfig(sandbox="process", agents=f"{_BRAND}:{POOL}", coevolution=settings)
     place = _MEMORY if os.access(_MEMORY, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="coral-simulation-", dir=place) as scratch:
         world.write_stream(file := Path(scratch, "simulated.jsonl"), trial.problems)
-        stream = load_stream(str(file))
-        assert stream is not None
-        with Store(create_run(stream, Path(scratch, "run"))) as store:
-            players = partial(crew.play, world)
-            run = Run(store)
+        with Run.create(file, config, Path(scratch, "run")) as run:
+            store, players = run._store, partial(supervisor.play, world)
             front = partial(serve_http, run)
             server = lifecycle.Server(
                 store, run._workspaces, run._presence, config, front, lambda line: None, supervise=players

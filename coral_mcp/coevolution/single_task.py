@@ -11,7 +11,7 @@ from coral_mcp.errors import Refused
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.scope import scope_of
 from coral_mcp.store.attempts import Attempt, parse_number
-from coral_mcp.task.niches import MAX_NICHES, niche_name
+from coral_mcp.task.streams.load import MAX_NICHES, niche_name
 
 DEFAULT_NICHE = "general"
 LESSON_NOTICE = "lesson"

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from coral_mcp.cli import main
 from coral_mcp.errors import CoralError
 from coral_mcp.task.load import load_task
-from coral_mcp.task.niches import niche_name
 from coral_mcp.task.streams.definitions import task_of
-from coral_mcp.task.streams.load import load_stream
+from coral_mcp.task.streams.load import load_stream, niche_name
 from tests.support.reusable import reusable_task
 from tests.support.runs import write_task
 
@@ -49,7 +48,7 @@ def test_a_stream_reads_the_same_however_it_was_saved(tmp_path, encoding):
         ('{"problem": "What is \\frac{1}{2}?", "niche": "a", "answer": 1}', "backslash twice"),
         ('{"problem": "x", "niche": "a", "answer": "\\frac{1}{2}"}', "backslash twice"),
         ("[{}]", "jq -c"),
-        ("7", "no problem"),
+        ("7", "not a JSON object"),
         pytest.param('{"a":' * 100_000, "nested", id="deep"),
         ('{"answer": 1, "Answer": 2}', "'answer' comes twice"),
         ({"nich": "a", "problem": "x", "answer": 1}, "If 'nich' holds it"),

@@ -1,4 +1,8 @@
-"""A problem with a hidden answer or hidden cases: checked once, and kept until its turn."""
+"""Problems with a hidden answer or hidden cases.
+
+`define_answer` and `define_cases` check one, and return the JSON that a run stores. When the problem's turn comes,
+`task_of` makes a task from that JSON.
+"""
 
 import json
 import keyword
@@ -16,7 +20,7 @@ from coral_mcp.task.direction import Direction
 from coral_mcp.task.graders import CasesOptions
 from coral_mcp.task.quantities import seconds
 from coral_mcp.task.spec import GraderSpec, TaskSpec
-from coral_mcp.task.streams.entries import Keys, missing, text_of, value_of
+from coral_mcp.task.streams.entries import Keys, missing_key_error, text_of, value_of
 from coral_mcp.task.task import Task
 
 MAX_STATEMENT = 20_000
@@ -24,9 +28,11 @@ MAX_ACCEPTED = 100
 MAX_CASES = 1000
 MAX_DEPTH = 20
 MAX_TIMEOUT = 3600
+MAX_EXAMPLES = 3
+_CASES_FILE = "cases.json"
 _COMPARISONS = ("exact", "tokens", "float")
-_SWALLOWED = re.compile(r"[\b\f][a-z]|\t(?:imes|ext\{|heta|frac)|\right[^a-z]")
-"""What JSON makes of a LaTeX command that was typed with one backslash."""
+_MISREAD_LATEX = re.compile(r"[\b\f][a-z]|\t(?:imes|ext\{|heta|frac)|\right[^a-z]")
+"""A LaTeX command typed with one backslash, which JSON reads as a control character."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class CasesProblem:
 
 
 def statement_of(keys: Keys) -> str:
-    return _intact(text_of(keys, "problem", MAX_STATEMENT)).strip()
+    return _check_backslashes(text_of(keys, "problem", MAX_STATEMENT)).strip()
 
 
 def define_answer(keys: Keys, statement: str) -> str:
@@ -80,7 +86,7 @@ def define_cases(keys: Keys, statement: str) -> str:
 def _answer(written: object) -> str:
     if not isinstance(written, str | int | float) or (isinstance(written, float) and not math.isfinite(written)):
         raise ValueError("an answer must be text or a finite number. Put it in double quotes.")
-    answer = _intact(text.storable(str(written)))
+    answer = _check_backslashes(text.storable(str(written)))
     if len(answer) > MAX_HIDDEN_ANSWER or "\n#### " in answer:
         advice = f"Keep its result, within {MAX_HIDDEN_ANSWER:,} characters."
         raise ValueError(f"'answer' looks like a worked solution. {advice}")
@@ -89,8 +95,8 @@ def _answer(written: object) -> str:
     return answer
 
 
-def _intact(written: str) -> str:
-    if found := _SWALLOWED.search(written):
+def _check_backslashes(written: str) -> str:
+    if found := _MISREAD_LATEX.search(written):
         raise ValueError(f"JSON reads {json.dumps(found[0])} as a control character. Write each backslash twice.")
     return written
 
@@ -105,24 +111,24 @@ def _function(keys: Keys) -> str:
 def _case(where: str, keys: dict[str, Any], for_function: bool) -> dict[str, Any]:
     if "expected" not in keys:
         if "output" not in keys:
-            raise ValueError(f"{where}: {missing(keys, 'expected')}")
+            raise ValueError(f"{where}: {missing_key_error(keys, 'expected')}")
         keys = keys | {"expected": keys["output"]}
     if not for_function and isinstance(keys.get("input"), list | dict):
         raise ValueError(f"{where}: a program's 'input' is text. To call a function instead, add 'function'.")
-    _check_plain(where, [keys.get(key) for key in ("input", "args", "expected")], 0)
+    _check_json(where, [keys.get(key) for key in ("input", "args", "expected")], 0)
     case = case_of(where, keys | {"name": where}, for_function, is_json=True)
     given = {"args": case.args} if for_function else {"input": case.args[0]}
     return {"name": case.name, **given, "expected": case.expected, "public": case.public}
 
 
-def _check_plain(where: str, value: object, depth: int) -> None:
+def _check_json(where: str, value: object, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise ValueError(f"{where} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{where} holds NaN or infinity, which JSON does not allow. Remove the case.")
     if isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            _check_plain(where, each, depth + 1)
+            _check_json(where, each, depth + 1)
 
 
 def _timeout(keys: Keys) -> float:
@@ -135,15 +141,8 @@ def _timeout(keys: Keys) -> float:
     return timeout
 
 
-# Makes the task for a problem with a hidden answer or hidden cases.
-
-
-MAX_EXAMPLES = 3
-_CASES_FILE = "cases.json"
-
-
 def task_of(name: str, kind: str, definition: str, file: Path, scratch: Path) -> Task:
-    """Writes a seed and a grader's folder into the empty folder `scratch`. `file` is the stream's."""
+    """Write a seed and a grader's folder into the empty folder `scratch`. `file` is the stream's."""
     seed, hidden = scratch.resolve() / "seed", scratch.resolve() / "grader"
     seed.mkdir()
     hidden.mkdir()
@@ -170,10 +169,10 @@ def _for_cases(problem: CasesProblem, seed: Path, hidden: Path) -> tuple[str, Gr
     how = {"function": f"solution:{problem.function}"} if problem.function else {"command": ["python", "solution.py"]}
     options = CasesOptions.model_validate({"cases": _CASES_FILE, "compare": problem.compare, **how})
     grader = GraderSpec(use="cases", options=options.model_dump(mode="json"), timeout=problem.timeout)
-    return f"{problem.statement}\n\n{_how_it_is_called(problem)}", grader
+    return f"{problem.statement}\n\n{_instructions(problem)}", grader
 
 
-def _how_it_is_called(problem: CasesProblem) -> str:
+def _instructions(problem: CasesProblem) -> str:
     if problem.function:
         call = f"Write the function `{problem.function}` in `solution.py`. It is called with each case's arguments."
     else:

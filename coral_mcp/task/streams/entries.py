@@ -1,4 +1,7 @@
-"""Splits a stream's file into entries, each with its line number."""
+"""Splits a stream's file into entries, and reads their keys.
+
+A bad key raises a `ValueError` that names the cause and the fix. The caller adds the file and line with `error_at`.
+"""
 
 import difflib
 import json
@@ -18,7 +21,17 @@ from coral_mcp.task.yaml_file import Location, YamlFile, read_text
 MAX_FILE = 128 * 1024**2
 MAX_LINE = 8_000_000
 _ITEM_KEYS = ("task", "id", "name", "niche", "worst", "best")
-_ONE_ON_A_LINE = "Write each problem as one {...} on a line of its own"
+_FORMAT_ADVICE = "Write each problem as one {...} on a line of its own"
+ALIASES = {
+    "id": ("name",),
+    "niche": ("subject", "category", "topic"),
+    "problem": ("question", "prompt", "statement", "description"),
+    "answer": ("answers", "final_answer"),
+    "cases": ("test_cases",),
+    "function": ("entry_point",),
+    "starter": ("starter_code",),
+}
+Keys = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,16 +45,16 @@ def error_at(file: Path, line: int, message: str) -> CoralError:
     return CoralError(f"{file}:{line}: {text.one_line(message, 1000)}")
 
 
-def in_json_lines(file: Path) -> Iterator[StreamEntry]:
+def read_json_lines(file: Path) -> Iterator[StreamEntry]:
     for number, line in enumerate(_read(file).split("\n"), 1):
-        if line := line.lstrip("\ufeff").strip():  # Files that were joined keep their marks.
+        if line := line.lstrip("\ufeff").strip():  # Concatenated files keep their byte order marks.
             try:
-                yield StreamEntry(number, plain_keys(_parsed(line)))
+                yield StreamEntry(number, _normalized_keys(_parse_line(line)))
             except ValueError as error:
                 raise error_at(file, number, str(error)) from None
 
 
-def in_text(file: Path) -> Iterator[StreamEntry]:
+def read_folder_list(file: Path) -> Iterator[StreamEntry]:
     for number, line in enumerate(read_text(file).split("\n"), 1):
         if line.lstrip().startswith("{"):
             raise error_at(file, number, "this is JSON, not a folder. Give the file a name that ends in .jsonl.")
@@ -55,7 +68,7 @@ def lists_tasks(file: YamlFile) -> bool:
     )
 
 
-def in_yaml(file: YamlFile) -> Iterator[StreamEntry]:
+def read_yaml(file: YamlFile) -> Iterator[StreamEntry]:
     where: Location = ()
     items = file.data
     if isinstance(items, dict):
@@ -66,7 +79,7 @@ def in_yaml(file: YamlFile) -> Iterator[StreamEntry]:
     for index, item in enumerate(items):
         line = file.line((*where, index))
         try:
-            keys = plain_keys(item) if isinstance(item, dict) else plain_keys({"task": item})
+            keys = _normalized_keys(item) if isinstance(item, dict) else _normalized_keys({"task": item})
         except ValueError as error:
             raise error_at(file.path, line, str(error)) from None
         if unknown := next((key for key in keys if key not in _ITEM_KEYS), None):
@@ -76,9 +89,9 @@ def in_yaml(file: YamlFile) -> Iterator[StreamEntry]:
         yield StreamEntry(line, keys)
 
 
-def plain_keys(written: dict[str, Any]) -> dict[str, Any]:
+def _normalized_keys(written: dict[str, Any]) -> dict[str, Any]:
     pairs = [(heading(key), value) for key, value in written.items() if value is not None]
-    return _without_repeats(pairs)
+    return _unique_keys(pairs)
 
 
 def _read(file: Path) -> str:
@@ -94,30 +107,30 @@ def _read(file: Path) -> str:
         raise CoralError(f"{error} If it is compressed, unpack it.") from None
 
 
-def _parsed(line: str) -> dict[str, Any]:
+def _parse_line(line: str) -> dict[str, Any]:
     if line.startswith("["):
-        raise ValueError(f"this is a JSON list. {_ONE_ON_A_LINE}, as `jq -c '.[]' FILE` does.")
+        raise ValueError(f"this is a JSON list. {_FORMAT_ADVICE}, as `jq -c '.[]' FILE` does.")
     if len(line) > MAX_LINE:
         raise ValueError(f"the line is longer than the limit of {MAX_LINE:,} characters. Give it fewer cases.")
     try:
-        found = json.loads(line, object_pairs_hook=_without_repeats, parse_int=_whole)
+        found = json.loads(line, object_pairs_hook=_unique_keys, parse_int=_parse_int)
     except json.JSONDecodeError as error:
-        advice = "Write each backslash twice" if "escape" in error.msg else _ONE_ON_A_LINE
+        advice = "Write each backslash twice" if "escape" in error.msg else _FORMAT_ADVICE
         raise ValueError(f"this is not JSON ({error.msg}, column {error.colno}). {advice}.") from None
     except RecursionError:
         raise ValueError("this is nested too deeply. Flatten it.") from None
     if not isinstance(found, dict):
-        raise ValueError(f"this is no problem. {_ONE_ON_A_LINE}.")
+        raise ValueError(f"this is not a JSON object. {_FORMAT_ADVICE}.")
     return found
 
 
-def _whole(digits: str) -> int:
+def _parse_int(digits: str) -> int:
     if len(digits) > 4000:
         raise ValueError("a number has more than 4,000 digits. Write it as text.")
     return int(digits)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:
@@ -126,28 +139,13 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-# Reads the keys of one entry. Each fault is a `ValueError` that names the cause and the fix.
-
-
-ALIASES = {
-    "id": ("name",),
-    "niche": ("subject", "category", "topic"),
-    "problem": ("question", "prompt", "statement", "description"),
-    "answer": ("answers", "final_answer"),
-    "cases": ("test_cases",),
-    "function": ("entry_point",),
-    "starter": ("starter_code",),
-}
-Keys = Mapping[str, Any]
-
-
 def value_of(keys: Keys, key: str) -> Any:
-    """Under its own name or else the first alias. None if it is absent."""
+    """The value under the key or one of its aliases, or None."""
     return next((keys[each] for each in (key, *ALIASES.get(key, ())) if each in keys), None)
 
 
 def text_of(keys: Keys, key: str, limit: int) -> str:
-    """Empty if it is absent or blank."""
+    """An empty string if the key is absent or blank."""
     value = as_text(value_of(keys, key))
     if not isinstance(value, str | None):
         raise ValueError(f"'{key}' must be text. Put it in double quotes.")
@@ -168,13 +166,13 @@ def number_of(keys: Keys, key: str) -> float | None:
     return number
 
 
-def missing(keys: Keys, *wanted: str) -> ValueError:
-    """None of `wanted` is there. A key that is nearly one of them is probably meant."""
-    fault = f"{' or '.join(map(repr, wanted))} is missing or empty."
+def missing_key_error(keys: Keys, *wanted: str) -> ValueError:
+    """The error for an entry that has none of `wanted`. It suggests a similar key, if there is one."""
+    message = f"{' or '.join(map(repr, wanted))} is missing or empty."
     known = {*ALIASES, *(alias for aliases in ALIASES.values() for alias in aliases)}
     others = [key[:100] for key in keys if key not in known][:100]
     for key in wanted:
         for spelling in (key, *ALIASES.get(key, ())):
             if near := difflib.get_close_matches(spelling, others, n=1, cutoff=0.7):
-                return ValueError(f"{fault} If '{near[0]}' holds it, rename that to '{key}'.")
-    return ValueError(f"{fault} Add it. The line has: {', '.join(key[:40] for key in list(keys)[:20]) or 'no keys'}.")
+                return ValueError(f"{message} If '{near[0]}' holds it, rename that to '{key}'.")
+    return ValueError(f"{message} Add it. The line has: {', '.join(key[:40] for key in list(keys)[:20]) or 'no keys'}.")

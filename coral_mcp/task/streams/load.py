@@ -1,6 +1,8 @@
-"""A stream, once it is read."""
+"""`Stream`, and `load_stream`, which finds one by path or name and checks every line of it."""
 
 import os
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +11,18 @@ from typing import Literal
 
 from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
-from coral_mcp.task.niches import MAX_NICHES, niche_name
 from coral_mcp.task.readers import bundled_names, read_task
 from coral_mcp.task.spec import TaskSpec, task_name
 from coral_mcp.task.streams import entries
 from coral_mcp.task.streams.definitions import define_answer, define_cases, statement_of
-from coral_mcp.task.streams.entries import Keys, StreamEntry, error_at, missing, number_of, text_of, value_of
+from coral_mcp.task.streams.entries import Keys, StreamEntry, error_at, missing_key_error, number_of, text_of, value_of
 from coral_mcp.task.task import Task
 from coral_mcp.task.yaml_file import YamlFile
 
 ProblemKind = Literal["answer", "cases", "task"]
+MAX_PROBLEMS = 10_000
+MAX_NICHES = 64
+MAX_NICHE_LENGTH = 40
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Stream:
 
     @property
     def niches(self) -> dict[str, int]:
-        """How many problems each has, in the order in which they first come."""
+        """The number of problems in each niche, in order of first appearance."""
         return dict(Counter(each.niche for each in self.problems))
 
     @property
@@ -58,21 +62,28 @@ class Stream:
         return (self.file, *(path for task in self.tasks for path in task.hidden))
 
 
-# A stream's problems that are whole tasks.
+def niche_name(written: str) -> str:
+    """`Number Theory` and `number_theory` are both `number-theory`. Raises `ValueError` if nothing is left."""
+    spaced = " ".join(written[:1000].split())
+    shown = "".join(filter(str.isprintable, spaced))
+    lowered = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", shown).lower())
+    if not (name := re.sub(r"[\s_-]+", "-", lowered).strip("-")[:MAX_NICHE_LENGTH].rstrip("-")):
+        raise ValueError("a niche needs a name, such as geometry")
+    return name
 
 
-class TaskFolders:
-    """Reads each task once, however often it is listed."""
+class _TaskFolders:
+    """Loads the problems that are task folders, each once, however often it is listed."""
 
-    def __init__(self, base: Path, extras: Sequence[str]) -> None:
+    def __init__(self, base: Path, requirements: Sequence[str]) -> None:
         self._base = base
-        self._extras = extras
+        self._requirements = requirements
         self._known: dict[str, Task] = {}
 
     def load(self, written: str) -> Task:
         if written not in self._known:
             try:
-                self._known[written] = read_task(str(self._find(written)), self._extras)
+                self._known[written] = read_task(str(self._find(written)), self._requirements)
             except CoralError as error:
                 raise ValueError(str(error)) from None
         return self._known[written]
@@ -89,41 +100,33 @@ class TaskFolders:
         raise ValueError(f"'{written}' is no folder or bundled task. {advice}")
 
 
-def reward_range(keys: Keys, spec: TaskSpec) -> tuple[float | None, float | None]:
+def _reward_range(keys: Keys, spec: TaskSpec) -> tuple[float | None, float | None]:
     """The scores that earn 0 and 1."""
     merit = spec.direction.merit
-    share = spec.grader.use == "cases" and spec.grader.options.get("score") == "passed"
+    scores_a_share = spec.grader.use == "cases" and spec.grader.options.get("score") == "passed"
     worst, best = number_of(keys, "worst"), number_of(keys, "best")
-    if worst is None and share:
+    if worst is None and scores_a_share:
         worst = 0.0
     if best is None:
-        best = 1.0 if share else max(spec.references.values(), key=merit, default=None)
+        best = 1.0 if scores_a_share else max(spec.references.values(), key=merit, default=None)
     if worst is not None and best is not None and merit(best) <= merit(worst):
         scores = f"'best' ({text.score(best)}) is no better than 'worst' ({text.score(worst)})"
         raise ValueError(f"{scores}, since {spec.direction.phrase} in this task. Set both.")
     return worst, best
 
 
-# Finds a stream by path or name, and checks every line of it.
-
-
-__all__ = ["Stream", "StreamProblem", "bundled_streams", "load_stream"]
-
-MAX_PROBLEMS = 10_000
-
-
 def bundled_streams() -> dict[str, Path]:
     return {file.stem: file for file in sorted(locations.bundled("streams").glob("*.jsonl"))}
 
 
-def load_stream(reference: str, extras: Sequence[str] = ()) -> Stream | None:
-    """None if `reference` is no stream, and so may be a task. `extras` are more requirements for task folders."""
+def load_stream(reference: str, requirements: Sequence[str] = ()) -> Stream | None:
+    """None if `reference` is not a stream, and so may be a task. `requirements` are added to its task folders."""
     if (file := _find(reference)) is None or (listed := _entries(file)) is None:
         return None
-    problems = _problems(file, listed, TaskFolders(file.parent, extras))
+    problems = _problems(file, listed, _TaskFolders(file.parent, requirements))
     if not problems:
         raise CoralError(f"{file} holds no problems. Write one on each line.")
-    return Stream(text.one_line(file.stem, 100) or "stream", file.resolve(), _named_apart(problems))
+    return Stream(text.one_line(file.stem, 100) or "stream", file.resolve(), _with_unique_names(problems))
 
 
 def _find(reference: str) -> Path | None:
@@ -137,20 +140,20 @@ def _find(reference: str) -> Path | None:
 def _entries(file: Path) -> Iterable[StreamEntry] | None:
     suffix = file.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
-        return entries.in_json_lines(file)
+        return entries.read_json_lines(file)
     if suffix == ".txt":
-        return entries.in_text(file)
+        return entries.read_folder_list(file)
     if suffix in (".yaml", ".yml"):
         try:
             parsed = YamlFile(file)
         except CoralError:  # Another system's reader may accept it. If none does, ours reports the same error.
             return None
-        return entries.in_yaml(parsed) if entries.lists_tasks(parsed) else None
+        return entries.read_yaml(parsed) if entries.lists_tasks(parsed) else None
     return None
 
 
-def _problems(file: Path, listed: Iterable[StreamEntry], folders: TaskFolders) -> list[tuple[StreamProblem, bool]]:
-    """Each with whether its line chose its name."""
+def _problems(file: Path, listed: Iterable[StreamEntry], folders: _TaskFolders) -> list[tuple[StreamProblem, bool]]:
+    """Each problem, and whether its entry gave it an id."""
     problems: list[tuple[StreamProblem, bool]] = []
     lines: dict[str, int] = {}
     niches: set[str] = set()
@@ -172,19 +175,19 @@ def _problems(file: Path, listed: Iterable[StreamEntry], folders: TaskFolders) -
     return problems
 
 
-def _problem(entry: StreamEntry, folders: TaskFolders) -> StreamProblem:
+def _problem(entry: StreamEntry, folders: _TaskFolders) -> StreamProblem:
     keys = entry.keys
     has_answer, has_cases = (value_of(keys, key) is not None for key in ("answer", "cases"))
     if not (has_answer or has_cases) and (folder := text_of(keys, "task", 4096).strip()):
         source = folders.load(folder)
         niche = _niche(keys, source.spec.name)
-        return StreamProblem(source.spec.name, niche, "task", "{}", source, *reward_range(keys, source.spec))
+        return StreamProblem(source.spec.name, niche, "task", "{}", source, *_reward_range(keys, source.spec))
     if not (statement := statement_of(keys)):
-        raise missing(keys, "problem", "task") if not (has_answer or has_cases) else missing(keys, "problem")
+        raise missing_key_error(keys, *(("problem",) if has_answer or has_cases else ("problem", "task")))
     if has_answer and has_cases:
         raise ValueError("a problem has 'answer' or 'cases', not both. Remove one.")
     if not (has_answer or has_cases):
-        raise missing(keys, "answer", "cases")
+        raise missing_key_error(keys, "answer", "cases")
     definition = define_answer(keys, statement) if has_answer else define_cases(keys, statement)
     name = f"problem-{entry.line}"
     return StreamProblem(name, _niche(keys, ""), "answer" if has_answer else "cases", definition, None, 0.0, 1.0)
@@ -195,7 +198,7 @@ def _niche(keys: Keys, default: str) -> str:
     try:
         return niche_name(written)
     except ValueError:
-        raise missing(keys, "niche") from None
+        raise missing_key_error(keys, "niche") from None
 
 
 def _chosen_name(keys: Keys) -> str:
@@ -206,8 +209,8 @@ def _chosen_name(keys: Keys) -> str:
         raise ValueError(f"id: {error}.") from None
 
 
-def _named_apart(problems: list[tuple[StreamProblem, bool]]) -> tuple[StreamProblem, ...]:
-    """A name that a line chose stays. Any other gets a number if it is taken."""
+def _with_unique_names(problems: list[tuple[StreamProblem, bool]]) -> tuple[StreamProblem, ...]:
+    """An explicit id is kept. Any other name gets a number if it is taken."""
     taken = {problem.name.casefold() for problem, chosen in problems if chosen}
     counts: dict[str, int] = {}
     named = []

@@ -20,19 +20,19 @@ from coral_mcp.store.store import Store
 _MORE = re.compile(r'\n\[There is more: call again with cursor="(\d+)"\.\]$')
 
 
-async def play(world: World, site: RunContext, kits: Mapping[str, AgentImage]) -> None:
-    """Until it is cancelled. The store says only whose turn it is."""
-    store, seats = site.store, dict[str, tuple[Member, Client]]()
+async def play(world: World, context: RunContext, images: Mapping[str, AgentImage]) -> None:
+    """Runs until cancelled. It reads from the store only whose turn it is."""
+    store, members = context.store, dict[str, tuple[Member, Client]]()
     url = await in_thread(lambda: store.settings.url)
     async with AsyncExitStack() as clients:
         while True:
             asked = await store.changes.until(lambda: _asked(store), "meetings")
-            for name in asked - seats.keys():
+            for name in asked - members.keys():
                 token = (await in_thread(store.agents.get, name)).token
-                seats[name] = Member(name, world), await clients.enter_async_context(_connect(url, token))
+                members[name] = Member(name, world), await clients.enter_async_context(_connect(url, token))
             async with task_group() as turns:
                 for name in asked:
-                    turns.start_soon(_take_turn, *seats[name])
+                    turns.start_soon(_take_turn, *members[name])
 
 
 def _asked(store: Store) -> set[str]:
