@@ -22,7 +22,7 @@ from coral_mcp.run.heartbeats import CHECK_IN_SECONDS, Heartbeat, HeartbeatSched
 from coral_mcp.run.scope import EVERYONE, Scope, scope_of
 from coral_mcp.store.agents import Agent, NoteWrite
 from coral_mcp.store.attempts import Attempt
-from coral_mcp.store.notices import OPERATOR, Notice, ReplyRoute, as_text
+from coral_mcp.store.notices import OPERATOR, Notice, ReplyRoute, Via, as_text
 from coral_mcp.store.store import Store
 
 MAX_MESSAGE = 2000
@@ -40,7 +40,7 @@ DEBOUNCE_SECONDS = 0.1
 class Inbox:
     """One agent's inbox. Its state is all in the store, so make one wherever it is needed. Methods block.
 
-    The methods for turns, the warm-up and hand-overs are described in `agents.inbox.AgentInbox`.
+    The methods for turns, the warm-up and hand-overs are described in `agents.context.AgentInbox`.
     """
 
     def __init__(self, store: Store, agent: str) -> None:
@@ -75,9 +75,8 @@ class Inbox:
         A heartbeat such as `reflect` must arrive with its attempt's grade. So while another call of the agent's is
         waiting for a grade, the heartbeats of other attempts are left for that call.
         """
-        return self._notices.take_for_reply(
-            self._name, route, lambda notice: notice.attempt in (None, reported) or not grade_awaited()
-        )
+        via: Via = "result-sent" if route == "result" else "hook-sent"
+        return self._notices.take(self._name, via, lambda each: each.attempt in (None, reported) or not grade_awaited())
 
     def confirm(self, sent: Sequence[Notice]) -> None:
         self._notices.confirm(sent)

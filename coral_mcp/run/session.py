@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal, ParamSpec, TypeVar
 
@@ -22,10 +22,10 @@ from coral_mcp.run.inbox import Inbox, send_message
 from coral_mcp.run.knowledge import Index, InstalledSkill, SearchPage
 from coral_mcp.run.scope import Scope, scope_of
 from coral_mcp.run.strategy import strategy_of
-from coral_mcp.run.submit import Edit
+from coral_mcp.run.submit import AttemptReport, Edit
 from coral_mcp.run.workspaces import CheckoutResult, Workspaces
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.attempts import Attempt, View
+from coral_mcp.store.attempts import View
 from coral_mcp.store.knowledge import Note, Skill
 from coral_mcp.store.notices import Notice, ReplyRoute
 from coral_mcp.store.store import Store
@@ -37,18 +37,6 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 THREADS_PER_AGENT = 4
 MAX_FILE_SHOWN = 4 * 1024 * 1024
-
-
-@dataclass(frozen=True)
-class AttemptReport:
-    """An attempt, as one agent may see it."""
-
-    attempt: Attempt
-    best: Attempt | None
-    duplicate: bool = False
-    hint: str = ""
-    output: str = ""
-    diff: str = ""
 
 
 class AgentSession:
@@ -91,31 +79,30 @@ class AgentSession:
         submitted = await self.in_thread(
             submit.submit, self.store, self.workspaces, self.agent, title, edits, parent, trial, strategy_arguments
         )
-        attempt = await self._wait_for_grade(submitted.attempt, wait_seconds)
-        return replace(await self.in_thread(self._report, attempt), duplicate=submitted.duplicate, hint=submitted.hint)
+        return await self._with_grade(submitted, wait_seconds)
 
     async def read_attempt(self, reference: str, wait_seconds: float = 0, *, first_page: bool = True) -> AttemptReport:
-        found = await self.in_thread(lambda: self.scope.attempt(reference))
-        attempt = await self._wait_for_grade(found, wait_seconds)
+        attempt = await self.in_thread(lambda: self.scope.attempt(reference))
+        report = await self._with_grade(AttemptReport(attempt), wait_seconds)
 
-        def full_report() -> AttemptReport:
+        def with_details() -> AttemptReport:
             self._log_read("attempt", attempt.id, first_page)
             output = self.store.attempts.details(attempt.number).output
-            return replace(self._report(attempt), output=output, diff=self.scope.diff(attempt))
+            return replace(report, output=output, diff=self.scope.diff(attempt))
 
-        return await self.in_thread(full_report)
+        return await self.in_thread(with_details)
 
     def leaderboard(self, view: View, limit: int, offset: int = 0) -> dict[str, Any]:
         return leaderboard(self.store.tasks.get(self.agent.task), self.scope.attempts(view, limit, offset))
 
-    async def _wait_for_grade(self, attempt: Attempt, seconds: float) -> Attempt:
-        if attempt.status == "pending" and seconds:
-            with self.waiting(seconds):
-                return await grading.wait_for_grade(self.store, attempt.number)
-        return attempt
-
-    def _report(self, attempt: Attempt) -> AttemptReport:
-        return AttemptReport(self.scope.as_seen(attempt), self.scope.best())
+    async def _with_grade(self, report: AttemptReport, wait_seconds: float) -> AttemptReport:
+        attempt = report.attempt
+        if attempt.status == "pending" and wait_seconds:
+            with self.waiting(wait_seconds):
+                attempt = await grading.wait_for_grade(self.store, attempt.number)
+        return await self.in_thread(
+            lambda: replace(report, attempt=self.scope.as_seen(attempt), best=self.scope.best())
+        )
 
     # Workspaces
 

@@ -29,10 +29,15 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Submitted:
+class AttemptReport:
+    """What an agent is told of an attempt that it submitted or reads."""
+
     attempt: Attempt
-    duplicate: bool
-    hint: str
+    duplicate: bool = False
+    hint: str = ""
+    best: Attempt | None = None
+    output: str = ""
+    diff: str = ""
 
 
 def submit(
@@ -44,7 +49,7 @@ def submit(
     parent: str,
     trial: bool = False,
     strategy_arguments: Mapping[str, object] | None = None,
-) -> Submitted:
+) -> AttemptReport:
     """Snapshot the files and add a pending attempt, whose commit wakes the grading queue; or return a duplicate."""
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
@@ -70,7 +75,7 @@ def submit(
         hints.append(f"These are the same files as {duplicate.id}, so nothing new was graded and no budget was used.")
     if duplicate and not edits:
         hints.append(f"If you did change something, it was not in your workspace, {workspace.path}, or it is ignored.")
-    return Submitted(attempt, duplicate is not None, " ".join(hints))
+    return AttemptReport(attempt, duplicate is not None, " ".join(hints))
 
 
 def snapshot(

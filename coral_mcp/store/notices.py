@@ -76,8 +76,6 @@ class Notices:
 
     def take(self, agent: str, via: Via, wanted: Callable[[Notice], bool] = lambda notice: True) -> list[Notice]:
         """Mark the waiting notices as delivered, and return them."""
-        if not self.any_waiting(agent):
-            return []
         with self._db.transaction(f"notices:{agent}"):
             taken: list[Notice] = []
             room = MAX_MESSAGE_CHARACTERS
@@ -93,10 +91,6 @@ class Notices:
                         "UPDATE notices SET delivered = ?, via = ? WHERE id = ?", time.time(), via, notice.id
                     )
             return taken
-
-    def take_for_reply(self, agent: str, via: ReplyRoute, wanted: Callable[[Notice], bool]) -> list[Notice]:
-        """Take notices for a reply that may get lost. Follow this with `confirm` or `put_back`."""
-        return self.take(agent, "result-sent" if via == "result" else "hook-sent", wanted)
 
     def confirm(self, sent: Sequence[Notice]) -> None:
         with self._db.transaction():

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from coral_mcp import text
-from coral_mcp.run.session import AgentSession, AttemptReport
-from coral_mcp.run.submit import Edit
+from coral_mcp.run.session import AgentSession
+from coral_mcp.run.submit import AttemptReport, Edit
 from coral_mcp.run.tools import (
     PAGE_SIZE,
     FileEdit,
