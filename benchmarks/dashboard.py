@@ -19,11 +19,11 @@ from tests.support.browser import chromium
 LOADS = 5
 
 
-async def load(browser, store):
+async def load(browser, link):
     """With an empty cache, until the chart's points are painted."""
     page = await browser.new_page()
     began = time.perf_counter()
-    await page.goto(Run(store).dashboard_url(), wait_until="commit")
+    await page.goto(link, wait_until="commit")
     await page.wait_for_function("() => document.querySelector('#progress-chart .point')")
     await page.evaluate("() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
     return page, time.perf_counter() - began
@@ -38,19 +38,19 @@ async def latencies(member, seconds):
 
 
 async def measure(run, seconds):
-    store = run.store
+    link = Run.open(run.store.folder.path).dashboard_url()
     async with chromium() as browser, run.join(AGENTS[0]) as member:
         await latencies(member, 1)
         times = []
         for _ in range(LOADS):
-            page, took = await load(browser, store)
+            page, took = await load(browser, link)
             times.append(took)
             await page.close()
         print("Overview usable after:", ", ".join(f"{each:.2f} s" for each in times))
         found, updates = {"closed": [], "open": []}, []
         for _ in range(2):
             found["closed"] += await latencies(member, seconds)
-            page, _ = await load(browser, store)
+            page, _ = await load(browser, link)
             page.on("response", lambda response: updates.append(response.url))
             found["open"] += await latencies(member, seconds)
             await page.close()
@@ -66,7 +66,7 @@ async def measure(run, seconds):
 @click.command(help=__doc__)
 @click.option("--attempts", type=click.IntRange(1), default=100_000, show_default=True)
 @click.option(
-    "--seconds", type=click.IntRange(2), default=20, show_default=True, help="Of each of four spells of grading."
+    "--seconds", type=click.IntRange(2), default=20, show_default=True, help="Of each of four periods of grading."
 )
 def main(attempts, seconds):
     with (

@@ -1,15 +1,17 @@
 """Every measure, against a small run whose values are worked out here."""
 
+import json
+import re
+
 import pytest
 
-from coral_mcp.analysis.measures import measures
-from coral_mcp.analysis.progress import timeline
-from coral_mcp.analysis.tables import tables
+from coral_mcp import Run
 from coral_mcp.grading import record
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from tests.support.runs import write_task
+from tests.support.stored_runs import cli
 
 # The run is held from 1000 to 1050, and from 2000 to 2100. Each attempt is submitted 2 seconds before its grade.
 # The scores are for `maximize`; for `minimize` they and the references are negated.
@@ -43,8 +45,9 @@ def add(store, sign, agent, parent, score, graded, title, **more):
     store.db.insert("attempts", row | more)
 
 
-@pytest.fixture(params=[("maximize", 1), ("minimize", -1)], ids=["maximize", "minimize"])
-def run(request, tmp_path):
+@pytest.fixture(scope="module", params=[("maximize", 1), ("minimize", -1)], ids=["maximize", "minimize"])
+def run(request, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("measures")
     direction, sign = request.param
     references = {"near": 100 * sign, "far": 112 * sign, "easy": 5 * sign}
     source = load_task(str(write_task(tmp_path / "task", direction=direction, references=references)))
@@ -53,6 +56,7 @@ def run(request, tmp_path):
         store.db.execute("INSERT INTO periods (started, ended) VALUES (1000, 1050), (2000, 2100)")
         for name, brand in BRANDS.items():
             store.agents.add(name, store.tasks.first(), brand=brand)
+            store.agents.set_workspace(name, store.tasks.first(), tmp_path / name)
         for attempt in ATTEMPTS:
             add(store, sign, *attempt)
         add(store, sign, "ann", 8, None, 2075, "Unlucky", status="grader_error", counted=0)
@@ -69,7 +73,12 @@ def run(request, tmp_path):
         store.notes.add_to(store.notes.create("ann", "Rings", "They work."), "cat", "Rings", "So far.")
         store.notes.create("inherited:old", "From before", "Not this run's work.")
         store.skills.publish("bob", "grid", "Lays a grid.", "Run it.", "", None)
-        yield store, sign
+    with Run.open(tmp_path / "run") as run:
+        yield run, sign
+
+
+def measures(run):
+    return json.loads(cli("status", run.path, "--json").stdout)["analysis"]
 
 
 def test_rates_gains_and_costs(run):
@@ -89,8 +98,7 @@ def test_rates_gains_and_costs(run):
 
 
 def test_attempts_time_and_cost_to_the_best_and_to_99_percent_of_a_reference(run):
-    store, sign = run
-    found = measures(store)
+    found, sign = measures(run[0]), run[1]
 
     def place(number, score, attempts, seconds, cost):
         return {"id": f"a{number}", "score": sign * score, "attempts": attempts, "seconds": seconds, "cost": cost}
@@ -138,19 +146,57 @@ def test_knowledge_and_overlap(run):
 
 
 def test_the_timeline_and_the_tables(run):
-    store, sign = run
-    columns = timeline(store)
+    columns, sign = run[0].views.timeline(), run[1]
     assert columns["best"] == [sign * score for score in (10, 20, 20, 50, 50, 50, 99.5, 99.5, 110, 110, 110)]
     assert columns["count"] == [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 9]
     assert columns["seconds"] == [0, 10, 20, 30, 40, 60, 70, 100, 110, 120, 125]
     assert columns["cost"] == [0, 1, 1, 3, 7, 7, 15, 15, 15, 15, 15]
-    progress = tables(measures(store))[0]
-    assert progress.header == ("Measure", "All agents", "codex", "gemini")
-    assert ("Attempts that set a record", "44% (4 of 9)", "33% (2 of 6)", "67% (2 of 3)") in progress.rows
+    printed = cli("status", run[0].path).stdout
+    assert re.search(r"Measure +All agents +codex +gemini", printed)
+    assert re.search(r"Attempts that set a record +44% \(4 of 9\) +33% \(2 of 6\) +67% \(2 of 3\)", printed)
+
+
+def test_the_overviews_chart_agrees_with_the_timeline_and_sums_up_the_records(run):
+    views = run[0].views
+    (chart, summary), timeline = views.progress(views.task()), views.timeline()
+    for column, values in timeline.items():
+        scored = [value for value, score in zip(values, timeline["score"], strict=True) if score is not None]
+        assert [point[column] for point in chart["points"]] == scored
+    assert chart["end"] == {"count": 9, "seconds": 125, "cost": 15}
+    assert (summary.records, summary.attempts_since, summary.seconds_since) == (4, 1, 40)
+    assert summary.records_on_peers == [(("bob", "ann"), 1), (("cat", "bob"), 1)]
+    assert [(each.number, each.gain, each.share) for each in summary.largest_gains[:2]] == [
+        (6, 49.5, 0.495),
+        (3, 30, 0.3),
+    ]
+
+
+def test_the_lineage_has_a_column_for_each_generation_and_the_path_to_the_best_in_one_row(run):
+    tree = run[0].views.lineage(run[0].views.task())
+    path = [(8, 10.5, None), (6, 49.5, "bob"), (3, 30, "ann"), (1, 10, None), (0, None, None)]
+    assert [(step.attempt.number, step.gain, step.taken_from) for step in tree.path] == path
+    places = {node["number"]: node["place"] for node in tree.chart["nodes"]}
+    assert [places[number] for number in (0, 1, 3, 6, 8, 2)] == [(0, 0), (1, 0), (2, 0), (3, 0), (4, 0), (1, 1)]
+    assert [places[number][0] for number in (4, 5, 7, 9)] == [3, 2, 4, 3]
+    assert len(set(places.values())) == len(places)
+
+
+def test_the_chart_of_a_large_run_is_thinned_and_keeps_every_record(tmp_path):
+    with (
+        Store(create_run(load_task(str(write_task(tmp_path / "task"))), tmp_path / "run")) as store,
+        store.transaction(),
+    ):
+        for number in range(1, 3001):
+            is_record = number % 100 == 0
+            add(store, 1, "ann", 0, number if is_record else 0, 1000 + number, "A try", record=is_record)
+    with Run.open(tmp_path / "run") as run:
+        chart, _ = run.views.progress(run.views.task())
+    assert (chart["scored"], len(chart["points"]) < 1000) == (3000, True)
+    assert [point["number"] for point in chart["points"] if point["record"]] == list(range(100, 3001, 100))
 
 
 def test_a_run_with_nothing_graded_has_no_figures_and_no_error(tmp_path):
-    with Store(create_run(load_task(str(write_task(tmp_path / "task"))), tmp_path / "run")) as store:
-        found = measures(store)
+    with Run.create(write_task(tmp_path / "task"), run_dir=tmp_path / "run") as run:
+        found = measures(run)
         assert (found["all"]["records"], found["all"]["to_best"], found["since_record"]) == (share(0, 0), None, None)
-        assert ("Best score", "-") in tables(found)[0].rows
+        assert ("Best score", "-") in run.views.results.measure_tables(found)[0].rows

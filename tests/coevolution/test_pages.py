@@ -8,8 +8,8 @@ from coral_mcp.dashboard.report import write_report
 from coral_mcp.errors import CoralError
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
-from tests.dashboard.test_report import rendered
 from tests.support import evolved
+from tests.support.browser import chromium, rendered
 
 HOSTILE = "'\"><img id=planted>"
 SHOWN = [
@@ -60,10 +60,12 @@ def test_a_run_that_does_not_co_evolve_has_no_such_page_and_can_share_a_report(s
     assert "These runs are of different tasks" in (tmp_path / "report.html").read_text()
 
 
-def test_a_report_compares_streams_and_draws_their_pools(store, tmp_path):
+@pytest.mark.anyio
+async def test_a_report_compares_streams_and_draws_their_pools(store, tmp_path):
     with evolved.empty_stream(tmp_path, dreams=False) as other:
         write_report([Run(store), Run(other)], tmp_path / "report.html")
-    page = rendered(tmp_path / "report.html")
+    async with chromium() as browser:
+        page = await rendered(browser, tmp_path / "report.html")
     expected = ("<td>Mean reward</td><td>0.500</td><td>-</td>", "no dreams", "0.90 (2)", "Who taught whom", "└ ann-2")
     assert [words for words in (*expected, "<td>d4</td>", "&lt;img id=planted") if words not in page] == []
     assert (page.count("plot js-plotly-plot"), '<img id="planted"' in page) == (4, False)

@@ -1,32 +1,22 @@
-import signal
-import subprocess
-from contextlib import asynccontextmanager
+"""The dashboard over HTTP."""
 
-import anyio
-import httpx2
+import json
+import sqlite3
+from contextlib import closing
+
 import pytest
 
-from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
-from coral_mcp.server import http
-from coral_mcp.store.scores import FinalGrade
-from coral_mcp.store.store import Store
+from tests.support.browser import operator_client
 from tests.support.live import live_run
-from tests.support.runs import COMMAND, coral, environment
+from tests.support.runs import started
+from tests.support.stored_runs import cli
 
 pytestmark = pytest.mark.anyio
 
 
-@asynccontextmanager
-async def operator(address):
-    base, token = address.split("#token=")
-    headers = {"Authorization": f"Bearer {token}"}
-    async with httpx2.AsyncClient(base_url=base, headers=headers, trust_env=False, verify=False, timeout=60) as client:
-        yield client
-
-
 async def test_only_the_operator_gets_in_and_only_from_the_dashboard_itself(tmp_path):
-    async with live_run(tmp_path) as live, operator(live.run.dashboard_url()) as client:
+    async with live_run(tmp_path) as live, operator_client(live.run.dashboard_url()) as client:
         ann = await live.join("ann")
         strangers = [
             ({"Authorization": f"Bearer {ann.token}"}, 401),
@@ -40,7 +30,7 @@ async def test_only_the_operator_gets_in_and_only_from_the_dashboard_itself(tmp_
             for method, path in (("GET", "api/pages/overview"), ("GET", "api/changes"), ("POST", "api/actions/stop")):
                 assert (await client.request(method, path, headers=headers)).status_code == refusal
         assert (await client.get("api/actions/stop")).is_client_error
-        assert not live.store.settings.stop_requested
+        assert not await in_thread(live.run.wait, 0.2)
         shell = await client.get("", headers={"Authorization": ""})
         assert "toy" not in shell.text
         assert "frame-ancestors 'none'" in shell.headers["content-security-policy"]
@@ -50,45 +40,51 @@ async def test_only_the_operator_gets_in_and_only_from_the_dashboard_itself(tmp_
             assert ann.token not in shown
 
 
-async def test_a_fault_or_bad_input_in_the_dashboard_leaves_the_run_going(tmp_path, monkeypatch):
-    async with live_run(tmp_path) as live, operator(live.run.dashboard_url()) as client:
+async def test_an_internal_error_or_bad_input_in_the_dashboard_leaves_the_run_going(tmp_path):
+    async with live_run(tmp_path) as live, operator_client(live.run.dashboard_url()) as client:
         ann = await live.join("ann")
         for path in ("nothing", "attempt?id=a99", "attempt?id=" + "9" * 30, "note", "skill", "agent?name=../x"):
             assert (await client.get(f"api/pages/{path}")).status_code == 400, path
         for action in ("nothing", "say", "pause", "resume", "add", "void"):
             assert (await client.post(f"api/actions/{action}")).status_code == 400, action
-        monkeypatch.setattr(Views, "progress", lambda store, task: 1 / 0)
-        assert (await client.get("api/pages/overview")).status_code == 500
-        assert "ZeroDivisionError" in live.store.folder.server_log.read_text()
+        await ann.call("publish_skill", name="lost", description="Its files go missing.", instructions="None.")
+        with closing(sqlite3.connect(live.run.path / "run.db", isolation_level=None)) as database:
+            database.execute("UPDATE skills SET tree = ?", ["1" * 40])
+        assert (await client.get("api/pages/skill?name=lost")).status_code == 500
+        assert "Traceback" in (live.run.path / "server.log").read_text()
         assert (await ann.score(2))["score"] == 2
 
 
-async def test_an_open_event_stream_does_not_hold_up_a_stop(tmp_path, monkeypatch):
-    monkeypatch.setattr(http, "LAST_REPLIES_SECONDS", 3600)
-    async with live_run(tmp_path) as live, operator(live.run.dashboard_url()) as client:
+async def test_a_stop_ends_an_open_event_stream_with_the_final_pages(tmp_path):
+    async with live_run(tmp_path) as live, operator_client(live.run.dashboard_url()) as client:
         async with client.stream("GET", "api/changes") as stream:
             await client.post("api/actions/stop")
-            assert (await stream.aread()).startswith(b"data: changed")
-        with anyio.fail_after(60):
-            await live.store.changes.until(lambda: live.store.settings.state == "stopped", "run")
+            first, *_, last = (await stream.aread()).decode().strip().split("\n\n")
+        assert first.startswith("data: changed")
+        assert 'data-state="stopped"' in json.loads(last.removeprefix("data: final "))["overview"]
+        assert await in_thread(live.run.wait, 60)
+
+
+async def test_a_note_keeps_its_markdown_and_loses_what_could_run_or_load(tmp_path):
+    body = "**b** <i>x</i> ![p](http://127.0.0.1/p) [j](javascript:1) [d](data:,1) [t](#token=1)"
+    async with live_run(tmp_path) as live, operator_client(live.run.dashboard_url()) as client:
+        await (await live.join("ann")).call("write_note", title="Links", body=body)
+        shown = (await client.get("api/pages/note?id=n1")).text.partition('class="prose"')[2]
+    assert "<strong>b</strong> &lt;i&gt;" in shown
+    assert "<img" not in shown
+    assert shown.count("href=") == shown.count('href="http://127.0.0.1/p" rel="noopener noreferrer"') == 1
 
 
 async def test_the_command_links_to_a_live_run_and_serves_a_stopped_one(tmp_path):
-    async with live_run(tmp_path) as live:
-        best = await (await live.join("ann")).score(4, title="Four")
-        printed = await in_thread(coral, "dashboard", tmp_path / "run", cwd=tmp_path)
-        assert printed.stdout.strip() == live.run.dashboard_url()
-    with Store(live.store.folder) as store:
-        store.scores.ask_for_finals([number := store.attempts.named(best["id"]).number])
-        store.scores.save_final(FinalGrade(number, "scored", 3.25))
-    command = [*COMMAND, "dashboard", str(tmp_path / "run")]
-    with await in_thread(subprocess.Popen, command, env=environment(), stdout=subprocess.PIPE, text=True) as server:
-        try:
-            async with operator(server.stdout.readline().strip()) as client:
-                overview = (await client.get("api/pages/overview")).text
-                assert all(words in overview for words in ("Four", "stopped", "Held out: <strong>3.25"))
-                added = await client.post("api/actions/add", data={"agents": "tuner"})
-                assert added.text.startswith("Added tuner")
-        finally:
-            server.send_signal(signal.SIGINT)
-    assert server.returncode == 0
+    async with live_run(tmp_path, grader={"final": {}}) as live:
+        await (await live.join("ann")).score(4, title="Four")
+        await in_thread(live.run.final)
+        assert cli("dashboard", live.run.path).stdout.strip() == live.run.dashboard_url()
+    with started("dashboard", live.run.path, cwd=tmp_path) as server:
+        await in_thread(server.wait_for, "until Ctrl-C")
+        async with operator_client(server.output.split()[0]) as client:
+            overview = (await client.get("api/pages/overview")).text
+            assert all(words in overview for words in ("Four", "stopped", "Held out: <strong>4"))
+            added = await client.post("api/actions/add", data={"agents": "tuner"})
+            assert added.text.startswith("Added tuner")
+    assert server.process.returncode == 0

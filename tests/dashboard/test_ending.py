@@ -1,5 +1,6 @@
 """What open pages show when a run of the real command ends, and when it is resumed."""
 
+import json
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -7,12 +8,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from coral_mcp import Run, text
-from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
-from coral_mcp.run import address as doorbell
-from coral_mcp.run import control, members
-from tests.support.browser import chromium
-from tests.support.runs import coral_json, started, write_task
+from tests.support.runs import started, write_task
+from tests.support.stored_runs import cli
 
 expect = pytest.importorskip("playwright.async_api", reason="The playwright package is not installed.").expect
 pytestmark = pytest.mark.anyio
@@ -26,18 +24,23 @@ STATE = ".name .badge"
 
 
 @pytest.fixture
-async def context():
-    async with chromium() as browser:
-        yield await browser.new_context()
+async def context(browser):
+    async with await browser.new_context() as context:
+        yield context
 
 
-async def tab(context, address, page=None, hidden=False):
-    opened = await context.new_page()
-    await opened.goto(f"{address.split('#')[0]}#/{page}" if page else address)
-    await expect(opened.locator("main")).to_be_visible()
+async def opened(server):
+    """Waits until the server is up."""
+    return await in_thread(lambda: Run.open(server.folder))
+
+
+async def tab(context, address, name=None, hidden=False):
+    page = await context.new_page()
+    await page.goto(f"{address.split('#')[0]}#/{name}" if name else address)
+    await expect(page.locator("main")).to_be_visible()
     if hidden:
-        await opened.evaluate(HIDE)
-    return opened
+        await page.evaluate(HIDE)
+    return page
 
 
 async def expect_status(page, found):
@@ -56,16 +59,16 @@ async def expect_status(page, found):
 
 async def test_every_tab_of_the_readme_run_ends_equal_to_status(context, tmp_path):
     command = ("run", "circle_packing", "--agents", "tuner:2", "--max-attempts", 6, "--sandbox", "process")
-    with started(*command, cwd=tmp_path) as server, await in_thread(server.store) as store:
-        names = [agent.name for agent in store.agents.all()]
-        members.pause(store, names)  # Until the tabs are open.
-        overview = await tab(context, Run(store).dashboard_url())
+    with started(*command, cwd=tmp_path) as server, await opened(server) as run:
+        names = [agent.name for agent in run.agents()]
+        run.pause_agents(*names)  # Until the tabs are open.
+        overview = await tab(context, run.dashboard_url())
         # More than the six connections that a browser makes to one server.
-        hidden = [await tab(context, Run(store).dashboard_url(), "agents", hidden=True) for _ in range(6)]
+        hidden = [await tab(context, run.dashboard_url(), "agents", hidden=True) for _ in range(6)]
         await expect(overview.locator(STATE)).to_have_text("running")
-        members.resume(store, names)
+        run.resume_agents(*names)
         assert await in_thread(server.process.wait, 200) == 0
-    found = await in_thread(coral_json, "status", server.folder, cwd=tmp_path)
+    found = json.loads(cli("status", server.folder, "--json").stdout)
     assert (found["state"], found["attempts"]) == ("stopped", 6)
     for page in (overview, *hidden):
         await expect_status(page, found)
@@ -79,16 +82,16 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
     task = write_task(tmp_path / "task", seed=seed, grader={"workers": 1, "final": {}})
     folder = tmp_path / "run"
     with started("serve", task, "--run-dir", folder, "--sandbox", "process", cwd=tmp_path) as server:
-        store = await in_thread(server.store)
-        pages = [await tab(context, Run(store).dashboard_url())]
-        await in_thread(control.stop, store)
-    with store, started("dashboard", folder, cwd=tmp_path) as viewer:
-        await expect_status(pages[0], Views(store).status())
+        run = await opened(server)
+        pages = [await tab(context, run.dashboard_url())]
+        await in_thread(run.stop)
+    with run, started("dashboard", folder, cwd=tmp_path) as viewer:
+        await expect_status(pages[0], run.views.status())
         await in_thread(viewer.wait_for, "until Ctrl-C")
         pages.append(await tab(context, viewer.output.split()[0]))
 
         async def expect_everywhere(state, reason):
-            found = Views(store).status()
+            found = run.views.status()
             assert (found["state"], found["reason"]) == (state, reason)
             for page in pages:
                 await expect_status(page, found)
@@ -102,27 +105,28 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
 
         with started("resume", folder, cwd=tmp_path) as server:
             await expect(pages[0].locator(STATE)).to_have_text("running")
-            with stalled_browser(store):
+            with stalled_browser(run):
                 server.process.send_signal(signal.SIGINT)
                 await in_thread(server.process.wait, 60)
         await expect_everywhere("stopped", "interrupted")
 
         with started("resume", folder, "--agents", "tuner", "--max-attempts", 3, cwd=tmp_path) as server:
             await in_thread(server.process.wait, 200)
-        assert Views(store).status()["final"]
+        assert run.views.status()["final"]
         await expect_everywhere("stopped", "the attempt budget is spent")
 
         with started("resume", folder, "--max-attempts", 1000, cwd=tmp_path) as server:
             await expect(pages[0].locator(STATE)).to_have_text("running")
-            store.supervision.order(store.agents.all()[0].name, "parked")
-            doorbell.notify_server(store)
+            with server.store() as store:
+                store.supervision.order(run.agents()[0].name, "parked")
+            run.say("This makes the server read the change.")
             assert await in_thread(server.process.wait, 200) == 1
         await expect_everywhere("stopped", "no agent can go on")
 
 
-def stalled_browser(store):
+def stalled_browser(run):
     """Opens an event stream and never reads it."""
-    address = urlsplit(Run(store).dashboard_url())
+    address = urlsplit(run.dashboard_url())
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
     connection.connect((address.hostname, address.port))

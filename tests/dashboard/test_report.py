@@ -1,15 +1,13 @@
-import os
-import shutil
 import socket
-import subprocess
 
 import pytest
 
-from coral_mcp.run.create import create_run
-from coral_mcp.task.streams.load import load_stream
+from coral_mcp import Run, RunConfig
+from tests.support.browser import rendered
 from tests.support.live import live_run
 from tests.support.pool import write_stream
-from tests.support.runs import coral, solution
+from tests.support.runs import solution, write_task
+from tests.support.stored_runs import cli
 
 pytestmark = pytest.mark.anyio
 
@@ -22,18 +20,7 @@ def grade(submission):
 """
 
 
-def rendered(file):
-    """The page as Chromium has it once its scripts have run, without those scripts' own text."""
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("Install chromium to test pages in a browser.")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
-    flags = ["--headless", "--disable-gpu", f"--user-data-dir={file.parent / 'profile'}", *quiet]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    done = subprocess.run([chromium, *flags, "--dump-dom", file.as_uri()], capture_output=True, text=True, timeout=120)
-    return done.stdout.partition("</main>")[0]
-
-
-async def test_a_report_compares_runs_draws_offline_and_keeps_agents_markup_inert(tmp_path):
+async def test_a_report_compares_runs_draws_offline_and_keeps_agents_markup_inert(browser, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as trap:
         url = f"http://127.0.0.1:{trap.getsockname()[1]}/"
         hostile = f"</script><img id=planted src={url}><script>document.title='run'</script>"
@@ -44,8 +31,8 @@ async def test_a_report_compares_runs_draws_offline_and_keeps_agents_markup_iner
                 ann = await live.join("ann")
                 await ann.submit(solution((value, picture)) + f"# {hostile} {ann.token}", title=hostile)
                 await ann.call("write_note", title=hostile, body=hostile)
-        coral("report", "alone/run", "together/run", cwd=tmp_path)
-        page = rendered(tmp_path / "report.html")
+        cli("report", tmp_path / "alone/run", tmp_path / "together/run", "-o", tmp_path / "report.html")
+        page = await rendered(browser, tmp_path / "report.html")
         trap.setblocking(False)
         with pytest.raises(BlockingIOError):
             trap.accept()
@@ -58,16 +45,18 @@ async def test_a_report_compares_runs_draws_offline_and_keeps_agents_markup_iner
     assert [secret for secret in (ann.token, "only-for-the-operator", str(tmp_path)) if secret in written] == []
 
 
-async def test_a_report_replaces_an_earlier_one_and_nothing_else(tmp_path):
-    async with live_run(tmp_path):
+def test_a_report_replaces_an_earlier_one_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Run.create(write_task(tmp_path / "task")):
         (tmp_path / "mine.html").write_text("Mine.")
     for _ in range(2):
-        coral("report", "run", cwd=tmp_path)
-    assert "is not a report" in coral("report", "run", "-o", "mine.html", cwd=tmp_path, check=False).stderr
+        cli("report")
+    assert "is not a report" in cli("report", "-o", "mine.html", code=1).stderr
     assert (tmp_path / "mine.html").read_text() == "Mine."
 
 
-def test_a_stream_that_was_never_served_has_a_status_and_a_report(tmp_path):
-    create_run(load_stream(str(write_stream(tmp_path))), tmp_path / "run")
-    assert "riddles" in coral("status", "run", cwd=tmp_path).stdout
-    coral("report", "run", cwd=tmp_path)
+def test_a_stream_that_was_never_served_has_a_status_and_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Run.create(write_stream(tmp_path), RunConfig(coevolve=True)):
+        assert "riddles" in cli("status").stdout
+        cli("report")

@@ -5,12 +5,10 @@ from datetime import datetime, timedelta, timezone
 import anyio
 import pytest
 
-from coral_mcp.concurrency import in_thread
-from coral_mcp.run import members
-from tests.dashboard.test_browser import visit, watching
-from tests.support.browser import chromium
+from tests.dashboard.test_browser import watching
+from tests.support.browser import visit
 from tests.support.live import live_run
-from tests.support.runs import coral
+from tests.support.stored_runs import cli
 
 expect = pytest.importorskip("playwright.async_api", reason="The playwright package is not installed.").expect
 pytestmark = pytest.mark.anyio
@@ -33,8 +31,8 @@ async def live(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-async def page(live):
-    async with chromium() as browser, watching(browser, live.store, timezone_id=ZONE) as page:
+async def page(browser, live):
+    async with watching(browser, live.run, timezone_id=ZONE) as page:
         yield page
 
 
@@ -47,7 +45,7 @@ async def test_the_clocks_tick_while_nothing_happens(page):
 
 async def test_times_are_in_the_zone_of_the_browser(page, live):
     await visit(page, "#/attempt?id=a0")
-    there = datetime.fromtimestamp(live.store.attempts.get(0).submitted, timezone(timedelta(hours=5, minutes=45)))
+    there = datetime.fromtimestamp(live.run.attempt("a0").submitted, timezone(timedelta(hours=5, minutes=45)))
     await expect(page.locator("#summary")).to_contain_text(f"{there:%H:%M:%S}")
 
 
@@ -75,7 +73,7 @@ async def test_a_double_click_on_pause_pauses(page, live):
     await page.get_by_label("Message").fill("Actions are done in order, so a resume would come before this")
     await page.get_by_role("button", name="Send").click()
     await expect(page.locator("#toast")).to_have_text("Sent to dot.")
-    assert live.store.agents.get("dot").state == "paused"
+    assert live.run.views.agent("dot").state == "paused"
 
 
 async def test_a_form_stays_locked_during_a_send_and_keeps_what_is_typed_meanwhile(page, live):
@@ -96,7 +94,8 @@ async def test_a_form_stays_locked_during_a_send_and_keeps_what_is_typed_meanwhi
     release.set()
     await expect(page.locator("#toast")).to_have_text("Sent to eve.")
     await expect(page.get_by_label("Message")).to_have_value("Second")
-    assert [each.text for each in live.store.notices.waiting("eve") if each.kind == "message"] == ["First"]
+    notices = (await eve.data("read_leaderboard"))["notices"]
+    assert ["First" in each["text"] for each in notices if each["kind"] == "message"] == [True]
 
 
 async def test_a_message_to_a_removed_agent_is_refused_and_kept(page, live):
@@ -104,13 +103,12 @@ async def test_a_message_to_a_removed_agent_is_refused_and_kept(page, live):
     await visit(page, "#/agents")
     await page.get_by_label("To", exact=True).select_option("gone")
     await page.get_by_label("Message").fill("Hello")
-    members.remove(live.store, ["gone"])
+    live.run.remove_agents("gone")
     await expect(page.locator("#agents")).to_contain_text("removed")
     await page.get_by_role("button", name="Send").click()
     await expect(page.locator("#toast.failed")).to_contain_text("gone was removed")
     await expect(page.get_by_label("Message")).to_have_value("Hello")
-    said = await in_thread(coral, "say", live.store.folder.path, "gone", "Hello", cwd=live.task, check=False)
-    assert (said.returncode, "gone was removed" in said.stderr) == (1, True)
+    assert "gone was removed" in cli("say", live.run.path, "gone", "Hello", code=1).stderr
 
 
 async def test_a_void_names_the_descendants_and_offers_to_void_them(page, live):

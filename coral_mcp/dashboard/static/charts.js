@@ -1,11 +1,16 @@
 // Draws a Plotly chart in each element that has `data-chart`, which holds the kind of chart and its data as JSON.
 
 const drawn = new Map();
-const plotly = new Promise((resolve) => {
-  const script = Object.assign(document.createElement("script"), { src: "plotly.min.js" });
-  script.onload = script.onerror = resolve;
-  document.head.append(script);
-});
+let plotly;
+
+// Plotly takes about a second to start, so pages without a chart do not run it.
+function loadPlotly() {
+  return (plotly ??= new Promise((resolve) => {
+    const script = Object.assign(document.createElement("script"), { src: "plotly.min.js" });
+    script.onload = script.onerror = resolve;
+    document.head.append(script);
+  }));
+}
 
 // Plotly interprets HTML tags in every label, including links.
 const escapeTags = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -15,7 +20,7 @@ const label = (point) =>
   `a${point.number} by ${escapeTags(point.agent)}: ${point.score ?? point.status}<br>${escapeTags(point.title.slice(0, 80))}`;
 
 export async function drawCharts(root) {
-  if (root.querySelector("[data-chart]")) await plotly;
+  if (root.querySelector("[data-chart]")) await loadPlotly();
   for (const element of drawn.keys()) {
     if (!element.isConnected && drawn.delete(element)) Plotly.purge(element);
   }
