@@ -4,7 +4,9 @@ Start with `run.py` (`Run`, the operator's side) or `session.py` (`AgentSession`
 
 - Starting and stopping: `config`, `create`, `preflight`, `lifecycle`, `budget`, `background`, `address`.
 - For the operator: `control`, `members`, `corrections`, `export`.
-- For agents: `scope` (what one may see), `inbox` (what it is told), `submit`, `knowledge`, `workspaces`, `brief`.
-- Grading: `grading` connects the queue to a run.
+- For agents: `scope` (what one may see), `inbox` (what it is told), `heartbeats`, `brief`, `tools`, `submit`,
+  `knowledge`, `workspaces`. For outside clients: `clients`, `shared_server`.
+- `grading` connects the queue to a run, and `strategy` decides what happens around attempts.
+- The task's files: `source_files`, `task_changes`.
 - Checks that need no lasting run: `validate`, `leaks`, `doctor`, `live_check`.
 """

@@ -1,4 +1,4 @@
-"""How the operator corrects scores: `void` and `regrade`. Both keep the history, and tell the agents.
+"""How the operator corrects and checks scores. `void` and `regrade` keep the history, and tell the agents.
 
 A void applies to files, whoever submits them. Two attempts are copies if the grader is given the same files for both.
 """
@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from coral_mcp import text
@@ -18,8 +19,11 @@ from coral_mcp.grading import record
 from coral_mcp.grading.protected import before_regrade, restore_protected
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import notify_server
-from coral_mcp.run.grading import write_best
+from coral_mcp.run.background import run_blocking
+from coral_mcp.run.grading import grade_outstanding, queue_final_gradings, write_best
 from coral_mcp.run.inbox import Announcer
+from coral_mcp.run.validate import checked_source
+from coral_mcp.sandbox.protocol import Progress
 from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.task.task import Task
@@ -47,6 +51,45 @@ def void(store: Store, references: Sequence[str], reason: str, *, descendants: b
     if run_state(store)[0] == "stopped":
         write_best(store)
     return voided
+
+
+def regrade(
+    store: Store,
+    references: Sequence[str],
+    task: str | None,
+    top: int | None,
+    reason: str,
+    sandbox: str | None,
+    progress: Progress,
+) -> int:
+    """Try the task's current grader on the seed, then grade the attempts again with it. Returns how many."""
+    _check_top(top)
+    for each in references:
+        store.attempts.named(each)
+    source = run_blocking(partial(checked_source, store, task, sandbox, progress))
+    count = begin_regrade(store, source, references, top, reason)
+    progress(f"Grading {text.plural(count, 'attempt')} again")
+    _grade_queued(store, sandbox, progress)
+    return count
+
+
+def grade_held_out(store: Store, top: int | None, sandbox: str | None, progress: Progress) -> None:
+    _check_top(top)
+    queue_final_gradings(store, top)
+    notify_server(store)
+    _grade_queued(store, sandbox, progress)
+
+
+def _check_top(top: int | None) -> None:
+    if top is not None and top < 1:
+        raise CoralError(f"top must be 1 or more, not {top}. Leave it out for the default.")
+
+
+def _grade_queued(store: Store, sandbox: str | None, progress: Progress) -> None:
+    run_blocking(partial(grade_outstanding, store, sandbox, progress), store.folder.server_log)
+    if left := store.attempts.count_to_regrade():
+        advice = "Continue with a higher 'coral-mcp resume --max-cost'."
+        raise CoralError(f"The cost budget is spent, with {left:,} left to regrade. {advice}")
 
 
 def begin_regrade(store: Store, source: Task, references: Sequence[str], top: int | None, reason: str) -> int:

@@ -9,10 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import urljoin
 
-from coral_mcp import text
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.run import control
@@ -42,17 +41,11 @@ if TYPE_CHECKING:
 
 Progress = Callable[[str], None]
 """Receives a line for each slow step, such as building an image. It is called from another thread."""
-ExportKind = Literal["folder", "patch", "branch", "picture", "csv", "jsonl", "notes", "skills"]
 _POLL_SECONDS = 0.1
 
 
 def _quiet(line: str) -> None:
     pass
-
-
-def _check_top(top: int | None) -> None:
-    if top is not None and top < 1:
-        raise CoralError(f"top must be 1 or more, not {top}. Leave it out for the default.")
 
 
 @dataclass(frozen=True)
@@ -379,48 +372,24 @@ class Run:
     ) -> int:
         """Take in the task's current grader, and grade these attempts again, by default all. Returns how many."""
         from coral_mcp.run import corrections
-        from coral_mcp.run.background import run_blocking
-        from coral_mcp.run.validate import checked_source
 
-        _check_top(top)
-        for each in attempt_ids:
-            self.attempt(each)
-        reference = None if task is None else str(task)
-        source = run_blocking(partial(checked_source, self._store, reference, sandbox, progress))
-        count = corrections.begin_regrade(self._store, source, attempt_ids, top, reason)
-        progress(f"Grading {text.plural(count, 'attempt')} again")
-        self._grade_outstanding(sandbox, progress)
-        return count
+        source = None if task is None else str(task)
+        return corrections.regrade(self._store, attempt_ids, source, top, reason, sandbox, progress)
 
     def final(
         self, top: int | None = None, *, sandbox: str | None = None, progress: Progress = _quiet
     ) -> list[dict[str, Any]]:
         """Give the leading attempts their held-out grading now. Returns the rows of `coral-mcp final --json`."""
-        from coral_mcp.run.address import notify_server
-        from coral_mcp.run.grading import queue_final_gradings
+        from coral_mcp.run import corrections
 
-        _check_top(top)
-        queue_final_gradings(self._store, top)
-        notify_server(self._store)
-        self._grade_outstanding(sandbox, progress)
+        corrections.grade_held_out(self._store, top, sandbox, progress)
         return self.views.held_out()
-
-    def _grade_outstanding(self, sandbox: str | None, progress: Progress) -> None:
-        from coral_mcp.run.background import run_blocking
-        from coral_mcp.run.grading import grade_outstanding
-
-        run_blocking(partial(grade_outstanding, self._store, sandbox, progress), self._store.folder.server_log)
-        if left := self._store.attempts.count_to_regrade():
-            raise CoralError(
-                f"The cost budget is spent, with {left:,} left to regrade. "
-                "Continue with a higher 'coral-mcp resume --max-cost'."
-            )
 
     # Taking results away.
 
     def export(
         self,
-        kind: ExportKind | str = "folder",
+        kind: str = "folder",
         output: str | Path | Callable[[bytes], None] | None = None,
         *,
         attempt: str | None = None,
@@ -430,21 +399,11 @@ class Run:
     ) -> "ExportResult":
         """As `coral-mcp export`: by default the best attempt, as a new folder. Nothing is overwritten.
 
-        `output` is a new path, or for a kind that is one file, a function that is given its content in pieces.
+        `kind` is `folder`, `patch`, `branch`, `picture`, `csv`, `jsonl`, `notes` or `skills`. `output` is a new path,
+        or for a kind that is one file, a function that is given its content in pieces.
         """
         from coral_mcp.run.export import exporter
 
-        if kind not in (kinds := get_args(ExportKind)):
-            raise CoralError(f"Cannot export as '{kind}'. {text.did_you_mean(kind, kinds)}")
-        inapplicable = {
-            "attempt": attempt and kind in ("csv", "jsonl", "notes", "skills"),
-            "branch or repo": (branch or repo) and kind != "branch",
-            "private": private and kind not in ("csv", "jsonl"),
-            "output": output and kind == "branch",
-            "function as its output": callable(output) and kind in ("folder", "skills"),
-        }
-        for name in filter(inapplicable.get, inapplicable):
-            raise CoralError(f"An export as {kind} takes no {name}. Leave it out, or choose another kind.")
         path, stream = (None, output) if output is None or callable(output) else (Path(output), None)
         request = exporter.ExportRequest(kind, attempt, path, stream, private, branch, Path(repo) if repo else None)
         return exporter.export(self._store, request)

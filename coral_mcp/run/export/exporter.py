@@ -24,6 +24,7 @@ from coral_mcp.workspace.diff import git_patch
 from coral_mcp.workspace.snapshots import RedactedSnapshots, Snapshots, redact
 from coral_mcp.workspace.write import write_files
 
+_KINDS = ("folder", "patch", "branch", "picture", "csv", "jsonl", "notes", "skills")
 Sink = Callable[[bytes], None]
 
 
@@ -38,6 +39,20 @@ class ExportRequest:
     private: bool = False
     branch: str | None = None
     repo: Path | None = None
+
+    def __post_init__(self) -> None:
+        kind = self.kind
+        if kind not in _KINDS:
+            raise CoralError(f"Cannot export as '{kind}'. {text.did_you_mean(kind, _KINDS)}")
+        inapplicable = {
+            "attempt": self.attempt and kind in ("csv", "jsonl", "notes", "skills"),
+            "branch or repo": (self.branch or self.repo) and kind != "branch",
+            "private": self.private and kind not in ("csv", "jsonl"),
+            "output": (self.output or self.stream) and kind == "branch",
+            "function as its output": self.stream and kind in ("folder", "skills"),
+        }
+        for name in filter(inapplicable.get, inapplicable):
+            raise CoralError(f"An export as {kind} takes no {name}. Leave it out, or choose another kind.")
 
 
 @dataclass(frozen=True)
