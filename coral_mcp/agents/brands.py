@@ -13,7 +13,7 @@ from coral_mcp import locations, text
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway import templates
 from coral_mcp.gateway.faults import Phrases
-from coral_mcp.gateway.providers import NAME, HomePath, ModelAccess, SandboxLogin, Variable, provider_files
+from coral_mcp.gateway.providers import NAME, HomePath, ModelAccess, Variable, provider_files
 from coral_mcp.sandbox.protocol import Program
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.quantities import AnyCase, Capitals, Text
@@ -113,20 +113,6 @@ class Brand(ModelAccess):
         npm = "npm install --global " + shlex.quote(f"{self.package}@{self.version or 'latest'}")
         install = install or (f"{npm} --no-audit --no-fund",)
         return (Program(self.command, install, f"Install it with: {npm}", needs_node=True),)
-
-
-class ChosenBrand(Brand):
-    """A brand plus the operator's choices for this run and the provider that was found on the host."""
-
-    web: bool = False
-    subscription: bool = False
-    login: str | None = Field(default=None, repr=False)
-    """What goes in the login file inside the sandbox."""
-    inside: SandboxLogin | None = None
-    passed_env: dict[str, str] = Field(default_factory=dict)
-    """The user's variables that the CLI gets too."""
-    provider: dict[str, str] = Field(default_factory=dict)
-    """The `name`, `wire` and `values` of its provider."""
 
 
 def brand_files(run: RunFolder | None = None) -> dict[str, Path]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from coral_mcp.agents.transcript import TranscriptEntry
 from coral_mcp.gateway.meter import ReportedUsage
+from coral_mcp.gateway.replies import count
 
 _MAX_BLOCKS = 100
 _MAX_NUMBER = 1e12
@@ -51,7 +52,7 @@ def _claude(event: Event) -> Iterator[TranscriptEntry]:
 def _claude_result(event: Event) -> Iterator[TranscriptEntry]:
     if isinstance(by_model := event.get("modelUsage"), dict) and by_model:
         keys = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
-        sent, received, read, written = (sum(_count(each, key) for each in by_model.values()) for key in keys)
+        sent, received, read, written = (sum(count(each, key) for each in by_model.values()) for key in keys)
         used = _usage_entry(
             ReportedUsage(sent, received, read, written, _number(event, "total_cost_usd"), cumulative=True)
         )
@@ -95,9 +96,9 @@ def _codex(event: Event) -> Iterator[TranscriptEntry]:
         case {"type": "error", "message": str(message)} | {"type": "turn.failed", "error": {"message": str(message)}}:
             yield _failure(message)
         case {"type": "turn.completed", "usage": usage}:
-            cached = _count(usage, "cached_input_tokens")
-            sent = max(_count(usage, "input_tokens") - cached, 0)
-            yield _usage_entry(ReportedUsage(sent, _count(usage, "output_tokens"), cached, cumulative=True))
+            cached = count(usage, "cached_input_tokens")
+            sent = max(count(usage, "input_tokens") - cached, 0)
+            yield _usage_entry(ReportedUsage(sent, count(usage, "output_tokens"), cached, cumulative=True))
 
 
 def _codex_item(item: Event) -> Iterator[TranscriptEntry]:
@@ -137,9 +138,9 @@ def _gemini(event: Event) -> Iterator[TranscriptEntry]:
 
 def _gemini_result(event: Event) -> Iterator[TranscriptEntry]:
     stats = event.get("stats")
-    if total := _count(stats, "total_tokens"):
-        sent, cached = _count(stats, "input_tokens"), _count(stats, "cached")
-        received = max(total - sent, _count(stats, "output_tokens"))  # Only the total holds its thinking.
+    if total := count(stats, "total_tokens"):
+        sent, cached = count(stats, "input_tokens"), count(stats, "cached")
+        received = max(total - sent, count(stats, "output_tokens"))  # Only the total holds its thinking.
         yield _usage_entry(ReportedUsage(max(sent - cached, 0), received, cached))
     if event.get("status") == "error":
         yield _failure(_content(event.get("error")))
@@ -157,10 +158,10 @@ def _opencode(event: Event) -> Iterator[TranscriptEntry]:
             output = _content(state.get("output") or state.get("error"))
             yield TranscriptEntry("tool_result", output, failed=state.get("status") == "error")
         case {"type": "step_finish", "part": {"tokens": dict(tokens), **rest}}:
-            received, cache = _count(tokens, "output") + _count(tokens, "reasoning"), tokens.get("cache")
+            received, cache = count(tokens, "output") + count(tokens, "reasoning"), tokens.get("cache")
             cost = _number(rest, "cost") or None  # It gives 0 for a model whose price it does not know.
             yield _usage_entry(
-                ReportedUsage(_count(tokens, "input"), received, _count(cache, "read"), _count(cache, "write"), cost)
+                ReportedUsage(count(tokens, "input"), received, count(cache, "read"), count(cache, "write"), cost)
             )
         case {"type": "error", "error": {"data": dict(data), **rest}}:
             yield _failure(f"{rest.get('name')}: {_content(data)}", data.get("statusCode"))
@@ -190,10 +191,6 @@ def _usage_entry(usage: ReportedUsage) -> TranscriptEntry:
 def _number(fields: object, key: str) -> float | None:
     value = fields.get(key) if isinstance(fields, dict) else None
     return float(value) if isinstance(value, int | float) and 0 <= value < _MAX_NUMBER else None
-
-
-def _count(fields: object, key: str) -> int:
-    return int(_number(fields, key) or 0)
 
 
 def _content(content: object) -> str:

@@ -1,16 +1,15 @@
 """Prepares what agents start from: brand, environment and credential. It fails before anything is spent."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import anyio
 
 from coral_mcp import text
-from coral_mcp.agents.brands import VERSION, Brand, ChosenBrand, load_brand, read_brand
+from coral_mcp.agents.brands import VERSION, Brand, load_brand, read_brand
 from coral_mcp.agents.population import AgentSpec, file_of, keep_brands
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
@@ -60,7 +59,6 @@ async def prepare(
 ) -> PreparedAgents:
     """With `run`, use its copies of the user's brand files, and copy in those that it lacks."""
     found = await in_thread(_brands, agents, choices, run)
-    web = spec.network.web if choices.web is None else choices.web
     labelled = _labelled(agents)
     credentials = {label: await _credential(each, found[each.brand], choices, run) for label, each in labelled.items()}
     banner = _credential_lines(labelled, credentials)
@@ -72,8 +70,10 @@ async def prepare(
     }
     images = {}
     for label, each in labelled.items():
-        brand = await in_thread(_chosen_brand, found[each.brand], credential := credentials[label], web)
-        images[label] = AgentImage(brand, environments[each.brand], credential, each if credential else None)
+        credential = credentials[label]
+        images[label] = AgentImage(
+            found[each.brand], environments[each.brand], credential, each if credential else None
+        )
     if run:
         await in_thread(keep_brands, run, agents)
     return PreparedAgents(images, banner)
@@ -119,7 +119,7 @@ def check_version(name: str, brand: Brand, version: str) -> None:
 
 
 def check_host(agents: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
-    """Raise `CoralError` if this process lacks a credential or a CLI that the members need. Blocks, builds nothing."""
+    """Raise `CoralError` if this process lacks a credential or a CLI that the agents need. Blocks, builds nothing."""
     brands = _read_brands(agents, run)
     for model_choice in _labelled(agents).values():
         credential_for(model_choice, brand := brands[model_choice.brand], choices.auth, run)
@@ -128,7 +128,7 @@ def check_host(agents: Sequence[AgentSpec], sandbox: str | None, choices: Choice
 
 
 def check_consent(agents: Sequence[AgentSpec], sandbox: str | None, choices: Choices, run: RunFolder) -> None:
-    """Raise `CoralError` if the members need `--allow-unsandboxed`, and the run was not given it. Blocks."""
+    """Raise `CoralError` if the agents need `--allow-unsandboxed`, and the run was not given it. Blocks."""
     if sandbox == "process":  # The other back ends always hide the user's files.
         _check_isolation(sandbox, process.host_gaps(), _read_brands(agents, run), choices.allow_unsandboxed)
 
@@ -138,18 +138,6 @@ def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choic
     if backend.name == "docker":
         return [f"{name} runs at version {choices.versions[name]}, as --agent-version asks." for name in changed]
     return [f"{name} is the one on your PATH: --agent-version applies to Docker images only." for name in changed]
-
-
-def _chosen_brand(brand: Brand, credential: Credential | None, web: bool) -> ChosenBrand:
-    fields: dict[str, Any] = dict(brand)
-    fields |= {"web": web, "subscription": bool(credential and credential.subscription)}
-    if credential:
-        spec = credential.provider
-        fields |= {"provider": {"name": spec.name, "wire": spec.wire, **spec.values}, "passed_env": credential.env}
-        fields |= {"default_model": spec.model or brand.default_model}
-    if credential and credential.login and (inside := credential.login.spec.inside):
-        fields |= {"login": json.dumps(credential.login.content()), "inside": inside}
-    return ChosenBrand.model_construct(**fields)
 
 
 async def _credential(

@@ -10,9 +10,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from coral_mcp.agents.brands import LAUNCH_VALUES, Brand, ChosenBrand
+from coral_mcp.agents.brands import LAUNCH_VALUES, Brand
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway import templates
+from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.providers import Variable
 from coral_mcp.guest import hook
 from coral_mcp.guest.relay import Launch
@@ -64,18 +65,24 @@ class LaunchEnvironment:
     model_key: str = ""
     proxy_url: str = ""
     """The egress proxy."""
+    web: bool = False
+    """Whether the agent may use the web."""
 
 
-def plan_launch(brand: Brand, agent: Agent, place: LaunchEnvironment, prompt: str, brief: str | None) -> Launch:
-    chosen = brand if isinstance(brand, ChosenBrand) else ChosenBrand.model_construct(**dict(brand))
+def plan_launch(
+    brand: Brand,
+    agent: Agent,
+    place: LaunchEnvironment,
+    prompt: str,
+    brief: str | None,
+    credential: Credential | None = None,
+) -> Launch:
+    """`brief` is given for a new conversation, and is None for a resumed one."""
     options = AgentOptions.from_stored(agent.options)
-    fill = partial(templates.render, values=_values(chosen, agent, place, options) | {"prompt": prompt})
-    start_or_resume = brand.resume if brief is None else brand.start
-    arguments = (
-        *filter(None, map(fill, brand.arguments)),
-        *options.arguments,
-        *filter(None, map(fill, start_or_resume)),
-    )
+    values = {"prompt": prompt, "values": brand.values | options.values}
+    fill = partial(templates.render, values=_values(brand, agent, place, credential) | values)
+    first, last = map(fill, brand.arguments), map(fill, brand.resume if brief is None else brand.start)
+    arguments = (*filter(None, first), *options.arguments, *filter(None, last))
     files = {path: fill(content) for path, content in brand.files.items()}
     # The brief has figures that change, so rewriting it on resume would invalidate the provider's prompt cache.
     if brand.instructions and brief is not None:
@@ -83,7 +90,7 @@ def plan_launch(brand: Brand, agent: Agent, place: LaunchEnvironment, prompt: st
     if brand.hook:
         files[_HOOK] = Path(hook.__file__).read_text(encoding="utf-8")
     env = {name: value for name, template in brand.env.items() if (value := fill(template))}
-    env = _with_proxy(chosen.passed_env | env | options.env, place.proxy_url)
+    env = _with_proxy({**(credential.env if credential else {}), **env, **options.env}, place.proxy_url)
     launch = Launch(
         argv=[brand.command or "", *arguments],
         guest=brand.guest,
@@ -93,36 +100,37 @@ def plan_launch(brand: Brand, agent: Agent, place: LaunchEnvironment, prompt: st
         files={f"{place.home}/{path}": content for path, content in files.items()},
         links={},
     )
-    return _with_login(launch, chosen, place)
+    if credential and credential.login_copy:
+        _add_login(launch, brand, credential, place)
+    return launch
 
 
-def _values(brand: ChosenBrand, agent: Agent, place: LaunchEnvironment, options: AgentOptions) -> dict[str, object]:
+def _values(brand: Brand, agent: Agent, place: LaunchEnvironment, credential: Credential | None) -> dict[str, object]:
+    provider = credential and credential.provider
+    about_provider = {"name": provider.name, "wire": provider.wire, **provider.values} if provider else {}
     return asdict(place) | {
         "conversation": agent.conversation or "",
-        "model": agent.model or brand.default_model or "",
-        "web": brand.web,
-        "subscription": brand.subscription,
+        "model": agent.model or (provider and provider.model) or brand.default_model or "",
+        "subscription": bool(credential and credential.subscription),
         "hook": shlex.join(["python3", "-IS", f"{place.home}/{_HOOK}"]),
-        "provider": defaultdict(str, brand.provider),
-        "values": brand.values | options.values,
+        "provider": defaultdict(str, about_provider),
     }
 
 
-def _with_login(launch: Launch, brand: ChosenBrand, place: LaunchEnvironment) -> Launch:
+def _add_login(launch: Launch, brand: Brand, credential: Credential, place: LaunchEnvironment) -> None:
     """Give the CLI its login in a temporary second home, so that sharing the run folder does not share the login.
 
     That home links to everything that must persist. The login itself cannot be a link, since a CLI replaces the file
     when it renews it.
     """
-    if brand.login is None or (inside := brand.inside) is None:
-        return launch
+    inside = credential.login and credential.login.spec.inside
+    assert inside
     login_home = f"{place.scratch}/coral-login"
     persistent = filter(None, (*brand.files, brand.instructions, brand.skills, *inside.kept))
     launch["env"][inside.home_variable] = login_home
     launch["folders"] += [f"{place.home}/{folder}" for folder in inside.kept]
-    launch["files"][f"{login_home}/{inside.path}"] = brand.login
+    launch["files"][f"{login_home}/{inside.path}"] = credential.login_copy
     launch["links"] = {f"{login_home}/{path}": f"{place.home}/{path}" for path in persistent}
-    return launch
 
 
 def _reserved_variables(home: str, workspace: str, mcp_url: str, token: str) -> dict[str, str]:

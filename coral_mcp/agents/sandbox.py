@@ -65,8 +65,8 @@ async def open_sandbox(
         relay = await stack.enter_async_context(Relay.over(sandbox, list(services.values()), throttle, support))
         if not relay.lost:
             urls = {service: f"http://127.0.0.1:{port}" for service, port in zip(services, relay.ports, strict=True)}
-            addresses = (f"{urls['mcp']}/mcp", urls.get("model", ""), placeholder, urls["proxy"])
-            environment = LaunchEnvironment(str(workspace.home), str(workspace.path), relay.scratch, *addresses)
+            access = (f"{urls['mcp']}/mcp", urls.get("model", ""), placeholder, urls["proxy"], allowlist.web)
+            environment = LaunchEnvironment(str(workspace.home), str(workspace.path), relay.scratch, *access)
             yield AgentSandbox(relay, environment, traffic, spec.resources, jobs)
             return
     raise SandboxError(relay.lost)

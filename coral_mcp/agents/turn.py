@@ -1,19 +1,21 @@
 """One turn of an agent: builds its prompt, launches its CLI, watches it, and works out why it ended."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.context import RunContext
-from coral_mcp.agents.drivers import open_driver
 from coral_mcp.agents.images import AgentImage
 from coral_mcp.agents.launch import plan_launch
 from coral_mcp.agents.monitor import TurnMonitor
+from coral_mcp.agents.relay import Relay
 from coral_mcp.agents.sandbox import AgentSandbox
-from coral_mcp.agents.status import AgentStatus, ExitReason, ResumeCause, exit_for_fault
+from coral_mcp.agents.status import AgentStatus, ExitReason, ResumeCause, Timing, exit_for_fault
 from coral_mcp.agents.transcript import TranscriptEntry
 from coral_mcp.agents.watchdogs import NOT_CONNECTED, Watchdog, Watchdogs
 from coral_mcp.concurrency import in_thread, task_group
@@ -70,8 +72,8 @@ class Turn:
         spec, resumed = store.tasks.get(agent.task).spec, agent.conversation if prompt.brief is None else None
         self._monitor = TurnMonitor(store, self._inbox, agent, brand, self._status, on_usage)
         self._watchdogs = Watchdogs(context, self._name, self._image, spec, self._monitor, sandbox.traffic)
-        self._driver = open_driver(brand, sandbox.relay, self._monitor, prompt.text, resumed, context.timing)
-        return plan_launch(brand, agent, sandbox.environment, prompt.text, prompt.brief)
+        self._driver = _open_driver(brand, sandbox.relay, self._monitor, prompt.text, resumed, context.timing)
+        return plan_launch(brand, agent, sandbox.environment, prompt.text, prompt.brief, self._image.credential)
 
     async def _interrupt_when(self, watchdog: Watchdog) -> None:
         if (reason := await watchdog()) and not self._monitor.interrupted:
@@ -121,6 +123,46 @@ class Turn:
     def _work_done(self) -> int:
         attempts = self._store.attempts.count_by_agent().get(self._name, 0)
         return attempts + self._context.assignments.completed(self._name)
+
+
+class Driver(Protocol):
+    """Gets a prompt into an agent's program, and its output back. A brand's `protocol` chooses the driver."""
+
+    exit_reason: ExitReason | None
+    """Why the turn ended, where the protocol says more than an exit code can."""
+
+    async def run(self, launch: Launch) -> int | None:
+        """Return the exit code, which is 0 if the agent ended its turn, or None if the relay was lost."""
+
+    async def interrupt(self) -> None:
+        """End the turn early, leaving a conversation that can be resumed."""
+
+
+class CommandLineDriver:
+    """The prompt is among the launch's arguments, and the program exits when its turn ends."""
+
+    def __init__(self, brand: Brand, relay: Relay, monitor: TurnMonitor) -> None:
+        self.exit_reason: ExitReason | None = None
+        self._brand = brand
+        self._relay = relay
+        self._monitor = monitor
+
+    async def run(self, launch: Launch) -> int | None:
+        return await self._relay.run(launch, self._monitor.on_line)
+
+    async def interrupt(self) -> None:
+        await self._relay.interrupt(signal.Signals[self._brand.interrupt])
+
+
+def _open_driver(
+    brand: Brand, relay: Relay, monitor: TurnMonitor, prompt: str, conversation: str | None, timing: Timing
+) -> Driver:
+    """Blocks. `conversation` is the one to resume."""
+    if brand.protocol == "cli":
+        return CommandLineDriver(brand, relay, monitor)
+    from coral_mcp.agents.acp_driver import AcpDriver  # The protocol's schema takes about a second and 40 MB to load.
+
+    return AcpDriver(brand, relay, monitor, prompt, conversation, timing)
 
 
 @dataclass(frozen=True)

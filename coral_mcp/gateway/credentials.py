@@ -102,6 +102,8 @@ class Credential:
     source: str = ""
     """Where it was found, in words."""
     login: Login | None = None
+    login_copy: str = field(default="", repr=False)
+    """The content of a login file that has to be copied into the sandbox."""
     signer: Signer | None = None
     extra_headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     env: Mapping[str, str] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Chooses a brand's provider as its CLI would, and finds the key or login for it on the host."""
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -226,7 +227,8 @@ class _Search:
         url = _checked_url(how.url or provider.default_url, f"The brand's {'login.url' if how.url else 'default_url'}")
         source = f"the {how.description} in {login.file if login else self._settings.where(how.variable or '')}"
         hosts = how.inside.hosts if how.inside else ()
-        return Credential(bearer, url, token, True, metered=not how.inside, hosts=hosts, source=source, login=login)
+        found = Credential(bearer, url, token, True, metered=not how.inside, hosts=hosts, source=source, login=login)
+        return replace(found, login_copy=json.dumps(login.content())) if login and how.inside else found
 
     def _secret(self, variable: str) -> str:
         return _checked_secret(self._settings.get(variable), self._settings.where(variable))

@@ -127,6 +127,7 @@ class ReplyParser:
 
 
 def count(value: Any, *keys: str) -> int:
+    """The number of tokens at these keys, or 0 if it is missing or implausible."""
     for key in keys:
         value = _object(value).get(key)
     return int(value) if type(value) in (int, float) and 0 < value < 1e12 else 0

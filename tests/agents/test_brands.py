@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from coral_mcp.agents.brands import ChosenBrand, brand_file, brand_files, load_brand, read_brand
+from coral_mcp.agents.brands import brand_file, brand_files, load_brand, read_brand
 from coral_mcp.agents.launch import AgentOptions, LaunchEnvironment, plan_launch
 from coral_mcp.errors import CoralError
 from coral_mcp.store.agents import Agent
@@ -65,12 +65,17 @@ def test_a_resume_names_the_conversation_and_keeps_the_token_off_the_command_lin
 @pytest.mark.parametrize("name", ["claude-code", "codex", "gemini", "opencode"])
 @pytest.mark.parametrize("web", [False, True])
 def test_a_brands_files_stay_well_formed_whatever_its_paths_and_model_hold(name, web):
-    brand = ChosenBrand.model_construct(**dict(load_brand(name)), web=web)
-    where = replace(WHERE, home=f"/{TRICKY} 🪸", workspace=f"/{TRICKY} 🪸")
-    launch = plan_launch(brand, agent(model=TRICKY), where, TRICKY, TRICKY)
+    where = replace(WHERE, home=f"/{TRICKY} 🪸", workspace=f"/{TRICKY} 🪸", web=web)
+    launch = plan_launch(load_brand(name), agent(model=TRICKY), where, TRICKY, TRICKY)
     readers = {"json": json.loads, "toml": tomllib.loads}
     assert [read(content) for path, content in launch["files"].items() if (read := readers.get(path[-4:]))]
     assert launch["argv"][-1].endswith(TRICKY)
+
+
+@pytest.mark.parametrize("web", [False, True])
+def test_claude_code_has_its_web_search_only_with_the_web(web):
+    launch = plan_launch(load_brand("claude-code"), agent(), replace(WHERE, web=web), "", "")
+    assert ("WebSearch" in str(launch["argv"])) is web
 
 
 def test_an_agents_options_are_text_and_come_before_its_prompt():

@@ -8,7 +8,7 @@ from coral_mcp.agents.population import parse_agents
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import Choices
 from coral_mcp.sandbox.protocol import Environment, Gap
-from coral_mcp.task.spec import NetworkSpec, TaskSpec
+from coral_mcp.task.spec import TaskSpec
 from tests.agents.test_brands import WHERE, agent
 from tests.support import runs
 
@@ -91,10 +91,13 @@ async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shel
 
 
 @pytest.mark.parametrize(("flag", "task", "on"), [(None, False, False), (None, True, True), (False, True, False)])
-async def test_the_flag_or_else_the_task_switches_web_search(flag, task, on):
-    spec = SPEC.model_copy(update={"network": NetworkSpec(web=task)})
-    ready = await prepare(Recorder(), spec, parse_agents("claude-code"), print, Choices(web=flag))
-    assert ("WebSearch" in str(plan_launch(ready.images["claude-code"].brand, agent(), WHERE, "", "")["argv"])) is on
+async def test_the_flag_or_else_the_task_switches_the_web(bench, flag, task, on):
+    bench.set_task(network={"web": task})
+    bench.store.settings.choices = {"web": flag}
+    bench.set_brand(files={"web": "{{ web }}"})
+    bench.add()
+    await bench.supervise()
+    assert (bench.store.folder.home("one") / "web").read_text() == str(on)
 
 
 async def test_a_login_that_enters_a_sandbox_is_announced_and_is_written_to_scratch_alone(tmp_path, monkeypatch):
@@ -102,11 +105,11 @@ async def test_a_login_that_enters_a_sandbox_is_announced_and_is_written_to_scra
     monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "acme")
     runs.write_files(tmp_path, {".gemini/oauth_creds.json": '{"refresh_token": "made-up"}', ".gemini/other": "private"})
     ready = await prepare(Recorder(), SPEC, parse_agents("gemini"), print, Choices(auth="subscription"))
-    kit = ready.images["gemini"]
-    launch = plan_launch(kit.brand, agent(), WHERE, "", "")
+    image = ready.images["gemini"]
+    launch = plan_launch(image.brand, agent(), WHERE, "", "", image.credential)
     assert "enters its sandboxes" in ready.banner[0]
-    assert (kit.credential.metered, launch["env"]["GOOGLE_CLOUD_PROJECT"]) == (False, "acme")
-    assert "oauth2.googleapis.com" in kit.credential.hosts
+    assert (image.credential.metered, launch["env"]["GOOGLE_CLOUD_PROJECT"]) == (False, "acme")
+    assert "oauth2.googleapis.com" in image.credential.hosts
     assert [path.split("/")[1] for path, content in launch["files"].items() if "made-up" in content] == ["tmp"]
     assert launch["links"]["/tmp/coral-login/.gemini/tmp"] == "/home/.gemini/tmp"
     assert "private" not in str(launch)
