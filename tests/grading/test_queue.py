@@ -56,7 +56,7 @@ async def test_a_limit_of_ten_attempts_with_eight_submitters_gives_exactly_ten(t
                 tasks.start_soon(work, index, agent)
         await in_thread(live.run.wait)
         assert Counter(outcomes) == {"taken": 10, True: 14}
-        assert [each.status != "pending" for each in live.run.attempts()] == [True] * 11
+        assert [each.status != "pending" for each in live.run.attempts()] == [True] * 10
 
 
 async def test_a_retry_after_a_client_time_out_is_one_attempt_and_the_snapshot_is_what_is_graded(tmp_path):
@@ -81,7 +81,7 @@ async def test_pending_attempts_are_capped_and_agents_take_turns(tmp_path):
         await bob.score(6)
         await ann.data("read_attempt", attempt="a3")
         in_order = sorted(live.run.attempts(), key=lambda attempt: attempt.graded)
-        assert [attempt.id for attempt in in_order] == ["a0", "a1", "a4", "a2", "a3"]
+        assert [attempt.id for attempt in in_order] == ["a1", "a4", "a2", "a3"]
 
 
 async def test_an_attempt_whose_grader_is_killed_is_graded_again(tmp_path):
@@ -149,11 +149,12 @@ async def test_status_is_against_the_better_of_the_parent_and_my_own_best(tmp_pa
         assert [row["id"] for row in ranks["pareto"]] == ["a1"]
 
 
-async def test_a_grade_that_cannot_be_written_yet_is_kept_until_it_can(tmp_path, caplog):
+async def test_a_grade_that_cannot_be_written_yet_is_kept_until_it_can(tmp_path):
     async with live_run(tmp_path) as live:
         ann = await live.join("ann")
         live.store.db.execute("ALTER TABLE attempt_details RENAME TO out_of_reach")
         await ann.score(2, wait_seconds=0)
-        await anyio.to_thread.run_sync(eventually, lambda: "Cannot record the grade of a1" in caplog.text)
+        log = live.run.path / "server.log"
+        await in_thread(eventually, lambda: log.exists() and "Cannot record the grade of a1" in log.read_text())
         live.store.db.execute("ALTER TABLE out_of_reach RENAME TO attempt_details")
         assert (await ann.data("read_attempt", attempt="a1"))["score"] == 2

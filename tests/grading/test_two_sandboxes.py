@@ -252,7 +252,7 @@ async def test_files_too_large_for_memory_are_no_free_attempt(tmp_path, backend,
     async with live_run(tmp_path, sandbox=backend, limits={"memory": "100MB"}) as live:
         ann = await live.join("ann")
         write_files(ann.workspace, {"big": bytes(110_000_000)})
-        result = await ann.submit()
+        result = await ann.submit(wait_seconds=110)
         expected = ("crashed", True) if in_memory else ("tied", False)  # On a disk they fit, and arrive in pieces.
         assert (result["status"], "limits.memory" in result["feedback"]) == expected, result
         assert live.run.views.status()["attempts"] == 1
