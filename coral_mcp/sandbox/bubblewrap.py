@@ -21,10 +21,8 @@ from coral_mcp.sandbox.mounts import Mount
 from coral_mcp.sandbox.protocol import Gap, Sandbox, SandboxSpec
 
 _SCRATCH = "/tmp/coral-scratch"
-_OLDEST_VERSION = (0, 8)
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--hostname", "sandbox", "--cap-drop", "ALL"),
-    "--disable-userns",  # In a user namespace of its own, a guest could mount scratch space without a limit.
     *("--die-with-parent", "--as-pid-1", "--proc", "/proc", "--dev", "/dev"),
 )
 
@@ -37,17 +35,19 @@ class BubblewrapBackend(HostBackend):
             raise SandboxError("'bwrap' is not on the PATH. On Linux, install the package 'bubblewrap'.")
         super().__init__(owner, hidden)
         self._program = program
+        version = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+        self._limits_scratch = _version(version) >= (0, 8)  # Ubuntu 22.04 has 0.6.
         # Older kernels count all of a user's processes together, and none counts root's.
         self._counts_processes = os.getuid() != 0 and _version(os.uname().release) >= (5, 14)
 
     @property
     def gaps(self) -> tuple[Gap, ...]:
-        return (Gap("limits", monitor.gap(counts_processes=self._counts_processes)),)
+        text = monitor.gap(counts_processes=self._counts_processes)
+        if not self._limits_scratch:
+            text += " This bwrap is too old to limit scratch space, so only the size of each file is limited."
+        return (Gap("limits", text),)
 
     def _advice(self) -> str:
-        version = subprocess.run([self._program, "--version"], capture_output=True, text=True, check=False).stdout
-        if () < _version(version) < _OLDEST_VERSION:
-            return f"This is {version.strip()}, and 0.8 or later is needed. Upgrade it, or choose another --sandbox."
         if os.getuid() and _sysctl("kernel/apparmor_restrict_unprivileged_userns") == "1":
             profile = f"abi <abi/4.0>, profile bwrap {os.path.realpath(self._program)} flags=(unconfined) {{ userns, }}"
             return (
@@ -66,6 +66,8 @@ class BubblewrapBackend(HostBackend):
     @asynccontextmanager
     async def start(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
         limits = {"NPROC": spec.resources.processes} if self._counts_processes else {}
+        if not self._limits_scratch:
+            limits["FSIZE"] = spec.resources.disk
         gpu = await self._gpu_access(spec.resources)
         command = await anyio.to_thread.run_sync(self._wrapper, spec, gpu)
         plan: LaunchPlan = {"scratch": _SCRATCH, "rlimits": limits, "hide_keys": seccomp.supported()}
@@ -73,8 +75,10 @@ class BubblewrapBackend(HostBackend):
             yield sandbox
 
     def _wrapper(self, spec: SandboxSpec, gpu: gpus.GpuAccess) -> list[str]:
-        size = ["--size", str(spec.resources.disk)]
+        size = ["--size", str(spec.resources.disk)] if self._limits_scratch else []
         scratch = [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
+        if self._limits_scratch:  # In a user namespace of its own, a guest could mount more.
+            scratch.append("--disable-userns")
         mounts = self._mounts(spec, gpu)
         devices = [word for device in gpu.devices for word in ("--dev-bind", device, device)]
         return [self._program, *_ISOLATION, *scratch, *devices, *_mount_arguments(mounts), "--"]

@@ -210,7 +210,7 @@ async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests
                 store.attempts.requeue(0)
                 async with grading.open_run_backend(store, "process") as backend, task_group() as tasks:
                     remote = Cluster(store, client, "process", ())
-                    tasks.start_soon(grading.keep_grading_a_stream, store, backend, print, remote)
+                    tasks.start_soon(grading.keep_grading, store, backend, None, print, remote)
                     assert (await grading.wait_for_grade(store, 0)).status != "grader_error"
                     tasks.cancel_scope.cancel()
                 assert "Graded on node" in store.attempts.details(0).log

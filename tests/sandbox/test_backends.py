@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 
 import anyio
@@ -6,6 +7,8 @@ import pytest
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox.backends import open_backend, probe
+from tests.support.backends import require
+from tests.support.sandboxes import RESOURCES, opened
 
 pytestmark = pytest.mark.anyio
 
@@ -31,9 +34,27 @@ async def test_a_probe_gives_the_cause_and_the_fix(bare_machine):
     assert await probe("process") is None
 
 
-async def test_a_bwrap_that_is_too_old_is_named_as_the_cause(bare_machine, tmp_path):
-    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.6.1\n')
-    assert "This is bubblewrap 0.6.1, and 0.8 or later is needed" in await probe("bubblewrap")
+OLD_BWRAP = """#!/bin/sh
+case "$*" in
+    --version) echo bubblewrap 0.6.1 ;;
+    *--size*|*--disable-userns*) exit 1 ;;
+    *) exec {real} "$@" ;;
+esac
+"""
+
+
+async def test_an_old_bwrap_works_and_limits_each_file(tmp_path, monkeypatch):
+    def fill():
+        with open("large", "wb", buffering=0) as file:
+            return file.write(bytes(100 << 20))
+
+    require("bubblewrap")
+    (tmp_path / "bwrap").write_text(OLD_BWRAP.format(real=shutil.which("bwrap")))
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    async with opened("bubblewrap") as stage:
+        assert "too old to limit scratch space" in stage.backend.gaps[0].text
+        assert await stage.call(fill) == RESOURCES.disk
 
 
 async def test_a_misspelt_name_gets_a_suggestion():
