@@ -167,9 +167,10 @@ class GradingQueue:
 
     async def _record(self, job: GradingJob, outcome: Outcome) -> None:
         """Keep trying: a full disk or a held lock may pass, and the grade may have been costly."""
+        arguments = (job.attempt.number, job.phase, outcome, self._harness, self._listener)
         while True:
             try:
-                return await in_thread(record_grade, self._store, job, outcome, self._harness, self._listener)
+                return await in_thread(record_grade, self._store, *arguments)
             except sqlite3.OperationalError as error:
                 log.warning("Cannot record the grade of %s yet: %s", job.attempt.id, error)
                 await anyio.sleep(_STORE_RETRY_SECONDS)

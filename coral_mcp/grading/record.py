@@ -11,7 +11,6 @@ from typing import Protocol
 from coral_mcp import text
 from coral_mcp.grading import measure
 from coral_mcp.grading.harness import Harness
-from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.grading.repeats import CombinedOutcome, combine_repeats
 from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails, Status
@@ -40,21 +39,21 @@ class GradeListener(Protocol):
 
 
 def record_grade(
-    store: Store, job: GradingJob, outcome: Outcome, harness: Harness, listener: GradeListener | None
+    store: Store, number: int, phase: Phase, outcome: Outcome, harness: Harness, listener: GradeListener | None
 ) -> None:
-    """The job stays pending if it needs more repeats, or if its grader was replaced meanwhile."""
+    """The attempt stays pending if it needs more repeats, or if its grader was replaced meanwhile."""
     with store.transaction("attempts"):
-        attempt = store.attempts.get(job.attempt.number)
+        attempt = store.attempts.get(number)
         if store.tasks.get(attempt.task) != harness.task:
             store.changes.announce(["tasks"])  # The process that changed it may have failed to notify this one.
             return
-        if not _is_pending(store, attempt, job.phase):
+        if not _is_pending(store, attempt, phase):
             return
-        if job.phase == "search":
+        if phase == "search":
             outcome = measure.save_measure(store, harness.task, outcome)
-        if (combined := combine_repeats(store, job, outcome)) is None:
+        if (combined := combine_repeats(store, attempt, phase, outcome)) is None:
             return
-        if job.phase == "final":
+        if phase == "final":
             _record_final(store, attempt, combined)
             return
         grade = _rank(store, attempt, combined)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import Outcome
-from coral_mcp.store.attempts import SEED
+from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.scores import ScoreSample
 from coral_mcp.store.store import Store
+from coral_mcp.task.spec import Phase
 
 
 @dataclass(frozen=True)
@@ -19,27 +19,27 @@ class CombinedOutcome:
     spread: float | None = None
 
 
-def combine_repeats(store: Store, job: GradingJob, outcome: Outcome) -> CombinedOutcome | None:
+def combine_repeats(store: Store, attempt: Attempt, phase: Phase, outcome: Outcome) -> CombinedOutcome | None:
     """Store one grading's score, and return the attempt's result, or None while it needs more gradings.
 
     This is the one place that decides how often an attempt is measured. One failure fails the attempt.
     """
-    task, number = store.tasks.get(job.attempt.task), job.attempt.number
-    count = 1 if job.phase == "trial" else task.spec.grader.repeats
+    task, number = store.tasks.get(attempt.task), attempt.number
+    count = 1 if phase == "trial" else task.spec.grader.repeats
     if count == 1 or outcome.score is None:
         return CombinedOutcome(outcome)
-    store.scores.add_sample(number, job.phase, ScoreSample(outcome.score, outcome.metrics))
-    samples = store.scores.samples(number, job.phase)
+    store.scores.add_sample(number, phase, ScoreSample(outcome.score, outcome.metrics))
+    samples = store.scores.samples(number, phase)
     if len(samples) % count:
         return None
     # A batch that looks like a record may just be lucky, so the score comes from a second batch alone.
     scores = [sample.score for sample in samples[-count:]]
     mean, best = statistics.mean(scores), store.attempts.best(task.name)
     if best is None or best.score is None:
-        leads = job.attempt.agent != SEED
+        leads = attempt.agent != SEED
     else:
         leads = task.direction.gain(mean, best.score) > 0
-    if leads and job.phase == "search" and len(samples) == count:
+    if leads and phase == "search" and len(samples) == count:
         return None
     return CombinedOutcome(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
 

@@ -1,4 +1,7 @@
-"""Starts a guest program as a child process inside a sandbox: `python enter.py NAME`."""
+"""`python enter.py [ARGUMENT...] NAME` runs the `main()` of a guest module.
+
+It is run by path, since the staged copy of the package is not installed.
+"""
 
 import importlib
 import os

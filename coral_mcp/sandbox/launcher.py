@@ -17,8 +17,7 @@ from anyio.abc import ByteReceiveStream
 
 from coral_mcp import locations, text
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch import READY
-from coral_mcp.guest.launch.plan import LaunchPlan
+from coral_mcp.guest.launch import READY, LaunchPlan
 from coral_mcp.sandbox import cache
 from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Sandbox, SandboxSpec
 
@@ -60,7 +59,7 @@ def _write_copy(files: dict[str, bytes], staged: Path) -> None:
 
 def command(python: str, staged: PurePath, spec: SandboxSpec, plan: LaunchPlan) -> list[str]:
     full_plan: LaunchPlan = {"guest": spec.guest, "listeners": spec.listeners, **plan}
-    return [python, "-s", str(staged / "coral_mcp/guest/launch/__main__.py"), json.dumps(full_plan)]
+    return [python, "-s", str(staged / "coral_mcp/guest/enter.py"), json.dumps(full_plan), "launch.start"]
 
 
 def variables(scratch: str) -> dict[str, str]:

@@ -13,8 +13,7 @@ import select
 import socket
 import struct
 
-from coral_mcp.guest.launch import kernel, seccomp
-from coral_mcp.guest.launch.plan import Confinement
+from coral_mcp.guest.launch import Confinement, kernel, seccomp
 
 _REQUEST = struct.Struct("QIIiIQ6Q")
 _RECEIVE, _ANSWER, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103

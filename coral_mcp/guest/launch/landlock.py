@@ -8,8 +8,7 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from coral_mcp.guest.launch import kernel
-from coral_mcp.guest.launch.plan import Confinement
+from coral_mcp.guest.launch import Confinement, kernel
 
 # The first version of the kernel's interface that governs each of these.
 TRUNCATION, TCP, SIGNALS, UNIX_SOCKETS = 3, 4, 6, 9

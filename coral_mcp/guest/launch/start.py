@@ -9,8 +9,7 @@ import resource
 import sys
 from typing import TYPE_CHECKING
 
-from coral_mcp.guest.launch import READY, kernel, landlock, seccomp
-from coral_mcp.guest.launch.plan import Confinement, LaunchPlan
+from coral_mcp.guest.launch import READY, Confinement, LaunchPlan, kernel, landlock, seccomp
 from coral_mcp.guest.launch.supervisor import Supervisor
 
 if TYPE_CHECKING:  # `broker` and `listeners` load `socket`, which a grading under bubblewrap or Docker does not need.
