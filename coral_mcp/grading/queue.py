@@ -1,23 +1,59 @@
-"""Grades pending attempts. Their rows are the queue, so whatever a crash interrupts is still pending afterwards."""
+"""The gradings that are still to be done. Each job is one run of the grader."""
 
 import os
 import sqlite3
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
 import anyio
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import EngineUnavailable, SandboxError
-from coral_mcp.grading import jobs
 from coral_mcp.grading.harness import Harness, PauseRetries, Sandboxes, grade_detecting_pauses
-from coral_mcp.grading.jobs import GradingJob
 from coral_mcp.grading.outcome import GraderDied, Outcome, grader_error
 from coral_mcp.grading.record import GradeListener, record_grade
 from coral_mcp.log import log
 from coral_mcp.store import disk
+from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.store import Store
+from coral_mcp.task.spec import Phase
+
+
+@dataclass(frozen=True)
+class GradingJob:
+    attempt: Attempt
+    phase: Phase
+
+    @property
+    def owner(self) -> str:
+        """Whose turn it uses. All regrades and held-out gradings share one turn, so that they cannot starve agents."""
+        return "operator" if self.phase == "final" or self.attempt.regrade_turn is not None else self.attempt.agent
+
+
+def pending_jobs(store: Store, task: str | None, regrades: int) -> list[GradingJob]:
+    """The jobs of one task, or of all. A whole run may await a regrade, so at most `regrades` of those are listed."""
+    attempts = (*store.attempts.pending(), *_regrades(store, regrades))
+    jobs = [GradingJob(each, "trial" if each.trial else "search") for each in attempts]
+    jobs += [GradingJob(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
+    return [job for job in jobs if task in (None, job.attempt.task)]
+
+
+def all_done(store: Store) -> bool:
+    return not (store.attempts.pending() or _regrades(store, 1) or store.scores.finals_pending())
+
+
+def _regrades(store: Store, limit: int) -> list[Attempt]:
+    """Once the cost budget is spent, regrades that need a judge wait. The seed's does not: the run needs it."""
+    waiting = store.attempts.to_regrade(limit)
+    if not waiting or (cap := store.settings.budget.max_cost) is None or not store.tasks.first().spec.grader.judge:
+        return waiting
+    return waiting if store.spend.total() < cap else [each for each in waiting if each.agent == SEED]
+
+
+# Grades pending attempts. Their rows are the queue, so whatever a crash interrupts is still pending afterwards.
+
 
 _RETRY_DELAYS = (0, 0.5, 3)
 """Seconds before each retry of a grading whose sandboxes failed."""
@@ -28,7 +64,7 @@ _ENGINE_RETRY_SECONDS = 5
 
 async def next_task(store: Store) -> str:
     """Wait until some task has a pending job, and return its name."""
-    pending = await store.changes.until(lambda: jobs.pending_jobs(store, None, 1), "attempts")
+    pending = await store.changes.until(lambda: pending_jobs(store, None, 1), "attempts")
     return pending[0].attempt.task
 
 
@@ -89,7 +125,7 @@ class GradingQueue:
         own = self._harness.task.name
         if self._grader_changed():
             return own
-        pending = [job.attempt.task for job in jobs.pending_jobs(self._store, None, 1)]
+        pending = [job.attempt.task for job in pending_jobs(self._store, None, 1)]
         return pending[0] if pending and own not in pending else None
 
     async def _run_slot(self) -> None:
@@ -109,7 +145,7 @@ class GradingQueue:
         if len(running) >= self._workers or (self._gpu_room and len(running) >= self._gpu_room()):
             return None
         busy = Counter(job.owner for job in running.values())
-        pending = jobs.pending_jobs(self._store, self._harness.task.name, self._workers)
+        pending = pending_jobs(self._store, self._harness.task.name, self._workers)
         waiting = [job for job in pending if job.attempt.number not in running]
         return min(waiting, key=lambda job: (busy[job.owner], self._last_turn.get(job.owner, 0)), default=None)
 

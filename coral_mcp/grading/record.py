@@ -6,17 +6,17 @@ Scores are compared as merits: a merit is a score with its sign chosen so that h
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from coral_mcp import text
-from coral_mcp.grading import measure
 from coral_mcp.grading.harness import Harness
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.grading.repeats import CombinedOutcome, combine_repeats
 from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails, Status
 from coral_mcp.store.scores import FinalGrade
 from coral_mcp.store.store import Store
-from coral_mcp.task.spec import Phase
+from coral_mcp.store.tasks import StoredTask
+from coral_mcp.task.spec import Phase, TaskSpec
 
 ERRORS_BEFORE_PAUSE = 5
 
@@ -50,7 +50,7 @@ def record_grade(
         if not _is_pending(store, attempt, phase):
             return
         if phase == "search":
-            outcome = measure.save_measure(store, harness.task, outcome)
+            outcome = _save_measure(store, harness.task, outcome)
         if (combined := combine_repeats(store, attempt, phase, outcome)) is None:
             return
         if phase == "final":
@@ -159,3 +159,42 @@ def recompute_standings(store: Store, task: str) -> None:
             if standing != (each.status, each.record):
                 store.attempts.set_status(each.number, *standing)
             merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)
+
+
+# Stores the quantity and unit that a `command` task's seed printed, so that every later grading uses them.
+
+
+def has_measure(spec: TaskSpec) -> bool:
+    return spec.grader.use == "command"
+
+
+def _save_measure(store: Store, task: StoredTask, outcome: Outcome) -> Outcome:
+    """Store the measure that a search grading reported, and return the outcome without it.
+
+    That changes the task, so its harness must be built again. If the seed has no score the measure is empty, and
+    the first attempt with a score fills it in.
+    """
+    if not has_measure(task.spec) or outcome.failure == "grader_error":
+        return outcome
+    private, known = dict(outcome.private), task.spec.grader.options.get("measure")
+    measure = private.pop("measure", known or {})
+    if measure != known:
+        store.tasks.set_grader(task, with_measure(task.spec, measure).grader)
+        if not known and measure.get("direction") not in (None, task.direction):
+            what = f"{measure['label']} {measure['text']}".strip()
+            advice = f"If that is wrong, write 'direction: {measure['direction']}'."
+            store.events.add("warning", f"The score is '{what}', and the task says {task.direction.phrase}. {advice}")
+    return replace(outcome, private=private)
+
+
+def carry_measure_over(old: TaskSpec, new: TaskSpec) -> TaskSpec:
+    """The new task with the old one's measure, if it has one. The grader keeps the parts that still apply."""
+    measure = old.grader.options.get("measure") if has_measure(old) and has_measure(new) else None
+    return with_measure(new, measure) if measure else new
+
+
+def with_measure(spec: TaskSpec, measure: dict[str, Any]) -> TaskSpec:
+    grader = spec.grader
+    timed = (measure.get("timed") or None) if grader.timed is None else grader.timed
+    changes = {"options": grader.options | {"measure": measure}, "timed": timed}
+    return spec.model_copy(update={"grader": grader.model_copy(update=changes)})

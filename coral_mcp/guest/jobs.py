@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from coral_mcp.guest import shell
-from coral_mcp.guest.launch import kernel, processes
+from coral_mcp.guest.launch import linux
 from coral_mcp.guest.tunnels import start_thread
 
 MAX_JOBS = 64
@@ -73,7 +73,7 @@ class JobTracker:
         """When each job was last measured, and its processor time then."""
         self._supported = sys.platform == "linux"
         if self._supported:
-            kernel.prctl(kernel.SET_CHILD_SUBREAPER, 1)
+            linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
             woken, wake = os.pipe()
             os.set_blocking(wake, False)
             signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -151,7 +151,7 @@ class JobTracker:
                 self._report(job)
 
     def _children(self) -> list[int]:
-        return [pid for pid in processes.children(os.getpid()) if pid != self._cli] if self._supported else []
+        return [pid for pid in linux.children(os.getpid()) if pid != self._cli] if self._supported else []
 
     def _new_jobs(self) -> list[int]:
         with self._lock:
@@ -159,7 +159,7 @@ class JobTracker:
 
     def _is_job(self, pid: int) -> bool:
         if _is_monitor(pid):
-            return bool(processes.children(pid))  # With none, it only writes the log of another job.
+            return bool(linux.children(pid))  # With none, it only writes the log of another job.
         if not _arguments(pid):
             return False
         # Where commands get sessions of their own, what is left in the CLI's session is a helper of the CLI.
@@ -168,7 +168,7 @@ class JobTracker:
         return False
 
     def _is_busy(self, pid: int) -> bool:
-        now, used = time.monotonic(), sum(map(_cpu_seconds, (pid, *processes.descendants(pid))))
+        now, used = time.monotonic(), sum(map(_cpu_seconds, (pid, *linux.descendants(pid))))
         then, before = self._cpu.get(pid, (now, used))
         self._cpu[pid] = (now, used)
         return used - before > _BUSY_SHARE * (now - then)
@@ -177,7 +177,7 @@ class JobTracker:
 def _describe(job: int) -> JobReport | None:
     """A CLI wraps a command in long shell code of its own, so this names the program that the shell is running."""
     pid, arguments = job, _arguments(job)
-    while (_is_monitor(pid) or _is_wrapper(arguments)) and (children := processes.children(pid)):
+    while (_is_monitor(pid) or _is_wrapper(arguments)) and (children := linux.children(pid)):
         if not (inner := _arguments(children[0])):  # One step of a script has just ended, but the job goes on.
             break
         pid, arguments = children[0], inner
@@ -210,7 +210,7 @@ def _arguments(pid: int) -> list[str]:
     deadline = time.monotonic() + _SETTLE_SECONDS
     # The command line is also empty for a moment while a process starts another program.
     path = f"/proc/{pid}/cmdline"
-    while not (line := processes.read(path)) and processes.is_alive(pid) and time.monotonic() < deadline:
+    while not (line := linux.read(path)) and linux.is_alive(pid) and time.monotonic() < deadline:
         time.sleep(0.005)
     return line.decode(errors="replace").rstrip("\0").split("\0") if line else []
 
@@ -218,7 +218,7 @@ def _arguments(pid: int) -> list[str]:
 def _log_of(pid: int) -> str:
     """The log of the monitor that the process descends from, or an empty string."""
     prefix = f"{shell.LOG_VARIABLE}="
-    variables = processes.read(f"/proc/{pid}/environ").decode(errors="replace").split("\0")
+    variables = linux.read(f"/proc/{pid}/environ").decode(errors="replace").split("\0")
     return next((each[len(prefix) :] for each in variables if each.startswith(prefix)), "")
 
 
@@ -232,5 +232,5 @@ def _open_file(pid: int, descriptor: int) -> str:
 
 def _cpu_seconds(pid: int) -> float:
     """Includes the time of the children that it has waited for."""
-    fields = processes.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = linux.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")

@@ -7,7 +7,7 @@ import anyio
 from coral_mcp import text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
-from coral_mcp.grading import jobs
+from coral_mcp.grading import queue
 from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 
@@ -73,7 +73,7 @@ def _seconds_until_over(store: Store) -> float | None:
     """None if the run is over. Otherwise, how long it can go on if nothing changes."""
     finish_if_spent(store)
     if store.settings.state == "finishing":
-        return None if jobs.all_done(store) else math.inf
+        return None if queue.all_done(store) else math.inf
     return _seconds_left(store)
 
 

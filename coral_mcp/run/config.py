@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from coral_mcp import text
-from coral_mcp.cluster import address
+from coral_mcp.cluster import client
 from coral_mcp.errors import CoralError
 from coral_mcp.sandbox import BACKENDS
 from coral_mcp.task.quantities import AnyCase, Count, Number, Texts, seconds
@@ -58,7 +58,7 @@ def _sandbox(name: str) -> str:
 
 def _cluster_address(value: str) -> str:
     try:
-        return address.parse_address(value)
+        return client.parse_address(value)
     except CoralError as error:
         raise ValueError(str(error)) from None
 

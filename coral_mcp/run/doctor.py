@@ -17,7 +17,7 @@ from coral_mcp.gateway import discovery
 from coral_mcp.run import preflight
 from coral_mcp.run.preflight import keep_awake
 from coral_mcp.run.source_files import SourceFiles
-from coral_mcp.sandbox import BACKENDS, checks, programs
+from coral_mcp.sandbox import BACKENDS, backends, programs
 from coral_mcp.sandbox.backends import open_backend
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Program, Progress, Recipe, SystemRecipe
@@ -96,7 +96,7 @@ async def _check_sandbox(name: str, recipe: Recipe, place: Path, progress: Progr
         fix = str(error.__cause__ or error)
         return False, Finding("sandbox", name, False, "It does not work here.", fix)
     try:
-        await checks.check_mount(backend, await backend.prepare(recipe, progress), place)
+        await backends.check_mount(backend, await backend.prepare(recipe, progress), place)
     except SandboxError as error:
         return True, Finding("sandbox", name, False, "It is there, but a trial sandbox failed.", str(error))
     finally:
@@ -126,7 +126,7 @@ async def _check_gpus(sandbox: str, task: TaskSpec | None, recipe: Recipe, progr
             machine = await pool.describe()
             if not pool.total:
                 return [Finding("machine", "gpus", False, machine, _NO_USABLE_GPU_FIX)] if pool.installed else []
-            warning = await checks.check_gpus(pool, await pool.prepare(recipe, progress), plan.grading or 1)
+            warning = await backends.check_gpus(pool, await pool.prepare(recipe, progress), plan.grading or 1)
     except CoralError as error:
         return [Finding("machine", "gpus", False, "A run that asks for GPUs would be refused.", str(error))]
     found = " ".join([*(plan.banner or [machine]), *([] if warning else [f"CUDA starts under {sandbox}."])])

@@ -7,13 +7,12 @@ from pathlib import Path
 
 import anyio
 
-from coral_mcp.cluster.address import HERE
-from coral_mcp.cluster.client import ClusterClient, ClusterUnreachable
+from coral_mcp.cluster.client import HERE, ClusterClient, ClusterUnreachable
 from coral_mcp.cluster.harness import Cluster, ClusterHarness
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, SandboxError
 from coral_mcp.gateway.judge import judge_for
-from coral_mcp.grading import jobs
+from coral_mcp.grading import queue
 from coral_mcp.grading.answers import AnswerHarness
 from coral_mcp.grading.harness import Harness, build_harness
 from coral_mcp.grading.protected import graded_files
@@ -197,9 +196,9 @@ async def keep_grading(
 
 async def grade_outstanding(store: Store, sandbox: str | None, progress: Progress) -> None:
     """Return once nothing is left to grade. With no live server, grade in this process."""
-    while store.folder.has_server() and not await in_thread(jobs.all_done, store):  # noqa: ASYNC110
+    while store.folder.has_server() and not await in_thread(queue.all_done, store):  # noqa: ASYNC110
         await anyio.sleep(_POLL_SECONDS)  # Another process's commits cannot be watched.
-    if await in_thread(jobs.all_done, store):
+    if await in_thread(queue.all_done, store):
         return
     with store.folder.server_lock():
         try:
@@ -212,7 +211,7 @@ async def grade_outstanding(store: Store, sandbox: str | None, progress: Progres
             ):
                 harness = await current_harness(store, backend, task.name, progress, cluster)
                 tasks.start_soon(keep_grading, store, backend, harness, progress, cluster)
-                await store.changes.until(lambda: jobs.all_done(store), "attempts")
+                await store.changes.until(lambda: queue.all_done(store), "attempts")
                 tasks.cancel_scope.cancel()
         finally:
             write_best(store)

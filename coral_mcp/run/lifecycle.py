@@ -26,7 +26,7 @@ from coral_mcp.cluster.harness import Cluster
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import choices_of, revised
-from coral_mcp.grading import jobs
+from coral_mcp.grading import queue
 from coral_mcp.run import address, budget, grading, members, preflight, shared_server
 from coral_mcp.run.address import separate_from_original
 from coral_mcp.run.brief import brief, recap
@@ -343,7 +343,7 @@ async def _grade_held_out(store: Store) -> None:
     """The agents have gone by now, so none can watch the held-out grading."""
     if await in_thread(lambda: store.tasks.first().spec.grader.final and strategy_of(store).results.single_task):
         await in_thread(grading.queue_final_gradings, store)
-        await store.changes.until(partial(jobs.all_done, store), "attempts")
+        await store.changes.until(partial(queue.all_done, store), "attempts")
 
 
 def _mark_stopped(store: Store, reason: StopReason) -> None:

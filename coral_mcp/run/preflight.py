@@ -25,7 +25,7 @@ from coral_mcp.gateway.choices import choices_of
 from coral_mcp.gateway.egress import allowlist_of, host_proxy
 from coral_mcp.gateway.prices import Prices, Usage, how_to_price, is_alias
 from coral_mcp.run.strategy import strategy_of
-from coral_mcp.sandbox import checks
+from coral_mcp.sandbox import backends
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.sandbox.specs import recipe_for, resources_for
@@ -209,9 +209,9 @@ async def check_sandbox(
         environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
     else:
         return list(gpus.banner)
-    await checks.check_mount(backend, environment, store.folder.path)
+    await backends.check_mount(backend, environment, store.folder.path)
     count = gpus.grading or (gpus.agent if images and gpus.capacity else 0)
-    warning = await checks.check_gpus(backend, environment, count) if count else None
+    warning = await backends.check_gpus(backend, environment, count) if count else None
     return [*gpus.banner, *filter(None, [warning])]
 
 

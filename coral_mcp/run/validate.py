@@ -14,7 +14,7 @@ from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.judge import judge_for
 from coral_mcp.grading import harness as interruptions
-from coral_mcp.grading import measure
+from coral_mcp.grading import record
 from coral_mcp.grading.harness import Harness
 from coral_mcp.grading.queue import GradingQueue
 from coral_mcp.run import grading
@@ -48,10 +48,10 @@ async def validate(
         with Store(folder) as store:
             task = store.tasks.first()
             async with open_run_backend(store, sandbox) as backend, open_cluster(store, backend, grade_on) as cluster:
-                needs_seed = solution and (task.spec.grader.protected or measure.applies(task.spec))
+                needs_seed = solution and (task.spec.grader.protected or record.has_measure(task.spec))
                 seed = await in_thread(_plain_seed, store, source, solution) if needs_seed else None
                 harness = await harness_for(store, backend, task, progress, cluster, seed)
-                if seed and measure.applies(task.spec):
+                if seed and record.has_measure(task.spec):
                     await _measure_seed(store, harness, seed, progress)
                 began = time.monotonic()
                 harness = await _grade_pending(store, backend, harness, cluster, seed)
@@ -82,14 +82,14 @@ async def checked_source(store: Store, reference: str | None, sandbox: str | Non
     with tempfile.TemporaryDirectory(prefix="coral-regrade-") as scratch:
         folder = await in_thread(
             create_run,
-            replace(source, spec=measure.carried_over(task.spec, source.spec)),
+            replace(source, spec=record.carry_measure_over(task.spec, source.spec)),
             Path(scratch, "run"),
             temporary=True,
         )
         with Store(folder) as trial:
             await _try_on_the_seed(trial, sandbox, await in_thread(lambda: store.settings.grade_on), progress)
             await in_thread(store.tasks.stage_grader, task, trial.tasks.first().grader)
-            return replace(source, spec=measure.carried_over(trial.tasks.first().spec, source.spec))
+            return replace(source, spec=record.carry_measure_over(trial.tasks.first().spec, source.spec))
 
 
 async def _try_on_the_seed(trial: Store, sandbox: str, grade_on: str | None, progress: Progress) -> None:
@@ -126,7 +126,7 @@ async def _measure_seed(store: Store, harness: Harness, seed: str, progress: Pro
     if outcome.failure == "grader_error":
         note = await in_thread(ignored_files_note, store, harness.task, f"{outcome.output}\n{outcome.log}")
         raise CoralError(f"The grader failed on the seed:\n{outcome.log}\n{note}".rstrip())
-    await in_thread(measure.save_measure, store, harness.task, outcome)
+    await in_thread(record._save_measure, store, harness.task, outcome)
 
 
 def _plain_seed(store: Store, source: Task, solution: Path | None) -> str:

@@ -13,7 +13,7 @@ import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch import LaunchPlan, seccomp
-from coral_mcp.guest.launch.processes import read
+from coral_mcp.guest.launch.linux import read
 from coral_mcp.sandbox import gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
 from coral_mcp.sandbox.mounts import Mount

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from coral_mcp.guest.launch.processes import read
+from coral_mcp.guest.launch.linux import read
 from coral_mcp.sandbox.protocol import ExceededLimit, Resources
 
 _MIN_INTERVAL, _MAX_INTERVAL = 0.5, 2.0

@@ -19,7 +19,7 @@ import pytest
 
 from coral_mcp import locations
 from coral_mcp.agents.brands import read_brand
-from coral_mcp.guest.launch import processes
+from coral_mcp.guest.launch import linux
 from coral_mcp.run import control
 from coral_mcp.sandbox import BACKENDS
 from coral_mcp.sandbox.docker.backend import OWNER_LABEL
@@ -262,11 +262,11 @@ def kill_relay(server):
     """The relay is the innermost of the server's processes that have the sandbox's command line."""
 
     def inner(pid):
-        found = [each for each in children(pid) if b'"guest": "relay"' in processes.read(f"/proc/{each}/cmdline")]
+        found = [each for each in children(pid) if b'"guest": "relay"' in linux.read(f"/proc/{each}/cmdline")]
         return inner(found[0]) if found else pid
 
     def children(pid):
-        return processes.children(pid, {int(each.name): b"" for each in Path(f"/proc/{pid}/task").iterdir()})
+        return linux.children(pid, {int(each.name): b"" for each in Path(f"/proc/{pid}/task").iterdir()})
 
     relay = inner(server)
     assert relay != server

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from coral_mcp.cluster import address
+from coral_mcp.cluster import client
 from coral_mcp.cluster.client import ClusterClient, Node, reservation_for, why_no_node
 from coral_mcp.cluster.files import FileCache, FileChanged, FileIndex, TaskBundle
 from coral_mcp.cluster.worker import WithGpus
@@ -29,13 +29,13 @@ SPEC = TaskSpec(name="toy", description="A toy.", direction="maximize")
 
 @pytest.mark.parametrize("given", [" RAY://Head:10001/", "ray://[::1]:1", "10.0.0.5:6379", "Auto", "here"])
 def test_an_address_is_taken_in_any_case(given):
-    assert address.parse_address(given) == given.strip().lower().rstrip("/")
+    assert client.parse_address(given) == given.strip().lower().rstrip("/")
 
 
 @pytest.mark.parametrize("given", ["", "local", "ray://head", "http://head:8265", "head:0", "head:70000", "-a:1"])
 def test_nothing_passes_that_would_make_ray_start_a_cluster(given):
     with pytest.raises(CoralError, match="ray://HOST:PORT"):
-        address.parse_address(given)
+        client.parse_address(given)
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):

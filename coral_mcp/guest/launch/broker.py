@@ -13,7 +13,7 @@ import select
 import socket
 import struct
 
-from coral_mcp.guest.launch import Confinement, kernel, seccomp
+from coral_mcp.guest.launch import Confinement, linux, seccomp
 
 _REQUEST = struct.Struct("QIIiIQ6Q")
 _RECEIVE, _ANSWER, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
@@ -55,7 +55,7 @@ class Broker:
 
     def _answer(self) -> None:
         request = ctypes.create_string_buffer(_REQUEST.size)
-        kernel.call("ioctl", self._requests, _RECEIVE, request)
+        linux.call("ioctl", self._requests, _RECEIVE, request)
         request_id, pid, _, call, _, _, *arguments = _REQUEST.unpack(request.raw)
         result, failure = 0, 0
         try:
@@ -67,7 +67,7 @@ class Broker:
             failure = error.errno or errno.EPERM
         except OverflowError:
             failure = errno.EFAULT
-        kernel.call("ioctl", self._requests, _ANSWER, struct.pack("QqiI", request_id, result, -failure, 0))
+        linux.call("ioctl", self._requests, _ANSWER, struct.pack("QqiI", request_id, result, -failure, 0))
 
     def _loopback_socket(self, request_id: int, flags: int) -> int:
         """A socket that is tied to the loopback device, which takes a capability to undo."""
@@ -75,7 +75,7 @@ class Broker:
             made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
             made.setblocking(not flags & os.O_NONBLOCK)
             addition = struct.pack("QIIII", request_id, 0, made.fileno(), 0, flags & os.O_CLOEXEC)
-            return kernel.call("ioctl", self._requests, _ADD_DESCRIPTOR, addition)
+            return linux.call("ioctl", self._requests, _ADD_DESCRIPTOR, addition)
 
     def _chmod(self, path: str, mode: int) -> None:
         descriptor = os.open(path, os.O_PATH)

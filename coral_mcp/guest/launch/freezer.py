@@ -10,7 +10,7 @@ import os
 import signal
 import time
 
-from coral_mcp.guest.launch import processes
+from coral_mcp.guest.launch import linux
 
 COMMAND_SIZE = 16
 """A command is one of the letters below plus random bytes. Its echo acknowledges it, which the guest cannot forge."""
@@ -31,7 +31,7 @@ class Freezer:
         """Or `stopping`, `frozen` or `metered`."""
         self._command = b""
         """The one in progress."""
-        self._tree: dict[int, processes.Threads] = {}
+        self._tree: dict[int, linux.Threads] = {}
         self._cpu: dict[int, float] = {}
         self._measured = 0.0
         self._tries = 0
@@ -43,7 +43,7 @@ class Freezer:
         self._command, self._resume_at = command, None
         if command[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
             return
-        if command[:1] == METER and len(tree := processes.descendants(os.getpid())) > 1:
+        if command[:1] == METER and len(tree := linux.descendants(os.getpid())) > 1:
             self._state, self._tree = "metered", tree
             self._start_measuring()
             self._acknowledge()
@@ -102,25 +102,25 @@ class Freezer:
 
     def _measure(self) -> None:
         """Count the time since the last measurement: all of it if the guest is running, or else what it used."""
-        used = sum(max(processes.cpu_seconds(pid) - before, 0) for pid, before in self._cpu.items())
+        used = sum(max(linux.cpu_seconds(pid) - before, 0) for pid, before in self._cpu.items())
         if self._state == "frozen" and not used:
             self._measured = time.monotonic()
             return
         before = self._tree.keys()
         self._scan()
         interval = time.monotonic() - self._measured
-        running = processes.RUNNING in self._states() or self._tree.keys() - before
+        running = linux.RUNNING in self._states() or self._tree.keys() - before
         self._debt += interval if running else min(used, interval)
         self._start_measuring()
         if self._state == "frozen" and not all(state in _STOPPED_STATES for state in self._states()):
             self._begin_stopping()
 
     def _start_measuring(self) -> None:
-        self._cpu = {pid: processes.cpu_seconds(pid) for pid in self._tree}
+        self._cpu = {pid: linux.cpu_seconds(pid) for pid in self._tree}
         self._measured = time.monotonic()
 
     def _scan(self) -> None:
-        self._tree = processes.descendants(os.getpid())
+        self._tree = linux.descendants(os.getpid())
 
     def _states(self) -> list[bytes]:
         return [state for threads in self._tree.values() for state in threads.values()]

@@ -8,7 +8,7 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from coral_mcp.guest.launch import Confinement, kernel
+from coral_mcp.guest.launch import Confinement, linux
 
 # The first version of the kernel's interface that governs each of these.
 TRUNCATION, TCP, SIGNALS, UNIX_SOCKETS = 3, 4, 6, 9
@@ -37,7 +37,7 @@ _DEVICES = {
 def version() -> int:
     """The version of this kernel's Landlock interface, or 0."""
     try:
-        return kernel.call("syscall", _CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+        return linux.call("syscall", _CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
     except OSError:
         return 0
 
@@ -47,7 +47,7 @@ def restrict(confinement: Confinement, ports: list[int]) -> None:
     files = sum(rights for since, rights in _SINCE.items() if abi >= since)
     network = _BIND_TCP | _CONNECT_TCP if abi >= TCP else 0
     handled = struct.pack("QQQ", files, network, _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= SIGNALS else 0)
-    ruleset = kernel.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    ruleset = linux.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
     wanted = {
         **_DEVICES,
         **dict.fromkeys(confinement["read_only"], _READ_ONLY),
@@ -61,8 +61,8 @@ def restrict(confinement: Confinement, ports: list[int]) -> None:
         for path, granted in _rules_around(root, rights, confinement["hidden"]):
             _allow(ruleset, path, granted & files)
     for port in ports if network else ():
-        kernel.call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", _CONNECT_TCP, port), 0)
-    kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
+        linux.call("syscall", _ADD_RULE, ruleset, _PORT_RULE, struct.pack("QQ", _CONNECT_TCP, port), 0)
+    linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
@@ -88,5 +88,5 @@ def _allow(ruleset: int, path: str, rights: int) -> None:
     mode = os.fstat(target).st_mode
     if not stat.S_ISLNK(mode):
         rule = struct.pack("=Qi", rights if stat.S_ISDIR(mode) else rights & _FOR_FILES, target)
-        kernel.call("syscall", _ADD_RULE, ruleset, _PATH_RULE, rule, 0)
+        linux.call("syscall", _ADD_RULE, ruleset, _PATH_RULE, rule, 0)
     os.close(target)

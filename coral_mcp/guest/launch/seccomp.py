@@ -7,7 +7,7 @@ import os
 import struct
 import sys
 
-from coral_mcp.guest.launch import kernel
+from coral_mcp.guest.launch import linux
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _NUMBERS: dict[str, tuple[int, int | None]] = {
@@ -68,7 +68,7 @@ def number(name: str) -> int | None:
 def supports_broker() -> bool:
     """Whether a filter can hand calls to a broker. It restricts the calling thread for ever: use a spare one."""
     try:
-        kernel.prctl(kernel.SET_NO_NEW_PRIVS, 1)
+        linux.prctl(linux.SET_NO_NEW_PRIVS, 1)
         os.close(_install({}, _NEW_LISTENER))
     except OSError:
         return False
@@ -137,5 +137,5 @@ def _install(rules: dict[str, Code], flags: int) -> int:
             code += _step(_IF_EQUAL, call, 0, len(rule)) + rule
     code += _return(_ALLOW)
     program = b"".join(code)
-    described = struct.pack("HP", len(code), kernel.address(program))
-    return kernel.call("syscall", number("seccomp"), _SET_FILTER, flags, described)
+    described = struct.pack("HP", len(code), linux.address(program))
+    return linux.call("syscall", number("seccomp"), _SET_FILTER, flags, described)

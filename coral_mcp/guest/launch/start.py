@@ -9,7 +9,7 @@ import resource
 import sys
 from typing import TYPE_CHECKING
 
-from coral_mcp.guest.launch import READY, Confinement, LaunchPlan, kernel, landlock, seccomp
+from coral_mcp.guest.launch import READY, Confinement, LaunchPlan, landlock, linux, seccomp
 from coral_mcp.guest.launch.supervisor import Supervisor
 
 if TYPE_CHECKING:  # `broker` and `listeners` load `socket`, which a grading under bubblewrap or Docker does not need.
@@ -23,10 +23,10 @@ def main() -> None:
     for name in ("work", "home", "tmp"):
         os.makedirs(os.path.join(plan["scratch"], name), 0o700, exist_ok=True)
     if _LINUX:
-        kernel.drop_privileges()
-        kernel.prctl(kernel.SET_CHILD_SUBREAPER, 1)
+        linux.drop_privileges()
+        linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
         # Keeps the guest, which has the same user, out of the supervisor's memory and descriptors.
-        kernel.prctl(kernel.SET_DUMPABLE, 0)
+        linux.prctl(linux.SET_DUMPABLE, 0)
     supervisor = Supervisor(plan.get("lifeline"), plan.get("control"))
     broker = _broker(plan)
     if guest := os.fork():
@@ -52,7 +52,7 @@ def _confine(plan: LaunchPlan, broker: Broker | None) -> None:
     os.setsid()
     os.chdir(os.path.join(plan["scratch"], "work"))
     if _LINUX:
-        kernel.prctl(kernel.SET_DUMPABLE, 1)
+        linux.prctl(linux.SET_DUMPABLE, 1)
     if "cores" in plan:
         os.sched_setaffinity(0, plan["cores"])
     ports = []

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from coral_mcp.guest.launch import processes
+from coral_mcp.guest.launch import linux
 from coral_mcp.guest.launch.freezer import COMMAND_SIZE, Freezer
 
 CHUNK_LENGTH = struct.Struct(">I")
@@ -159,7 +159,7 @@ def _end_descendants(guest: int) -> None:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-            children = processes.children(os.getpid())
+            children = linux.children(os.getpid())
             for child in children:
                 _kill_with_group(child)
             os.waitpid(children[0] if children else -1, 0)
