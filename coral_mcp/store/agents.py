@@ -108,9 +108,8 @@ class Agents:
         return next(name for count in range(1, len(taken) + 2) if (name := f"{stem}-{count}").lower() not in taken)
 
     def update(self, name: str, **columns: object) -> None:
-        assignments = ", ".join(f"{column} = ?" for column in columns)
         with self._db.transaction("agents"):
-            self._db.execute(f"UPDATE agents SET {assignments} WHERE name = ?", *columns.values(), name)
+            self._db.update("agents", columns, name=name)
 
     def own_folder(self, name: str) -> Path:
         """Where the run keeps an agent's workspace, unless the user lends a folder."""
@@ -127,9 +126,7 @@ class Agents:
         return WorkspaceRow(self._folder / row["path"], Path(row["path"]).is_absolute(), row["parent"])
 
     def set_parent(self, agent: Agent, attempt: int) -> None:
-        self._db.execute(
-            "UPDATE workspaces SET parent = ? WHERE agent = ? AND task = ?", attempt, agent.name, agent.task
-        )
+        self._db.update("workspaces", {"parent": attempt}, agent=agent.name, task=agent.task)
 
 
 def _agent(row: Row) -> Agent:
@@ -182,10 +179,9 @@ class Supervision:
         return SupervisionState(**row)
 
     def update(self, agent: str, **columns: object) -> None:
-        assignments = ", ".join(f"{column} = ?" for column in columns)
         with self._db.transaction():
             self._db.execute("INSERT OR IGNORE INTO supervision (agent) VALUES (?)", agent)
-            self._db.execute(f"UPDATE supervision SET {assignments} WHERE agent = ?", *columns.values(), agent)
+            self._db.update("supervision", columns, agent=agent)
 
     def order(self, agent: str, state: str, reason: str = "") -> None:
         """Set a state from outside the supervisor, which then drops whatever it was doing for the agent."""

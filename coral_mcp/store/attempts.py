@@ -16,6 +16,7 @@ from coral_mcp.store.tasks import Tasks
 
 SEED = "seed"
 _PAGE = 500
+_GRADE_COLUMNS = "status score merit record counted feedback seconds graded repeats spread regrade_turn"
 Status = Literal[
     "pending", "improved", "tied", "regressed", "crashed", "timeout", "invalid", "grader_error", "void", "trial"
 ]
@@ -142,15 +143,10 @@ class Attempts:
         return self.get(number)
 
     def save_grade(self, graded: Attempt, details: AttemptDetails) -> None:
+        columns = {name: getattr(graded, name) for name in _GRADE_COLUMNS.split()}
+        columns |= {"metrics": json.dumps(graded.metrics), "gaps": json.dumps(graded.gaps)}
         with self._db.transaction("attempts", f"grade:{graded.number}"):
-            self._db.execute(
-                "UPDATE attempts SET status = ?, score = ?, merit = ?, record = ?, counted = ?, feedback = ?,"
-                " metrics = ?, gaps = ?, seconds = ?, graded = ?, repeats = ?, spread = ?, regrade_turn = ?"
-                " WHERE number = ?",
-                *(graded.status, graded.score, graded.merit, graded.record, graded.counted, graded.feedback),
-                *(json.dumps(graded.metrics), json.dumps(graded.gaps), graded.seconds, graded.graded),
-                *(graded.repeats, graded.spread, graded.regrade_turn, graded.number),
-            )
+            self._db.update("attempts", columns, number=graded.number)
             self._db.execute(
                 "INSERT OR REPLACE INTO attempt_details (attempt, output, private, log, picture)"
                 " VALUES (?, ?, ?, ?, ?)",
@@ -184,11 +180,9 @@ class Attempts:
 
     def details(self, number: int) -> AttemptDetails:
         row = self._db.row("SELECT * FROM attempt_details WHERE attempt = ?", number)
-        return (
-            AttemptDetails(row["output"], json.loads(row["private"]), row["log"], row["picture"])
-            if row
-            else AttemptDetails()
-        )
+        if row is None:
+            return AttemptDetails()
+        return AttemptDetails(row["output"], json.loads(row["private"]), row["log"], row["picture"])
 
     def each(self) -> Iterator[Attempt]:
         """Every attempt, in order. They are read a page at a time, so no read stays open."""

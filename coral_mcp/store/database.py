@@ -177,6 +177,12 @@ class Database:
         columns = ", ".join(f'"{name}"' for name in row)
         return self.execute(f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(row))})", *row.values())
 
+    def update(self, table: str, changes: Mapping[str, object], **key: object) -> None:
+        """Set columns in the rows that have the values in `key`."""
+        assignments = ", ".join(f'"{name}" = ?' for name in changes)
+        condition = " AND ".join(f"{name} = ?" for name in key)
+        self.execute(f"UPDATE {table} SET {assignments} WHERE {condition}", *changes.values(), *key.values())
+
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         thread = self._thread

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from coral_mcp.store.agents import INHERITED
 from coral_mcp.store.database import Database
@@ -183,10 +183,7 @@ class History:
             " GROUP BY ref, agent ORDER BY min(id)",
             *(kind, ref),
         )
-        found: dict[str, list[ReadCount]] = {}
-        for read, agent, times in rows:
-            found.setdefault(read, []).append(ReadCount(agent, times))
-        return found
+        return _group_reads(rows)
 
     def users_by_version(self, skill: str, *, shared: bool) -> dict[int, list[ReadCount]]:
         """Each use of a skill counts for the latest version that the agent could see at that moment."""
@@ -197,10 +194,7 @@ class History:
             " GROUP BY used, agent ORDER BY min(id)",
             *(shared, skill),
         )
-        found: dict[int, list[ReadCount]] = {}
-        for used, agent, times in rows:
-            found.setdefault(used, []).append(ReadCount(agent, times))
-        return found
+        return _group_reads(rows)
 
     def write_counts(self) -> Counter[tuple[str, str]]:
         """Counts by agent and kind: `note`, `entry` (a note's first text, or an addition) or `skill` (any version)."""
@@ -231,6 +225,13 @@ class History:
     def periods(self) -> list[tuple[float, float | None]]:
         """The start and end of each stretch of time in which the run was running."""
         return self._db.tuples("SELECT started, ended FROM periods ORDER BY id")
+
+
+def _group_reads(rows: list[tuple[Any, ...]]) -> dict[Any, list[ReadCount]]:
+    found: dict[Any, list[ReadCount]] = {}
+    for key, agent, times in rows:
+        found.setdefault(key, []).append(ReadCount(agent, times))
+    return found
 
 
 def _ticks(column: str) -> str:

@@ -64,10 +64,8 @@ class Spend:
         return dict(json.loads(before or "{}"))
 
     def settle(self, number: int, charge: Charge) -> None:
-        columns = _columns(charge)
-        changes = ", ".join(f"{name} = ?" for name in columns)
         with self._db.transaction("spend"):
-            self._db.execute(f"UPDATE spend SET {changes}, in_flight = 0 WHERE id = ?", *columns.values(), number)
+            self._db.update("spend", _columns(charge) | {"in_flight": False}, id=number)
 
     def cancel(self, number: int) -> None:
         """The request was rejected or never arrived, so nobody bills it."""
