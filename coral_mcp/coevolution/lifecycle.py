@@ -172,13 +172,13 @@ def _merge(pool: LivePool, decision: Decision, members: Members) -> Decision:
         mean = (own.value * own.tasks + theirs.value * theirs.tasks) / tasks
         pool.members.set_competence(kept.name, niche, Average(mean, tasks))
     lessons.copy_all(pool, removed.name, kept.name)
-    pool.store.supervision.order(removed.name, "removed", f"merged into {kept.name}")
+    pool.store.supervision.override_state(removed.name, "removed", f"merged into {kept.name}")
     _send_persona(pool, kept.name)
     return decision
 
 
 def _prune(pool: LivePool, decision: Decision, members: Members) -> Decision:
-    pool.store.supervision.order(decision.member, "removed", "pruned")
+    pool.store.supervision.override_state(decision.member, "removed", "pruned")
     pool.members.update(decision.member, low_streak=0)  # The operator may bring it back.
     return decision
 

@@ -168,7 +168,7 @@ class MeetingState:
         self.pool.workspaces.reset(agent, task)
         self.store.agents.update(agent.name, task=task.name, conversation=None)
         if agent.spawned and agent.state not in ("paused", "removed", "parked"):
-            self.store.supervision.order(agent.name, "starting")
+            self.store.supervision.override_state(agent.name, "starting")
 
 
 def record_miss(pool: LivePool, step: Step) -> None:
@@ -186,7 +186,7 @@ def record_miss(pool: LivePool, step: Step) -> None:
     misses = membership.misses + 1
     if pool.on_stream and agent.spawned and misses >= pool.settings.max_misses:
         reason = f"{misses} steps in a row went unanswered. Read its log, or allow longer with --set step_timeout=1h"
-        store.supervision.order(agent.name, "parked", reason)
+        store.supervision.override_state(agent.name, "parked", reason)
         store.events.add("warning", f"parked: {reason}", agent.name)
         misses = 0
     pool.members.update(agent.name, misses=misses)

@@ -55,7 +55,7 @@ def rest_idle_members(pool: Pool, state: MeetingState | None) -> None:
         at_work.update(state.present)
     for agent in pool.store.agents.all():
         if agent.spawned and agent.name not in at_work and agent.state not in INACTIVE:
-            pool.store.supervision.order(agent.name, "resting")
+            pool.store.supervision.override_state(agent.name, "resting")
 
 
 def reason_for_wait(pool: Pool) -> str:

@@ -145,7 +145,7 @@ def queue_final_gradings(store: Store, top: int | None = None) -> None:
     if (final := task.spec.grader.final) is None:
         raise CoralError("The task has no held-out grading. Add 'grader.final' to it, then use 'coral-mcp regrade'.")
     leaders = [each.number for each in store.attempts.ranked(task.name, top or final.top)]
-    store.scores.ask_for_finals([*leaders, *([task.seed] if store.attempts.get(task.seed).merit is not None else [])])
+    store.scores.queue_finals([*leaders, *([task.seed] if store.attempts.get(task.seed).merit is not None else [])])
 
 
 async def current_harness(

@@ -97,11 +97,11 @@ def set_population(store: Store, members: Sequence[AgentSpec]) -> None:
             if agent := next((each for each in unmatched if _matches(each, member)), None):
                 unmatched.remove(agent)
                 store.agents.update(agent.name, model=member.model, persona=member.persona, options=member.options)
-                store.supervision.order(agent.name, "paused" if agent.state == "paused" else "starting")
+                store.supervision.override_state(agent.name, "paused" if agent.state == "paused" else "starting")
             else:
                 new.append(member)
         for agent in unmatched:
-            store.supervision.order(agent.name, "removed")
+            store.supervision.override_state(agent.name, "removed")
         spawn(store, new)
 
 
@@ -110,7 +110,7 @@ def restart_agents(store: Store) -> None:
     with store.transaction():
         for agent in _spawned(store):
             if agent.state not in ("paused", "removed"):
-                store.supervision.order(agent.name, "starting")
+                store.supervision.override_state(agent.name, "starting")
 
 
 def spawn(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
@@ -123,7 +123,7 @@ def spawn(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
         name = member.name or store.agents.unused_name(member.brand)
         store.agents.add(name, task, brand=member.brand, model=member.model, spawned=True)
         store.agents.update(name, persona=member.persona, options=member.options)
-        store.supervision.order(name, "starting")
+        store.supervision.override_state(name, "starting")
         added.append(store.agents.get(name))
     for agent in added:
         Workspaces(store).create(agent, task)
@@ -162,7 +162,7 @@ def _change_states(store: Store, names: Sequence[str], done: str, state_for: Cal
         for name in names:
             agent = store.agents.get(name)
             if (state := state_for(agent)) != agent.state:
-                store.supervision.order(agent.name, state)
+                store.supervision.override_state(agent.name, state)
                 store.events.add("agent", f"was {done}", agent.name)
     notify_server(store)
     return [store.agents.get(name) for name in names]

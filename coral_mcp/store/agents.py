@@ -183,7 +183,7 @@ class Supervision:
             self._db.execute("INSERT OR IGNORE INTO supervision (agent) VALUES (?)", agent)
             self._db.update("supervision", columns, agent=agent)
 
-    def order(self, agent: str, state: str, reason: str = "") -> None:
+    def override_state(self, agent: str, state: str, reason: str = "") -> None:
         """Set a state from outside the supervisor, which then drops whatever it was doing for the agent."""
         with self._db.transaction("agents", "orders"):
             self._db.execute("UPDATE agents SET state = ?, reason = ? WHERE name = ?", state, reason, agent)

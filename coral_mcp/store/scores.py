@@ -47,7 +47,7 @@ class Scores:
     def retire_samples(self, attempt: int) -> None:
         self._db.execute("UPDATE samples SET current = 0 WHERE attempt = ?", attempt)
 
-    def ask_for_finals(self, attempts: Iterable[int]) -> None:
+    def queue_finals(self, attempts: Iterable[int]) -> None:
         """One that is done is not repeated, unless the grader failed."""
         with self._db.transaction("attempts"):
             for number in attempts:

@@ -299,6 +299,6 @@ async def test_an_agent_is_excused_while_its_cli_waits_out_a_rate_limit(bench):
 async def test_a_conversation_that_began_before_an_order_is_not_kept(bench):
     bench.add()
     outdated = AgentStatus(bench.store, bench.agent, bench.store.supervision.of("one").orders)
-    bench.store.supervision.order("one", "starting")
+    bench.store.supervision.override_state("one", "starting")
     outdated.keep_conversation("about-the-last-problem")
     assert bench.agent.conversation is None

@@ -118,7 +118,7 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
         with started("resume", folder, "--max-attempts", 1000, cwd=tmp_path) as server:
             await expect(pages[0].locator(STATE)).to_have_text("running")
             with server.store() as store:
-                store.supervision.order(run.agents()[0].name, "parked")
+                store.supervision.override_state(run.agents()[0].name, "parked")
             run.say("This makes the server read the change.")
             assert await in_thread(server.process.wait, 200) == 1
         await expect_everywhere("stopped", "no agent can go on")

@@ -85,7 +85,7 @@ def test_an_unfinished_held_out_grading_starts_afresh_or_goes_with_its_grader(tm
     with new_store(tmp_path, grader={"final": True, "repeats": 2}) as store:
         store.attempts.set_status(0, "improved", True)
         other = store.attempts.add(1, task="toy", agent="ann", title="t", parent=0, tree="t", commit="c")
-        store.scores.ask_for_finals([0])
+        store.scores.queue_finals([0])
         for phase in ("search", "final"):
             store.scores.add_sample(0, phase, ScoreSample(1, {}))
         begin(store, write_task(tmp_path / "task", grader=grader), other.id)

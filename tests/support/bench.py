@@ -105,7 +105,7 @@ class Bench:
         with self.store.transaction():
             self.store.agents.add(name, self.task, brand=brand, model=model, spawned=True)
             self.store.agents.set_workspace(name, self.task, workspace)
-            self.store.supervision.order(name, "starting")
+            self.store.supervision.override_state(name, "starting")
         return workspace
 
     @asynccontextmanager
