@@ -17,7 +17,7 @@ from coral_mcp.gateway.choices import Choices, choices_of
 from coral_mcp.gateway.cli_settings.host import ModelChoice
 from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.discovery import find_credential
-from coral_mcp.sandbox import process, programs
+from coral_mcp.sandbox import BACKENDS, process, programs
 from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe
 from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store.agents import Agent
@@ -123,7 +123,7 @@ def check_host(agents: Sequence[AgentSpec], sandbox: str | None, choices: Choice
     brands = _read_brands(agents, run)
     for model_choice in _labelled(agents).values():
         credential_for(model_choice, brand := brands[model_choice.brand], choices.auth, run)
-        if sandbox in ("bubblewrap", "process"):
+        if sandbox in BACKENDS and sandbox != "docker":  # Docker installs the CLIs in an image.
             programs.check(brand.programs)
 
 

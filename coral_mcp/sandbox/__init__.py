@@ -9,8 +9,10 @@ To add a back end:
 
 1. Write a class that implements `protocol.Backend`, with a class method `open(owner, hidden)`. If its sandboxes are
    child processes of the server, subclass `host.HostBackend`, as `bubblewrap.py` does.
-2. Add it to `BACKENDS` below. `--sandbox`, `auto`, `doctor` and the tests all read that table.
-3. Add it to `LEFTOVERS` in `tests/sandbox/test_contract.py`, and make that suite pass.
+2. Give it a `name` of its own, and add it to `BACKENDS` below under that name. `--sandbox`, `auto`, `doctor` and the
+   tests all read that table. Every back end but `docker` is expected to take agents' CLIs from the host's PATH.
+3. Add it to `LEFTOVERS` in `tests/sandbox/test_contract.py`, and make that suite pass. `-k NAME` selects its tests.
+4. Name it in the docstring of `RunConfig.sandbox` and in `docs/reference/sandboxes.md`. Then run `scripts/reference`.
 """
 
 BACKENDS = {

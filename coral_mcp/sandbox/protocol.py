@@ -193,7 +193,8 @@ class Backend(Protocol):
     """The package's docstring says how to add one."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """Its key in `BACKENDS`. A run stores this, and opens the back end of that name when it resumes."""
 
     @property
     def gaps(self) -> tuple[Gap, ...]: ...

@@ -83,6 +83,10 @@ def nothing_lives(folder):
     return True
 
 
+async def test_its_name_is_the_one_that_opens_it(stage, backend_name):
+    assert stage.backend.name == backend_name
+
+
 async def test_streams_carry_every_byte_and_the_guest_works_on_after_its_input_closes(stage):
     def echo():
         import sys
