@@ -44,12 +44,12 @@ class Candidate:
         self._command_output = 0
 
     @property
-    def secret(self) -> bool:
+    def output_is_secret(self) -> bool:
         """Whether the candidate's output and errors could now contain hidden inputs."""
         return self._has_input and not self._spec.grader.show_output
 
     @property
-    def withheld(self) -> str:
+    def withheld_message(self) -> str:
         """The message for every failure after hidden input.
 
         The candidate chooses how it fails, so it could encode an input in a line number, an exception's type, an exit
@@ -67,11 +67,11 @@ class Candidate:
 
     def for_agent(self, cause: str) -> str:
         """Return what the agent may read of a failure. A withheld cause goes to the operator's log."""
-        if not self.secret:
+        if not self.output_is_secret:
             return cause
         if len(self._log) < _MAX_LOGGED:
             self._log.append(cause)
-        return self.withheld
+        return self.withheld_message
 
     async def supervise(self, grading: Callable[[], Awaitable[Outcome]]) -> Outcome:
         """Run `grading` under the output limit, and add the candidate's time and log to its outcome.
@@ -159,7 +159,7 @@ class Candidate:
             raise GradingAborted("timeout", feedback) from None
         if reply.get("op") == "error":
             self._ran_out_of_disk |= reply.get("limit") == "disk"
-            traceback = text.cut(payload.decode(errors="replace"), 20_000 if self.secret else 3000).rstrip()
+            traceback = text.cut(payload.decode(errors="replace"), 20_000 if self.output_is_secret else 3000).rstrip()
             cause = f"{what} failed:\n{traceback}\n{self._describe_limit(reply.get('limit'))}"
             raise CandidateFailed(self.for_agent(cause.rstrip()))
         if reply.get("op") != expected:

@@ -139,9 +139,11 @@ class _SharedSandbox:
             return outcome
         feedback = "" if outcome.feedback == UNUSABLE_FEEDBACK else outcome.feedback
         failed = replace(outcome, score=None, failure="crashed")
-        if self._candidate.secret and advice != missing_module_advice(public):
+        if self._candidate.output_is_secret and advice != missing_module_advice(public):
             # The module's name is only in the operator's log, and could spell out a hidden input.
-            return replace(failed, feedback=feedback or self._candidate.withheld, log=join_lines(outcome.log, advice))
+            return replace(
+                failed, feedback=feedback or self._candidate.withheld_message, log=join_lines(outcome.log, advice)
+            )
         return replace(failed, feedback=join_lines(feedback, advice))
 
 

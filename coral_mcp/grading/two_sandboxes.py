@@ -23,6 +23,7 @@ from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.sandbox.specs import sandbox_spec, with_grader_folder
 from coral_mcp.store.tasks import StoredTask
+from coral_mcp.task.graders import REUSABLE_GRADERS
 from coral_mcp.task.spec import Phase
 from coral_mcp.workspace.snapshots import LINK, Files, Snapshots
 
@@ -30,10 +31,6 @@ AskJudge = Callable[[str, str], Awaitable[str]]
 """Takes a system prompt and a prompt, and returns the judge's reply. Raises `CoralError`."""
 
 _MIN_GRADER_PAYLOAD = 64 * 1024 * 1024
-_GRADER_GAPS: dict[str | None, str] = {
-    "command": "The score is self-reported: submitted code prints it, and could print any number.",
-    "rubric": "A model judges the work. It can be swayed by what the work says, and may not agree with itself.",
-}
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,8 @@ class TwoSandboxHarness:
 
     @property
     def gaps(self) -> tuple[str, ...]:
-        own = _GRADER_GAPS.get(self.task.spec.grader.use)
-        return (*(gap.text for gap in self.backend.gaps), *self.environment.gaps, *([own] if own else []))
+        reusable = REUSABLE_GRADERS.get(self.task.spec.grader.use or "")
+        return (*(gap.text for gap in self.backend.gaps), *self.environment.gaps, *(reusable.gaps if reusable else ()))
 
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["SandboxPair"]:
@@ -82,7 +79,7 @@ class SandboxPair:
         files, restored = await in_thread(self._files_to_grade, tree)
         outcome = await self._candidate.supervise(lambda: self._run_grader(files, phase))
         output, grader_output = self._candidate.output, await self._grader.output()
-        secret = self._candidate.secret
+        secret = self._candidate.output_is_secret
         log = join_lines(
             outcome.log,
             f"The candidate's output:\n{output}" if output and secret else "",
@@ -164,5 +161,5 @@ async def _forward(candidate: Candidate, request: Header, payload: bytes) -> tup
             return await candidate.run(request["argv"], payload, request["timeout"], request["input"])
         value = await candidate.call(request["target"], payload, request["input"])
     except CandidateFailed as failure:
-        return {"op": "failed", "text": str(failure), "withheld": candidate.secret}, b""
-    return {"op": "value", "withheld": candidate.withheld if candidate.secret else ""}, value
+        return {"op": "failed", "text": str(failure), "withheld": candidate.output_is_secret}, b""
+    return {"op": "value", "withheld": candidate.withheld_message if candidate.output_is_secret else ""}, value

@@ -62,6 +62,8 @@ class GraderOptions(FileModel):
     hidden_files: ClassVar[tuple[str, ...]] = ()
     """The options that name something in `grader.path`."""
     needs_judge: ClassVar[bool] = False
+    gaps: ClassVar[tuple[str, ...]] = ()
+    """Reasons to doubt this grader's scores, as sentences. Every attempt records them."""
 
     def read(self, option: str, folder: Path) -> None:
         """Read a hidden file as the grader will. Raises `Unreadable`."""
@@ -80,6 +82,8 @@ class GraderOptions(FileModel):
 
 
 class CommandOptions(GraderOptions):
+    gaps = ("The score is self-reported: submitted code prints it, and could print any number.",)
+
     command: Command
     """A shell line, or a list of words, that prints the score."""
     build: Command | None = None
@@ -185,6 +189,7 @@ class PredictionsOptions(GraderOptions):
 class RubricOptions(GraderOptions):
     hidden_files = ("rubric",)
     needs_judge = True
+    gaps = ("A model judges the work. It can be swayed by what the work says, and may not agree with itself.",)
 
     rubric: Text = "rubric.md"
     """In `grader.path`: text in which each list item is a criterion. `- [3] ...` gives one a weight."""
