@@ -72,7 +72,9 @@ class Tool(Arguments):
     tool_name: ClassVar[str]
     read_only: ClassVar[bool] = False
     destructive: ClassVar[bool] = False
+    """This and `read_only` are hints for the client. The server enforces neither."""
     reports_a_grade: ClassVar[bool] = False
+    """Whether its replies set `Reply.attempt`. See `Inbox.take_for_reply` for why that matters."""
     output_schema: ClassVar[Json | None] = None
 
     def run(self, session: "AgentSession") -> str | Reply:

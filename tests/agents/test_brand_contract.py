@@ -1,6 +1,14 @@
 """What every shipped brand must do under every back end: its real CLI under `coral-mcp run`, on a scripted model.
 
 By default each brand runs once, and each back end at least once. `--full` runs the whole matrix.
+
+Every file in `agent_configs/` is found, and `-k NAME` selects one. `test_brands.py` checks that it loads, with no CLI
+installed. For a new brand to pass here:
+
+1. Install its CLI in `CORAL_MCP_TEST_CLIS`, as `docs/guides/contributing.md` says. Otherwise its test skips.
+2. If it reads its key and base URL from new variables, add them to `coral` in `tests/support/clis.py`.
+3. Add the names of its web tools to `WEB_TOOLS`, and the files that it would read from a project to `steering_seed`.
+   Otherwise the checks that it ignores them prove nothing.
 """
 
 import json

@@ -6,6 +6,7 @@ from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
 from coral_mcp import CoralError, load_task, locations
+from coral_mcp.cli.authoring import TEMPLATES
 from tests.support.in_process import invoke
 from tests.support.runs import write_task
 
@@ -62,7 +63,7 @@ def test_the_schema_refuses_mistakes_as_the_loader_does(tmp_path, lines):
 
 
 def test_bundled_tasks_and_templates_fit_the_schema(tmp_path):
-    for template in ("python", "command", "cases", "predictions", "rubric"):
+    for template in TEMPLATES:
         invoke("init", tmp_path / template, "--template", template)
     made = list(tmp_path.glob("*/task.yaml"))
     for file in (*locations.bundled("tasks").glob("*/task.yaml"), *made):

@@ -1,8 +1,11 @@
 """The MCP tools. To add one:
 
 1. Give `AgentSession` (`run/session.py`) a method that does the work. It reads through `self.scope`.
-2. Write a subclass of `Tool` in this package, which calls that method and formats the result. `SendMessage` is short.
+2. Write a subclass of `Tool` (`run/tools.py`) in this package, which calls that method and formats the result.
+   `ReadNote` is a short example.
 3. List the class in `TOOLS`, below, and give it a row in `docs/reference/tools.md`.
+4. Add its required arguments to `REQUIRED` in `tests/server/test_surface.py`. To call it in a test through a real MCP
+   client, use `live_run` from `tests/support/live.py`.
 """
 
 from typing import Any
