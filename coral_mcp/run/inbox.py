@@ -68,15 +68,17 @@ class Inbox:
     # Delivery in a tool's reply, or through the hook
 
     def take_for_reply(
-        self, route: ReplyRoute, reported: int | None, grade_awaited: Callable[[], bool]
+        self, route: ReplyRoute, reported_attempt: int | None, other_call_awaits_grade: Callable[[], bool]
     ) -> list[Notice]:
-        """Take the notices for a reply that reports on the attempt `reported`. Follow with `confirm` or `put_back`.
+        """Take the notices for a reply, which may report on `reported_attempt`. Follow with `confirm` or `put_back`.
 
         A heartbeat such as `reflect` must arrive with its attempt's grade. So while another call of the agent's is
         waiting for a grade, the heartbeats of other attempts are left for that call.
         """
         via: Via = "result-sent" if route == "result" else "hook-sent"
-        return self._notices.take(self._name, via, lambda each: each.attempt in (None, reported) or not grade_awaited())
+        return self._notices.take(
+            self._name, via, lambda each: each.attempt in (None, reported_attempt) or not other_call_awaits_grade()
+        )
 
     def confirm(self, sent: Sequence[Notice]) -> None:
         self._notices.confirm(sent)

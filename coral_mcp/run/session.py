@@ -179,14 +179,16 @@ class AgentSession:
     def set_heartbeat(self, name: str, every: int | None, prompt: str) -> list[Heartbeat]:
         return self.inbox.set_heartbeat(name.strip().lower(), every, prompt.strip())
 
-    async def take_notices(self, route: ReplyRoute, reported: int | None = None) -> list[Notice]:
+    async def take_notices(self, route: ReplyRoute, reported_attempt: int | None = None) -> list[Notice]:
         """See `Inbox.take_for_reply`."""
         if not self.inbox.has_waiting():  # One indexed read, which costs less than starting a thread.
             return []
-        this_call = reported is not None
-        return await in_thread(
-            self.inbox.take_for_reply, route, reported, lambda: self._presence.reporting(self.agent.name) > this_call
-        )
+
+        def other_call_awaits_grade() -> bool:
+            this_call = 0 if reported_attempt is None else 1
+            return self._presence.reporting(self.agent.name) > this_call
+
+        return await in_thread(self.inbox.take_for_reply, route, reported_attempt, other_call_awaits_grade)
 
     # Connections and requests
 

@@ -50,7 +50,7 @@ def submit(
     trial: bool = False,
     strategy_arguments: Mapping[str, object] | None = None,
 ) -> AttemptReport:
-    """Snapshot the files and add a pending attempt, whose commit wakes the grading queue; or return a duplicate."""
+    """Snapshot the files and add a pending attempt, which wakes the grading queue; or return a duplicate."""
     if not (title := text.one_line(title, MAX_TITLE)):
         raise Refused("The title is empty. Say in one line what you changed, so that peers can learn from it.")
     scope, strategy = scope_of(store, agent), strategy_of(store)

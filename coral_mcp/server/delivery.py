@@ -133,7 +133,7 @@ class Connections:
         await PlainTextResponse(as_text(await self.take_notices(scope, "hook")))(scope, receive, send)
 
     async def take_notices(
-        self, scope: Scope, route: ReplyRoute, reported: int | None = None, request_id: object = None
+        self, scope: Scope, route: ReplyRoute, reported_attempt: int | None = None, request_id: object = None
     ) -> list[Notice]:
         """Return the notices for the reply to this request, or none if the client has given up on it."""
         connection: _Connection = scope["state"]["connection"]
@@ -147,7 +147,7 @@ class Connections:
 
         if abandoned():
             return []
-        connection.unconfirmed = await session.take_notices(route, reported)
+        connection.unconfirmed = await session.take_notices(route, reported_attempt)
         if abandoned():
             self._settle(session, connection, arrived=False)
         return connection.unconfirmed
