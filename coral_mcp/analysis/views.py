@@ -13,7 +13,7 @@ from coral_mcp.analysis.results import Results
 from coral_mcp.analysis.rows import held_out, leaderboard
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.transcripts import TranscriptReader
-from coral_mcp.analysis.trust import Conditions, Trust, inherited_from
+from coral_mcp.analysis.trust import Trust, inherited_from
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.protected import graded_diff, graded_files
 from coral_mcp.store.agents import Agent
@@ -78,9 +78,6 @@ class Views:
 
     def held_out(self) -> list[dict[str, Any]]:
         return held_out(self._store)
-
-    def conditions(self) -> Conditions:
-        return self.results.conditions()
 
     def inherited_from(self) -> str | None:
         return inherited_from(self._store)
@@ -257,9 +254,6 @@ class Views:
         return self._store.history.readers(kind, reference).get(reference, [])
 
     # Agents.
-
-    def agents(self) -> list[Agent]:
-        return self._store.agents.all()
 
     def agent(self, name: str) -> Agent:
         return self._store.agents.get(name)

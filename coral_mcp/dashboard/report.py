@@ -85,7 +85,7 @@ def _is_report(file: Path) -> bool:
 
 def _sections(runs: Sequence[Run]) -> list[RunSection]:
     # Conditions hash the grader's files, so they are read only if there is something to compare.
-    conditions = [run.views.conditions() if len(runs) > 1 else {} for run in runs]
+    conditions = [run.views.results.conditions() if len(runs) > 1 else {} for run in runs]
     return [
         _section(run.views, label, differences(conditions[0], own))
         for run, label, own in zip(runs, _labels([run.path for run in runs]), conditions, strict=True)

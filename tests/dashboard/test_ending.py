@@ -1,4 +1,4 @@
-"""What open pages show when a run of the real command ends, and when it is resumed."""
+"""What open pages show when a run ends, and when it is resumed."""
 
 import json
 import signal
@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from coral_mcp import Run, text
+from coral_mcp import Run, RunConfig, text
 from coral_mcp.concurrency import in_thread
 from tests.support.runs import started, write_task
 from tests.support.stored_runs import cli
@@ -27,11 +27,6 @@ STATE = ".name .badge"
 async def context(browser):
     async with await browser.new_context() as context:
         yield context
-
-
-async def opened(server):
-    """Waits until the server is up."""
-    return await in_thread(lambda: Run.open(server.folder))
 
 
 async def tab(context, address, name=None, hidden=False):
@@ -59,7 +54,7 @@ async def expect_status(page, found):
 
 async def test_every_tab_of_the_readme_run_ends_equal_to_status(context, tmp_path):
     command = ("run", "circle_packing", "--agents", "tuner:2", "--max-attempts", 6, "--sandbox", "process")
-    with started(*command, cwd=tmp_path) as server, await opened(server) as run:
+    with started(*command, cwd=tmp_path) as server, await in_thread(lambda: Run.open(server.folder)) as run:
         names = [agent.name for agent in run.agents()]
         run.pause_agents(*names)  # Until the tabs are open.
         overview = await tab(context, run.dashboard_url())
@@ -81,11 +76,10 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
     seed = {"solution.py": "SIZE = 1.5\n\ndef run():\n    return SIZE\n"}
     task = write_task(tmp_path / "task", seed=seed, grader={"workers": 1, "final": {}})
     folder = tmp_path / "run"
-    with started("serve", task, "--run-dir", folder, "--sandbox", "process", cwd=tmp_path) as server:
-        run = await opened(server)
+    with await in_thread(Run.start, task, RunConfig(sandbox="process"), folder) as run:
         pages = [await tab(context, run.dashboard_url())]
         await in_thread(run.stop)
-    with run, started("dashboard", folder, cwd=tmp_path) as viewer:
+    with Run.open(folder) as run, started("dashboard", folder, cwd=tmp_path) as viewer:
         await expect_status(pages[0], run.views.status())
         await in_thread(viewer.wait_for, "until Ctrl-C")
         pages.append(await tab(context, viewer.output.split()[0]))
@@ -110,8 +104,8 @@ async def test_a_page_follows_each_resume_and_each_way_to_end(context, tmp_path)
                 await in_thread(server.process.wait, 60)
         await expect_everywhere("stopped", "interrupted")
 
-        with started("resume", folder, "--agents", "tuner", "--max-attempts", 3, cwd=tmp_path) as server:
-            await in_thread(server.process.wait, 200)
+        with await in_thread(Run.resume, folder, RunConfig(agents="tuner", max_attempts=3)) as resumed:
+            assert await in_thread(resumed.wait, 200)
         assert run.views.status()["final"]
         await expect_everywhere("stopped", "the attempt budget is spent")
 
