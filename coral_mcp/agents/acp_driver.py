@@ -46,7 +46,7 @@ ConfigOption = schema.SessionConfigOptionSelect | schema.SessionConfigOptionBool
 
 
 class _Transport:
-    """What the library's connection reads and writes."""
+    """Connects the library's JSON-RPC connection to the relay."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
@@ -311,7 +311,7 @@ class MessageHandler:
 
     def __init__(self, monitor: TurnMonitor) -> None:
         self.prompted = False
-        """Updates that come before the prompt replay history, which the transcript already has."""
+        """Whether the prompt was sent. Earlier updates replay history, which the transcript already has."""
         self.cancelled = False
         self.last_update = 0.0
         self._monitor = monitor

@@ -140,7 +140,7 @@ def _gemini_result(event: Event) -> Iterator[TranscriptEntry]:
     stats = event.get("stats")
     if total := count(stats, "total_tokens"):
         sent, cached = count(stats, "input_tokens"), count(stats, "cached")
-        received = max(total - sent, count(stats, "output_tokens"))  # Only the total holds its thinking.
+        received = max(total - sent, count(stats, "output_tokens"))  # Only the total includes thinking tokens.
         yield _usage_entry(ReportedUsage(max(sent - cached, 0), received, cached))
     if event.get("status") == "error":
         yield _failure(_content(event.get("error")))

@@ -151,7 +151,6 @@ class TurnMonitor:
         self.record(PARSERS[self._brand.events](line) if stream == "stdout" else [TranscriptEntry("stderr", line)])
 
     def record(self, entries: list[TranscriptEntry]) -> None:
-        """Blocks."""
         self._status.transcript.add(entries)
         for entry in entries:
             self._follow(entry)

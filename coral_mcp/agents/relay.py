@@ -56,7 +56,9 @@ class Tunnel(ByteStream):
                 self._arrived.close()
                 self._acknowledged.close()
             elif kind == "ack":
-                with suppress(anyio.ClosedResourceError):  # Its two directions end one after the other.
+                with suppress(
+                    anyio.ClosedResourceError
+                ):  # An acknowledgement can arrive after the guest has closed its side.
                     self._acknowledged.send_nowait(None)
             elif 0 < len(payload) <= CHUNK:
                 self._arrived.send_nowait(payload)
@@ -105,9 +107,9 @@ class JobSupport:
 
     on_report: Callable[[bytes], Awaitable[None]]
     proxy: int
-    """It is served between turns too, so that a job's download goes on."""
+    """The egress proxy. It is served between turns too, so that a job's download continues."""
     model: int | None
-    """A request to it tells the guest that the CLI's turn is not over."""
+    """The gateway. A request to it tells the guest that the CLI's turn is not over."""
 
 
 async def _no_throttle(cost: int) -> None:
@@ -134,7 +136,7 @@ class Relay:
         """The ports of the sandbox's listeners, one for each service."""
         self.scratch = ""
         self.guest_command: list[str] = []
-        """Followed by the name of a guest, it runs that guest in the sandbox."""
+        """The command that runs a guest program in the sandbox, when that program's name is appended."""
         self.lost: str | None = None
         """Why the relay stopped working, if it has."""
         self._sandbox = sandbox
@@ -165,7 +167,7 @@ class Relay:
         async with anyio.create_task_group() as group:
             relay = cls(sandbox, services, group, throttle, jobs)
             with relay._outgoing, relay._to_write, ExitStack() as closing:
-                # These outlast a cancellation until the body is left, so that it can still tell its child to stop.
+                # Shielded until the caller's block ends, so that a cancelled caller can still stop its child.
                 for work in (relay._read, relay._write, relay._read_stderr):
                     scope = anyio.CancelScope(shield=True)
                     closing.callback(scope.cancel)

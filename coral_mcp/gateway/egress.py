@@ -98,7 +98,7 @@ def bypasses_proxy(target: Target, addresses: Sequence[Address]) -> bool:
 
 
 def allowlist_of(store: Store) -> Allowlist:
-    """What the task and the operator opened to every spawned agent."""
+    """The hosts that the task and the operator allow to every spawned agent."""
     network, choices = store.tasks.first().spec.network, choices_of(store)
     return Allowlist(web=network.web if choices.web is None else choices.web).plus(
         (*network.allow, *choices.allow_hosts)

@@ -76,7 +76,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _AMOUNT = r"(\d{1,6}(?:\.\d+)?) ?(?!ms)([dhms])[a-z]*"
 _IN = re.compile(rf"(?:again|retry|resets?) (?:in|after) ((?:{_AMOUNT}[, ]*(?:and )?)+)", re.IGNORECASE)
 _EPOCH = re.compile(r'(?:resets_?at"?: ?|limit reached\|)(\d{10})\b', re.IGNORECASE)
-_ZONE = r"[a-z]\w{0,30}(?:/[a-z]\w{0,30}){0,2}"  # It is looked up as a path, and as a module.
+_ZONE = r"[a-z]\w{0,30}(?:/[a-z]\w{0,30}){0,2}"  # Strict, since `ZoneInfo` looks it up as a path and as a module.
 _AT = re.compile(
     rf"(?:again at|resets?(?: at)?) (1[0-2]|0?\d)(?::([0-5]\d))? ?([ap])m(?: \(({_ZONE})\))?", re.IGNORECASE
 )

@@ -250,7 +250,7 @@ def _shortened(request: ModelRequest, body: JsonObject, subscription: bool) -> J
     if request.api == "chat":
         key = "max_tokens" if "max_tokens" in body else "max_completion_tokens"
         return without("parallel_tool_calls", "max_completion_tokens", "n") | {"messages": messages, key: OUTPUT_TOKENS}
-    # The short blocks of the system prompt name the CLI, and a subscription is served only with them.
+    # Keep the system prompt's short blocks: they name the CLI, which a subscription requires.
     blocks = body["system"] if isinstance(body.get("system"), list) else []
     system = [block for block in blocks if len(json.dumps(block)) <= _SHORT_BLOCK]
     small = without("system", "thinking", "context_management") | {"messages": messages, "max_tokens": OUTPUT_TOKENS}

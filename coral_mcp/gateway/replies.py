@@ -100,7 +100,9 @@ class ReplyParser:
     def _parse_event(self, event: JsonObject) -> None:
         kind = str(event.get("type", ""))
         message = _object(event.get("message")) or _object(event.get("response")) or event
-        if not kind.startswith("response.") or kind.endswith(".delta"):  # Its other events repeat the text.
+        if not kind.startswith("response.") or kind.endswith(
+            ".delta"
+        ):  # The Responses API's other events repeat the text.
             self.output_chars += _output_chars(event)
         if not self.error and (problem := _error_in(kind, message)):
             self.error = json.dumps(problem, ensure_ascii=False).encode(errors="replace").decode()
