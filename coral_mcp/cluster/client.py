@@ -1,4 +1,7 @@
-"""The values of `--grade-on`."""
+"""The server's client for the cluster that `--grade-on` names.
+
+It talks to Ray through a driver process, which it restarts when needed.
+"""
 
 import importlib.util
 import math
@@ -25,6 +28,19 @@ from coral_mcp.task.spec import Limits
 HERE = "here"
 AUTO = "auto"
 _ADDRESS = re.compile(r"(?:ray://)?(?:\[(?P<six>[0-9a-f:.]+)\]|(?P<host>\w[\w.-]{0,252})):(?P<port>\d{1,5})", re.ASCII)
+Reservation = Mapping[str, float]
+"""Amounts, by Ray's names for resources."""
+_CONNECT_SECONDS = 10
+_JOIN_SECONDS = 120
+_TRANSIENT_ERROR = "Starting Ray client server failed"
+"""The head forks for each client, and gRPC does not always survive that."""
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the working folder, with any run and grader in it.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Otherwise Ray keeps a killed server's sandboxes going for this long.
+    "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "0",
+}
 
 
 def parse_address(given: str) -> str:
@@ -41,24 +57,6 @@ def parse_address(given: str) -> str:
 def endpoint(address: str) -> tuple[str, int] | None:
     found = _ADDRESS.fullmatch(address)
     return (found["six"] or found["host"], int(found["port"])) if found and 0 < int(found["port"]) < 2**16 else None
-
-
-# The server's client for a cluster. It talks to Ray through a driver process, which it restarts when needed.
-
-
-Reservation = Mapping[str, float]
-"""Amounts, by Ray's names for resources."""
-_CONNECT_SECONDS = 10
-_JOIN_SECONDS = 120
-_TRANSIENT_ERROR = "Starting Ray client server failed"
-"""The head forks for each client, and gRPC does not always survive that."""
-_SETTINGS = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    # Under `uv run`, Ray would upload the working folder, with any run and grader in it.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Otherwise Ray keeps a killed server's sandboxes going for this long.
-    "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "0",
-}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The gradings that are still to be done. Each job is one run of the grader."""
+"""Grades pending attempts. Their rows are the queue, so whatever a crash interrupts is still pending afterwards."""
 
 import os
 import sqlite3
@@ -20,9 +20,17 @@ from coral_mcp.store.attempts import SEED, Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import Phase
 
+_RETRY_DELAYS = (0, 0.5, 3)
+"""Seconds before each retry of a grading whose sandboxes failed."""
+_INTERRUPTED_DELAY = 0.5
+_STORE_RETRY_SECONDS = 2
+_ENGINE_RETRY_SECONDS = 5
+
 
 @dataclass(frozen=True)
 class GradingJob:
+    """One run of the grader that is still to be done."""
+
     attempt: Attempt
     phase: Phase
 
@@ -50,16 +58,6 @@ def _regrades(store: Store, limit: int) -> list[Attempt]:
     if not waiting or (cap := store.settings.budget.max_cost) is None or not store.tasks.first().spec.grader.judge:
         return waiting
     return waiting if store.spend.total() < cap else [each for each in waiting if each.agent == SEED]
-
-
-# Grades pending attempts. Their rows are the queue, so whatever a crash interrupts is still pending afterwards.
-
-
-_RETRY_DELAYS = (0, 0.5, 3)
-"""Seconds before each retry of a grading whose sandboxes failed."""
-_INTERRUPTED_DELAY = 0.5
-_STORE_RETRY_SECONDS = 2
-_ENGINE_RETRY_SECONDS = 5
 
 
 async def next_task(store: Store) -> str:

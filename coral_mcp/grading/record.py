@@ -161,10 +161,8 @@ def recompute_standings(store: Store, task: str) -> None:
             merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)
 
 
-# Stores the quantity and unit that a `command` task's seed printed, so that every later grading uses them.
-
-
 def has_measure(spec: TaskSpec) -> bool:
+    """A `command` task's measure is the quantity and unit that its seed printed. Every later grading uses them."""
     return spec.grader.use == "command"
 
 

@@ -35,10 +35,8 @@ def combine_repeats(store: Store, attempt: Attempt, phase: Phase, outcome: Outco
     # A batch that looks like a record may just be lucky, so the score comes from a second batch alone.
     scores = [sample.score for sample in samples[-count:]]
     mean, best = statistics.mean(scores), store.attempts.best(task.name)
-    if best is None or best.score is None:
-        leads = attempt.agent != SEED
-    else:
-        leads = task.direction.gain(mean, best.score) > 0
+    to_beat = best.score if best else None
+    leads = attempt.agent != SEED if to_beat is None else task.direction.gain(mean, to_beat) > 0
     if leads and phase == "search" and len(samples) == count:
         return None
     return CombinedOutcome(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))

@@ -1,7 +1,7 @@
 """Runs a guest program in isolation from the host. Start at `protocol`, which every back end implements.
 
 - The back ends are `docker/`, `bubblewrap` and `process`. The last two share `host`, `venvs`, `programs` and `monitor`.
-- `backends` opens one by name.
+- `backends` opens one by name, and checks it.
 - `specs` turns a task's settings into a request for a sandbox, and `mounts` decides which host files it sees.
 - `launcher` and `channel` are the host's side of `coral_mcp.guest.launch` and `coral_mcp.guest.frames`.
 

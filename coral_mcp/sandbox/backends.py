@@ -1,4 +1,4 @@
-"""Opens a back end by name."""
+"""Opens a back end by name, and checks in a real sandbox that its mounts and GPUs work."""
 
 import json
 import pkgutil
@@ -17,6 +17,17 @@ from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import BACKENDS, launcher
 from coral_mcp.sandbox.protocol import Backend, Environment, SandboxSpec
+
+_RUN_DIR_ADVICE = "Choose a --run-dir on a local disk, or another --sandbox."
+_ENGINE_ADVICE = (
+    "The engine must see this machine's folders at the same paths. In Docker Desktop, add the folder under Settings, "
+    "Resources, File sharing; Docker from a snap sees only your home; and an engine outside this container sees none. "
+)
+_TOOLKIT_ADVICE = (
+    "Install the NVIDIA Container Toolkit and restart the engine, or use --sandbox bubblewrap. Podman must be 5.4 or "
+    "later, and needs: sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
+)
+_DRIVER_ADVICE = "Check that CUDA works in this shell, with libcuda.so.1 under /usr or on LD_LIBRARY_PATH."
 
 
 async def open_backend(name: str, owner: str, hidden: Sequence[Path]) -> Backend:
@@ -55,21 +66,6 @@ async def _first_that_works(owner: str, hidden: Sequence[Path]) -> Backend:
         except SandboxError as error:
             reasons.append(str(error))
     raise SandboxError("\n".join(reasons))
-
-
-# Checks, in a real sandbox, that mounts and GPUs work before agents need them.
-
-
-_RUN_DIR_ADVICE = "Choose a --run-dir on a local disk, or another --sandbox."
-_ENGINE_ADVICE = (
-    "The engine must see this machine's folders at the same paths. In Docker Desktop, add the folder under Settings, "
-    "Resources, File sharing; Docker from a snap sees only your home; and an engine outside this container sees none. "
-)
-_TOOLKIT_ADVICE = (
-    "Install the NVIDIA Container Toolkit and restart the engine, or use --sandbox bubblewrap. Podman must be 5.4 or "
-    "later, and needs: sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
-)
-_DRIVER_ADVICE = "Check that CUDA works in this shell, with libcuda.so.1 under /usr or on LD_LIBRARY_PATH."
 
 
 async def check_mount(backend: Backend, environment: Environment, place: Path) -> None:

@@ -1,4 +1,4 @@
-"""The Linux calls that the standard library does not wrap."""
+"""The Linux calls that the standard library does not wrap, and a reader of `/proc`, which finds nothing elsewhere."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ SET_CHILD_SUBREAPER = 36
 SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
+RUNNING = b"R"
+_CPU_CLOCK = 2
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+Threads = dict[int, bytes]
+"""The state letter of each thread, by its id."""
 
 
 def call(function: str, *arguments: object) -> int:
@@ -36,17 +41,6 @@ def drop_privileges() -> None:
     """Permanent: with no new privileges, even root regains no capability by running a program."""
     prctl(SET_NO_NEW_PRIVS, 1)
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
-
-
-# Reads a sandbox's processes from Linux's `/proc`. Elsewhere it finds none.
-
-
-RUNNING = b"R"
-_CPU_CLOCK = 2
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-
-Threads = dict[int, bytes]
-"""The state letter of each thread, by its id."""
 
 
 def descendants(root: int) -> dict[int, Threads]:
