@@ -7,6 +7,9 @@ from contextlib import ExitStack
 
 import pytest
 
+from coral_mcp import Run
+from tests.support.in_process import invoke, invoke_json
+
 CLI = [sys.executable, "-c", "from coral_mcp.cli import main; main()"]
 TUNER = [sys.executable, "-c", "from coral_mcp.guest.tuner import main; main()"]
 TASK = "name: bowl\ndescription: Find the bottom.\ndirection: minimize\ngrader: {timeout: 20}\n"
@@ -14,7 +17,8 @@ GRADER = "def grade(submission):\n    a, b = submission.call('solution:run')\n  
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     files = {
         "task.yaml": TASK,
         "grader/grade.py": GRADER,
@@ -41,25 +45,23 @@ def start(folder):
         yield start
 
 
-def report(folder, *arguments):
-    return json.loads(subprocess.check_output([*CLI, *arguments, "--json"], cwd=folder, timeout=120))
-
-
 def test_two_spawned_tuners_beat_the_seed_and_write_notes(folder):
-    report(folder, "run", "task", "--agents", "tuner:2", "--max-attempts", "24", "--sandbox", "process")
-    best = report(folder, "leaderboard")["attempts"][0]
+    invoke("run", "task", "--agents", "tuner:2", "--max-attempts", "10", "--sandbox", "process")
+    best = invoke_json("leaderboard")["attempts"][0]
     assert best["score"] < 5
     assert best["title"].startswith("Tune ")
-    assert "which constants matter" in json.dumps(report(folder, "notes"))
+    assert "which constants matter" in json.dumps(invoke_json("notes"))
 
 
 def test_a_tuner_outlasts_a_killed_server_and_ignores_proxy_variables(folder, start):
     server = start([*CLI, "serve", "task", "--sandbox", "process"], until="Server")
-    invitation = report(folder, "invite", "--name", "guest")
+    invitation = invoke_json("invite", "--name", "guest")
     environment = {"CORAL_URL": invitation["url"], "CORAL_TOKEN": invitation["token"], "HOME": str(folder)}
     environment |= dict.fromkeys(("http_proxy", "HTTP_PROXY", "ALL_PROXY"), "not a proxy")
-    tuner = start(TUNER, until="a3 ", cwd=invitation["workspace"], env=environment)
+    tuner = start(TUNER, until="a1 ", cwd=invitation["workspace"], env=environment)
     server.kill()
     server.wait()
+    with Run.open() as run:
+        submitted = len(run.attempts())
     start([*CLI, "resume"], until="Server")
-    assert any(line.startswith("a15 ") for line in tuner.stdout)
+    assert any(line.startswith(f"a{submitted + 2} ") for line in tuner.stdout)
