@@ -96,7 +96,7 @@ class Run:
         try:
             self._stop_server(StopReason.INTERRUPTED if kind else StopReason.OPERATOR)
         finally:
-            self._store.db.close()
+            self._store.db.disconnect()
 
     # Starting and stopping.
 

@@ -60,6 +60,13 @@ class _Uvicorn(uvicorn.Server):
         self.listening.set()
         await self.closing.wait()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """With uvicorn's own time limit, each unfinished request would be an error in the process's log."""
+        with anyio.move_on_after(LAST_REPLIES_SECONDS):
+            await super().shutdown(sockets)
+        for request in self.server_state.tasks:
+            request.cancel()
+
 
 @asynccontextmanager
 async def serve_http(run: Run, listener: socket.socket) -> AsyncIterator[None]:
@@ -112,7 +119,6 @@ async def _serving(
         http=_QuietProtocol,
         ws="none",
         timeout_keep_alive=3600,
-        timeout_graceful_shutdown=LAST_REPLIES_SECONDS,
     )
     server = _Uvicorn(config)
 

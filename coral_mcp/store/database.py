@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -106,6 +107,7 @@ class Database:
         try:
             if read_only or (path.exists() and not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))):
                 self._copy = tempfile.TemporaryDirectory(prefix="coral-read-only-")
+                weakref.finalize(self, self._copy.cleanup)
                 self._path = _copy_database(path, Path(self._copy.name))
             self._migrate()
             self._read_only = self._copy is not None
@@ -116,9 +118,13 @@ class Database:
             self._close_without_checkpoint()
             raise
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
+        """Close the idle connections. A later query opens a new one."""
         while self._idle:
             self._idle.pop().close()
+
+    def close(self) -> None:
+        self.disconnect()
         if self._copy:
             self._copy.cleanup()
 

@@ -154,6 +154,6 @@ def test_a_price_given_later_covers_earlier_requests(store):
 def test_a_bad_host_in_a_task_is_refused_at_the_start(tmp_path):
     with (
         new_store(tmp_path, network={"allow": ["https://a.test"]}) as store,
-        pytest.raises(CoralError, match="no host"),
+        pytest.raises(CoralError, match="not a valid host"),
     ):
         check_spending(store, [])
