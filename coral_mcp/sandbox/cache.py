@@ -78,15 +78,13 @@ def use_record(name: str) -> Path:
     return folder("locks") / f"{name}.use"
 
 
-def disk_usage(folder: Path) -> int:
-    """Bytes used by the files under a folder that may be changing, or nested without limit."""
-    total = 0
+def file_stats(folder: Path) -> Iterator[os.stat_result]:
+    """Of the files under a folder that may be changing, or nested without limit."""
     with suppress(RecursionError):
         for parent, _, names in os.walk(folder):
             for name in names:
                 with suppress(OSError):
-                    total += os.lstat(os.path.join(parent, name)).st_blocks * 512
-    return total
+                    yield os.lstat(os.path.join(parent, name))
 
 
 def _acquire(duplicate: int) -> None:

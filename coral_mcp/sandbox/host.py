@@ -220,7 +220,8 @@ class _HostSandbox(Sandbox):
 def _check_disk(scratch: Path, limit: int, ran_out: bool) -> None:
     """Tell a full host disk from a sandbox that is past its own limit."""
     free = shutil.disk_usage(scratch.parent).free
-    if free < (limit if ran_out else _NEARLY_FULL) and free + cache.disk_usage(scratch) < limit:
+    used = (each.st_blocks * 512 for each in cache.file_stats(scratch))
+    if free < (limit if ran_out else _NEARLY_FULL) and free + sum(used) < limit:
         raise SandboxError(
             f"{scratch.parent} has {text.size(free)} free, too little for a grading's scratch files. "
             "Free some space, or set TMPDIR to a folder on a larger disk."

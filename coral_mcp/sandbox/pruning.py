@@ -157,7 +157,8 @@ def _environments() -> Iterator[CachedItem]:
             with cache.unless_in_use(folder.name) as free:
                 last_used = max(folder.stat().st_mtime, cache.use_record(folder.name).stat().st_mtime)
             in_use = not free or os.fsencode(folder) in commands
-            yield CachedItem("environment", str(folder), cache.disk_usage(folder), last_used, in_use)
+            size = sum(each.st_size for each in cache.file_stats(folder))
+            yield CachedItem("environment", str(folder), size, last_used, in_use)
 
 
 def _running_commands() -> bytes:
