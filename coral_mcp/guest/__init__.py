@@ -8,4 +8,5 @@
 
 `frames` is how they talk to the host. Every grading starts two sandboxes, so each import in `launch`, `grade` or
 `candidate` lowers the number of gradings a second. `python -m benchmarks --only throughput` measures it.
+That is why they set `TYPE_CHECKING = False` instead of importing `typing`, and import a few modules late.
 """

@@ -12,10 +12,13 @@ import os
 import stat
 import sys
 import time
-from typing import Any
 
 from coral_mcp.guest import values
 from coral_mcp.guest.frames import Header, HostConnection
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _MTIME = int(time.time())
 """All files get the same time, so that what `make` rebuilds does not depend on the order in which they arrive."""
@@ -64,9 +67,16 @@ def write_files(root: str, request: Header, payload: bytes) -> None:
         os.utime(path, (_MTIME, _MTIME), follow_symlinks=False)
 
 
+def add_to_path(folder: str, reserved: set[str]) -> None:
+    """Put a folder first on the import path. Its files cannot replace the `reserved` standard modules."""
+    for name in reserved.intersection(entry.partition(".")[0] for entry in os.listdir(folder)):
+        importlib.import_module(name)
+    sys.path.insert(0, folder)
+
+
 def _load(target: str, root: str) -> Any:
     if root not in sys.path:
-        sys.path.insert(0, root)
+        add_to_path(root, reserved={"typing"})
     module, _, names = target.partition(":")
     found = importlib.import_module(module.removesuffix(".py").replace("/", "."))
     for name in names.split("."):

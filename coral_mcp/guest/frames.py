@@ -8,10 +8,13 @@ import os
 import struct
 import sys
 from contextlib import suppress
-from typing import IO, Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO, Any
 
 PREFIX = struct.Struct(">IQ")
-Header = dict[str, Any]
+Header = dict[str, "Any"]
 FLUSHED = b"\0"
 """Written to standard error before each reply, so the host knows when it has all the output that came before."""
 

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
-from coral_mcp.grader import CandidateError, Completed, GraderError, Invalid
 from coral_mcp.guest import values
 from coral_mcp.guest.frames import Header, HostConnection
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from coral_mcp.grader import Completed
 
 current: RemoteSubmission | None = None
 """Set in a grader's sandbox, where `decoding` needs it to reach the host."""
 
 
-def _candidate_error(message: str, withheld: bool) -> CandidateError:
-    error = CandidateError(message)
+def api() -> Any:
+    """`coral_mcp.grader`, which is slow to import. A grader that only returns a number never loads it."""
+    return importlib.import_module("coral_mcp.grader")
+
+
+def _candidate_error(message: str, withheld: bool) -> Any:
+    error = api().CandidateError(message)
     error.withheld = withheld
     return error
 
@@ -47,11 +57,11 @@ class RemoteSubmission:
 
     def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(target, str) and all(target.partition(":"))):
-            raise GraderError(f"call() takes 'module:function', not {target!r}")
+            raise api().GraderError(f"call() takes 'module:function', not {target!r}")
         try:
             arguments = values.encode([args, kwargs])
         except TypeError as error:
-            raise GraderError(f"call({target!r}): {error}") from error
+            raise api().GraderError(f"call({target!r}): {error}") from error
         reply, payload = self._request(
             {"op": "call", "target": target, "input": self._secret and bool(args or kwargs)}, arguments
         )
@@ -64,11 +74,15 @@ class RemoteSubmission:
 
     def run(self, argv: Sequence[str], *, stdin: str | bytes = b"", timeout: float | None = None) -> Completed:
         if isinstance(argv, (str, bytes)) or not argv:
-            raise GraderError("run() takes a list such as ['python', 'main.py'], or ['sh', '-c', 'a command line']")
+            raise api().GraderError(
+                "run() takes a list such as ['python', 'main.py'], or ['sh', '-c', 'a command line']"
+            )
         request = {"op": "run", "argv": [str(each) for each in argv], "timeout": timeout, "input": self._secret}
         reply, payload = self._request(request, stdin.encode() if isinstance(stdin, str) else stdin or b"")
         split = reply["stdout"]
-        return Completed(reply["exit_code"], payload[:split], payload[split:], reply["seconds"], reply["timed_out"])
+        streams = payload[:split], payload[split:]
+        completed: Completed = api().Completed(reply["exit_code"], *streams, reply["seconds"], reply["timed_out"])
+        return completed
 
     def judge(self, prompt: str, *, system: str = "") -> str:
         return self._request({"op": "judge"}, json.dumps([str(system), str(prompt)]).encode())[1].decode()
@@ -79,7 +93,7 @@ class RemoteSubmission:
         try:
             return to_text(self.read_bytes(path), str(path))
         except Unreadable as error:
-            raise Invalid(str(error)) from None
+            raise api().Invalid(str(error)) from None
 
     def detect_encoding(self, sample: bytes) -> Sequence[str]:
         if sample not in self._encodings:  # A folder of cases has thousands of files with the same sample.
@@ -96,7 +110,7 @@ class RemoteSubmission:
         if reply["op"] == "failed":
             raise _candidate_error(reply["text"], reply["withheld"])
         if reply["op"] == "invalid":
-            raise Invalid(reply["text"])
+            raise api().Invalid(reply["text"])
         if reply["op"] == "unanswered":
-            raise GraderError(reply["text"])
+            raise api().GraderError(reply["text"])
         return reply, payload

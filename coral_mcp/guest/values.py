@@ -10,9 +10,12 @@ import json
 import numbers
 import sys
 from collections.abc import Mapping
-from typing import Any
 
 from coral_mcp.guest.frames import PREFIX
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 _NUMERIC = frozenset(
     order + kind + size for order in "<>|" for kind in "biufc" for size in ("1", "2", "4", "8", "12", "16", "24", "32")

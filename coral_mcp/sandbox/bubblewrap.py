@@ -12,8 +12,9 @@ from pathlib import Path
 import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch import LaunchPlan, seccomp
+from coral_mcp.guest.launch import seccomp
 from coral_mcp.guest.launch.linux import read
+from coral_mcp.guest.launch.plan import LaunchPlan
 from coral_mcp.sandbox import gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
 from coral_mcp.sandbox.mounts import Mount

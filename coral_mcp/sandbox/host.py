@@ -19,7 +19,7 @@ import anyio.to_thread
 
 from coral_mcp import text
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch import LaunchPlan
+from coral_mcp.guest.launch.plan import LaunchPlan
 from coral_mcp.sandbox import cache, gpus, launcher, monitor, mounts, programs, venvs
 from coral_mcp.sandbox.channel import PipeReader, PipeWriter
 from coral_mcp.sandbox.monitor import LimitMonitor

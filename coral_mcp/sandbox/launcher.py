@@ -17,7 +17,8 @@ from anyio.abc import ByteReceiveStream
 
 from coral_mcp import locations, text
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch import READY, LaunchPlan
+from coral_mcp.guest.launch import READY
+from coral_mcp.guest.launch.plan import LaunchPlan
 from coral_mcp.sandbox import cache
 from coral_mcp.sandbox.protocol import Backend, Environment, Resources, Sandbox, SandboxSpec
 

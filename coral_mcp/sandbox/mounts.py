@@ -71,7 +71,8 @@ def plan_mounts(spec: SandboxSpec, hidden: Sequence[Path], base: Iterable[Mount]
     """The base mounts, the spec's, and mounts that cover the hidden paths inside those, outermost first."""
     own = [*(_mount(path, "read_only") for path in spec.read_only), *(_mount(p, "writable") for p in spec.writable)]
     shown = {mount.path: mount for mount in (*base, *own)}
-    covers = {cover.path: cover for mount in shown.values() for cover in _covers(mount, hidden)}
+    secrets = list(map(str, hidden))
+    covers = {cover.path: cover for mount in shown.values() for cover in _covers(mount, secrets)}
     return sorted((covers | shown).values(), key=lambda mount: mount.path.parts)
 
 
@@ -87,11 +88,10 @@ def _mount(path: Path, access: Access) -> Mount:
     return Mount(path.absolute(), access, Path(source))
 
 
-def _covers(mount: Mount, hidden: Sequence[Path]) -> Iterable[Mount]:
+def _covers(mount: Mount, secrets: Sequence[str]) -> list[Mount]:
     prefix = f"{mount.source}/"
-    for secret in hidden:
-        if str(secret).startswith(prefix) and secret.exists():
-            yield Mount(mount.path / secret.relative_to(mount.source), "hidden", secret)
+    inside = [secret for secret in secrets if secret.startswith(prefix) and os.path.exists(secret)]
+    return [Mount(mount.path / secret.removeprefix(prefix), "hidden", Path(secret)) for secret in inside]
 
 
 def give_to_container_user(mounts: Sequence[Mount], hidden: Sequence[Path], user: tuple[int, int]) -> None:

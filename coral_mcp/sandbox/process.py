@@ -14,7 +14,8 @@ import anyio
 import anyio.to_thread
 
 from coral_mcp.errors import SandboxError
-from coral_mcp.guest.launch import Confinement, LaunchPlan, landlock, seccomp
+from coral_mcp.guest.launch import landlock, seccomp
+from coral_mcp.guest.launch.plan import Confinement, LaunchPlan
 from coral_mcp.sandbox import cache, gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
 from coral_mcp.sandbox.protocol import Backend, Gap, Sandbox, SandboxSpec

@@ -13,7 +13,11 @@ import select
 import socket
 import struct
 
-from coral_mcp.guest.launch import Confinement, linux, seccomp
+from coral_mcp.guest.launch import linux, seccomp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from coral_mcp.guest.launch.plan import Confinement
 
 _REQUEST = struct.Struct("QIIiIQ6Q")
 _RECEIVE, _ANSWER, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103

@@ -8,7 +8,11 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from coral_mcp.guest.launch import Confinement, linux
+from coral_mcp.guest.launch import linux
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from coral_mcp.guest.launch.plan import Confinement
 
 # The first version of the kernel's interface that governs each of these.
 TRUNCATION, TCP, SIGNALS, UNIX_SOCKETS = 3, 4, 6, 9

@@ -7,13 +7,14 @@ import json
 import os
 import resource
 import sys
-from typing import TYPE_CHECKING
 
-from coral_mcp.guest.launch import READY, Confinement, LaunchPlan, landlock, linux, seccomp
+from coral_mcp.guest.launch import READY, landlock, linux, seccomp
 from coral_mcp.guest.launch.supervisor import Supervisor
 
-if TYPE_CHECKING:  # `broker` and `listeners` load `socket`, which a grading under bubblewrap or Docker does not need.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
     from coral_mcp.guest.launch.broker import Broker
+    from coral_mcp.guest.launch.plan import Confinement, LaunchPlan
 
 _LINUX = sys.platform == "linux"
 
