@@ -24,13 +24,15 @@ Members = Mapping[str, PoolMember]
 
 
 @dataclass(frozen=True)
-class SizeLimits:
+class PoolBounds:
+    """How many members the pool may have."""
+
     least: int
     most: int
 
 
-def size_limits(pool: Pool) -> SizeLimits:
-    """By default these follow the number of members that the operator added, less those it removed and those away."""
+def pool_bounds(pool: Pool) -> PoolBounds:
+    """By default this follows the number of members that the operator added, less those it removed and those away."""
     settings = pool.settings
     present = list(filter(is_present, pool.store.agents.all()))
     dropped = {each.member for each in pool.members.decisions() if each.operator in ("prune", "merge")}
@@ -42,10 +44,10 @@ def size_limits(pool: Pool) -> SizeLimits:
     least = settings.min_size or max(min(TEAM_SIZE, founders, most), 1)
     if (gpu_room := pool.store.settings.gpu_agents) is not None:  # A member with no GPU would stall its team.
         most = max(min(most, gpu_room + sum(not each.spawned for each in present)), 1)
-    return SizeLimits(min(least, most), most)
+    return PoolBounds(min(least, most), most)
 
 
-def review(members: Sequence[PoolMember], limits: SizeLimits, settings: CoevolutionSettings) -> list[Decision]:
+def review(members: Sequence[PoolMember], limits: PoolBounds, settings: CoevolutionSettings) -> list[Decision]:
     state = _Review(members, limits, settings)
     return [*state.merge(), *state.prune(), *state.seed(), *state.fork(), *state.specialize()]
 
@@ -53,7 +55,7 @@ def review(members: Sequence[PoolMember], limits: SizeLimits, settings: Coevolut
 class _Review:
     """Each operator sees the pool as the earlier ones left it."""
 
-    def __init__(self, members: Sequence[PoolMember], limits: SizeLimits, settings: CoevolutionSettings) -> None:
+    def __init__(self, members: Sequence[PoolMember], limits: PoolBounds, settings: CoevolutionSettings) -> None:
         self._members = list(members)
         self._limits = limits
         self._settings = settings
@@ -136,7 +138,7 @@ def review_if_due(pool: LivePool) -> None:
         return
     store.settings.reviewed = count
     members = {each.name: each for each in read_members(pool)}
-    for decision in review(list(members.values()), size_limits(pool), settings):
+    for decision in review(list(members.values()), pool_bounds(pool), settings):
         carry_out, event = _OPERATORS[decision.operator]
         done = carry_out(pool, decision, members)
         pool.members.add_decision(replace(done, after=count))

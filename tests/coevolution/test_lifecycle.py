@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from coral_mcp import Run, RunConfig
 from coral_mcp.coevolution.formulas import PoolMember
-from coral_mcp.coevolution.lifecycle import UNNAMED, SizeLimits, review, size_limits
+from coral_mcp.coevolution.lifecycle import UNNAMED, PoolBounds, pool_bounds, review
 from coral_mcp.coevolution.member_tables import Average
 from coral_mcp.coevolution.pool import Pool
 from coral_mcp.coevolution.settings import CoevolutionSettings
@@ -27,7 +27,7 @@ def member(name, reward, x=0.5, y=0.5, tasks=2, **more):
 
 
 def decided(pool, operator, least=1, most=99):
-    return [each for each in review(pool, SizeLimits(least, most), DEFAULTS) if each.operator == operator]
+    return [each for each in review(pool, PoolBounds(least, most), DEFAULTS) if each.operator == operator]
 
 
 def test_the_top_tenth_is_forked_towards_its_best_niche():
@@ -85,7 +85,7 @@ anyone = st.builds(member, st.just(""), share, share, share, st.integers(0, 9), 
 @given(st.lists(anyone, min_size=1, max_size=8), st.integers(1, 5), st.integers(0, 5))
 def test_no_review_breaks_the_bounds_or_stops_an_outside_client(pool, least, room):
     pool = {str(number): replace(each, name=str(number)) for number, each in enumerate(pool)}
-    decisions = review(list(pool.values()), SizeLimits(least, least + room), DEFAULTS)
+    decisions = review(list(pool.values()), PoolBounds(least, least + room), DEFAULTS)
     gone = [each.member for each in decisions if each.operator in ("merge", "prune")]
     new = [each for each in decisions if each.member == UNNAMED]
     assert len(set(gone)) == len(gone)
@@ -191,11 +191,11 @@ def test_a_merge_keeps_both_memories_and_weighs_competence_by_tasks(tmp_path):
         assert pool.competence("x")[strong] == (pytest.approx((0.35 + 0.65) / 2), 2)
 
 
-def test_the_default_size_limits_follow_the_founders_that_the_operator_kept(tmp_path):
+def test_the_default_pool_bounds_follow_the_founders_that_the_operator_kept(tmp_path):
     with HandGraded(tmp_path, 4) as pool:
-        assert size_limits(Pool(pool.store)) == SizeLimits(3, 8)
+        assert pool_bounds(Pool(pool.store)) == PoolBounds(3, 8)
         pool.run.remove_agents(*pool.members[:2])
-        assert size_limits(Pool(pool.store)) == SizeLimits(2, 4)
+        assert pool_bounds(Pool(pool.store)) == PoolBounds(2, 4)
 
 
 def test_without_a_lifecycle_nothing_is_decided(tmp_path):
