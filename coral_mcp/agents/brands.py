@@ -18,6 +18,7 @@ from coral_mcp.sandbox.protocol import Program
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.task.quantities import AnyCase, Capitals, Text
 from coral_mcp.task.yaml_file import YamlFile
+from coral_mcp.workspace.snapshots import sync_to_disk
 
 VERSION = re.compile(r"[A-Za-z0-9][A-Za-z0-9.+-]{0,63}")
 _COMMAND_LINE_KEYS = ("guest", "start", "resume", "lost_conversation", "finished_codes", "events")
@@ -149,14 +150,14 @@ def _read(file: Path, _mtime: int) -> Brand:
 
 def keep_brand(run: RunFolder, name: str, file: Path) -> None:
     """Copy a user's brand file and its provider files into the run, so that the run can resume without them."""
-    _copy_into_run(file, run.brands / f"{name}.yaml")
+    _copy_into_run(run, file, run.brands / f"{name}.yaml")
     files = provider_files(run)
     for entry in read_brand(file).providers:
         if entry.use in files:
-            _copy_into_run(files[entry.use], run.brands / "providers" / f"{entry.use}.yaml")
+            _copy_into_run(run, files[entry.use], run.brands / "providers" / f"{entry.use}.yaml")
 
 
-def _copy_into_run(file: Path, copy: Path) -> None:
+def _copy_into_run(run: RunFolder, file: Path, copy: Path) -> None:
     bundled = locations.bundled("agent_configs")
     if file.parent in (bundled, bundled / "providers", copy.parent):
         return
@@ -164,6 +165,8 @@ def _copy_into_run(file: Path, copy: Path) -> None:
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, temporary)
+        sync_to_disk([temporary])  # The copy overrides the user's file, so a power cut must not leave it empty.
         temporary.replace(copy)
+        sync_to_disk([each for each in copy.parents if each.is_relative_to(run.path)])
     except OSError as error:
         raise CoralError(f"Cannot copy {file} into the run: {error.strerror}.") from None

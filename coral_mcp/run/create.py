@@ -1,8 +1,10 @@
 """Makes a run folder from a task, optionally with an earlier run's notes and skills."""
 
+import os
 import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import takewhile
 from pathlib import Path
 
 from coral_mcp import locations, text
@@ -27,7 +29,7 @@ from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.task import Task
 from coral_mcp.workspace.branch import find_origin
 from coral_mcp.workspace.paths import check_no_clash
-from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshots, redact
+from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshots, redact, sync_to_disk
 
 
 def checked_task(task: Task | Stream | str | Path, config: RunConfig) -> Task | Stream:
@@ -68,10 +70,18 @@ def create_run(
                 add_task(store, source, overlay)
             if earlier:
                 _inherit_knowledge(store, earlier)
+        _sync_run_folder(folder.path)
     except BaseException:
         folder.discard()
         raise
     return folder
+
+
+def _sync_run_folder(path: Path) -> None:
+    """A new folder survives a power cut only once its parent is synced, and its parents may be new too."""
+    device = path.stat().st_dev
+    parents = takewhile(lambda each: each.stat().st_dev == device and os.access(each, os.R_OK | os.W_OK), path.parents)
+    sync_to_disk([path / ".gitignore", path, *parents])
 
 
 def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidden: Sequence[Path] = ()) -> StoredTask:

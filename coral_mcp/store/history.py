@@ -11,7 +11,7 @@ from coral_mcp.store.database import Database
 from coral_mcp.store.events import Event, ReadKind
 
 TICKS_PER_SECOND = 1_000_000
-"""In one second. `ChartSample` gives times in ticks, since SQLite's JSON rounds fractions."""
+"""`ChartSample` gives times in ticks, since SQLite's JSON rounds fractions."""
 
 
 class GradedAttempt(NamedTuple):
