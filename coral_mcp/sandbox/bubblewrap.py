@@ -83,9 +83,6 @@ class BubblewrapBackend(HostBackend):
         devices = [word for device in gpu.devices for word in ("--dev-bind", device, device)]
         return [self._program, *_ISOLATION, *scratch, *devices, *_mount_arguments(mounts), "--"]
 
-    async def close(self) -> None:
-        """Namespaces end with the server, and leave nothing behind."""
-
 
 def _version(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", text)[:2]))

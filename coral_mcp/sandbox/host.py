@@ -52,6 +52,7 @@ class HostBackend(ABC):
         self._system = mounts.system_paths()
         self._staged = launcher.stage_guests()
         self._base_mounts: dict[tuple[Path, ...], list[mounts.Mount]] = {}
+        self._venvs = venvs.Venvs()
         self._next_core = itertools.count()
 
     @classmethod
@@ -62,6 +63,7 @@ class HostBackend(ABC):
         try:
             await launcher.run_probe(backend, environment, "probes:nothing")
         except SandboxError as error:
+            await backend.close()
             raise SandboxError(f"{error}\n{await anyio.to_thread.run_sync(backend._advice)}".strip()) from error
         return backend
 
@@ -73,11 +75,11 @@ class HostBackend(ABC):
     @abstractmethod
     def gaps(self) -> tuple[Gap, ...]: ...
 
-    @abstractmethod
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        self._venvs.release()
 
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
-        environment = await venvs.prepare(recipe.requirements, progress)
+        environment = await self._venvs.prepare(recipe.requirements, progress)
         environment = await anyio.to_thread.run_sync(venvs.check_system, environment, recipe.system)
         return await anyio.to_thread.run_sync(programs.add, environment, recipe.programs)
 

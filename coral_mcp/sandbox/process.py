@@ -48,6 +48,7 @@ class ProcessBackend(HostBackend):
                 await anyio.to_thread.run_sync(_remove, scratch)
 
     async def close(self) -> None:
+        await super().close()
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(self._remove_leftovers)
 

@@ -1,7 +1,5 @@
 """Environments on the host: a virtual environment in the cache for each set of requirements."""
 
-import atexit
-import functools
 import os
 import shutil
 import subprocess
@@ -30,35 +28,40 @@ _EXCLUDE_CORAL = 'coral; sys_platform == "never"\n'
 PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 
-async def prepare(requirements: Sequence[str], progress: Progress) -> Environment:
-    arguments = indexes.requirement_arguments(requirements)
-    key = cache.digest(sys.base_prefix, sys.version, arguments)
-    folder = cache.folder("environments") / key
-    summary = anyio.Path(folder / _SUMMARY)
-    await anyio.to_thread.run_sync(_protect_from_prune, folder)
-    async with cache.locked(key):
-        if not await summary.exists():
-            await anyio.to_thread.run_sync(_create, folder)
-            if requirements:
-                progress(f"Installing {', '.join(arguments[1:])}")
-                await _install(folder, arguments)
-            await _write_summary(folder)
-    return Environment(
-        await summary.read_text(), str(folder), (str(folder / "bin"),), (folder, *_interpreter_folders())
-    )
+class Venvs:
+    """The environments that one back end uses. `prune` leaves them alone until `release`."""
+
+    def __init__(self) -> None:
+        self._held = ExitStack()
+        self._held_keys: set[str] = set()
+
+    async def prepare(self, requirements: Sequence[str], progress: Progress) -> Environment:
+        arguments = indexes.requirement_arguments(requirements)
+        key = cache.digest(sys.base_prefix, sys.version, arguments)
+        folder = cache.folder("environments") / key
+        summary = anyio.Path(folder / _SUMMARY)
+        if key not in self._held_keys:
+            await anyio.to_thread.run_sync(self._held.enter_context, cache.in_use(key))
+            self._held_keys.add(key)
+        async with cache.locked(key):
+            if not await summary.exists():
+                await anyio.to_thread.run_sync(_create, folder)
+                if requirements:
+                    progress(f"Installing {', '.join(arguments[1:])}")
+                    await _install(folder, arguments)
+                await _write_summary(folder)
+        return Environment(
+            await summary.read_text(), str(folder), (str(folder / "bin"),), (folder, *_interpreter_folders())
+        )
+
+    def release(self) -> None:
+        self._held_keys.clear()
+        self._held.close()
 
 
 def remove(folder: Path) -> None:
     (folder / _SUMMARY).unlink(missing_ok=True)  # First, so that what an interruption leaves is installed again.
     shutil.rmtree(folder)
-
-
-@functools.cache
-def _protect_from_prune(folder: Path) -> None:
-    """For as long as this process lives."""
-    held = ExitStack()
-    held.enter_context(cache.in_use(folder.name))
-    atexit.register(held.close)
 
 
 def _create(folder: Path) -> None:

@@ -10,10 +10,11 @@ from pathlib import Path
 import anyio
 import pytest
 
+from coral_mcp import Run, RunConfig
 from coral_mcp.sandbox.docker import images
 from coral_mcp.sandbox.protocol import Recipe
 from tests.support.backends import require
-from tests.support.runs import coral, coral_json, eventually, started, write_files, write_task
+from tests.support.runs import coral, coral_json, eventually, invoke_json, started, write_files, write_task
 from tests.support.sandboxes import opened
 
 # In namespaces of its own, it cannot meet the machine's engine, its containerd or its bridge.
@@ -86,6 +87,14 @@ def test_prune_keeps_an_environment_until_its_server_has_gone_and_works_without_
     (folder,) = names(done["kept"], "environment")
     assert names(coral_json("prune", "--all", cwd=tmp_path, env=env)["removed"], "environment") == {folder}
     assert not Path(folder).exists()
+
+
+def test_a_process_that_outlives_its_run_does_not_keep_the_environment_from_prune(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent")
+    monkeypatch.setenv("CORAL_MCP_CACHE", str(tmp_path / "cache"))
+    with Run.start(write_task(tmp_path / "task"), RunConfig(sandbox="process"), tmp_path / "run"):
+        assert [item["in_use"] for item in invoke_json("images")["items"]] == [True]
+    assert [item["kind"] for item in invoke_json("prune", "--all")["removed"]] == ["environment"]
 
 
 def test_doctor_mentions_prune_when_much_has_gone_unused(tmp_path):

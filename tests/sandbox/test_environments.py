@@ -61,15 +61,16 @@ def index(tmp_path, monkeypatch):
 
 
 async def test_a_failed_install_is_retried_and_a_good_one_runs_once(index, make_wheel):
+    prepare = venvs.Venvs().prepare
     with pytest.raises(SandboxError, match="Could not install tiny"):
-        await venvs.prepare(["tiny"], lambda _: None)
+        await prepare(["tiny"], lambda _: None)
     (index / "tiny").mkdir()
     make_wheel(index / "tiny", "tiny")
     lines = []
     async with anyio.create_task_group() as tasks:
         for _ in range(3):
-            tasks.start_soon(venvs.prepare, ["tiny"], lines.append)
-    assert (await venvs.prepare([" tiny", "tiny"], lines.append)).summary.endswith("with tiny 1.2")
+            tasks.start_soon(prepare, ["tiny"], lines.append)
+    assert (await prepare([" tiny", "tiny"], lines.append)).summary.endswith("with tiny 1.2")
     assert lines == ["Installing tiny"]
 
 
