@@ -1,6 +1,5 @@
 """Moves co-evolution on whenever something changes. All of its state is in the database, so a restart loses nothing."""
 
-import logging
 import math
 import sqlite3
 import time
@@ -15,19 +14,19 @@ from coral_mcp.coevolution.meeting_tables import Step
 from coral_mcp.coevolution.pool import LivePool
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.log import log
 
 RETRY_SECONDS = 5
-_log = logging.getLogger(__name__)
 
 
 async def run(pool: LivePool) -> None:
-    """Never returns."""
+    """Call `advance` after every change and at every deadline. Runs until cancelled."""
     with pool.store.changes.watch("run", "agents", "attempts", "meetings", "pool") as watch:
         while True:
             try:
                 next_check = await in_thread(advance, pool)
-            except (OSError, sqlite3.OperationalError, pygit2.GitError, CoralError) as error:  # A full disk may pass.
-                _log.warning("Co-evolution cannot go on yet: %s", error)
+            except (OSError, sqlite3.OperationalError, pygit2.GitError, CoralError) as error:  # Such as a full disk.
+                log.warning("Co-evolution cannot go on yet: %s", error)
                 next_check = time.time() + RETRY_SECONDS
             with anyio.move_on_after(next_check - time.time()):
                 await watch.changed()

@@ -6,7 +6,6 @@ its name and query, such as `attempt?id=a7`.
 
 import asyncio
 import json
-import logging
 import math
 import time
 from collections import Counter
@@ -18,6 +17,7 @@ import anyio
 from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.log import log
 from coral_mcp.store.database import Subscription
 
 TOPICS = ("run", "agents", "attempts", "knowledge", "heartbeats", "events", "spend", "pool", "meetings")
@@ -31,8 +31,6 @@ FINAL_SECONDS = 4
 MAX_RECENT_PAGES = 20
 MAX_HIDDEN_STREAMS = 2
 """The most streams for one browser's hidden tabs. A browser opens only six connections to a server."""
-
-_log = logging.getLogger(__name__)
 
 
 class EventStreams:
@@ -97,7 +95,7 @@ class EventStreams:
         except CoralError:  # This run has no such page.
             return None
         except Exception:  # noqa: BLE001  A fault in a page must not fail the stop.
-            _log.exception("The dashboard failed on %r", address)
+            log.exception("The dashboard failed on %r", address)
             return None
 
 

@@ -53,6 +53,10 @@ async def test_an_internal_error_or_bad_input_in_the_dashboard_leaves_the_run_go
         assert (await client.get("api/pages/skill?name=lost")).status_code == 500
         assert "Traceback" in (live.run.path / "server.log").read_text()
         assert (await ann.score(2))["score"] == 2
+        async with client.stream("GET", "api/changes", params={"page": "skill?name=lost"}) as stream:
+            await client.post("api/actions/stop")
+            assert '"skill?name=lost": null' in (await stream.aread()).decode()
+        assert "failed on 'skill?name=lost'" in (live.run.path / "server.log").read_text()
 
 
 async def test_a_stop_ends_an_open_event_stream_with_the_final_pages(tmp_path):
