@@ -18,8 +18,8 @@ class Refused(CoralError):
 
 
 class SandboxError(CoralError):
-    """A sandbox could not be built, started or reached. Never the doing of the code inside it."""
+    """A sandbox could not be built, started or reached. The code inside it is never the cause."""
 
 
 class EngineUnavailable(SandboxError):
-    """The container engine does not answer, as during its restart. Waiting is the remedy."""
+    """The container engine does not answer, as during its restart. The caller should wait and retry."""

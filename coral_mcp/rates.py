@@ -4,7 +4,7 @@ import time
 
 
 class TokenBucket:
-    """A token bucket, which starts full. It is not thread-safe."""
+    """Starts full. It is not thread-safe."""
 
     def __init__(self, size: float, seconds: float) -> None:
         """It takes `seconds` to fill from empty."""

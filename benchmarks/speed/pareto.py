@@ -7,6 +7,7 @@ import time
 from benchmarks.speed.floors import call_seconds, process_seconds
 from benchmarks.speed.served import new_run
 from benchmarks.speed.table import Row, ms
+from coral_mcp.analysis.results import Results
 from coral_mcp.analysis.views import Views
 from coral_mcp.dashboard import pages
 from tests.support.runs import COMMAND, environment
@@ -29,7 +30,7 @@ async def _front(folder, count, width):
         words = [*COMMAND, "leaderboard", run.store.folder.path, "--view", "pareto", "--limit", str(count)]
         took["command"] = process_seconds(words, env=environment())
         began = time.perf_counter()
-        pages.render(Views(run.store), "pareto", {})
+        pages.render(Views(run.store, Results), "pareto", {})
         took["page"] = time.perf_counter() - began
         assert len(run.store.attempts.view("toy", "pareto", count + 1)) == count
     figure = ", ".join(f"{front} {ms(seconds)}" for front, seconds in took.items())

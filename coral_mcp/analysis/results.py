@@ -96,6 +96,7 @@ class Results:
         return task_conditions(self.store, self.store.tasks.first())
 
     def measures(self) -> Json:
+        """The `analysis` of `coral-mcp status`. It reads every attempt."""
         return measures(self.store)
 
     # JSON and exports.

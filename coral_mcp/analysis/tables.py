@@ -50,19 +50,18 @@ def side_by_side(groups: Sequence[tuple[str, Json]]) -> list[Table]:
     labels = dict.fromkeys(label for _, group in groups for label in group["to_references"])
     references: list[RowSpec] = [(f"To 99% of {label}", _to_reference(label)) for label in labels]
 
-    def table(title: str, note: str, lines: Sequence[RowSpec]) -> Table:
-        rows = tuple((label, *(cell(group) for _, group in groups)) for label, cell in lines)
-        return Table(title, note, ("Measure", *(name for name, _ in groups)), rows)
+    improves = "An attempt improves when it beats both its parent and its agent's best."
+    sections = (
+        ("Progress", improves, _PROGRESS + references),
+        ("Building on peers", "These are counts from one run, and do not show cause and effect.", _PEERS),
+        ("Knowledge", "After reading: a note or skill since the agent's previous attempt.", _KNOWLEDGE),
+    )
+    return [measure_table(*section, groups) for section in sections]
 
-    return [
-        table(
-            "Progress",
-            "An attempt improves when it beats both its parent and its agent's best.",
-            _PROGRESS + references,
-        ),
-        table("Building on peers", "These are counts from one run, and do not show cause and effect.", _PEERS),
-        table("Knowledge", "After reading: a note or skill since the agent's previous attempt.", _KNOWLEDGE),
-    ]
+
+def measure_table(title: str, note: str, specs: Sequence[RowSpec], groups: Sequence[tuple[str, Json]]) -> Table:
+    rows = tuple((label, *(cell(group) for _, group in groups)) for label, cell in specs)
+    return Table(title, note, ("Measure", *(name for name, _ in groups)), rows)
 
 
 def fraction(value: float | None) -> str:
@@ -164,12 +163,8 @@ def _gains(measures: Json) -> Table:
         (Link(each["id"], "attempt", id=each["id"]), f"{each['gain']:.4g}", _agent(each["agent"]), each["title"])
         for each in measures["largest_gains"]
     )
-    return Table(
-        "Ideas that worked",
-        "The five records that gained most over the one before.",
-        ("Id", "Gain", "Agent", "Title"),
-        rows,
-    )
+    note = "The five records that gained most over the one before."
+    return Table("Ideas that worked", note, ("Id", "Gain", "Agent", "Title"), rows)
 
 
 def _transfers(measures: Json) -> Table:

@@ -13,7 +13,7 @@ from coral_mcp.analysis.results import Results
 from coral_mcp.analysis.rows import held_out, leaderboard
 from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.transcripts import TranscriptReader
-from coral_mcp.analysis.trust import Trust, inherited_from
+from coral_mcp.analysis.trust import inherited_from
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.protected import graded_diff, graded_files
 from coral_mcp.store.agents import Agent
@@ -51,7 +51,7 @@ class Views:
     A method that takes a name or an id raises `Refused` or `CoralError` if there is no such thing.
     """
 
-    def __init__(self, store: Store, results_of: Callable[[Store], Results] = Results) -> None:
+    def __init__(self, store: Store, results_of: Callable[[Store], Results]) -> None:
         self._store = store
         self._results_of = results_of
 
@@ -68,13 +68,6 @@ class Views:
     def status(self, *, whole: bool = True) -> dict[str, Any]:
         """The JSON of `coral-mcp status`, without `trust` and `analysis`."""
         return status(self.results, whole=whole)
-
-    def trust(self) -> Trust:
-        return self.results.trust()
-
-    def measures(self) -> dict[str, Any]:
-        """The `analysis` of `coral-mcp status`. It reads every attempt."""
-        return self.results.measures()
 
     def held_out(self) -> list[dict[str, Any]]:
         return held_out(self._store)

@@ -37,9 +37,9 @@ def status(run_dir: Path | None, brief: bool, all_messages: bool, as_json: bool)
     with open_run(run_dir) as run:
         results = run.views.results
         found = run.views.status()
-        found["trust"] = asdict(run.views.trust())
+        found["trust"] = asdict(run.views.results.trust())
         if not brief:
-            found["analysis"] = run.views.measures()
+            found["analysis"] = run.views.results.measures()
     if as_json:
         return output.say_json(found)
     headline = results.headline(found)

@@ -194,7 +194,7 @@ def _test_by_citation(dream: MeetingState, untested: Sequence[Insight]) -> bool:
 
 
 def verify(pool: LivePool, insight: Insight, attempt: Attempt) -> None:
-    """Record that an attempt bore an insight out, and teach it."""
+    """Record that an attempt confirmed an insight, and teach the insight to the members who need it."""
     settings, niche = pool.settings, insight.niche
     pool.insights.set_state(insight, "verified", attempt.number)
     members = membership.read_members(pool, niche)

@@ -108,10 +108,12 @@ class Teaching(NamedTuple):
     median: float
 
 
-class ProblemTable:
+class DatabaseTable:
     def __init__(self, db: Database) -> None:
         self._db = db
 
+
+class ProblemTable(DatabaseTable):
     def add(self, problem: Problem) -> None:
         self._db.insert("problems", vars(problem))
 
@@ -146,11 +148,8 @@ class ProblemTable:
         return [Problem(**row) for row in self._db.rows(f"SELECT * FROM problems WHERE {where}", *values)]
 
 
-class MeetingTable:
+class MeetingTable(DatabaseTable):
     """Changes announce the topic `meetings`."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def add(self, kind: MeetingKind, team: Sequence[str], figures: Mapping[str, Any], **columns: object) -> Meeting:
         row = {"kind": kind, "team": json.dumps(team), "figures": json.dumps(figures), "started": time.time()}
@@ -190,11 +189,8 @@ class MeetingTable:
         return [Meeting(**_with_tuples(row, "team") | {"figures": json.loads(row["figures"])}) for row in rows]
 
 
-class StepTable:
+class StepTable(DatabaseTable):
     """Changes announce the topic `meetings`. A new step also announces `steps:NAME`."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def add(self, meeting: Meeting, agent: str, prompt: str, choices: Sequence[str], insight: int | None) -> Step:
         row = {"meeting": meeting.id, "stage": meeting.stage, "phase": meeting.phase, "agent": agent}
@@ -225,10 +221,7 @@ class StepTable:
         return [Step(**_with_tuples(row, "choices", "items", "general")) for row in rows]
 
 
-class InsightTable:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class InsightTable(DatabaseTable):
     def add(self, dream: int, author: str, niche: str, general: bool, text: str) -> None:
         row = {"dream": dream, "author": author, "niche": niche, "general": general, "text": text}
         self._db.insert("insights", row)
@@ -265,9 +258,8 @@ class InsightTable:
 
 
 def _update(db: Database, table: str, number: int, columns: Mapping[str, object]) -> None:
-    assignments = ", ".join(f'"{column}" = ?' for column in columns)
     with db.transaction("meetings"):
-        db.execute(f"UPDATE {table} SET {assignments} WHERE id = ?", *columns.values(), number)
+        db.update(table, columns, id=number)
 
 
 def _with_tuples(row: Row, *columns: str) -> Row:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from coral_mcp.store.database import Database
+from coral_mcp.coevolution.meeting_tables import DatabaseTable
 
 Origin = Literal["founder", "fork", "seed"]
 Operator = Literal["fork", "merge", "prune", "seed", "specialize"]
@@ -88,11 +88,8 @@ class Lesson:
     id: int | None = None
 
 
-class MemberTable:
+class MemberTable(DatabaseTable):
     """Changes announce the topic `pool`."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def add(self, agent: str, origin: Origin = "founder", parent: str | None = None) -> None:
         sql = "INSERT OR IGNORE INTO members (agent, origin, parent) VALUES (?, ?, ?)"
@@ -107,10 +104,9 @@ class MemberTable:
         return Membership(**row) if row else Membership(agent)
 
     def update(self, agent: str, **columns: object) -> None:
-        assignments = ", ".join(f"{column} = ?" for column in columns)
         with self._db.transaction("pool"):
             self.add(agent)
-            self._db.execute(f"UPDATE members SET {assignments} WHERE agent = ?", *columns.values(), agent)
+            self._db.update("members", columns, agent=agent)
 
     def clear_misses(self, agent: str) -> None:
         if self.get(agent).misses:
@@ -148,11 +144,8 @@ class MemberTable:
         return [Decision(**row | {"figures": json.loads(row["figures"])}) for row in rows]
 
 
-class OutcomeTable:
+class OutcomeTable(DatabaseTable):
     """Changes announce the topic `pool`."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def add(self, outcome: PoolOutcome, earners: Sequence[str]) -> None:
         with self._db.transaction("pool"):
@@ -193,10 +186,7 @@ class OutcomeTable:
         return [reward for (reward,) in self._db.tuples(f"{sql} LIMIT ?", agent, limit)]
 
 
-class TagTable:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class TagTable(DatabaseTable):
     def add(self, tag: Tag, *, settled: bool = False) -> None:
         self._db.insert("attempt_tags", vars(tag) | {"settled": settled})
 
@@ -216,10 +206,7 @@ class TagTable:
         self._db.execute("UPDATE attempt_tags SET settled = 1 WHERE attempt = ?", attempt)
 
 
-class LessonTable:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class LessonTable(DatabaseTable):
     def of(self, agent: str) -> list[Lesson]:
         rows = self._db.rows("SELECT * FROM lessons WHERE agent = ? ORDER BY id", agent)
         return [Lesson(fresh=bool(row.pop("fresh")), **row) for row in rows]

@@ -76,7 +76,7 @@ def _reward(state: MeetingState, attempt: Attempt) -> float:
 
 
 def _seed_as_last_resort(state: MeetingState) -> Attempt | None:
-    """The seed becomes the answer to a problem on which a second team has timed out, unless it was merely absent."""
+    """The seed, if this is the second team on a problem and all its members are spawned agents that timed out."""
     pool, store, meeting = state.pool, state.store, state.meeting
     previous = pool.meetings.latest("round", 1, offset=1)
     if not (meeting.problem and previous and previous[0].problem == meeting.problem):

@@ -4,13 +4,11 @@
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from coral_mcp import text
-from coral_mcp.analysis.tables import NONE, Link, Table, cost, dollars, fraction
+from coral_mcp.analysis.tables import NONE, Json, Link, RowSpec, Table, cost, dollars, fraction, measure_table
 
-Json = Mapping[str, Any]
 MAX_INDENT = 8
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_IN_A_LINE = 40
@@ -39,24 +37,20 @@ def pool_tables(pool: Json, rows: int, niches: int) -> list[Table]:
 def stream_table(groups: Sequence[tuple[str, Json]], note: str = "") -> Table:
     """A stream's measures, with a column for each group: the brands of a run, or whole runs."""
 
-    def row(label: str, cell: Callable[[Json], str]) -> tuple[str, ...]:
-        return (label, *(cell(group) for _, group in groups))
+    def in_niche(niche: str) -> RowSpec:
+        return f"Mean reward in {niche}", lambda group: fraction(group["niches"].get(niche))
 
-    niches = sorted({niche for _, group in groups for niche in group["niches"]})
-    rows = (
-        row("Agents", lambda group: f"{group['agents']:,}"),
-        row(Link("Problems done", "attempts", view="answers"), lambda group: f"{group['done']:,}"),
-        row("With the full reward", lambda group: f"{group['solved']:,}"),
-        row("Cost", cost),
-        row("Cost per problem", lambda group: dollars(group["cost_per_problem"], group["spend"])),
-        row("Mean reward", lambda group: fraction(group["reward"])),
-        *(
-            (f"Mean reward in {niche}", *(fraction(group["niches"].get(niche)) for _, group in groups))
-            for niche in niches
-        ),
-    )
+    specs: list[RowSpec] = [
+        ("Agents", lambda group: f"{group['agents']:,}"),
+        (Link("Problems done", "attempts", view="answers"), lambda group: f"{group['done']:,}"),
+        ("With the full reward", lambda group: f"{group['solved']:,}"),
+        ("Cost", cost),
+        ("Cost per problem", lambda group: dollars(group["cost_per_problem"], group["spend"])),
+        ("Mean reward", lambda group: fraction(group["reward"])),
+        *map(in_niche, sorted({niche for _, group in groups for niche in group["niches"]})),
+    ]
     note = f"Only a team's first answer counts, never a dream's retry. {note}".strip()
-    return Table("The stream", note, ("Measure", *(name for name, _ in groups)), rows)
+    return measure_table("The stream", note, specs, groups)
 
 
 def answers_table(rows: Sequence[Json], note: str) -> Table:

@@ -7,7 +7,7 @@ header. A cookie would be unsafe: a browser sends it to every port of the host, 
 import hmac
 import ipaddress
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from urllib.parse import parse_qsl
@@ -21,10 +21,11 @@ from starlette.routing import Mount, Route, request_response
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coral_mcp.dashboard import actions, pages
+from coral_mcp import text
+from coral_mcp.dashboard import pages
 from coral_mcp.dashboard.rendering import plotly_script
 from coral_mcp.dashboard.updates import EventStreams
-from coral_mcp.errors import CoralError, Refused
+from coral_mcp.errors import CoralError
 from coral_mcp.log import log
 from coral_mcp.run.run import Run
 
@@ -32,6 +33,7 @@ PATH = "/dashboard"
 """Where the server mounts the dashboard."""
 STATIC = Path(__file__).with_name("static")
 PAGE_THREADS = 2
+MAX_LIST_LENGTH = 300
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -94,7 +96,7 @@ class Dashboard:
             Route("/plotly.min.js", _plotly),
             Mount("/", StaticFiles(directory=STATIC, html=True, check_dir=False)),
         ]
-        handlers = {CoralError: _bad_request, Refused: _bad_request, Exception: _internal_error}
+        handlers = {CoralError: _bad_request, Exception: _internal_error}
         self._app = SecurityMiddleware(Starlette(routes=routes, exception_handlers=handlers), bound_address)
         self.welcome = SecurityMiddleware(
             request_response(lambda request: FileResponse(STATIC / "welcome.html")), bound_address
@@ -130,12 +132,36 @@ class Dashboard:
     async def _action(self, request: Request) -> Response:
         async with request.form(max_files=0) as form:
             fields = {key: str(value) for key, value in form.items()}
-        perform = partial(actions.perform, self._run, request.path_params["name"], fields)
+        perform = partial(_perform, self._run, request.path_params["name"], fields)
         return PlainTextResponse(await anyio.to_thread.run_sync(perform, limiter=self._action_thread))
 
     async def _changes(self, request: Request) -> Response:
         events = self._streams.events(request.query_params.get("page", "overview"), request.query_params.get("hidden"))
         return StreamingResponse(events, media_type="text/event-stream")
+
+
+def _perform(run: Run, action: str, form: Mapping[str, str]) -> str:
+    """Carry out a form with one method of `Run`, and return a sentence that says what happened."""
+    later = " That takes effect once the run is resumed." if run.views.state() == "stopped" else ""
+    match action:
+        case "say":
+            return run.say(form.get("body", ""), form.get("to", "all"))
+        case "pause":
+            return f"Paused {run.pause_agents(form.get('agent', ''))[0].name}."
+        case "resume":
+            return f"Resumed {run.resume_agents(form.get('agent', ''))[0].name}.{later}"
+        case "add":
+            return f"Added {', '.join(agent.name for agent in run.add_agents(form.get('agents', '')))}.{later}"
+        case "void":
+            voided = run.void(form.get("attempt", ""), reason=form.get("reason", ""), descendants="descendants" in form)
+            ids = text.one_line(", ".join(each.id for each in voided), MAX_LIST_LENGTH) or "nothing new"
+            ranked = text.one_line(", ".join(run.views.ranked_descendants(voided)), MAX_LIST_LENGTH)
+            return f"Struck out: {ids}." + (f" Built on it, and still ranked: {ranked}." if ranked else "")
+        case "unpause":
+            return "The run has resumed." if run.unpause() else "The run is not paused."
+        case "stop":
+            return "The run is stopping." if run.stop(wait=False) else "The run has already stopped."
+    raise CoralError(f"There is no action '{text.one_line(action, 40)}'. Reload the page.")
 
 
 def _plotly(request: Request) -> Response:

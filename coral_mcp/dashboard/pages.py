@@ -62,7 +62,7 @@ def render(views: Views, name: str, query: Query) -> str:
 
 
 def _overview(views: Views, query: Query) -> Values:
-    values = {"events": fetch_page(query, views.events, "events", EVENTS), "trust": views.trust()}
+    values = {"events": fetch_page(query, views.events, "events", EVENTS), "trust": views.results.trust()}
     if not views.results.single_task:
         return values
     task = views.task()
@@ -201,7 +201,7 @@ def _agents(views: Views, query: Query) -> Values:
 def _analysis(views: Views, query: Query) -> Values:
     most_read = sorted(views.readers("note").items(), key=lambda each: -len(each[1]))[:MOST_READ_NOTES]
     return {
-        "tables": views.results.measure_tables(views.measures()),
+        "tables": views.results.measure_tables(views.results.measures()),
         "most_read": [(views.note(reference), readers) for reference, readers in most_read],
     }
 

@@ -104,9 +104,9 @@ def _section(views: Views, label: str, differing: list[str]) -> RunSection:
     section = RunSection(
         label=label,
         status=status,
-        measures=views.measures(),
+        measures=views.results.measures(),
         setup=_describe_setup(views, status, part),
-        trust=views.trust(),
+        trust=views.results.trust(),
         inherited_from=views.inherited_from(),
         notes=[views.note_json(note) for note in views.notes(MAX_NOTES)],
         differences=differing,

@@ -117,18 +117,8 @@ def _filled(template: str) -> str:
 _BENCHMARK_NAMES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
 _SCRIPT_FOLDERS = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
 _RUNNERS = {".py": "python", ".sh": "bash", ".js": "node"}
-_PROTECTED_FOLDERS = (
-    "tests",
-    "test",
-    "testdata",
-    "spec",
-    "__tests__",
-    "benchmarks",
-    "benchmark",
-    "benches",
-    "bench",
-    "eval",
-)
+_TEST_FOLDERS = ("tests", "test", "testdata", "spec", "__tests__")
+_PROTECTED_FOLDERS = (*_TEST_FOLDERS, "benchmarks", "benchmark", "benches", "bench", "eval")
 _TEST_FILES = ("conftest.py", "pytest.ini", "test_*.py", "*_test.py", "*_test.go", "*.test.js", "*.test.ts")
 _SCORING_NAME = re.compile(r"bench|eval|scor|measur|perf|test|grade|check|verif|metric", re.IGNORECASE)
 _TIMING_TOOLS = re.compile(r"\b(hyperfine|timeit|cargo bench)\b|\s-bench\b|--benchmark-|^(/usr/bin/)?time\s")

@@ -7,6 +7,7 @@ from ipaddress import ip_address
 import anyio
 import pytest
 
+from coral_mcp.analysis.results import Results
 from coral_mcp.analysis.views import Views
 from coral_mcp.cli import output
 from coral_mcp.gateway.allowlist import Allowlist
@@ -94,7 +95,7 @@ async def test_refusals_show_in_status_and_cannot_flood_the_log(store, site):
         for number in [*range(MAX_REFUSAL_KINDS + 5), 0, 0]:
             await ask(connect(f"h{number}.test:{site.server_port}"))
     assert len([each for each in store.events.after(0) if each.kind == "refusal"]) == MAX_REFUSAL_KINDS + 1
-    lines = [line for _, line in output.refusal_fields(Views(store).status())]
+    lines = [line for _, line in output.refusal_fields(Views(store, Results).status())]
     assert lines[0].startswith(f"one: h0.test:{site.server_port}, 3 times. It is not allowed; --allow-host h0.test")
     assert lines[1].startswith("one: other targets, 5 times")
 

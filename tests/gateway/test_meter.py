@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from coral_mcp.analysis.results import Results
 from coral_mcp.analysis.views import Views
 from coral_mcp.cli import output
 from coral_mcp.errors import CoralError
@@ -201,7 +202,9 @@ async def test_a_model_without_a_price_is_never_free_and_is_refused_under_a_cap(
             for _ in range(2):
                 await client.post("/v1/messages", json={"model": "novel"})
             assert ["--price novel=" in each.text for each in store.events.after(0) if each.kind == "warning"] == [True]
-            assert output.spend_fields(Views(store).status()) == [("Spend", "unknown, 240k tokens; no price for novel")]
+            assert output.spend_fields(Views(store, Results).status()) == [
+                ("Spend", "unknown, 240k tokens; no price for novel")
+            ]
             store.settings.budget = Budget(max_cost=5)
             refused = await client.post("/v1/messages", json={"model": "novel"})
     assert (refused.status_code, len(endpoint.seen)) == (400, 2)
@@ -309,7 +312,7 @@ def test_running_totals_from_a_cli_are_counted_once_and_add_up_by_agent_and_bran
     record_usage(store, "two", None, ReportedUsage(output=-5, cost=-9.0))
     for _ in range(2):
         record_usage(store, "three", None, ReportedUsage(output=100_000))
-    found = Views(store).status()
+    found = Views(store, Results).status()
     assert {each["name"]: each["spend"]["cost"] for each in found["agents"]} == {"one": 5.5, "two": 0, "three": 2}
     assert output.spend_fields(found) == [
         ("Spend", "~$7.50, 201k tokens, with estimates"),

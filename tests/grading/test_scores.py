@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coral_mcp.analysis.views import Views
 from coral_mcp.concurrency import in_thread
 from coral_mcp.store.pareto import front
 from coral_mcp.task.direction import Direction
@@ -120,7 +119,7 @@ async def test_a_trial_is_off_the_leaderboard_the_budget_and_the_plateau_count_a
         assert (real["score"], real["parent"], real["duplicate"], heartbeats(real)) == (0, "a0", False, ["reflect"])
         for view in ("best", "recent"):
             assert {row["id"] for row in (await ann.data("read_leaderboard", view=view))["attempts"]} == {"a0", "a4"}
-        assert (Views(live.store).status()["attempts"], Views(live.store).status()["agents"][0]["attempts"]) == (1, 1)
+        assert (live.run.views.status()["attempts"], live.run.views.status()["agents"][0]["attempts"]) == (1, 1)
 
 
 async def test_a_task_without_trials_refuses_them(tmp_path):
@@ -138,7 +137,7 @@ async def test_the_leaders_are_graded_on_held_out_data_at_the_end(tmp_path):
             await ann.score(splits(search, final=final))
         await in_thread(live.run.wait)
         found = [
-            (row["id"], row["score"], row["final_score"], row["change"]) for row in Views(live.store).status()["final"]
+            (row["id"], row["score"], row["final_score"], row["change"]) for row in live.run.views.status()["final"]
         ]
         assert found == [("a3", 9, 0.25, -8.75), ("a2", 5, 4.5, -0.5), ("a0", 1, 1, 0)]
 

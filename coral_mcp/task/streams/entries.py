@@ -79,7 +79,7 @@ def read_yaml(file: YamlFile) -> Iterator[StreamEntry]:
     for index, item in enumerate(items):
         line = file.line((*where, index))
         try:
-            keys = _normalized_keys(item) if isinstance(item, dict) else _normalized_keys({"task": item})
+            keys = _normalized_keys(item if isinstance(item, dict) else {"task": item})
         except ValueError as error:
             raise error_at(file.path, line, str(error)) from None
         if unknown := next((key for key in keys if key not in _ITEM_KEYS), None):
@@ -97,10 +97,9 @@ def _normalized_keys(written: dict[str, Any]) -> dict[str, Any]:
 def _read(file: Path) -> str:
     try:
         with file.open("rb") as stream:
-            raw = b"" if (too_large := file.stat().st_size > MAX_FILE) else stream.read(MAX_FILE)
-        if too_large:
-            raise CoralError(f"{file} is larger than the limit of {text.size(MAX_FILE)}. Split it.")
-        return unfenced(decode(raw, str(file)))
+            if file.stat().st_size > MAX_FILE:
+                raise CoralError(f"{file} is larger than the limit of {text.size(MAX_FILE)}. Split it.")
+            return unfenced(decode(stream.read(MAX_FILE), str(file)))
     except OSError as error:
         raise CoralError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
     except Unreadable as error:
