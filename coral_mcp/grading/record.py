@@ -1,4 +1,8 @@
-"""Averages the gradings of a noisy task, and confirms a would-be record."""
+"""Saves a grade in one transaction, with its status, whether it is a record, and its events.
+
+A noisy task's gradings are averaged first. Scores are compared as merits: a merit is a score with its sign chosen so
+that higher is better.
+"""
 
 import math
 import statistics
@@ -16,56 +20,6 @@ from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase, TaskSpec
 
-
-@dataclass(frozen=True)
-class CombinedOutcome:
-    outcome: Outcome
-    repeats: int = 1
-    spread: float | None = None
-
-
-def combine_repeats(store: Store, attempt: Attempt, phase: Phase, outcome: Outcome) -> CombinedOutcome | None:
-    """Store one grading's score, and return the attempt's result, or None while it needs more gradings.
-
-    This is the one place that decides how often an attempt is measured. One failure fails the attempt.
-    """
-    task, number = store.tasks.get(attempt.task), attempt.number
-    count = 1 if phase == "trial" else task.spec.grader.repeats
-    if count == 1 or outcome.score is None:
-        return CombinedOutcome(outcome)
-    store.scores.add_sample(number, phase, ScoreSample(outcome.score, outcome.metrics))
-    samples = store.scores.samples(number, phase)
-    if len(samples) % count:
-        return None
-    # A batch that looks like a record may just be lucky, so the score comes from a second batch alone.
-    scores = [sample.score for sample in samples[-count:]]
-    mean, best = statistics.mean(scores), store.attempts.best(task.name)
-    to_beat = best.score if best else None
-    leads = attempt.agent != SEED if to_beat is None else task.direction.gain(mean, to_beat) > 0
-    if leads and phase == "search" and len(samples) == count:
-        return None
-    return CombinedOutcome(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
-
-
-def _spread(scores: Sequence[float]) -> float | None:
-    try:
-        return statistics.stdev(scores)
-    except OverflowError:
-        return None
-
-
-def _averaged(samples: Sequence[ScoreSample]) -> dict[str, Any]:
-    metrics = dict(samples[-1].metrics)
-    for name in metrics:
-        values: list[Any] = [sample.metrics.get(name) for sample in samples]
-        if all(type(value) in (int, float) for value in values):
-            metrics[name] = statistics.mean(values)
-    return metrics
-
-
-# Saves a grade in one transaction, with its status, whether it is a record, and its events.
-
-
 ERRORS_BEFORE_PAUSE = 5
 
 
@@ -74,6 +28,13 @@ class Grade:
     attempt: Attempt
     gain: float | None
     """The improvement over the better of its parent and its agent's best. None for a failure."""
+
+
+@dataclass(frozen=True)
+class _CombinedOutcome:
+    outcome: Outcome
+    repeats: int = 1
+    spread: float | None = None
 
 
 class GradeListener(Protocol):
@@ -99,7 +60,7 @@ def record_grade(
             return
         if phase == "search":
             outcome = _save_measure(store, harness.task, outcome)
-        if (combined := combine_repeats(store, attempt, phase, outcome)) is None:
+        if (combined := _combine_repeats(store, attempt, phase, outcome)) is None:
             return
         if phase == "final":
             _record_final(store, attempt, combined)
@@ -123,12 +84,51 @@ def _is_pending(store: Store, attempt: Attempt, phase: Phase) -> bool:
     return attempt.number in store.scores.finals_pending() if phase == "final" else attempt.status == "pending"
 
 
+def _combine_repeats(store: Store, attempt: Attempt, phase: Phase, outcome: Outcome) -> _CombinedOutcome | None:
+    """Store one grading's score, and return the attempt's result, or None while it needs more gradings.
+
+    This is the one place that decides how often an attempt is measured. One failure fails the attempt.
+    """
+    task, number = store.tasks.get(attempt.task), attempt.number
+    count = 1 if phase == "trial" else task.spec.grader.repeats
+    if count == 1 or outcome.score is None:
+        return _CombinedOutcome(outcome)
+    store.scores.add_sample(number, phase, ScoreSample(outcome.score, outcome.metrics))
+    samples = store.scores.samples(number, phase)
+    if len(samples) % count:
+        return None
+    # A batch that looks like a record may just be lucky, so the score comes from a second batch alone.
+    scores = [sample.score for sample in samples[-count:]]
+    mean, best = statistics.mean(scores), store.attempts.best(task.name)
+    to_beat = best.score if best else None
+    leads = attempt.agent != SEED if to_beat is None else task.direction.gain(mean, to_beat) > 0
+    if leads and phase == "search" and len(samples) == count:
+        return None
+    return _CombinedOutcome(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
+
+
+def _spread(scores: Sequence[float]) -> float | None:
+    try:
+        return statistics.stdev(scores)
+    except OverflowError:
+        return None
+
+
+def _averaged(samples: Sequence[ScoreSample]) -> dict[str, Any]:
+    metrics = dict(samples[-1].metrics)
+    for name in metrics:
+        values: list[Any] = [sample.metrics.get(name) for sample in samples]
+        if all(type(value) in (int, float) for value in values):
+            metrics[name] = statistics.mean(values)
+    return metrics
+
+
 def _standing(merit: float, to_beat: float, best: float) -> tuple[Status, bool]:
     """An attempt's status, and whether it is a record. `to_beat` is the better of its parent and its agent's best."""
     return "improved" if merit > to_beat else "tied" if merit == to_beat else "regressed", merit > best
 
 
-def _rank(store: Store, attempt: Attempt, combined: CombinedOutcome) -> Grade:
+def _rank(store: Store, attempt: Attempt, combined: _CombinedOutcome) -> Grade:
     outcome = combined.outcome
     if outcome.failure == "grader_error":  # It is refunded, unless an earlier grading has used the budget.
         counted = attempt.counted and attempt.regrade_turn is not None
@@ -147,7 +147,7 @@ def _rank(store: Store, attempt: Attempt, combined: CombinedOutcome) -> Grade:
     return Grade(replace(attempt, status=status, score=outcome.score, merit=merit, record=is_record), merit - to_beat)
 
 
-def _record_final(store: Store, attempt: Attempt, combined: CombinedOutcome) -> None:
+def _record_final(store: Store, attempt: Attempt, combined: _CombinedOutcome) -> None:
     outcome = combined.outcome
     status, log = outcome.failure or "scored", f"{outcome.log}\n{outcome.output}".strip()
     store.scores.save_final(
