@@ -120,7 +120,7 @@ class HandGraded(Tables):
         return [each.name for each in self.run.agents() if each.state != "removed"]
 
     def call(self, agent, tool, **arguments):
-        (tool,) = (each for each in tools_of(self.store) if each.tool_name == tool)
+        (tool,) = (each for each in tools_of(self.run) if each.tool_name == tool)
         return anyio.run(tool.parse(arguments).call, self.run.agent(agent)).structured
 
     def earn(self, agent, score, niche="x"):
