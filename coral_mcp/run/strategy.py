@@ -8,21 +8,22 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from coral_mcp.agents.context import Assignments
 from coral_mcp.analysis.results import Results
 from coral_mcp.errors import CoralError
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
-from coral_mcp.task.streams.load import Stream
+from coral_mcp.task.task import Task
 
+# These load pydantic, which would add a third of a second to commands such as `status`.
 if TYPE_CHECKING:
+    from coral_mcp.agents.context import Assignments
     from coral_mcp.agents.population import AgentSpec
     from coral_mcp.agents.presence import Presence
     from coral_mcp.run.tools import Arguments, Tool
     from coral_mcp.run.workspaces import Workspaces
-    from coral_mcp.task.task import Task
+    from coral_mcp.task.streams.load import Stream
 
 Operation = Literal["regrade", "final", "own_workspace"]
 
@@ -81,7 +82,9 @@ class Strategy:
 
     # In the run's server.
 
-    def assignments(self, workspaces: "Workspaces") -> Assignments:
+    def assignments(self, workspaces: "Workspaces") -> "Assignments":
+        from coral_mcp.agents.context import Assignments
+
         return Assignments()
 
     async def run(self, workspaces: "Workspaces", presence: "Presence") -> None:
@@ -110,7 +113,7 @@ def check_settings(changes: Mapping[str, Any] | None, source: "Task | Stream") -
     """Raise `CoralError` for co-evolution settings that are invalid or that the source needs, before a run is made."""
     if changes is not None:
         _with_changes(None, changes)
-    elif isinstance(source, Stream):
+    elif not isinstance(source, Task):
         raise CoralError(f"{source.name} is a stream of problems, which teams work through. Add --coevolve.")
 
 
@@ -120,7 +123,7 @@ def configure(store: Store, changes: Mapping[str, Any] | None) -> None:
         store.settings.coevolution = _with_changes(store.settings.coevolution, changes)
 
 
-def add_stream(store: Store, stream: Stream) -> None:
+def add_stream(store: Store, stream: "Stream") -> None:
     """Make a new run a run of this stream."""
     from coral_mcp.coevolution.stream import add_stream
 

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
-
-import pygit2
-from pygit2.enums import DiffOption, FileMode
+from typing import TYPE_CHECKING
 
 from coral_mcp import text
 from coral_mcp.workspace.snapshots import Files, Snapshots
+
+if TYPE_CHECKING:
+    import pygit2  # Loaded only when a diff is made, so that `status` starts quickly.
 
 MAX_FILE = 1024 * 1024
 MAX_DIFF = 2_000_000
@@ -54,6 +55,8 @@ def between(snapshots: Snapshots, old_tree: str, new_tree: str) -> str:
 
 
 def _file_diff(path: str, old: FileSet, new: FileSet) -> str:
+    import pygit2
+
     before, after = old.files.get(path), new.files.get(path)
     head = f"--- {f'a/{path}' if before else '/dev/null'}\n+++ {f'b/{path}' if after else '/dev/null'}\n"
     if before and after and before.mode != after.mode:
@@ -71,6 +74,9 @@ def _file_diff(path: str, old: FileSet, new: FileSet) -> str:
 
 def git_patch(snapshots: Snapshots, old: Files, new: Files) -> Iterator[bytes]:
     """Complete and exact, with binary files and modes."""
+    import pygit2
+    from pygit2.enums import DiffOption, FileMode
+
     # The changed files are copied, so that the patch holds what `snapshots.read` gives, which may be redacted.
     with TemporaryDirectory() as scratch:
         repository, paths = pygit2.init_repository(scratch, bare=True), changed(old, new)
@@ -87,7 +93,7 @@ def git_patch(snapshots: Snapshots, old: Files, new: Files) -> Iterator[bytes]:
                 yield _patch_text(patch)
 
 
-def _patch_text(patch: pygit2.Patch) -> bytes:
+def _patch_text(patch: "pygit2.Patch") -> bytes:
     """libgit2 says that a binary file differs when only its mode does, and git refuses such a patch."""
     same_content = patch.delta.old_file.id == patch.delta.new_file.id
     return patch.data.partition(b"\nBinary files ")[0].rstrip(b"\n") + b"\n" if same_content else patch.data

@@ -1,4 +1,7 @@
-"""The run's bare git repository of snapshots. Objects are written through libgit2, so no git program or hook runs."""
+"""The run's bare git repository of snapshots. Objects are written through libgit2, so no git program or hook runs.
+
+libgit2 is imported where it is used, since commands such as `status` open a run but read no snapshot.
+"""
 
 import hashlib
 import os
@@ -10,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
-
-import pygit2
-from pygit2.enums import ObjectType
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from coral_mcp.workspace.paths import folders_of
+
+if TYPE_CHECKING:
+    import pygit2
 
 FILE, PROGRAM, LINK, FOLDER = 0o100644, 0o100755, 0o120000, 0o40000
 """Git's file modes. A program is an executable file."""
@@ -39,7 +42,7 @@ Files = Mapping[str, FileEntry]
 
 
 def blob_id(data: bytes) -> str:
-    return _object_id(ObjectType.BLOB, data)
+    return _object_id("blob", data)
 
 
 class Snapshots:
@@ -66,7 +69,7 @@ class Snapshots:
             self._thread.check = None
 
     def add_blob(self, data: bytes) -> str:
-        return self._add(ObjectType.BLOB, data)
+        return self._add("blob", data)
 
     def add_tree(self, files: Files) -> str:
         """Store a snapshot whose blobs have been added. When this returns, all of it is on disk."""
@@ -85,6 +88,8 @@ class Snapshots:
 
     def commit(self, tag: str, tree: str, parent: str | None, author: str, message: str) -> str:
         """Commit and tag a tree. A tag that a crash left behind, with no attempt to match, is overwritten."""
+        import pygit2
+
         who = pygit2.Signature(author, f"{author}@coral.invalid")
         commit = self._repo.create_commit(None, who, who, f"{message}\n", tree, [parent] if parent else [])
         # Callers hold the database's write lock, so a lock file can only be that of a process that was killed.
@@ -103,6 +108,8 @@ class Snapshots:
         return self._files(tree)
 
     def _read_files(self, tree: str) -> Files:
+        import pygit2
+
         files: dict[str, FileEntry] = {}
         folders = [("", tree)]
         while folders:
@@ -119,9 +126,11 @@ class Snapshots:
         return self._repo.odb.read_header(oid)[1]
 
     def _add_folder(self, lines: Mapping[str, bytes]) -> str:
-        return self._add(ObjectType.TREE, b"".join([lines[key] for key in sorted(lines)]))
+        return self._add("tree", b"".join([lines[key] for key in sorted(lines)]))
 
-    def _add(self, kind: ObjectType, data: bytes) -> str:
+    def _add(self, kind: Literal["blob", "tree"], data: bytes) -> str:
+        from pygit2.enums import ObjectType
+
         oid = _object_id(kind, data)
         file = self._object_file(oid)
         is_new = not _is_stored(file)
@@ -130,7 +139,7 @@ class Snapshots:
         with self._lock:
             if is_new:
                 self._create_repository()
-                self._repo.odb.write(kind, data)
+                self._repo.odb.write(ObjectType[kind.upper()], data)
             # An object that is already there may have been written by a server that was killed before it synced.
             if is_new or oid not in self._synced_or_due:
                 self._unsynced.add(file)
@@ -138,6 +147,8 @@ class Snapshots:
         return oid
 
     def _create_repository(self) -> None:
+        import pygit2
+
         if not (path := self._path).exists():
             pygit2.init_repository(path, bare=True)
             self._unsynced |= {path, path / "HEAD", path / "config", path / "refs" / "tags"}
@@ -155,7 +166,9 @@ class Snapshots:
         return self._path / f"objects/{oid[:2]}/{oid[2:]}"
 
     @property
-    def _repo(self) -> pygit2.Repository:
+    def _repo(self) -> "pygit2.Repository":
+        import pygit2
+
         # A libgit2 repository must not be shared between threads.
         if not hasattr(self._thread, "repo"):
             # Open only the objects: libgit2 refuses a whole repository that another user owns, as on a shared disk.
@@ -181,8 +194,8 @@ def _fsync(path: Path) -> None:
             os.close(descriptor)
 
 
-def _object_id(kind: ObjectType, data: bytes) -> str:
-    digest = hashlib.sha1(b"%s %d\0" % (kind.name.lower().encode(), len(data)), usedforsecurity=False)
+def _object_id(kind: str, data: bytes) -> str:
+    digest = hashlib.sha1(b"%s %d\0" % (kind.encode(), len(data)), usedforsecurity=False)
     digest.update(data)
     return digest.hexdigest()
 

@@ -125,6 +125,21 @@ def test_importing_and_running_change_nothing_process_wide(task, tmp_path):
     assert before == during == after
 
 
+def test_status_and_leaderboard_load_neither_pydantic_nor_libgit2(task, tmp_path):
+    with Run.start(task, SERVE, tmp_path / "run") as run:
+        run.invite("ann")
+    source = """
+        import sys
+        from coral_mcp.cli import main
+
+        for command in ("status", "leaderboard"):
+            main([command, "run"], standalone_mode=False)
+        print([name for name in ("pydantic", "pygit2") if name in sys.modules])
+    """
+    printed, errors = script(source, tmp_path).communicate(timeout=240)
+    assert (printed.splitlines()[-1], errors) == ("[]", "")
+
+
 def test_ctrl_c_in_wait_stops_the_run_and_reaches_the_caller(task, tmp_path):
     source = """
         from coral_mcp import Run, RunConfig
