@@ -30,8 +30,8 @@ _REFUSED_ON_A_STREAM: Mapping[Operation, str] = {
 }
 
 
-class _PoolStrategy(Strategy):
-    """What the two have in common."""
+class PoolStrategy(Strategy):
+    """What co-evolving runs and streams have in common."""
 
     tools = (ReadStep, AnswerStep, WriteLesson)
     results_type: ClassVar[type[PoolResults]]
@@ -58,7 +58,7 @@ class _PoolStrategy(Strategy):
         engine.advance(LivePool(self.store, workspaces, presence))  # The last grades still earn their rewards.
 
 
-class CoevolvingStrategy(_PoolStrategy):
+class CoevolvingStrategy(PoolStrategy):
     """Agents search one task by themselves, and are now and then called to a round or a dream."""
 
     results_type = PoolResults
@@ -72,7 +72,7 @@ class CoevolvingStrategy(_PoolStrategy):
         single_task.tag(self.pool, attempt, arguments.get("approach", ""), arguments.get("insight", ""))
 
 
-class StreamStrategy(_PoolStrategy):
+class StreamStrategy(PoolStrategy):
     """Teams work through a stream of problems, one at a time. Agents do nothing but answer steps."""
 
     results_type = StreamResults

@@ -1,5 +1,7 @@
 """The MCP tools that only a co-evolving run has."""
 
+from typing import TYPE_CHECKING, cast
+
 from pydantic import Field
 
 from coral_mcp.coevolution import lessons, single_task, steps, stream
@@ -8,6 +10,9 @@ from coral_mcp.run.session import AgentSession
 from coral_mcp.run.submit import Edit
 from coral_mcp.run.tools import Arguments, FileEdit, Many, Reply, Tool, WaitSeconds, paged
 from coral_mcp.store.agents import Agent
+
+if TYPE_CHECKING:
+    from coral_mcp.coevolution.strategy import PoolStrategy
 
 
 class TagArguments(Arguments):
@@ -31,10 +36,10 @@ class ReadStep(Tool):
     """From the last page."""
 
     async def call(self, session: AgentSession) -> Reply:
-        pool, agent = await session.in_thread(Pool, session.store), session.agent
+        pool, agent = await session.in_thread(_pool_of, session), session.agent
         if not (agent.spawned and pool.on_stream):  # A member that was skipped for its silence is asked again.
             await session.in_thread(pool.members.clear_misses, agent.name)
-        with session.store.changes.watch(f"steps:{agent.name}", "run") as watch:
+        with pool.store.changes.watch(f"steps:{agent.name}", "run") as watch:
             reply = await session.in_thread(_step_or_advice, pool, agent)
             with session.waiting(self.wait_seconds):
                 while reply is None:
@@ -44,6 +49,10 @@ class ReadStep(Tool):
             return Reply(paged(reply, self.cursor))
         reason = await session.in_thread(stream.reason_for_wait, pool)
         return Reply(f"No step waits for you yet. Call read_step again. {reason}".strip())
+
+
+def _pool_of(session: AgentSession) -> Pool:
+    return cast("PoolStrategy", session.strategy).pool
 
 
 def _step_or_advice(pool: Pool, agent: Agent) -> str | None:
@@ -77,7 +86,7 @@ class AnswerStep(Tool):
     """Only if you cannot edit the workspace: whole files as {path, content}, laid over it for your draft."""
 
     def run(self, session: AgentSession) -> str:
-        pool, agent = Pool(session.store), session.agent
+        pool, agent = _pool_of(session), session.agent
         step = steps.own_step(pool, agent.name, self.step)
         answer = steps.StepAnswer(self.text, self.choice, tuple(self.items), tuple(self.general))
         edits = [Edit(each.path, each.new_content) for each in self.files]
@@ -99,7 +108,7 @@ class WriteLesson(Tool):
     """The approach or kind of problem that it is about. Leave it out for one that holds everywhere."""
 
     def run(self, session: AgentSession) -> str:
-        pool = Pool(session.store)
+        pool = _pool_of(session)
         niche = None if self.niche.strip().lower() in ("", "general") else single_task.niche_for(pool, self.niche)
         merged = lessons.write(pool, session.agent.name, niche, self.text)
         return "Merged with a lesson of yours that says much the same." if merged else "Kept."

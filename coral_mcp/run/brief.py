@@ -55,16 +55,14 @@ def _usual_brief(store: Store, agent: Agent) -> str:
 
 def recap(store: Store, agent: Agent) -> str:
     """Remind an agent in a new conversation of its own work. This holds nothing of a peer's, whatever is shared."""
-    name, knowledge = agent.name, scope_of(store, agent).knowledge_enabled
-    best = store.attempts.ranked(agent.task, 1, agent=name)
-    found = best + store.attempts.view(agent.task, "recent", RECAP_ITEMS, of=name)
-    hand_over = store.supervision.hand_over_note(name) if knowledge else None
+    scope = scope_of(store, agent)
+    hand_over = scope.hand_over_note()
     return prompts.render(
         "recap",
-        attempts=list({each.number: each for each in found if each.agent == name}.values()),
-        notes=store.notes.written_by(name, RECAP_ITEMS) if knowledge else [],
+        attempts=scope.own_attempts(RECAP_ITEMS),
+        notes=scope.own_notes(RECAP_ITEMS),
         hand_over=hand_over,
         hand_over_text=text.cut(hand_over.body, MAX_HAND_OVER) if hand_over else "",
-        in_a_file=not knowledge and store.supervision.of(name).handed_over,
+        in_a_file=not scope.knowledge_enabled and store.supervision.of(agent.name).handed_over,
         score=text.score,
     )

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
-from coral_mcp.store.agents import Agent, is_inherited
+from coral_mcp.store.agents import Agent, NoteWrite, is_inherited
 from coral_mcp.store.attempts import SEED, Attempt, View
 from coral_mcp.store.knowledge import Note, Skill
 from coral_mcp.store.search import SearchQuery, SearchResults
@@ -100,6 +100,19 @@ class Scope(ABC):
 
     def best(self) -> Attempt | None:
         return next(iter(self.attempts("best", 1)), None)
+
+    def own_attempts(self, limit: int) -> list[Attempt]:
+        """The agent's best attempt, and then its latest, up to `limit` of those."""
+        name, task, attempts = self.agent.name, self.agent.task, self._store.attempts
+        found = attempts.ranked(task, 1, agent=name) + attempts.view(task, "recent", limit, of=name)
+        return [self.as_seen(each) for each in {each.number: each for each in found if each.agent == name}.values()]
+
+    def own_notes(self, limit: int) -> list[Note]:
+        return self._store.notes.written_by(self.agent.name, limit) if self.knowledge_enabled else []
+
+    def hand_over_note(self) -> NoteWrite | None:
+        """The agent's summary of its last conversation."""
+        return self._store.supervision.hand_over_note(self.agent.name) if self.knowledge_enabled else None
 
     def base(self, reference: str) -> Attempt:
         """An attempt that the agent may build on."""

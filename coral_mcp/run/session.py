@@ -21,7 +21,7 @@ from coral_mcp.run.heartbeats import Heartbeat
 from coral_mcp.run.inbox import Inbox, send_message
 from coral_mcp.run.knowledge import Index, InstalledSkill, SearchPage
 from coral_mcp.run.scope import Scope, scope_of
-from coral_mcp.run.strategy import strategy_of
+from coral_mcp.run.strategy import Strategy, strategy_of
 from coral_mcp.run.submit import AttemptReport, Edit
 from coral_mcp.run.workspaces import CheckoutResult, Workspaces
 from coral_mcp.store.agents import Agent
@@ -50,8 +50,7 @@ class AgentSession:
     ) -> None:
         self.agent = agent
         self.inbox = Inbox(store, agent.name)
-        # Public for a strategy's own tools. The server's tools use only the methods below.
-        self.store = store
+        self._store = store
         self.workspaces = workspaces
         self._presence = presence
         self._threads = threads
@@ -59,12 +58,17 @@ class AgentSession:
 
     @cached_property
     def scope(self) -> Scope:
-        return scope_of(self.store, self.agent)
+        return scope_of(self._store, self.agent)
+
+    @cached_property
+    def strategy(self) -> Strategy:
+        """For the tools that a strategy adds, which keep their state in it. Other tools use the methods below."""
+        return strategy_of(self._store)
 
     # The task and attempts
 
     def brief(self) -> str:
-        return brief(self.store, self.agent)
+        return brief(self._store, self.agent)
 
     async def submit(
         self,
@@ -77,7 +81,7 @@ class AgentSession:
         strategy_arguments: Mapping[str, object] | None = None,
     ) -> AttemptReport:
         submitted = await self.in_thread(
-            submit.submit, self.store, self.workspaces, self.agent, title, edits, parent, trial, strategy_arguments
+            submit.submit, self._store, self.workspaces, self.agent, title, edits, parent, trial, strategy_arguments
         )
         return await self._with_grade(submitted, wait_seconds)
 
@@ -87,19 +91,19 @@ class AgentSession:
 
         def with_details() -> AttemptReport:
             self._log_read("attempt", attempt.id, first_page)
-            output = self.store.attempts.details(attempt.number).output
+            output = self._store.attempts.details(attempt.number).output
             return replace(report, output=output, diff=self.scope.diff(attempt))
 
         return await self.in_thread(with_details)
 
     def leaderboard(self, view: View, limit: int, offset: int = 0) -> dict[str, Any]:
-        return leaderboard(self.store.tasks.get(self.agent.task), self.scope.attempts(view, limit, offset))
+        return leaderboard(self._store.tasks.get(self.agent.task), self.scope.attempts(view, limit, offset))
 
     async def _with_grade(self, report: AttemptReport, wait_seconds: float) -> AttemptReport:
         attempt = report.attempt
         if attempt.status == "pending" and wait_seconds:
             with self.waiting(wait_seconds):
-                attempt = await grading.wait_for_grade(self.store, attempt.number)
+                attempt = await grading.wait_for_grade(self._store, attempt.number)
         return await self.in_thread(
             lambda: replace(report, attempt=self.scope.as_seen(attempt), best=self.scope.best())
         )
@@ -111,7 +115,7 @@ class AgentSession:
         agent = self.agent
         is_stash = reference.strip().lower().startswith("s")
         source = (
-            self.store.attempts.stash(agent.name, agent.task, reference) if is_stash else self.scope.base(reference)
+            self._store.attempts.stash(agent.name, agent.task, reference) if is_stash else self.scope.base(reference)
         )
         return self.workspaces.checkout(agent, source, self.scope.sees)
 
@@ -126,7 +130,7 @@ class AgentSession:
             self._log_read("workspace", owner.name, first_page)
         else:
             found = self.scope.attempt(attempt)
-            label, theirs = found.id, FileSet.stored(self.store.snapshots, found.tree)
+            label, theirs = found.id, FileSet.stored(self._store.snapshots, found.tree)
             self._log_read("attempt", found.id, first_page)
         if not compare:
             return _file_text(theirs, path) if path in theirs.files else _folder_text(theirs, path, label)
@@ -138,7 +142,7 @@ class AgentSession:
     def write_note(
         self, title: str, body: str, *, add_to: str = "", supersedes: Sequence[str] = (), hand_over: bool = False
     ) -> Note:
-        return knowledge.write_note(self.store, self.scope, title, body, add_to, supersedes, hand_over)
+        return knowledge.write_note(self._store, self.scope, title, body, add_to, supersedes, hand_over)
 
     def read_note(self, reference: str, *, first_page: bool = True) -> str:
         note = self.scope.note(reference)
@@ -146,10 +150,10 @@ class AgentSession:
         return self.scope.note_text(note)
 
     def publish_skill(self, name: str, description: str, instructions: str, files: Sequence[Edit]) -> Skill:
-        return knowledge.publish_skill(self.store, self.workspaces, self.scope, name, description, instructions, files)
+        return knowledge.publish_skill(self._store, self.workspaces, self.scope, name, description, instructions, files)
 
     def use_skill(self, name: str, *, first_page: bool = True) -> InstalledSkill:
-        installed = knowledge.install_skill(self.store, self.workspaces, self.scope, name, write=first_page)
+        installed = knowledge.install_skill(self._store, self.workspaces, self.scope, name, write=first_page)
         self._log_read("skill", installed.skill.name, first_page)
         return installed
 
@@ -157,10 +161,10 @@ class AgentSession:
         """The skill's SKILL.md. This counts as a use, although no file is copied."""
         skill = self.scope.skill(name)
         self._log_read("skill", skill.name, first_page=True)
-        return knowledge.manifest_of(self.store, skill)
+        return knowledge.manifest_of(self._store, skill)
 
     def search(self, query: str, offset: int = 0) -> SearchPage:
-        return knowledge.search(self.store, self.scope, query, offset)
+        return knowledge.search(self._store, self.scope, query, offset)
 
     def index(self, limit: int, offset: int = 0) -> Index:
         return knowledge.index(self.scope, limit, offset)
@@ -169,12 +173,12 @@ class AgentSession:
         self, kind: Literal["note", "skill", "attempt", "workspace"], reference: str, first_page: bool
     ) -> None:
         if first_page:
-            self.store.events.add_read(self.agent.name, kind, reference)
+            self._store.events.add_read(self.agent.name, kind, reference)
 
     # Messages, heartbeats and notices
 
     def send_message(self, to: str, body: str) -> list[str]:
-        return send_message(self.store, self.agent.name, to, body)
+        return send_message(self._store, self.agent.name, to, body)
 
     def set_heartbeat(self, name: str, every: int | None, prompt: str) -> list[Heartbeat]:
         return self.inbox.set_heartbeat(name.strip().lower(), every, prompt.strip())
@@ -196,19 +200,19 @@ class AgentSession:
         """Note an MCP request of any kind, a handshake included."""
         self._presence.touch(self.agent.name)
         if self.agent.connected is None or self.agent.departed is not None:
-            await in_thread(_record_arrival, self.store, self.agent.name)
+            await in_thread(_record_arrival, self._store, self.agent.name)
 
     def mark_departed(self, when: float) -> None:
         """Record that the agent's client left at `when`, unless it has called since."""
-        with self.store.transaction():
+        with self._store.transaction():
             if (self._presence.last_call(self.agent.name) or 0) <= when:
-                record_departure(self.store, self.agent.name)
+                record_departure(self._store, self.agent.name)
 
     def count_connection(self, change: int) -> None:
         self._presence.count_connection(self.agent.name, change)
 
     def warn_operator(self, warning: str) -> None:
-        self.store.rate_limits.warn(self.agent.name, warning)
+        self._store.rate_limits.warn(self.agent.name, warning)
 
     @contextmanager
     def calling(self, max_wait: float, *, reports_a_grade: bool) -> Iterator[None]:
