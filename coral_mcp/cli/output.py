@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from coral_mcp.analysis.results import Headline
 
 _MAX_REFUSALS = 5
+_SECTIONS = {"feedback": "Feedback", "output": "Output", "log": "For the operator only", "diff": "Diff"}
 
 
 def say(line: str = "") -> None:
@@ -57,21 +58,12 @@ def say_attempt(attempt: Mapping[str, Any]) -> None:
     ]
     fields += [("Sandbox", attempt["sandbox"])] if "sandbox" in attempt else []
     if final := attempt.get("final"):
-        fields += [
-            (
-                "Held out",
-                f"{final['status'] if final['score'] is None else text.score(final['score'])} {final['feedback']}",
-            )
-        ]
+        outcome = final["status"] if final["score"] is None else text.score(final["score"])
+        fields += [("Held out", f"{outcome} {final['feedback']}")]
     for was in attempt.get("history", ()):
         fields += [(f"Before {was['action']}", f"{was['status']}, score {text.score(was['score'])}. {was['reason']}")]
     say_fields(fields + [("Not kept", gap) for gap in attempt["gaps"]])
-    for key, label in (
-        ("feedback", "Feedback"),
-        ("output", "Output"),
-        ("log", "For the operator only"),
-        ("diff", "Diff"),
-    ):
+    for key, label in _SECTIONS.items():
         if attempt.get(key):
             click.secho(f"\n{label}", bold=True)
             say(attempt[key].rstrip())
@@ -88,9 +80,9 @@ def say_held_out(rows: Sequence[Mapping[str, Any]]) -> None:
         return str(row["final_status"]) if row["final_score"] is None else score_of(scored)
 
     def change(amount: float | None) -> str:
-        return (
-            "" if amount is None else f"{abs(amount):.3g} {'worse' if amount < 0 else 'better'}" if amount else "same"
-        )
+        if amount is None:
+            return ""
+        return f"{abs(amount):.3g} {'worse' if amount < 0 else 'better'}" if amount else "same"
 
     if rows:
         table = [(row["id"], text.score(row["score"]), held(row), change(row["change"]), row["title"]) for row in rows]

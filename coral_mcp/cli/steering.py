@@ -97,9 +97,8 @@ def agents(words: tuple[str, ...], as_json: bool) -> None:
         elif action == "list":
             changed = []
         else:
-            changed = {"pause": run.pause_agents, "resume": run.resume_agents, "remove": run.remove_agents}[action](
-                *items
-            )
+            change = {"pause": run.pause_agents, "resume": run.resume_agents, "remove": run.remove_agents}[action]
+            changed = change(*items)
         names, found = [agent.name for agent in changed], run.views.status()
     if as_json:
         output.say_json({"agents": [each for each in found["agents"] if not names or each["name"] in names]})

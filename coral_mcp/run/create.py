@@ -34,7 +34,7 @@ from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshot
 
 def checked_task(task: Task | Stream | str | Path, config: RunConfig) -> Task | Stream:
     """Load the task if need be, and refuse a config that cannot work before any folder is made."""
-    if not isinstance(task, Task | Stream):
+    if isinstance(task, str | os.PathLike):
         task = load_task(task, config.requirements, config.include)
     elif config.requirements or config.include:
         raise CoralError("The task is already loaded. Pass requirements and include to load_task, not to RunConfig.")

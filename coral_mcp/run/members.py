@@ -117,9 +117,8 @@ def spawn(store: Store, members: Sequence[AgentSpec]) -> list[Agent]:
     """Call this in a transaction."""
     _check_names(store, members)
     task, added = store.tasks.first(), []
-    for member in sorted(
-        members, key=lambda member: member.name is None
-    ):  # So a generated name cannot take a chosen one.
+    # Named members come first, so that a generated name cannot take a chosen one.
+    for member in sorted(members, key=lambda member: member.name is None):
         name = member.name or store.agents.unused_name(member.brand)
         store.agents.add(name, task, brand=member.brand, model=member.model, spawned=True)
         store.agents.update(name, persona=member.persona, options=member.options)

@@ -4,7 +4,6 @@ Each client holds a shared lock on the run's `clients_lock` file. The server end
 """
 
 import fcntl
-import hashlib
 import subprocess
 import sys
 import threading
@@ -28,7 +27,7 @@ from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.settings import StopReason
 from coral_mcp.store.store import Store
 from coral_mcp.task.streams.load import Stream
-from coral_mcp.task.task import Task
+from coral_mcp.task.task import Task, short_digest
 
 LINGER_SECONDS = 5
 """How long the server outlasts its last client, so that one that is only restarting finds it still there."""
@@ -48,14 +47,14 @@ class SharedServer:
         bundled = any(source.file.is_relative_to(locations.bundled(each)) for each in ("tasks", "streams"))
         key = run_dir.resolve() if run_dir else (source.file, Path.cwd() if bundled else None)
         # This file holds the path of the run that these clients last used, and is also their start-up lock.
-        self._last_run = locations.cache() / "stdio" / _digest(str(key))
+        self._last_run = locations.cache() / "stdio" / short_digest(str(key))
         self._last_run.parent.mkdir(parents=True, exist_ok=True)
         with self._start_up_lock():
             existing = self._run_in(RunFolder(run_dir.resolve())) if run_dir else self._find_run()
             self._folder = folder = existing or create_run(source, run_dir, knowledge_from=config.knowledge_from)
             self._store = Store(folder)
             if not existing:
-                self._store.settings.task_digest = _task_digest(source)
+                self._store.settings.task_digest = source.digest()
             self._last_run.write_text(str(folder.path))
             self._clients_lock = folder.clients_lock.open("a")
             fcntl.flock(self._clients_lock, fcntl.LOCK_SH)
@@ -143,7 +142,7 @@ def _runs_task(store: Store, source: Task | Stream) -> bool:
 def _is_up_to_date(store: Store, source: Task | Stream) -> bool:
     """A run in use is joined even if the grader has changed, since the operator can regrade it."""
     in_use = _in_use(store)
-    same_task = in_use or store.settings.task_digest == _task_digest(source)
+    same_task = in_use or store.settings.task_digest == source.digest()
     return same_task and not seed_has_changed(store, source, in_use)
 
 
@@ -156,19 +155,6 @@ def _in_use(store: Store) -> bool:
     with store.folder.clients_lock.open("a") as lock:
         # While it is finishing, the lock is held by the server itself.
         return not _try_lock(lock) and store.settings.state != "finishing"
-
-
-def _task_digest(source: Task | Stream) -> str:
-    if isinstance(source, Stream):
-        return _digest(str([_task_digest(each.source) if each.source else each for each in source.problems]))
-    parts = (*source.grader_folders, *source.grader_parts.values())
-    graders = (file for part in parts for file in (part, *sorted(part.rglob("*"))))
-    stamps = [(str(file), file.stat().st_mtime_ns) for file in graders if file.is_file() and file.suffix != ".pyc"]
-    return _digest(f"{source.spec.model_dump_json()}{stamps}")
-
-
-def _digest(content: str) -> str:
-    return hashlib.sha256(content.encode(errors="replace")).hexdigest()[:32]
 
 
 async def finish_when_all_leave(store: Store) -> None:

@@ -95,10 +95,14 @@ def seed_has_changed(store: Store, source: Task | Stream, in_use: bool) -> bool:
     """The edits of an agent whose workspace is the seed's folder are its work in this run, not a new seed.
 
     While the run is `in_use`, every edit in that workspace is taken to be the agent's."""
-    if isinstance(source, Stream):
-        known = store.tasks.names()
-        return any(each.name not in known or seed_has_changed(store, each, in_use) for each in source.tasks)
-    task = store.tasks.first() if strategy_of(store).results.single_task else store.tasks.get(source.name)
+    return any(_seed_differs(store, each, in_use) for each in source.tasks)
+
+
+def _seed_differs(store: Store, source: Task, in_use: bool) -> bool:
+    name = store.tasks.first().name if strategy_of(store).results.single_task else source.name
+    if name not in store.tasks.names():
+        return True
+    task = store.tasks.get(name)
     try:
         now = _seed_now(store, source)
     except CoralError:  # It was readable when the run began, so it has changed.

@@ -1,5 +1,6 @@
 """A loaded task: its settings, and where its author keeps its files."""
 
+import hashlib
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -44,12 +45,28 @@ class Task:
         """Paths that must never reach an agent, even if they are inside the seed."""
         return (self.file, *self.grader_folders, *(part for part in self.grader_parts.values() if part != self.seed))
 
+    @property
+    def tasks(self) -> list["Task"]:
+        """Only itself, so that code can take a task or a `Stream` alike."""
+        return [self]
+
+    def digest(self) -> str:
+        """Changes with the settings or a grader's file, but not with the seed."""
+        parts = (*self.grader_folders, *self.grader_parts.values())
+        files = (file for part in parts for file in (part, *sorted(part.rglob("*"))))
+        stamps = [(str(file), file.stat().st_mtime_ns) for file in files if file.is_file() and file.suffix != ".pyc"]
+        return short_digest(f"{self.spec.model_dump_json()}{stamps}")
+
     def copy_grader(self, target: Path, is_ignored: IsIgnored) -> None:
         """Assemble the grader's folder at `target`. A format whose candidates can read it applies `is_ignored`."""
         for folder in self.grader_folders:
             copy_for_sandbox(folder, target)
         for name, part in self.grader_parts.items():
             copy_for_sandbox(part, target / name)
+
+
+def short_digest(content: str) -> str:
+    return hashlib.sha256(content.encode(errors="replace")).hexdigest()[:32]
 
 
 def copy_for_sandbox(source: Path, target: Path, skip: Callable[[Path], bool] = lambda path: False) -> None:

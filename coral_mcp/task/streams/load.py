@@ -16,7 +16,7 @@ from coral_mcp.task.spec import TaskSpec, task_name
 from coral_mcp.task.streams import entries
 from coral_mcp.task.streams.definitions import define_answer, define_cases, statement_of
 from coral_mcp.task.streams.entries import Keys, StreamEntry, error_at, missing_key_error, number_of, text_of, value_of
-from coral_mcp.task.task import Task
+from coral_mcp.task.task import Task, short_digest
 from coral_mcp.task.yaml_file import YamlFile
 
 ProblemKind = Literal["answer", "cases", "task"]
@@ -60,6 +60,10 @@ class Stream:
     def hidden(self) -> tuple[Path, ...]:
         """Paths that must never reach an agent."""
         return (self.file, *(path for task in self.tasks for path in task.hidden))
+
+    def digest(self) -> str:
+        """Changes with any problem, but not with a task's seed."""
+        return short_digest(str([each.source.digest() if each.source else each for each in self.problems]))
 
 
 def niche_name(written: str) -> str:
