@@ -123,7 +123,7 @@ class HeartbeatSchedule:
             spec = self._spec.heartbeats.get(name, HeartbeatSpec())
             trigger, every = _BUILT_IN.get(name, ("attempts", 1))
             # A built-in prompt renders as empty when all that it asks for is switched off.
-            if spec.enabled and (prompt := spec.prompt or prompts.render(name, sharing=self._scope.sharing)):
+            if spec.enabled and (prompt := spec.prompt or prompts.heartbeat(name, self._scope.sharing)):
                 found[name] = Heartbeat(
                     name, spec.trigger or trigger, spec.every or every, prompt, spec.min_gain, spec.locked
                 )

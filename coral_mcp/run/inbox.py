@@ -247,7 +247,7 @@ class Inbox:
         return summary if asked and summary and summary.created >= asked else None
 
     def _post_built_in(self, name: str) -> None:
-        self.post_heartbeat(name, prompts.render(name, sharing=self._scope().sharing))
+        self.post_heartbeat(name, prompts.heartbeat(name, self._scope().sharing))
 
     def _scope(self) -> Scope:
         return scope_of(self._store, self._store.agents.get(self._name))

@@ -48,6 +48,7 @@ class Workspaces:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._opened: dict[str, _Opened] = {}
+        self._seed_ignores: dict[str, IgnoreRules] = {}
         self._locks: defaultdict[str, threading.RLock] = defaultdict(threading.RLock)
         self._just_reset: set[str] = set()
 
@@ -103,8 +104,10 @@ class Workspaces:
 
     def seed_ignore(self, task: StoredTask) -> IgnoreRules:
         """The rules for files that are sent through a tool, and so are in no workspace."""
-        seed = self._seed(task)
-        return IgnoreRules(gitignores_in(self._store.snapshots, seed), seed)
+        if task.name not in self._seed_ignores:
+            seed = self._seed(task)
+            self._seed_ignores[task.name] = IgnoreRules(gitignores_in(self._store.snapshots, seed), seed)
+        return self._seed_ignores[task.name]
 
     def checkout(self, agent: Agent, source: Attempt | Stash, is_visible: Callable[[Attempt], bool]) -> CheckoutResult:
         """Work that no attempt visible to the agent holds is saved first."""

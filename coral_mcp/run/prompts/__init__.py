@@ -1,8 +1,11 @@
 """What the run writes to agents, as Jinja templates in this folder: the brief, the recap and the heartbeats."""
 
+from functools import cache
 from pathlib import Path
 
 import jinja2
+
+from coral_mcp.store.settings import Sharing
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -14,3 +17,9 @@ _TEMPLATES = jinja2.Environment(
 
 def render(prompt: str, /, **values: object) -> str:
     return _TEMPLATES.get_template(f"{prompt}.md").render(values).strip()
+
+
+@cache
+def heartbeat(name: str, sharing: Sharing) -> str:
+    """A built-in heartbeat's prompt. Every attempt looks these up several times."""
+    return render(name, sharing=sharing)
