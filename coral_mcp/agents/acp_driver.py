@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import signal
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -160,8 +161,7 @@ class AcpDriver:
                 if (agent := await self._initialize()) and await self._open_session(agent, launch):
                     await self._send_prompt()
             except RequestError as error:
-                status = error.code if 400 <= error.code < 600 else _HTTP_STATUS.get(error.code)
-                self._fail(_describe(error), status)
+                self._fail(_describe(error), _http_status(error))
             except ValidationError as error:
                 self._fail(f"Its {error.title} does not follow the Agent Client Protocol: {error.errors()[0]['msg']}.")
             except ConnectionError:
@@ -208,12 +208,14 @@ class AcpDriver:
                 self.exit_reason = _login_refusal(
                     f"asks to be logged in ({text.one_line(_describe(error), 200)})", agent
                 )
-            self._monitor.conversation_lost = bool(earlier) and error.code not in _HTTP_STATUS
+            # A refused key, a rate limit or an outage says nothing about the session.
+            self._monitor.conversation_lost = bool(earlier) and _http_status(error) not in _HTTP_STATUS.values()
             raise
-        if resumes or capabilities.load_session:  # Otherwise every turn starts afresh, with the recap.
-            await in_thread(self._keep_session)
         if setting := _model_setting(options or (), self._monitor.model):
             await self._agent.set_config_option(setting, self._session, self._monitor.model)
+        # Kept last, since a session that is resumed gets no brief. Without one, every turn starts with the recap.
+        if resumes or capabilities.load_session:
+            await in_thread(self._keep_session)
         return True
 
     def _keep_session(self) -> None:
@@ -262,6 +264,11 @@ class AcpDriver:
             self._completed = True
             if reason != "end_turn" and not self._messages.cancelled:
                 self._final_entry = TranscriptEntry("status", f"The agent stopped its turn: {reason}.")
+
+
+def _http_status(error: RequestError) -> int | None:
+    """Some agents pass on their model's HTTP status as the code."""
+    return error.code if 400 <= error.code < 600 else _HTTP_STATUS.get(error.code)
 
 
 def _describe(error: RequestError) -> str:
@@ -318,6 +325,8 @@ class MessageHandler:
         self._calls: dict[str, _ToolCall] = {}
         self._stream: tuple[EntryKind, str | None] = ("text", None)
         self._streamed = ""
+        self._lock = threading.RLock()
+        """The driver flushes `_streamed` when the prompt ends, while another thread may be reading a later chunk."""
         self._usage = ReportedUsage(cumulative=True)
 
     def read(self, line: str) -> tuple[Message | None, Message | None]:
@@ -344,9 +353,10 @@ class MessageHandler:
 
     def record(self, *entries: TranscriptEntry) -> None:
         """Record the buffered text as one entry, and then these entries. Blocks."""
-        streamed, self._streamed = self._streamed, ""
-        if pending := [*([TranscriptEntry(self._stream[0], streamed)] if streamed.strip() else []), *entries]:
-            self._monitor.record(pending)
+        with self._lock:
+            streamed, self._streamed = self._streamed, ""
+            if pending := [*([TranscriptEntry(self._stream[0], streamed)] if streamed.strip() else []), *entries]:
+                self._monitor.record(pending)
 
     def _answer(self, method: str, params: object) -> Message:
         """The host offers no files and no terminal. The sandbox is the boundary, so the agent may use any tool."""
@@ -389,10 +399,11 @@ class MessageHandler:
                 self.record(TranscriptEntry("status", f"Its context holds {update.used:,} tokens.", usage=usage))
 
     def _chunk(self, kind: EntryKind, message: str | None, chunk: str) -> None:
-        if chunk and ((kind, message) != self._stream or len(self._streamed) + len(chunk) > MAX_TEXT):
-            self.record()
-            self._stream = (kind, message)
-        self._streamed += chunk
+        with self._lock:
+            if chunk and ((kind, message) != self._stream or len(self._streamed) + len(chunk) > MAX_TEXT):
+                self.record()
+                self._stream = (kind, message)
+            self._streamed += chunk
 
     def _tool_call(
         self, update: schema.ToolCallStart | schema.ToolCallProgress | schema.ToolCallUpdate, *, running: bool

@@ -68,6 +68,8 @@ class Turn:
         event = "resumed its conversation" if prompt.text and prompt.brief is None else "started"
         self._status.set("working", event="" if cause == "next_assignment" else event)
 
+        if not agent.conversation:  # A new conversation's totals start at zero, even if it never gets an id.
+            store.spend.swap_reported_totals(self._name, "", {})
         on_usage = partial(record_usage, store, self._name, self._image.credential)
         spec, resumed = store.tasks.get(agent.task).spec, agent.conversation if prompt.brief is None else None
         self._monitor = TurnMonitor(store, self._inbox, agent, brand, self._status, on_usage)

@@ -80,6 +80,27 @@ async def test_an_agent_that_cannot_resume_starts_afresh_with_the_recap(agent, t
     assert "An earlier idea" in agent.prompts[-1]
 
 
+async def test_a_session_is_resumed_once_it_has_had_the_brief_even_after_a_rate_limit(agent):
+    refuses_model = dedent(LOCKED) + "authenticate()\ndef set_config_option(): raise Failure({'code': -32603})"
+    limited = "def load(): raise Failure({'code': 429, 'message': 'Slow down'})"
+    agent.add(refuses_model, ENDS, limited, model="big")
+    await agent.run_until_busy()
+    assert [each["turn"] for each in agent.received("session/new")] == [1, 2]
+    assert [BRIEF in each for each in agent.prompts] == [True, False]
+
+
+async def test_each_session_of_an_agent_that_cannot_resume_is_charged_in_full(agent):
+    script = """
+        abilities.clear()
+        def prompt():
+            update("usage_update", used=10, size=100, cost={"amount": 0.5 * number, "currency": "USD"})
+            return {"stopReason": "end_turn"}
+    """
+    agent.add(script, script)
+    await agent.run_until_busy()
+    assert agent.bench.store.spend.total() == 1.5
+
+
 @pytest.mark.parametrize("deaf", [False, True])
 async def test_a_message_cancels_the_prompt_and_is_the_next_one(agent, deaf):
     agent.bench.set_timing(acp_cancel=0.3 if deaf else 10, acp_exit=0.1)
