@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from coral_mcp.gateway.replies import count
 
 _MAX_BLOCKS = 100
 _MAX_NUMBER = 1e12
+_NO_SERVER = "The CLI could not connect to the MCP server, so it has none of the run's tools."
 _STATUS = re.compile(r"""\b(?:status(?: ?code)?|code|HTTP)[\\"':= ]{1,6}([45]\d\d)\b""", re.IGNORECASE)
 
 Event = dict[str, Any]
@@ -35,7 +35,9 @@ def _claude(event: Event) -> Iterator[TranscriptEntry]:
     match event:
         case {"type": "system", "subtype": "init", "session_id": str(conversation)}:
             yield TranscriptEntry("conversation", conversation)
-            yield from _claude_servers(event.get("mcp_servers"))
+            match event.get("mcp_servers"):
+                case [{"name": "coral", "status": "failed" | "needs-auth"}]:
+                    yield TranscriptEntry("error", _NO_SERVER)
         case {"type": "system", "subtype": "api_retry"}:
             status = event.get("error_status")
             how = f"{status or 'no answer'}, {event.get('error')}"
@@ -53,21 +55,11 @@ def _claude_result(event: Event) -> Iterator[TranscriptEntry]:
     if isinstance(by_model := event.get("modelUsage"), dict) and by_model:
         keys = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
         sent, received, read, written = (sum(count(each, key) for each in by_model.values()) for key in keys)
-        used = _usage_entry(
-            ReportedUsage(sent, received, read, written, _number(event, "total_cost_usd"), cumulative=True)
-        )
-        yield replace(used, ends_turn=event.get("is_error") is not True)
+        used = ReportedUsage(sent, received, read, written, _dollars(event.get("total_cost_usd")), cumulative=True)
+        yield _usage_entry(used, ends_turn=event.get("is_error") is not True)
     if event.get("is_error") is True:  # Its `subtype` says `success` even after an API error.
         message = event.get("result") or event.get("errors") or event.get("terminal_reason")
         yield _failure(str(message), event.get("api_error_status"))
-
-
-def _claude_servers(servers: object) -> Iterator[TranscriptEntry]:
-    match servers:
-        case [{"name": "coral", "status": "failed" | "needs-auth"}]:
-            yield TranscriptEntry(
-                "error", "The CLI could not connect to the MCP server, so it has none of the run's tools."
-            )
 
 
 def _claude_block(block: object) -> Iterator[TranscriptEntry]:
@@ -158,11 +150,10 @@ def _opencode(event: Event) -> Iterator[TranscriptEntry]:
             output = _content(state.get("output") or state.get("error"))
             yield TranscriptEntry("tool_result", output, failed=state.get("status") == "error")
         case {"type": "step_finish", "part": {"tokens": dict(tokens), **rest}}:
-            received, cache = count(tokens, "output") + count(tokens, "reasoning"), tokens.get("cache")
-            cost = _number(rest, "cost") or None  # It gives 0 for a model whose price it does not know.
-            yield _usage_entry(
-                ReportedUsage(count(tokens, "input"), received, count(cache, "read"), count(cache, "write"), cost)
-            )
+            received = count(tokens, "output") + count(tokens, "reasoning")
+            read, written = count(tokens, "cache", "read"), count(tokens, "cache", "write")
+            cost = _dollars(rest.get("cost")) or None  # It gives 0 for a model whose price it does not know.
+            yield _usage_entry(ReportedUsage(count(tokens, "input"), received, read, written, cost))
         case {"type": "error", "error": {"data": dict(data), **rest}}:
             yield _failure(f"{rest.get('name')}: {_content(data)}", data.get("statusCode"))
         case {"type": "error"}:
@@ -180,16 +171,14 @@ def _failure(message: str, status: object = None) -> TranscriptEntry:
     return TranscriptEntry("error", message, status=int(found[1]) if found else None)
 
 
-def _usage_entry(usage: ReportedUsage) -> TranscriptEntry:
+def _usage_entry(usage: ReportedUsage, *, ends_turn: bool = False) -> TranscriptEntry:
     sent = usage.input + usage.cache_read + usage.cache_write
     so_far = " so far" if usage.cumulative else ""
-    return TranscriptEntry(
-        "status", f"Used {sent:,} tokens of input and {usage.output:,} of output{so_far}.", usage=usage
-    )
+    summary = f"Used {sent:,} tokens of input and {usage.output:,} of output{so_far}."
+    return TranscriptEntry("status", summary, usage=usage, ends_turn=ends_turn)
 
 
-def _number(fields: object, key: str) -> float | None:
-    value = fields.get(key) if isinstance(fields, dict) else None
+def _dollars(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 <= value < _MAX_NUMBER else None
 
 

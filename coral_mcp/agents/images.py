@@ -70,10 +70,8 @@ async def prepare(
     }
     images = {}
     for label, each in labelled.items():
-        credential = credentials[label]
-        images[label] = AgentImage(
-            found[each.brand], environments[each.brand], credential, each if credential else None
-        )
+        choice = each if credentials[label] else None
+        images[label] = AgentImage(found[each.brand], environments[each.brand], credentials[label], choice)
     if run:
         await in_thread(keep_brands, run, agents)
     return PreparedAgents(images, banner)
@@ -87,13 +85,11 @@ def _labelled(agents: Sequence[AgentSpec]) -> dict[str, ModelChoice]:
     return labelled
 
 
-def credential_for(
-    model_choice: ModelChoice, brand: Brand, auth: str | None, run: RunFolder | None
-) -> Credential | None:
+def credential_for(choice: ModelChoice, brand: Brand, auth: str | None, run: RunFolder | None) -> Credential | None:
     """Blocks, and uses no network."""
     if not brand.uses_a_model:
         return None
-    return find_credential(model_choice.brand, brand, auth, model_choice.model, run, model_choice.arguments)
+    return find_credential(choice.brand, brand, auth, choice.model, run, choice.arguments)
 
 
 def _read_brands(agents: Sequence[AgentSpec], run: RunFolder | None) -> dict[str, Brand]:
@@ -140,10 +136,8 @@ def _version_lines(backend: Backend, brands: Mapping[str, Brand], choices: Choic
     return [f"{name} is the one on your PATH: --agent-version applies to Docker images only." for name in changed]
 
 
-async def _credential(
-    model_choice: ModelChoice, brand: Brand, choices: Choices, run: RunFolder | None
-) -> Credential | None:
-    if (credential := await in_thread(credential_for, model_choice, brand, choices.auth, run)) is None:
+async def _credential(choice: ModelChoice, brand: Brand, choices: Choices, run: RunFolder | None) -> Credential | None:
+    if (credential := await in_thread(credential_for, choice, brand, choices.auth, run)) is None:
         return None
     if credential.metered:
         await credential.headers()  # Fail now if a login has expired.
@@ -195,6 +189,7 @@ class _Account(TypedDict):
     host: str
     subscription: bool
     words: str
+    """`Credential.account`, for messages. Runs store it under this key."""
 
 
 def keep_providers(store: Store, images: Iterable[AgentImage]) -> None:
@@ -206,15 +201,11 @@ def keep_providers(store: Store, images: Iterable[AgentImage]) -> None:
         known: dict[str, _Account] = dict(store.settings.providers)
         earlier, auth = dict(known), choices_of(store).auth
         for image in images:
-            if image.credential and (model_choice := image.model_choice):
+            if image.credential and (choice := image.model_choice):
                 # With a settings reader, each model can have its own provider.
-                name = (
-                    " ".join((model_choice.brand, model_choice.model, *model_choice.arguments))
-                    if image.brand.reader
-                    else model_choice.brand
-                )
+                name = " ".join((choice.brand, choice.model, *choice.arguments)) if image.brand.reader else choice.brand
                 known[name] = _account(image.credential)
-                _check_same_account(model_choice.brand, earlier.get(name, known[name]), known[name], auth)
+                _check_same_account(choice.brand, earlier.get(name, known[name]), known[name], auth)
         store.settings.providers = known
 
 

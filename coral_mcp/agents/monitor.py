@@ -4,14 +4,13 @@ import re
 import time
 from collections.abc import Callable
 
-from anyio import to_thread
-
 from coral_mcp import text
 from coral_mcp.agents.brands import Brand
 from coral_mcp.agents.context import AgentInbox
 from coral_mcp.agents.formats import PARSERS
 from coral_mcp.agents.status import AgentStatus
 from coral_mcp.agents.transcript import TranscriptEntry
+from coral_mcp.concurrency import in_thread
 from coral_mcp.gateway.faults import Fault, ModelReply, Phrases, diagnose, fault_of
 from coral_mcp.gateway.meter import ReportedUsage
 from coral_mcp.store.agents import Agent
@@ -111,7 +110,7 @@ class TurnMonitor:
     async def on_line(self, stream: str, line: str) -> None:
         self.touch()
         if line.strip():
-            await to_thread.run_sync(self._record_line, stream, line)
+            await in_thread(self._record_line, stream, line)
 
     def touch(self) -> None:
         self.last_activity = time.time()

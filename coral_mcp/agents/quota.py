@@ -14,12 +14,14 @@ from coral_mcp.store.store import Store
 from coral_mcp.workspace.protocol import Unmeasurable, Workspace
 
 LOOK_SECONDS = 2.0
+"""Between two checks of the disk's free space."""
 IDLE_SHARE = 1000
 """While the disk is not filling, wait this many times a measurement's CPU time before the next one."""
 BUSY_SHARE = 10
 SLACK = 64 << 20
 """The bytes that an agent over its limit may still add, since its CLI must write in order to clean up."""
 REPAIR_SECONDS = 120
+"""After a stop, how long the agent has to remove what cannot be measured."""
 STOPS = 5
 """Consecutive stops without getting back within its limits. The last one parks the agent."""
 

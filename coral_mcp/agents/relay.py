@@ -56,9 +56,7 @@ class Tunnel(ByteStream):
                 self._arrived.close()
                 self._acknowledged.close()
             elif kind == "ack":
-                with suppress(
-                    anyio.ClosedResourceError
-                ):  # An acknowledgement can arrive after the guest has closed its side.
+                with suppress(anyio.ClosedResourceError):  # It can arrive after the guest has closed its side.
                     self._acknowledged.send_nowait(None)
             elif 0 < len(payload) <= CHUNK:
                 self._arrived.send_nowait(payload)

@@ -141,11 +141,8 @@ class Watchdogs:
         while True:
             await self._store.changes.until(lambda: monitor.model_done, monitor.topic)
             await anyio.sleep(EXIT_SECONDS)
-            if (
-                monitor.model_done
-                and not self._traffic.in_flight
-                and time.time() - monitor.last_activity > EXIT_SECONDS / 2
-            ):
+            silent = time.time() - monitor.last_activity > EXIT_SECONDS / 2
+            if monitor.model_done and silent and not self._traffic.in_flight:
                 return ExitReason("exited", "ended its turn")
 
     async def _handed_over(self, since: float) -> ExitReason:

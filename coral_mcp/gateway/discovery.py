@@ -17,12 +17,7 @@ from coral_mcp.gateway.providers import Key, ModelAccess, Provider, expanded, ov
 from coral_mcp.gateway.tokens import HEADER_VALUE, Login, signer_for
 from coral_mcp.store.folder import RunFolder
 
-READERS: dict[str, SettingsReader] = {
-    "codex": codex,
-    "opencode": opencode,
-    "kimi": kimi,
-    "qwen": qwen,
-}
+READERS: dict[str, SettingsReader] = {"codex": codex, "opencode": opencode, "kimi": kimi, "qwen": qwen}
 """By a brand's `reader`."""
 
 _HEADER_LINE = re.compile(r"\s*([\w!#$%&'*+.^`|~-]+)\s*:\s*([ -~]*?)\s*", re.ASCII)
@@ -128,12 +123,10 @@ class _Search:
             provider = overlaid(expanded(entry, run), access.every_provider)
             return settings.render(provider.model_copy(update={"name": provider.name or name}), model)
 
-        listed = list(map(rendered, entries))
+        self._all = list(map(rendered, entries))
         if access.reader:
-            listed[:0] = READERS[access.reader].providers(
-                settings, ModelChoice(name, model, arguments, auth), listed[-1]
-            )
-        self._all = listed
+            choice = ModelChoice(name, model, arguments, auth)
+            self._all[:0] = READERS[access.reader].providers(settings, choice, self._all[-1])
         self.providers = [provider for provider in self._all if not _is_off(provider)]
         if chosen := settings.get(variable("PROVIDER")).lower():
             named = [provider for provider in self._all if provider.name == chosen]
@@ -177,11 +170,8 @@ class _Search:
         # A login's issuer gets neither an API key nor headers that were meant for a third party's address.
         headers = {} if found.subscription and settings.get(provider.url_variable) else _headers(provider)
         headers = {name: value for name, value in headers.items() if not (found.subscription and name in KEY_HEADERS)}
-        used = (
-            (provider.login and provider.login.variable,)
-            if found.subscription
-            else (provider.key_variable, provider.url_variable)
-        )
+        login_variable = provider.login and provider.login.variable
+        used = (login_variable,) if found.subscription else (provider.key_variable, provider.url_variable)
         variables = [name for each in self._all if not _is_off(each) for name in _variables(each)]
         variables = [name for name in variables if settings.get(name) and name not in used]
         in_headers = [name for name in variables if settings.get(name) in headers.values()]

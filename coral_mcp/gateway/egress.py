@@ -100,9 +100,8 @@ def bypasses_proxy(target: Target, addresses: Sequence[Address]) -> bool:
 def allowlist_of(store: Store) -> Allowlist:
     """The hosts that the task and the operator allow to every spawned agent."""
     network, choices = store.tasks.first().spec.network, choices_of(store)
-    return Allowlist(web=network.web if choices.web is None else choices.web).plus(
-        (*network.allow, *choices.allow_hosts)
-    )
+    web = network.web if choices.web is None else choices.web
+    return Allowlist(web=web).plus((*network.allow, *choices.allow_hosts))
 
 
 class EgressProxy:

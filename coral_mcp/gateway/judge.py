@@ -131,9 +131,8 @@ def judge_for(store: Store, spec: JudgeSpec) -> Judge:
     prices = credential.prices(choices_of(store).prices)
     meter = Meter(store, None, credential.provider, prices, web=True)
     judge = Judge(store, spec, credential, meter)
-    if store.settings.budget.max_cost is not None and not (
-        prices.knows(judge.model) or prices.predecessor(judge.model)
-    ):
+    capped = store.settings.budget.max_cost is not None
+    if capped and not (prices.knows(judge.model) or prices.predecessor(judge.model)):
         raise CoralError(f"--max-cost cannot hold, since the judge's price is unknown. {how_to_price(judge.model)}")
     return judge
 
@@ -141,9 +140,8 @@ def judge_for(store: Store, spec: JudgeSpec) -> Judge:
 def _find_credential(spec: JudgeSpec) -> Credential:
     """From the shell's variables, or else from the settings of the CLI that speaks the same API. Never a login."""
     file = YamlFile(locations.bundled("agent_configs") / f"{_BRANDS[spec.api]}.yaml")
-    brand = file.part_as_model(
-        ModelAccess, {key: it for key, it in file.data.items() if key in ModelAccess.model_fields}, ()
-    )
+    about_models = {key: value for key, value in file.data.items() if key in ModelAccess.model_fields}
+    brand = file.part_as_model(ModelAccess, about_models, ())
     if spec.api == "openai":
         shell = ModelAccess(providers=_OPENAI)
     else:

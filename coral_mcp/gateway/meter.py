@@ -26,8 +26,9 @@ PRESUMED_SECONDS = 10
 MAX_KEY_WARNINGS = 5
 _TOKEN_KINDS = ("input", "cache_read", "cache_write", "output")
 QUESTION = "Reply with the word OK, and nothing else."
+"""What `ProbeMeter` asks in place of the CLI's prompt."""
 OUTPUT_TOKENS = 256
-"""The probe's output limit. Some models fail a request that leaves them no room to reason."""
+"""`ProbeMeter`'s output limit. Some models fail a request that leaves them no room to reason."""
 _SHORT_BLOCK = 300
 _SHORT_REQUEST = 2000
 _MAX_MODEL_CHECKS = 12
@@ -82,9 +83,8 @@ class Meter:
         except Rejection as rejection:
             self._store.refusals.add(self._name, "a model request", str(rejection))
             raise
-        for key in sorted(set(request.removed) - self._reported_keys)[
-            : max(MAX_KEY_WARNINGS - len(self._reported_keys), 0)
-        ]:
+        warnings_left = max(MAX_KEY_WARNINGS - len(self._reported_keys), 0)
+        for key in sorted(set(request.removed) - self._reported_keys)[:warnings_left]:
             self._reported_keys.add(key)
             warning = f"sends the unknown key '{text.one_line(key, 60)}' in model requests, and the gateway removes it."
             advice = "To pass it on, list it under credential.extra_keys in a brand file."
@@ -216,11 +216,8 @@ class ProbeMeter(Meter):
         if request.free:
             return request
         # On a cloud, Claude Code first asks models for one token each, and picks among those that answer.
-        if (
-            request.output_limit == 1
-            and len(request.body) < _SHORT_REQUEST
-            and self._model_checks.acquire(blocking=False)
-        ):
+        is_model_check = request.output_limit == 1 and len(request.body) < _SHORT_REQUEST
+        if is_model_check and self._model_checks.acquire(blocking=False):
             return replace(request, free=True)
         # A side request, such as for a title, offers no tools and goes to another model.
         is_own = self._named in request.model.lower() or b'"tools"' in request.body.replace(b'"tools":[]', b"")

@@ -36,6 +36,7 @@ class ReplyParser:
         self.output_chars = 0
         """Characters of output so far."""
         self._api = api
+        self._read_usage = _USAGE_READERS[api]
         self._raw_usage: JsonObject = {}
         self._terms: dict[str, str] = {}
         self._searches = 0
@@ -48,9 +49,7 @@ class ReplyParser:
     def usage(self) -> Usage | None:
         if not self._raw_usage:
             return None
-        usage = replace(
-            _USAGE_READERS[self._api](self._raw_usage), charged=_charged(self._raw_usage) if self.complete else None
-        )
+        usage = replace(self._read_usage(self._raw_usage), charged=_charged(self._raw_usage) if self.complete else None)
         return replace(usage, searches=usage.searches or self._searches, terms=self._terms | terms_in(self._raw_usage))
 
     def feed(self, data: bytes) -> None:
@@ -100,9 +99,8 @@ class ReplyParser:
     def _parse_event(self, event: JsonObject) -> None:
         kind = str(event.get("type", ""))
         message = _object(event.get("message")) or _object(event.get("response")) or event
-        if not kind.startswith("response.") or kind.endswith(
-            ".delta"
-        ):  # The Responses API's other events repeat the text.
+        # The Responses API's other events repeat the text.
+        if not kind.startswith("response.") or kind.endswith(".delta"):
             self.output_chars += _output_chars(event)
         if not self.error and (problem := _error_in(kind, message)):
             self.error = json.dumps(problem, ensure_ascii=False).encode(errors="replace").decode()
@@ -114,9 +112,7 @@ class ReplyParser:
         if usage := _object(message.get("usage") or message.get("usageMetadata")):
             self._raw_usage |= {key: value for key, value in usage.items() if value}
             # One path can serve several makers' models, as on Bedrock. Figures in another's form do not mean "free".
-            understood = (
-                _USAGE_READERS[self._api](self._raw_usage).tokens != Tokens() or _charged(self._raw_usage) is not None
-            )
+            understood = self._read_usage(self._raw_usage).tokens != Tokens() or _charged(self._raw_usage) is not None
             self.complete = understood and self._is_final(kind, message)
 
     def _is_final(self, kind: str, message: JsonObject) -> bool:

@@ -18,7 +18,6 @@ from typing import Any
 
 import anyio
 import httpx2
-from anyio import to_thread
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
@@ -75,7 +74,7 @@ class Login:
 
     async def headers(self) -> dict[str, str]:
         """Reread the file each time, since the user's own CLI may have renewed the login."""
-        content = await to_thread.run_sync(self.content)
+        content = await in_thread(self.content)
         if self._seconds_left(content) < _LOGIN_RENEW_AHEAD:
             async with cache.locked(f"login-{cache.digest(str(self.file))}"):  # Other runs may share it.
                 content = await self._renewed()
@@ -84,14 +83,11 @@ class Login:
         return bearer | {name: value for name, value in more.items() if value}
 
     async def _renewed(self) -> object:
-        content = await to_thread.run_sync(self.content)
-        if (
-            self.spec.renew
-            and _header_value(content, self.spec.token)
-            and self._seconds_left(content) < _LOGIN_RENEW_AHEAD
-        ):
+        content = await in_thread(self.content)
+        expiring = _header_value(content, self.spec.token) and self._seconds_left(content) < _LOGIN_RENEW_AHEAD
+        if expiring and self.spec.renew:
             await _renew(self.spec.renew)
-            content = await to_thread.run_sync(self.content)
+            content = await in_thread(self.content)
         if self._seconds_left(content) <= 0:
             raise CoralError(f"The {self.spec.description} in {self.file} is gone or has run out. {self.spec.how}.")
         return content
@@ -201,11 +197,7 @@ class Signer:
         """Its standard error is dropped, since a script can print secrets there."""
         try:
             process = await anyio.open_process(
-                command,
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=self._env,
-                start_new_session=True,
+                command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=self._env, start_new_session=True
             )
         except (OSError, ValueError) as error:
             raise SigningError(f"Cannot use {self.source}: {error}.") from None
