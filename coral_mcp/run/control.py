@@ -53,8 +53,7 @@ def unpause(store: Store, config: "RunConfig | None" = None) -> bool:
     with store.transaction():
         if store.settings.state != "paused" or not store.folder.has_server():
             return False
-        placement = (config.sandbox, config.host, config.port, config.grade_on, config.grade_slots) if config else ()
-        if config and any((config.agents, config.coevolution_changes(), *placement)):
+        if config and config.model_dump(exclude_defaults=True).keys() - config.budget_changes().keys():
             raise CoralError("A paused run can change only its limits. For the rest, use 'coral-mcp stop' first.")
         store.settings.budget = replace(store.settings.budget, **(config.budget_changes() if config else {}))
         store.settings.grader_errors = 0

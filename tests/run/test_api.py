@@ -174,8 +174,9 @@ async def test_resuming_a_paused_run_takes_new_limits_and_refuses_what_it_cannot
         async with connect(**vars(run.invite("ann"))) as ann:
             for value in range(2, 7):
                 await ann.score(value)
-        with pytest.raises(CoralError, match="only its limits"):
-            Run.resume(run.path, RunConfig(agents="tuner"))
+        for change in ({"agents": "tuner"}, {"sharing": "none"}, {"web": False}, {"coevolve": True}, {"port": 0}):
+            with pytest.raises(CoralError, match="only its limits"):
+                Run.resume(run.path, RunConfig(max_attempts=9, **change))
         assert run.status().state == "paused"
         with Run.resume(run.path, RunConfig(max_attempts=3)):
             pass
