@@ -13,16 +13,9 @@ from coral_mcp.guest.kit.labels import inputs_of, read_labels
 from coral_mcp.guest.kit.metrics import METRICS
 from coral_mcp.guest.kit.rubric import read_rubric
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Text, Texts
+from coral_mcp.task.quantities import AnyCase, Command, Count, Duration, Number, Text, Texts
 from coral_mcp.task.spec import GraderSpec, TaskSpec
 from coral_mcp.task.yaml_file import FileModel, Location, YamlFile, path_from
-
-
-def _command(value: object) -> object:
-    words = value if isinstance(value, list) else [value]
-    if not words or words[0] == "" or any(isinstance(each, bool | list | dict | None) for each in words):
-        raise ValueError("write a command line, in quotes if need be, or a list of its words")
-    return value if isinstance(value, list | str) else str(value)
 
 
 def _function(target: str) -> str:
@@ -51,7 +44,6 @@ def _class(value: object) -> object:
     return str(value) if isinstance(value, bool) else value
 
 
-Command = Annotated[str | list[Text], BeforeValidator(_command)]
 Function = Annotated[str, AfterValidator(_function)]
 Pattern = Annotated[Text, AfterValidator(_pattern)]
 

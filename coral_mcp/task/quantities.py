@@ -67,6 +67,13 @@ def as_section(value: object) -> object:
     return value
 
 
+def _command(value: object) -> object:
+    words = value if isinstance(value, list) else [value]
+    if not words or words[0] == "" or any(isinstance(each, bool | list | dict | None) for each in words):
+        raise ValueError("write a command line, in quotes if need be, or a list of its words")
+    return value if isinstance(value, list | str) else str(value)
+
+
 def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("write a number here, not true or false")
@@ -80,5 +87,6 @@ Number = Annotated[float, BeforeValidator(_not_a_boolean), Field(allow_inf_nan=F
 Text = Annotated[str, BeforeValidator(as_text)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
 """A list of texts. A lone text is a list of one."""
+Command = Annotated[str | list[Text], BeforeValidator(_command)]
 AnyCase = BeforeValidator(_word)
 Capitals = BeforeValidator(lambda value: value.strip().upper() if isinstance(value, str) else value)

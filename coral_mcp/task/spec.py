@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.quantities import AnyCase, Count, Duration, Number, Size, Text, Texts, as_section
+from coral_mcp.task.quantities import AnyCase, Command, Count, Duration, Number, Size, Text, Texts, as_section
 from coral_mcp.task.yaml_file import FileModel
 
 MB = 1024**2
@@ -200,6 +200,10 @@ class GraderSpec(FileModel):
     judge: JudgeSpec | None = None
     protected: Texts = ()
     """Paths, as in a `.gitignore`, that are graded as the seed has them, whatever an attempt did to them."""
+    editable: Annotated[Texts, Field(min_length=1)] | None = None
+    """Paths, as in a `.gitignore`, that attempts may change. All others are graded as the seed has them."""
+    tests: Command | None = None
+    """The project's own test command. It runs before scoring, and an attempt that fails it is invalid."""
     public: Texts = ()
     """Files or folders in the grader's folder of which agents may have a copy."""
     requirements: Texts = ()
