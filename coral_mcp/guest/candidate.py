@@ -78,10 +78,22 @@ def _load(target: str, root: str) -> Any:
     if root not in sys.path:
         add_to_path(root, reserved={"typing"})
     module, _, names = target.partition(":")
-    found = importlib.import_module(module.removesuffix(".py").replace("/", "."))
+    module = module.removesuffix(".py").replace("/", ".")
+    top, src = module.partition(".")[0], f"{root}/src"
+    if src not in sys.path and _has_module(src, top) and not _has_module(root, top):
+        add_to_path(src, reserved={"typing"})
+    found = importlib.import_module(module)
     for name in names.split("."):
         found = getattr(found, name)
     return found
+
+
+def _has_module(folder: str, name: str) -> bool:
+    from importlib.machinery import PathFinder
+
+    spec = PathFinder.find_spec(name, [folder])
+    # A plain folder counts only under src/. At the top, it is more likely to hold data than to be a namespace package.
+    return spec is not None and (spec.origin is not None or folder.endswith("/src"))
 
 
 def _error_reply(error: BaseException, root: str) -> tuple[Header, bytes]:

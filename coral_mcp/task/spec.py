@@ -14,6 +14,7 @@ from pydantic import (
 )
 from pydantic.json_schema import SkipJsonSchema
 
+from coral_mcp.task.dependencies import checked_files
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.quantities import AnyCase, Command, Count, Duration, Number, Size, Text, Texts, as_section
 from coral_mcp.task.yaml_file import FileModel
@@ -263,6 +264,8 @@ class TaskSpec(FileModel):
     """Files, folders or globs, from the seed's folder, to take although git ignores them."""
     requirements: Texts = ()
     """Python packages for agents, candidates and the grader."""
+    dependencies: Annotated[Texts, AfterValidator(checked_files)] = ()
+    """The seed's lock files or manifests, such as `uv.lock`. What they list is fetched once, and works offline."""
     image: Annotated[Text, AfterValidator(_image_name)] | None = None
     """Under Docker, the image that sandboxes are built on."""
     dockerfile: Text | None = None
