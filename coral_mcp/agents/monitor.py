@@ -175,11 +175,12 @@ class TurnMonitor:
     def _check_for_errors(self, entry: TranscriptEntry) -> None:
         if entry.kind not in ("text", "error", "stderr"):
             return
-        self.last_output = text.one_line(entry.text[:2000], 300)
+        output = self._status.transcript.redact(entry.text)
+        self.last_output = text.one_line(output[:2000], 300)
         if (phrase := self._brand.lost_conversation) and not (self._conversation or self.replies.answered):
             self.conversation_lost |= phrase in entry.text
         if self._brand.takes_prompts and (entry.kind != "text" or self._brand.plain_output):
-            self._note_fault(diagnose(entry.status, entry.text, self._brand.phrases))
+            self._note_fault(diagnose(entry.status, output, self._brand.phrases))
         if entry.kind == "error":
             self._ended_in_error = True
             if not (self.interrupted or self.conversation_lost):

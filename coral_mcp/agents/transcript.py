@@ -64,9 +64,12 @@ class Transcript:
         self._conversation = {"conversation": entry.text, "prompt": ""}.get(entry.kind, known)
         return entry.kind != "conversation" or entry.text != known
 
+    def redact(self, output: str) -> str:
+        """Transcripts and events get shared, and an agent that prints its environment prints its token."""
+        return output.replace(self._token, "[token]")
+
     def _line(self, entry: TranscriptEntry) -> str:
-        # Transcripts get shared, and an agent that prints its environment prints its token.
-        content = text.cut(text.storable(entry.text.replace(self._token, "[token]")), MAX_TEXT)
+        content = text.cut(text.storable(self.redact(entry.text)), MAX_TEXT)
         extras = {"tool": text.one_line(entry.tool), "failed": entry.failed}
         fields = {"time": round(time.time(), 3), "kind": entry.kind, "text": content}
         return json.dumps(fields | {key: value for key, value in extras.items() if value}) + "\n"

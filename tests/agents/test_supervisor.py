@@ -39,6 +39,13 @@ async def test_exits_without_progress_back_off_and_park_only_that_agent(bench):
     assert bench.store.agents.get("two").state == "finished"
 
 
+async def test_a_token_that_a_cli_prints_reaches_neither_events_nor_the_agents_reason(bench):
+    bench.add(then="echo Refused $CORAL_TOKEN >&2; exit 1")
+    await bench.supervise()
+    assert bench.agent.reason.endswith("Refused [token]")
+    assert not [each for each in bench.store.events.after(0) if bench.agent.token in each.text]
+
+
 async def test_a_submission_is_progress_and_clears_the_count_of_failures(bench):
     bench.add("exit 0", "exit 0", UNTIL_RELEASED, "exit 0", "exit 0")
     async with bench.supervising():
