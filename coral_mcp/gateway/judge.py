@@ -1,4 +1,4 @@
-"""Sends a grader's questions to the task's judge model from the host, so that the key enters no sandbox."""
+"""Sends the questions of a grader or an audit to the task's judge model from the host, so that the key enters no sandbox."""
 
 import json
 import re
@@ -23,6 +23,7 @@ from coral_mcp.gateway.faults import Fault, ModelReply, describe_error, fault_of
 from coral_mcp.gateway.meter import Meter
 from coral_mcp.gateway.prices import how_to_price
 from coral_mcp.gateway.providers import ModelAccess, WrittenProvider
+from coral_mcp.store.spend import JudgeRole
 from coral_mcp.store.store import Store
 from coral_mcp.task.spec import JudgeSpec
 from coral_mcp.task.yaml_file import YamlFile
@@ -72,6 +73,7 @@ class Judge:
     spec: JudgeSpec
     credential: Credential
     meter: Meter
+    role: JudgeRole
 
     @property
     def model(self) -> str:
@@ -116,7 +118,7 @@ class Judge:
         error = describe_error(reply.status, reply.error).rstrip(".")
         message = f"{self.banner}. It failed with status {error}. {fix}".rstrip()
         # A router also answers 403 to a text that it will not pass on, which says nothing of the next one.
-        if fault and fault.kind in ("model", "credit", "quota") and reply.status != 403:
+        if self.role == "judge" and fault and fault.kind in ("model", "credit", "quota") and reply.status != 403:
             with self.store.transaction():
                 if self.store.settings.state == "running":
                     self.store.settings.set_state("paused", "the judge cannot be asked")
@@ -124,13 +126,13 @@ class Judge:
         return message
 
 
-def judge_for(store: Store, spec: JudgeSpec) -> Judge:
+def judge_for(store: Store, spec: JudgeSpec, role: JudgeRole = "judge") -> Judge:
     """Blocks. Refuses a judge that has no key, or under which the cost budget could not hold."""
     credential = _find_credential(spec)
     _request_path(credential, spec.model)
     prices = credential.prices(choices_of(store).prices)
-    meter = Meter(store, None, credential.provider, prices, web=True)
-    judge = Judge(store, spec, credential, meter)
+    meter = Meter(store, None, credential.provider, prices, web=True, role=role)
+    judge = Judge(store, spec, credential, meter, role)
     capped = store.settings.budget.max_cost is not None
     if capped and not (prices.knows(judge.model) or prices.predecessor(judge.model)):
         raise CoralError(f"--max-cost cannot hold, since the judge's price is unknown. {how_to_price(judge.model)}")

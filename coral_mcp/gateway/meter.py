@@ -15,7 +15,7 @@ from coral_mcp.gateway.providers import Provider
 from coral_mcp.gateway.replies import ReplyParser, count
 from coral_mcp.gateway.requests import JsonObject, ModelRequest, read_request
 from coral_mcp.store.agents import Agent
-from coral_mcp.store.spend import Charge, Tokens
+from coral_mcp.store.spend import Charge, JudgeRole, Tokens
 from coral_mcp.store.store import Store
 
 CHARACTERS_PER_TOKEN = 4
@@ -59,10 +59,19 @@ class Meter:
     max_output_chars = math.inf
     """A reply is cut off after this many characters."""
 
-    def __init__(self, store: Store, agent: Agent | None, provider: Provider, prices: Prices, *, web: bool) -> None:
+    def __init__(
+        self,
+        store: Store,
+        agent: Agent | None,
+        provider: Provider,
+        prices: Prices,
+        *,
+        web: bool,
+        role: JudgeRole = "judge",
+    ) -> None:
         self._store = store
         self._agent = agent.name if agent else None
-        self._name, self._brand = (agent.name, agent.brand) if agent else ("operator", "judge")
+        self._name, self._brand = (agent.name, agent.brand) if agent else ("operator", role)
         self._provider = provider
         self._prices = prices
         self._web = web

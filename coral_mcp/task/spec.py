@@ -176,7 +176,7 @@ class ForeignSpec(FileModel):
 
 
 class JudgeSpec(FileModel):
-    """A model that the grader can ask. Its address and key come from the host's environment."""
+    """A model that the grader and the audit can ask. Its address and key come from the host's environment."""
 
     api: Annotated[Literal["openai", "anthropic"], AnyCase]
     """`openai` is any endpoint with Chat Completions."""
@@ -199,6 +199,8 @@ class GraderSpec(FileModel):
     datasets: dict[Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")], DatasetSpec] = Field(default_factory=dict)
     """Files to download into the grader's folder, by file name."""
     judge: JudgeSpec | None = None
+    audit: bool = False
+    """Have the judge read the diff of each new record, and flag one that games the grader."""
     protected: Texts = ()
     """Paths, as in a `.gitignore`, that are graded as the seed has them, whatever an attempt did to them."""
     editable: Annotated[Texts, Field(min_length=1)] | None = None
@@ -225,6 +227,14 @@ class GraderSpec(FileModel):
     final: Annotated[FinalSpec | None, BeforeValidator(as_section)] = None
     foreign: SkipJsonSchema[ForeignSpec | None] = None
     """Set by the readers of other systems' tasks."""
+
+    @field_validator("audit")
+    @classmethod
+    def _has_judge(cls, audit: bool, info: ValidationInfo) -> bool:
+        if audit and "judge" in info.data and info.data["judge"] is None:
+            advice = "under 'grader:', add 'judge: {api: anthropic, model: NAME}', or the same with 'api: openai'"
+            raise ValueError(f"an audit needs grader.judge, a model to read the diffs; {advice}")
+        return audit
 
     def options_for(self, phase: Phase) -> dict[str, Any]:
         section = {"search": None, "trial": self.trial, "final": self.final}[phase]
