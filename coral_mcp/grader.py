@@ -25,6 +25,8 @@ class Score:
     private: Mapping[str, Any] = field(default_factory=dict)
     picture: str = ""
     """The text of an SVG image. One that is too long, or is not text, is dropped, and the score stands."""
+    interval: "tuple[float, float] | None" = None
+    """`(low, high)`: a 95% confidence interval, if the grader knows how uncertain `value` is."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,10 @@ class Submission(Protocol):
     @property
     def phase(self) -> Literal["search", "trial", "final"]:
         """`trial` for a cheap submission that is not ranked, and `final` for the held-out grading."""
+
+    @property
+    def confirming(self) -> bool:
+        """Whether this grading checks a would-be record, in which case `phase` is `search`."""
 
     def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call `"module:function"`. Bytes, JSON values and numeric arrays can cross, in both directions."""

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -15,6 +16,7 @@ from coral_mcp.grader import MAX_PICTURE
 MAX_FEEDBACK = 4000
 MAX_METRICS = 2000
 MAX_PRIVATE = 1_000_000
+_LARGEST = sys.float_info.max
 
 Failure = Literal["crashed", "timeout", "invalid", "grader_error"]
 GRADER_ERROR_FEEDBACK = (
@@ -46,6 +48,8 @@ class Outcome:
     """Set when they differ from the harness's, as on a cluster whose nodes differ."""
     paused: float = 0.0
     """Seconds for which the server or the node was suspended during the grading."""
+    interval: Sequence[float] | None = None
+    """The low and high ends of the score's 95% confidence interval."""
 
 
 class GradingAborted(Exception):
@@ -73,6 +77,7 @@ class _Verdict(BaseModel):
     private: Any = None
     log: Any = ""
     picture: Any = None
+    interval: Any = None
 
 
 def join_lines(*parts: str) -> str:
@@ -105,8 +110,20 @@ def from_verdict(payload: bytes, *, had_data: bool) -> Outcome:
         return grader_failed(log or f"grade() returned {verdict.value}, which is not finite.", had_data=had_data)
     metrics, private = _bounded(verdict.metrics, MAX_METRICS), _bounded(verdict.private, MAX_PRIVATE)
     picture, problem = _picture(verdict.picture)
-    log = join_lines(log, problem)
-    return Outcome(verdict.value + 0.0, feedback=feedback, metrics=metrics, private=private, log=log, picture=picture)
+    interval, interval_problem = _interval(verdict.interval, verdict.value)
+    log = join_lines(log, problem, interval_problem)
+    outcome = Outcome(verdict.value + 0.0, feedback=feedback, metrics=metrics, private=private, log=log)
+    return replace(outcome, picture=picture, interval=interval)
+
+
+def _interval(given: Any, value: float) -> tuple[tuple[float, float] | None, str]:
+    """Return the interval, and the reason if it was dropped."""
+    match given:
+        case None:
+            return None, ""
+        case [int() | float() as low, int() | float() as high] if -_LARGEST <= low <= value <= high <= _LARGEST:
+            return (float(low), float(high)), ""
+    return None, "The interval was dropped. Give Score(interval=) two finite numbers, with low <= value <= high."
 
 
 def _picture(given: Any) -> tuple[str, str]:

@@ -73,6 +73,7 @@ def _scored(result: Any) -> dict[str, Any]:
         "metrics": _to_json(dict(score.metrics or {})),
         "private": _to_json(score.private or {}),
         "picture": _picture(score.picture),
+        "interval": _to_json(score.interval),
     }
 
 

@@ -37,7 +37,8 @@ class RemoteSubmission:
 
     def __init__(self, host: HostConnection, request: Header) -> None:
         self.options: Mapping[str, Any] = request["options"]
-        self.phase: str = request["phase"]
+        self.confirming: bool = request["phase"] == "confirm"
+        self.phase: str = "search" if self.confirming else request["phase"]
         self._host = host
         self._encodings: dict[bytes, Sequence[str]] = {}
         self._lock = threading.Lock()
