@@ -28,7 +28,8 @@ MAX_PROMPT = 2000
 Cpus = Annotated[Number, Field(ge=0.01, le=4096)]
 Gpus = Annotated[int, Field(ge=0, le=64)]
 AnyDirection = Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
-Phase = Literal["search", "trial", "final"]
+Phase = Literal["search", "confirm", "trial", "final"]
+"""`confirm` is a search grading of a would-be record, or of the best beside it."""
 Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 
@@ -222,7 +223,9 @@ class GraderSpec(FileModel):
     timed: bool | None = None
     """Grade one at a time, and start no sandbox meanwhile. By default on if a reusable grader scores a time or rate."""
     repeats: Annotated[Count, Field(le=1000)] = 1
-    """For a noisy grader: gradings to average. A would-be record is confirmed by as many again."""
+    """For a noisy grader: gradings to average."""
+    confirm: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """Most pairs of gradings that compare a would-be record with the best. By default 24 if `timed` or repeated."""
     trial: Annotated[TrialSpec | None, BeforeValidator(as_section)] = None
     final: Annotated[FinalSpec | None, BeforeValidator(as_section)] = None
     foreign: SkipJsonSchema[ForeignSpec | None] = None
@@ -237,7 +240,7 @@ class GraderSpec(FileModel):
         return audit
 
     def options_for(self, phase: Phase) -> dict[str, Any]:
-        section = {"search": None, "trial": self.trial, "final": self.final}[phase]
+        section = {"trial": self.trial, "final": self.final}.get(phase)
         return self.options | (section.options if section else {})
 
 
