@@ -153,8 +153,7 @@ class FileCache:
             await self._folder(bundle.image, Path(task.spec.dockerfile).parent, fetch)
         for name, listing in bundle.data.items():
             await self._folder(listing, Path(task.spec.data[name]), fetch)
-        if task.spec.grader.protected:
-            await self.tree(bundle.seed_tree, fetch)
+        await self.tree(bundle.seed_tree, fetch)
         return task
 
     async def tree(self, name: str, fetch: Fetch) -> None:

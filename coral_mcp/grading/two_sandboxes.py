@@ -17,7 +17,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.grading.candidate import Candidate, CandidateFailed
 from coral_mcp.grading.guest import Guest, TimeBudget, start_guest
 from coral_mcp.grading.outcome import GraderDied, Outcome, from_verdict, grader_failed, join_lines
-from coral_mcp.grading.protected import restore_protected
+from coral_mcp.grading.protected import Protection, restore_protected
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.sandbox.protocol import Backend, Environment
@@ -89,7 +89,7 @@ class SandboxPair:
         return replace(outcome, feedback=feedback, output="" if secret else output, log=log)
 
     def _files_to_grade(self, tree: str) -> tuple[Files, str]:
-        snapshots, protected = self._harness.snapshots, self._spec.grader.protected
+        snapshots, protected = self._harness.snapshots, Protection.of(self._harness.task)
         files = snapshots.files(tree)
         if not protected:
             return files, ""

@@ -16,7 +16,7 @@ from coral_mcp.analysis.lineage import descendants_of
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.grading import record
-from coral_mcp.grading.protected import before_regrade, restore_protected
+from coral_mcp.grading.protected import Protection, before_regrade, protection_when_graded, restore_protected
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import notify_server
 from coral_mcp.run.background import run_blocking
@@ -32,7 +32,8 @@ from coral_mcp.workspace.snapshots import Snapshots
 COPY_REASON = "It has the same files as a void attempt."
 """The operator's own reason may describe the original, which the copy's author may not be allowed to see."""
 _MAX_REASON = 1000
-_digests: WeakKeyDictionary[Snapshots, dict[tuple[str, str, tuple[str, ...]], str]] = WeakKeyDictionary()
+_RECENT_COMPARED = 50
+_digests: WeakKeyDictionary[Snapshots, dict[tuple[str, str, Protection], str]] = WeakKeyDictionary()
 """Each submission is compared with every void attempt, so digests are kept for as long as their run is open."""
 
 
@@ -102,7 +103,8 @@ def begin_regrade(store: Store, source: Task, references: Sequence[str], top: in
             everything = (store.attempts.get(each.number) for each in store.attempts.outline(task.name))
             chosen = [each for each in everything if each.status != "void" and not each.trial]
             task_changes.accept_data_changes(store, task)
-        before_regrade(store, task, source.spec.grader.protected, {each.number for each in chosen})
+        protection = Protection(source.spec.grader.protected, source.spec.grader.editable or ())
+        before_regrade(store, task, protection, {each.number for each in chosen})
         store.tasks.switch_grader(task, source)
         # A void attempt comes back with its copies. New protected paths can make more copies of those that stay void.
         restored = [each for each in chosen if each.status == "void"]
@@ -160,10 +162,29 @@ def _all_void(store: Store, task: str) -> list[Attempt]:
 
 def void_with_files(store: Store, task: str, tree: str) -> list[Attempt]:
     """The void attempts that have these files."""
-    if not store.tasks.get(task).spec.grader.protected:
+    if not Protection.of(store.tasks.get(task)):
         return [each for each in store.attempts.with_tree(task, tree) if each.status == "void"]
     identity = _identity(store, task)
     return [each for each in _all_void(store, task) if identity(each.tree) == identity(tree)]
+
+
+def graded_alike(store: Store, parent: Attempt, tree: str) -> list[Attempt]:
+    """Attempts that differ from these files only outside `grader.editable`.
+
+    Each comparison reads a snapshot, so only the likely ones are compared. One that is missed costs only a grading.
+    """
+    task = store.tasks.get(parent.task)
+    if not (protection := Protection.of(task)).editable:
+        return []
+    seed = store.attempts.get(task.seed)
+    likely = [seed, parent, *store.attempts.ranked(task.name, 1), *store.attempts.latest(_RECENT_COMPARED)]
+    wanted = _digest(store.snapshots, tree, seed.tree, protection)
+    return [
+        each
+        for each in likely
+        if each.task == task.name
+        and _digest(store.snapshots, each.tree, seed.tree, protection_when_graded(store, each)) == wanted
+    ]
 
 
 def _copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
@@ -171,7 +192,7 @@ def _copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
     found: list[Attempt] = []
     for task in {each.task for each in attempts}:
         trees = {each.tree for each in attempts if each.task == task}
-        if store.tasks.get(task).spec.grader.protected:
+        if Protection.of(store.tasks.get(task)):
             identity = _identity(store, task)
             wanted = set(map(identity, trees))
             found += [each for each in store.attempts.each() if each.task == task and identity(each.tree) in wanted]
@@ -185,7 +206,7 @@ def _copies_of(store: Store, attempts: Sequence[Attempt]) -> list[Attempt]:
 def _identity(store: Store, name: str) -> Callable[[str], str]:
     """A function of a tree that gives the same value for copies."""
     task = store.tasks.get(name)
-    seed, protected = store.attempts.get(task.seed).tree, tuple(task.spec.grader.protected)
+    seed, protected = store.attempts.get(task.seed).tree, Protection.of(task)
 
     def identity(tree: str) -> str:
         # An attempt that edits protected paths alone is void for that edit. The seed's files are not at fault.
@@ -195,7 +216,7 @@ def _identity(store: Store, name: str) -> Callable[[str], str]:
     return identity
 
 
-def _digest(snapshots: Snapshots, tree: str, seed: str, protected: tuple[str, ...]) -> str:
+def _digest(snapshots: Snapshots, tree: str, seed: str, protected: Protection) -> str:
     known, key = _digests.setdefault(snapshots, {}), (tree, seed, protected)
     if key not in known:
         graded, _ = restore_protected(snapshots.files(tree), snapshots.files(seed), protected)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from coral_mcp import text
 from coral_mcp.errors import Refused
+from coral_mcp.grading.protected import restoration_notice
 from coral_mcp.run import budget, corrections
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.scope import scope_of
@@ -61,8 +62,8 @@ def submit(
         with store.transaction():
             strategy.check_submission(agent)
             void = corrections.void_with_files(store, agent.task, tree)
-            duplicate = next(filter(scope.sees, void or _graded_or_pending(store, agent.task, tree)), None)
             parent_attempt = base or store.attempts.get(workspace.parent)
+            duplicate = next(filter(scope.sees, void or _graded_or_pending(store, parent_attempt, tree)), None)
             attempt = duplicate or _add(store, agent, title, parent_attempt, tree, trial)
             if void and not duplicate:  # The agent may not see the void attempt, so it gets a void copy.
                 attempt = corrections.mark_void(store, replace(attempt, counted=False), corrections.COPY_REASON)
@@ -71,6 +72,8 @@ def submit(
             if not attempt.trial:
                 store.agents.set_parent(agent, attempt.number)
     hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []
+    if duplicate and duplicate.tree != tree:
+        hints += filter(None, [restoration_notice(store, store.tasks.get(agent.task), tree)])
     if duplicate:
         hints.append(f"These are the same files as {duplicate.id}, so nothing new was graded and no budget was used.")
     if duplicate and not edits:
@@ -90,14 +93,14 @@ def snapshot(
 
 def for_team(store: Store, author: str, title: str, parent: Attempt, tree: str) -> Attempt:
     """Submit on behalf of a team. The run's budget applies, but not the limits on the author."""
-    if same := corrections.void_with_files(store, parent.task, tree) or _graded_or_pending(store, parent.task, tree):
+    if same := corrections.void_with_files(store, parent.task, tree) or _graded_or_pending(store, parent, tree):
         return same[0]
     budget.check_open(store)
     return _insert(store, author, title, parent, tree, trial=False)
 
 
-def _graded_or_pending(store: Store, task: str, tree: str) -> list[Attempt]:
-    attempts = store.attempts.with_tree(task, tree)
+def _graded_or_pending(store: Store, parent: Attempt, tree: str) -> list[Attempt]:
+    attempts = [*store.attempts.with_tree(parent.task, tree), *corrections.graded_alike(store, parent, tree)]
     return [each for each in attempts if not each.trial and (each.status == "pending" or each.merit is not None)]
 
 

@@ -48,8 +48,7 @@ async def validate(
         with Store(folder) as store:
             task = store.tasks.first()
             async with open_run_backend(store, sandbox) as backend, open_cluster(store, backend, grade_on) as cluster:
-                needs_seed = solution and (task.spec.grader.protected or record.has_measure(task.spec))
-                seed = await in_thread(_plain_seed, store, source, solution) if needs_seed else None
+                seed = await in_thread(_plain_seed, store, source, solution) if solution else None
                 harness = await harness_for(store, backend, task, progress, cluster, seed)
                 if seed and record.has_measure(task.spec):
                     await _measure_seed(store, harness, seed, progress)

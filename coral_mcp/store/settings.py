@@ -192,7 +192,7 @@ class RunSettings:
     grader_errors = _Setting(0)
     """How many gradings in a row ended in a grader error."""
     earlier_protected = _Setting[list[dict[str, Any]] | None](None)
-    """`{patterns, attempts}` for attempts that were graded before `grader.protected` changed."""
+    """`{patterns, editable, attempts}` for attempts that were graded before a regrade changed the protected paths."""
 
     # Co-evolution.
     reviewed = _Setting(0)

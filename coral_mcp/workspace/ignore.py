@@ -71,6 +71,7 @@ class IgnorePatterns:
         self._rules = [rule for line in reversed(lines_of(source)) if (rule := _parse_rule(line, flags))]
         # Every snapshot asks about the same paths again.
         self.ignores = lru_cache(maxsize=100_000)(self._ignores)
+        self.selects = lru_cache(maxsize=100_000)(self._selects)
         self.rule_for = lru_cache(maxsize=100_000)(self._rule_for)
 
     def _ignores(self, path: str) -> bool:
@@ -79,6 +80,15 @@ class IgnorePatterns:
         if folder and self.ignores(f"{folder}/"):
             return True
         return rule.ignores if (rule := self._rule_for(path)) else False
+
+    def _selects(self, file: str) -> bool:
+        """For an allow-list: the last rule that matches the file or one of its folders decides.
+
+        So, unlike in git, a `!` rule can take out a part of a folder that an earlier rule matches.
+        """
+        parts = [file, *(f"{folder}/" for folder in folders_of(file))]
+        rules = [rule for part in parts if (rule := self.rule_for(part))]
+        return bool(rules) and min(rules, key=self._rules.index).ignores
 
     def _rule_for(self, path: str) -> IgnoreRule | None:
         """The last rule that matches the path itself, whatever the rules say of its folders."""
