@@ -107,8 +107,8 @@ def task_conditions(store: Store, task: StoredTask) -> Conditions:
         "environment": (spec.requirements, spec.image, spec.setup, _digests(task.folder / "image")),
         # Data folders can be very large, so only their listings are compared.
         "data": {
-            name: {file: path.stat().st_size for file, path in _files(Path(folder)).items()}
-            for name, folder in spec.data.items()
+            name: {file: path.stat().st_size for file, path in _files(Path(data.path)).items()}
+            for name, data in spec.data.items()
         },
     }
 
@@ -121,7 +121,7 @@ def differences(one: Conditions, other: Conditions) -> list[str]:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    found = (path for path in (folder, *sorted(folder.rglob("*"))) if path.is_file())
     return {str(name): path for path in found if "__pycache__" not in (name := path.relative_to(folder)).parts}
 
 

@@ -23,7 +23,7 @@ from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox import mounts
 from coral_mcp.sandbox.cache import digest
 from coral_mcp.store.tasks import StoredTask
-from coral_mcp.task.spec import Phase
+from coral_mcp.task.spec import Phase, TaskSpec
 from coral_mcp.workspace.snapshots import FileEntry, Snapshots
 
 Fetch = Callable[[Header], Awaitable[bytes]]
@@ -52,6 +52,7 @@ class TaskBundle(BaseModel):
     grader: str
     image: str | None
     data: dict[str, str]
+    """For a single file, the hash is followed by a slash and the file's name."""
     seed_tree: str
 
 
@@ -74,11 +75,14 @@ class FileIndex:
         self._listings: dict[str, bytes] = {}
         self._files: dict[str, Path] = {}
 
-    def add_folder(self, folder: Path) -> str:
+    def add_data(self, path: Path) -> str:
+        return f"{self.add_folder(path.parent, path.name)}/{path.name}" if path.is_file() else self.add_folder(path)
+
+    def add_folder(self, folder: Path, only: str | None = None) -> str:
         """Index a folder, without what a sandbox here would not see. Returns the hash of its listing."""
         root = folder.resolve()
         try:
-            items = list(_walk(root, self._hidden))
+            items = [_listed_file(root, root / only)] if only else list(_walk(root, self._hidden))
         except OSError as error:
             raise SandboxError(f"Cannot send {folder} to the cluster: {error}.") from None
         self._files |= {item.content: root / item.path for item in items if item.size}
@@ -118,8 +122,13 @@ def _walk(root: Path, hidden: Collection[Path]) -> Iterator[ListedFile]:
                 target_there = os.path.relpath(target, path.parent) if root in target.parents else str(target)
                 yield ListedFile(name, "link", target_there)
             elif stat.S_ISREG(status.st_mode):
-                content = _hash(path, status.st_size, status.st_ctime_ns)
-                yield ListedFile(name, "program" if status.st_mode & stat.S_IXUSR else "file", content, status.st_size)
+                yield _listed_file(root, path)
+
+
+def _listed_file(root: Path, path: Path) -> ListedFile:
+    name, status = str(path.relative_to(root)), path.stat()
+    content = _hash(path, status.st_size, status.st_ctime_ns)
+    return ListedFile(name, "program" if status.st_mode & stat.S_IXUSR else "file", content, status.st_size)
 
 
 @lru_cache(maxsize=200_000)
@@ -144,15 +153,15 @@ class FileCache:
         self._fetching = anyio.Lock()
 
     async def task(self, bundle: TaskBundle, fetch: Fetch) -> StoredTask:
-        spec = json.loads(bundle.spec_json)
-        spec["data"] = {name: str(self._root / "data" / listing) for name, listing in bundle.data.items()}
+        data = {name: self._root / "data" / path for name, path in bundle.data.items()}
+        spec = TaskSpec.model_validate_json(bundle.spec_json).with_data_paths(data)
         folder = self._root / "tasks" / digest(bundle.grader, bundle.image)
-        task = StoredTask(spec["name"], folder, folder, (), 0, json.dumps(spec))
+        task = StoredTask(spec.name, folder, folder, (), 0, spec.model_dump_json())
         await self._folder(bundle.grader, task.grader, fetch)
         if bundle.image and task.spec.dockerfile:
             await self._folder(bundle.image, Path(task.spec.dockerfile).parent, fetch)
-        for name, listing in bundle.data.items():
-            await self._folder(listing, Path(task.spec.data[name]), fetch)
+        for listing in (path.partition("/")[0] for path in bundle.data.values()):
+            await self._folder(listing, self._root / "data" / listing, fetch)
         await self.tree(bundle.seed_tree, fetch)
         return task
 

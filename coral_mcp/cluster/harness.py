@@ -234,7 +234,7 @@ class ClusterHarness:
             spec_json=self.task.spec_json,
             grader=add_folder(self.task.grader),
             image=add_folder(Path(spec.dockerfile).parent) if spec.dockerfile else None,
-            data={name: add_folder(Path(path)) for name, path in spec.data.items()},
+            data={name: self._cluster.files.add_data(Path(data.path)) for name, data in spec.data.items()},
             seed_tree=self._seed_tree,
         )
 

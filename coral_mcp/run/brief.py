@@ -23,7 +23,10 @@ def brief(store: Store, agent: Agent) -> str:
 
 
 def data_folders(spec: TaskSpec) -> list[str]:
-    return [f"{path} (${data_variable(name)})" for name, path in spec.data.items()]
+    return [
+        f"{data.path} (${data_variable(name)})" + (f", linked at {data.at} in your workspace" if data.at else "")
+        for name, data in spec.data.items()
+    ]
 
 
 def _usual_brief(store: Store, agent: Agent) -> str:

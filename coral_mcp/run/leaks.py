@@ -105,7 +105,7 @@ def check_leaks(source: Task, snapshots: Snapshots, seed: Files, image_context: 
     hidden = _HiddenFiles(source)
     if not hidden.folders:
         return []
-    data = {f"The data folder '{name}'": Path(path) for name, path in source.spec.data.items()}
+    data = {f"The data folder '{name}'": Path(each.path) for name, each in source.spec.data.items()}
     stored = {
         path: _VisibleFile(entry.size, partial(str, entry.oid), partial(snapshots.read, entry.oid))
         for path, entry in seed.items()
@@ -159,7 +159,8 @@ def _refusal(source: Task, hidden: _HiddenFiles, answers: Iterable[Path]) -> str
 
 
 def _files(folder: Path) -> dict[str, _VisibleFile]:
-    readable = (file for file in _walk(folder) if not file.is_symlink() and file.is_file() and os.access(file, os.R_OK))
+    found, folder = ([folder], folder.parent) if folder.is_file() else (_walk(folder), folder)
+    readable = (file for file in found if not file.is_symlink() and file.is_file() and os.access(file, os.R_OK))
     return {
         str(file.relative_to(folder)): _VisibleFile(_size(file), partial(_blob_id_of, file), file.read_bytes)
         for file in readable

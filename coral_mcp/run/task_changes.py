@@ -32,11 +32,11 @@ def check_data_unchanged(store: Store, task: StoredTask) -> None:
     """Raise if a data folder differs from when this was first called."""
     known = store.settings.data_digests[task.name]
     found = {}
-    for name, path in task.spec.data.items():
-        folder, before = Path(path), known.get(name)
+    for name, data in task.spec.data.items():
+        folder, before = Path(data.path), known.get(name)
         if folder.is_relative_to(task.folder):
             continue
-        if not folder.is_dir():
+        if not folder.exists():
             raise CoralError(f"The data folder '{name}', {folder}, is gone. Put it back.")
         files = _data_files(folder, store.folder.path)
         stamps = _digest([(each, status.st_size, status.st_mtime_ns) for each, status in files.items()])
@@ -62,7 +62,7 @@ def accept_data_changes(store: Store, task: StoredTask) -> None:
 
 
 def _data_files(folder: Path, run: Path) -> dict[str, os.stat_result]:
-    found = {}
+    found = {".": folder.stat()} if folder.is_file() else {}
     for parent, folders, files in os.walk(folder):
         folders[:] = sorted(name for name in folders if name not in _SKIPPED_NAMES and Path(parent, name) != run)
         for file in (Path(parent, name) for name in sorted(set(files) - _SKIPPED_NAMES)):

@@ -13,8 +13,8 @@ _GUESTS: dict[Role, str] = {"agent": "relay", "candidate": "candidate", "grader"
 
 def sandbox_spec(task: TaskSpec, role: Role, environment: Environment) -> SandboxSpec:
     """With the task's limits and data folders. Callers add what is theirs with `dataclasses.replace`."""
-    folders = tuple(Path(path) for path in task.data.values())
-    env = {data_variable(name): path for name, path in task.data.items()}
+    folders = tuple(Path(data.path) for data in task.data.values())
+    env = {data_variable(name): data.path for name, data in task.data.items()}
     return SandboxSpec(
         environment, _GUESTS[role], resources_for(task, role), read_only=folders, env=env, for_agent=role == "agent"
     )

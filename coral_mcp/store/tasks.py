@@ -44,7 +44,7 @@ class StoredTask:
 
         spec = TaskSpec.model_validate_json(self.spec_json)
         # The author's data folders are absolute. Those made from datasets are relative, so that a run can be moved.
-        spec = spec.model_copy(update={"data": {name: str(self.folder / path) for name, path in spec.data.items()}})
+        spec = spec.with_data_paths({name: self.folder / data.path for name, data in spec.data.items()})
         if spec.dockerfile is None:
             return spec
         return spec.model_copy(update={"dockerfile": str(self.folder / "image" / Path(spec.dockerfile).name)})
@@ -95,7 +95,7 @@ class Tasks:
         row = {
             "name": name,
             "folder": folder,
-            "spec": source.spec.model_copy(update={"data": source.spec.data | data}).model_dump_json(),
+            "spec": source.spec.with_data_paths(data).model_dump_json(),
             "source": str(source.file),
             "hidden": json.dumps([str(path) for path in hidden]),
             "seed": seed,
@@ -140,7 +140,7 @@ class Tasks:
         """Switch to the staged grader."""
         hidden = json.dumps(sorted({str(path) for path in (*task.hidden, *source.hidden)}))
         # As stored, since `Task.spec` has made these paths absolute, and the run may yet be moved.
-        spec = source.spec.model_copy(update={"data": json.loads(task.spec_json)["data"]})
+        spec = source.spec.model_copy(update={"data": task.spec.model_validate_json(task.spec_json).data})
         with self._db.transaction("tasks"):
             if not replace(task, edition=task.edition + 1).grader.is_dir():
                 raise CoralError(_CONCURRENT_REGRADE)

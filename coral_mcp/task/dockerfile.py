@@ -195,7 +195,8 @@ def _allowed_files(task: Task, dockerfile: Path, root: Path, target: Path, is_ig
     found = [root / name for name in exclude_paths(str(root), ignored, dockerfile.name)]
     linked = [path.resolve() for folder in task.grader_folders for path in folder.rglob("*") if path.is_symlink()]
     runs = [path.parent for path in found if path.name == "run.db"]
-    left_out = {*task.hidden, *linked, *runs, *map(Path, task.spec.data.values()), dockerfile, target.resolve()}
+    data = [Path(each.path) for each in task.spec.data.values()]
+    left_out = {*task.hidden, *linked, *runs, *data, dockerfile, target.resolve()}
     kept = {}
     for path in sorted(found):  # A folder comes before what is in it.
         if left_out.isdisjoint((path, *path.parents)):

@@ -74,6 +74,16 @@ def _command(value: object) -> object:
     return value if isinstance(value, list | str) else str(value)
 
 
+def as_path(value: object) -> object:
+    """A lone path stands for `{path: ...}`."""
+    return {"path": value} if isinstance(value, str | int | float) else value
+
+
+def as_files(value: object) -> object:
+    """A path or a list stands for `{files: ...}`."""
+    return ({"files": value} if value else None) if isinstance(value, str | list) else value
+
+
 def _not_a_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("write a number here, not true or false")

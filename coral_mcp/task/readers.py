@@ -11,7 +11,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.task.graders import with_checked_options
 from coral_mcp.task.requirements import with_overrides
 from coral_mcp.task.spec import TaskSpec
-from coral_mcp.task.task import Task
+from coral_mcp.task.task import Task, overlap
 from coral_mcp.task.yaml_file import YamlFile, has_top_level_key, path_from
 
 _FILE_NAMES = ("task.yaml", "task.yml")
@@ -87,8 +87,9 @@ def _read_task_yaml(path: Path) -> Task:
     if any(seed.is_relative_to(folder) for folder in graders):
         advice = "Give the grader a folder of its own."
         raise file.error(("grader", "path"), f"the seed lies inside the grader's folder, which is hidden. {advice}")
-    data = {name: str(_data_folder(file, name, written, graders)) for name, written in spec.data.items()}
-    return Task(spec.model_copy(update={"data": data}), path, seed, graders)
+    spec = spec.with_data_paths({name: _data_path(file, name, data.path, graders) for name, data in spec.data.items()})
+    _check_data_links(file, spec, seed)
+    return Task(spec, path, seed, graders)
 
 
 def _grader_folders(file: YamlFile, spec: TaskSpec) -> tuple[Path, ...]:
@@ -108,11 +109,26 @@ def _grader_folders(file: YamlFile, spec: TaskSpec) -> tuple[Path, ...]:
     return (own, evaluator) if own.is_dir() else (evaluator,)
 
 
-def _data_folder(file: YamlFile, name: str, written: str, graders: tuple[Path, ...]) -> Path:
+def _data_path(file: YamlFile, name: str, written: str, graders: tuple[Path, ...]) -> Path:
     folder = path_from(file.path.parent, written).resolve()
-    if not folder.is_dir():
-        raise file.error(("data", name), f"the data folder {folder} does not exist. Check the path.")
+    if not (folder.is_dir() or folder.is_file()):
+        raise file.error(("data", name), f"the data folder or file {folder} does not exist. Check the path.")
     if any(folder.is_relative_to(grader) or grader.is_relative_to(folder) for grader in graders):
         advice = "Agents can read it, so give it a folder of its own."
         raise file.error(("data", name), f"the data folder {folder} overlaps the grader's. {advice}")
     return folder
+
+
+def _check_data_links(file: YamlFile, spec: TaskSpec, seed: Path) -> None:
+    earlier: dict[str, str] = {}
+    for name, data in spec.data.items():
+        if data.at is None:
+            continue
+        if seed.is_relative_to(data.path):
+            advice = "Give the data a folder of its own, or remove 'at'."
+            raise file.error(("data", name), f"the data folder {data.path} holds the seed. {advice}")
+        for other, at in earlier.items():
+            if overlap(data.at, at):
+                problem = f"'{data.at}' overlaps '{at}', where the data '{other}' appears."
+                raise file.error(("data", name, "at"), f"{problem} Give each its own path, with neither in the other.")
+        earlier[name] = data.at

@@ -83,7 +83,9 @@ class _LenientGenerator(GenerateJsonSchema):
             return _either(_DURATION if reader is quantities.seconds else _SIZE)
         if reader is quantities.as_text:
             return _either(inner, {"type": "number"})
-        if reader is quantities.as_list:
+        if reader is quantities.as_files:
+            return _either(inner, {"type": ["string", "array"], "items": {"type": ["string", "number"]}})
+        if reader in (quantities.as_list, quantities.as_path):
             return _either(inner, {"type": ["string", "number"]})
         return _either(inner, _BOOLEAN) if reader is quantities.as_section else inner
 

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -16,7 +17,19 @@ from pydantic.json_schema import SkipJsonSchema
 
 from coral_mcp.task.dependencies import checked_files
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.quantities import AnyCase, Command, Count, Duration, Number, Size, Text, Texts, as_section
+from coral_mcp.task.quantities import (
+    AnyCase,
+    Command,
+    Count,
+    Duration,
+    Number,
+    Size,
+    Text,
+    Texts,
+    as_files,
+    as_path,
+    as_section,
+)
 from coral_mcp.task.yaml_file import FileModel
 
 MB = 1024**2
@@ -28,6 +41,7 @@ MAX_PROMPT = 2000
 Cpus = Annotated[Number, Field(ge=0.01, le=4096)]
 Gpus = Annotated[int, Field(ge=0, le=64)]
 AnyDirection = Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
+DataName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Phase = Literal["search", "confirm", "trial", "final"]
 """`confirm` is a search grading of a would-be record, or of the best beside it."""
 Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
@@ -46,6 +60,15 @@ def _image_name(name: str) -> str:
     path, slash, last = name.strip().rpartition("/")
     repository, colon, tag = last.partition(":")
     return f"{path.lower()}{slash}{repository.lower()}{colon}{tag}"  # Only a tag can hold capitals.
+
+
+def _path_in_workspace(path: str) -> str:
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if not parts or path.startswith(("/", "~")) or ".." in parts or "\\" in path:
+        raise ValueError("write a relative path inside the workspace, with '/' and no '..', such as data/train")
+    if not path.isprintable() or len(path.encode()) > 255 or ".git" in map(str.lower, parts):
+        raise ValueError("write a printable path of up to 255 bytes that is not in .git")
+    return "/".join(parts)
 
 
 class Limits(FileModel):
@@ -151,6 +174,24 @@ class FinalSpec(FileModel):
     """These override `grader.options` for it."""
 
 
+class KeepSpec(FileModel):
+    """Files that a grading leaves in the candidate's sandbox, kept for `export --as artifacts`."""
+
+    files: Annotated[Texts, Field(min_length=1)]
+    """Paths, as in a `.gitignore`."""
+    top: Annotated[Count, Field(le=100)] = 3
+    """How many of the leading attempts keep theirs."""
+    size: Size = 1 * GB
+    """The total size of one attempt's."""
+
+
+class DataSpec(FileModel):
+    path: Text
+    """A folder or a file."""
+    at: Annotated[Text, AfterValidator(_path_in_workspace)] | None = None
+    """A path inside workspaces and gradings at which it also appears."""
+
+
 class DatasetSpec(FileModel):
     """A hidden file that is downloaded once."""
 
@@ -208,6 +249,8 @@ class GraderSpec(FileModel):
     """Paths, as in a `.gitignore`, that attempts may change. All others are graded as the seed has them."""
     tests: Command | None = None
     """The project's own test command. It runs before scoring, and an attempt that fails it is invalid."""
+    keep: Annotated[KeepSpec | None, BeforeValidator(as_files)] = None
+    """Files that a grading produces, such as a trained model, to keep for the best attempts."""
     public: Texts = ()
     """Files or folders in the grader's folder of which agents may have a copy."""
     requirements: Texts = ()
@@ -292,8 +335,8 @@ class TaskSpec(FileModel):
     grader: GraderSpec = GraderSpec()
     limits: Limits = Limits()
     agent_limits: AgentLimits = AgentLimits()
-    data: dict[Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")], Text] = Field(default_factory=dict)
-    """Read-only folders for agents, candidates and the grader, by name. Each path is in `CORAL_DATA_NAME`."""
+    data: dict[DataName, Annotated[DataSpec, BeforeValidator(as_path)]] = Field(default_factory=dict)
+    """Read-only folders or files for agents, candidates and the grader, by name. Each path is in `CORAL_DATA_NAME`."""
     sharing: SharingSpec = SharingSpec()
     network: NetworkSpec = NetworkSpec()
     hand_over: HandOverSpec = HandOverSpec()
@@ -304,6 +347,17 @@ class TaskSpec(FileModel):
     heartbeats: dict[str, HeartbeatSpec] = Field(default_factory=dict)
     interrupt_after: Duration | None = None
     """How long a heartbeat waits before a spawned agent is interrupted. By default 2m, or 20m with a hook."""
+
+    @property
+    def data_links(self) -> dict[str, str]:
+        """Maps each `at` to the path of its data."""
+        return {data.at: data.path for data in self.data.values() if data.at}
+
+    def with_data_paths(self, paths: Mapping[str, object]) -> Self:
+        """Move the data of these names, or add it."""
+        at = {name: data.at for name, data in self.data.items()}
+        moved = {name: DataSpec(path=str(path), at=at.get(name)) for name, path in paths.items()}
+        return self.model_copy(update={"data": self.data | moved})
 
     @field_validator("dockerfile")
     @classmethod

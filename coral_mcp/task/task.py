@@ -65,6 +65,12 @@ class Task:
             copy_for_sandbox(part, target / name)
 
 
+def overlap(one: str, other: str) -> bool:
+    """Whether two relative paths are the same, or one is inside the other. Case is ignored, as it is on macOS."""
+    one, other = f"{one.lower()}/", f"{other.lower()}/"
+    return one.startswith(other) or other.startswith(one)
+
+
 def short_digest(content: str) -> str:
     return hashlib.sha256(content.encode(errors="replace")).hexdigest()[:32]
 

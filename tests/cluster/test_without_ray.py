@@ -100,7 +100,7 @@ async def test_a_folder_arrives_as_a_sandbox_would_see_it_and_each_file_travels_
     os.mkfifo(source / "pipe")
     transfer = Transfer(tmp_path, [source / "grader"])
     task = await transfer.cache.task(transfer.bundle(source), transfer.fetch)
-    for copy in (task.grader, Path(task.spec.data["set"]), Path(task.spec.dockerfile).parent):
+    for copy in (task.grader, Path(task.spec.data["set"].path), Path(task.spec.dockerfile).parent):
         assert {path.name for path in copy.iterdir()} == {"a", "run.sh", "empty", "Dockerfile", "inside", "outside"}
         assert (copy / "inside").resolve() == copy / "a/é b.txt"
         assert (copy / "inside").read_text() == "12345"

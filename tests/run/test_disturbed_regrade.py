@@ -112,4 +112,4 @@ async def test_a_regraded_run_can_be_moved_with_the_data_made_from_its_datasets(
     with new_store(tmp_path) as store:
         corrections.begin_regrade(store, await checked_source(store, None, "process", quiet), [], None, "")
     with Store(RunFolder((tmp_path / "run").rename(tmp_path / "moved"))) as store:
-        assert store.tasks.first().spec.data["train"].startswith(str(tmp_path / "moved"))
+        assert store.tasks.first().spec.data["train"].path.startswith(str(tmp_path / "moved"))
