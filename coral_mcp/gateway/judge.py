@@ -1,4 +1,4 @@
-"""Sends the questions of a grader or an audit to the task's judge model from the host, so that the key enters no sandbox."""
+"""Asks the task's judge model for a grader or an audit, from the host, so that the key enters no sandbox."""
 
 import json
 import re

@@ -49,15 +49,18 @@ def pending_jobs(store: Store, task: str | None, regrades: int) -> list[GradingJ
 
 
 def all_done(store: Store) -> bool:
-    return not (store.attempts.pending() or _regrades(store, 1) or store.scores.finals_pending())
+    """Whether nothing is left to grade or to audit."""
+    to_grade = store.attempts.pending() or _regrades(store, 1) or store.scores.finals_pending()
+    return not (to_grade or store.audits.ranked("pending"))
 
 
 def _regrades(store: Store, limit: int) -> list[Attempt]:
     """Once the cost budget is spent, regrades that need a judge wait. The seed's does not: the run needs it."""
     waiting = store.attempts.to_regrade(limit)
-    if not waiting or (cap := store.settings.budget.max_cost) is None or not store.tasks.first().spec.grader.judge:
+    if not waiting or (cap := store.settings.budget.max_cost) is None:
         return waiting
-    return waiting if store.spend.total() < cap else [each for each in waiting if each.agent == SEED]
+    can_pay = store.spend.total() < cap or not store.spend.grading_is_paid(store.tasks.first().spec.grader)
+    return [each for each in waiting if can_pay or each.agent == SEED]
 
 
 async def next_task(store: Store) -> str:

@@ -84,10 +84,10 @@ def _limit_reached(store: Store) -> StopReason | None:
         best = store.attempts.best(task.name)
         if best and best.score is not None and task.direction.reaches(best.score, target):
             return StopReason.TARGET
-    return StopReason.MAX_TIME if _seconds_left(store) <= 0 else _cost_reached(store)
+    return StopReason.MAX_TIME if _seconds_left(store) <= 0 else cost_reached(store)
 
 
-def _cost_reached(store: Store) -> StopReason | None:
+def cost_reached(store: Store) -> StopReason | None:
     limit = store.settings.budget.max_cost
     if limit is None:
         return None

@@ -17,7 +17,7 @@ from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
 from coral_mcp.grading import record
 from coral_mcp.grading.protected import Protection, before_regrade, protection_when_graded, restore_protected
-from coral_mcp.run import task_changes
+from coral_mcp.run import audit, task_changes
 from coral_mcp.run.address import notify_server
 from coral_mcp.run.background import run_blocking
 from coral_mcp.run.grading import grade_outstanding, queue_final_gradings, write_best
@@ -51,6 +51,8 @@ def void(store: Store, references: Sequence[str], reason: str, *, descendants: b
     notify_server(store)
     if run_state(store)[0] == "stopped":
         write_best(store)
+        if store.audits.ranked("pending"):  # Later attempts have become records, and no server will audit them.
+            run_blocking(partial(audit.audit_pending, store), store.folder.server_log)
     return voided
 
 
@@ -95,7 +97,7 @@ def _grade_queued(store: Store, sandbox: str | None, progress: Progress) -> None
 
 def begin_regrade(store: Store, source: Task, references: Sequence[str], top: int | None, reason: str) -> int:
     """Take in the task's grader as it is now, and queue the attempts, the best first. Returns how many."""
-    with store.transaction():
+    with store.transaction(), audit.across_regrade(store):
         task = store.tasks.first()
         chosen = [store.attempts.named(each) for each in references]
         chosen += store.attempts.ranked(task.name, top) if top else []

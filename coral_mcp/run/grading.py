@@ -20,6 +20,7 @@ from coral_mcp.grading.queue import GradingQueue, next_task
 from coral_mcp.guest.kit.answers import ANSWER_GRADER
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import separate_from_original
+from coral_mcp.run.audit import keep_auditing
 from coral_mcp.run.inbox import Announcer
 from coral_mcp.run.source_files import ignored_files_note
 from coral_mcp.run.strategy import strategy_of
@@ -211,6 +212,7 @@ async def grade_outstanding(store: Store, sandbox: str | None, progress: Progres
             ):
                 harness = await current_harness(store, backend, task.name, progress, cluster)
                 tasks.start_soon(keep_grading, store, backend, harness, progress, cluster)
+                tasks.start_soon(keep_auditing, store)
                 await store.changes.until(lambda: queue.all_done(store), "attempts")
                 tasks.cancel_scope.cancel()
         finally:

@@ -284,6 +284,14 @@ class Announcer:
 
         self._scores_changed(task, news_for)
 
+    def flagged(self, attempt: Attempt) -> None:
+        """The reason is left out: an agent's diff can sway it, and this message has the operator's authority."""
+        news = f"The audit flagged {attempt.id} for gaming the grader, so it may be struck out."
+        for scope in self._scopes(attempt.task):
+            if scope.sees(attempt):
+                advice = "read_attempt gives the reason. Check it before you build on that attempt."
+                Inbox(self._store, scope.agent.name).post_message(OPERATOR, f"{news} {advice}")
+
     def _announce_record(self, attempt: Attempt) -> None:
         """Each scope decides whether the attempt is a record among those that it shows."""
         score = text.score(attempt.score)
@@ -298,6 +306,7 @@ class Announcer:
             if news := news_for(scope):
                 best = scope.best()
                 now = f"The best is now {best.id}, at {text.score(best.score)}." if best else "No attempt has a score."
+                now += " The audit flagged it: read_attempt gives the reason." if best and best.flag else ""
                 Inbox(self._store, scope.agent.name).post_message(OPERATOR, f"{news} {now}")
 
     def _scopes(self, task: str) -> list[Scope]:

@@ -29,6 +29,7 @@ from coral_mcp.gateway.choices import choices_of, revised
 from coral_mcp.grading import queue
 from coral_mcp.run import address, budget, grading, members, preflight, shared_server
 from coral_mcp.run.address import separate_from_original
+from coral_mcp.run.audit import keep_auditing
 from coral_mcp.run.brief import brief, recap
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.inbox import Inbox, put_back_unconfirmed, watch_idle_agents
@@ -146,6 +147,7 @@ class Server:
                 await in_thread(members.restart_agents, store)
             await in_thread(_mark_running, store)
             tasks.start_soon(retry_outages, _record_running_time, store)
+            tasks.start_soon(retry_outages, keep_auditing, store)
             self.notes = [*prepared.banner, *notes, *await in_thread(preflight.cost_caveats, store, prepared.images)]
             await open_front()
             self.opened.set()
@@ -227,6 +229,7 @@ def _recover(store: Store) -> None:
     settings = store.settings
     settings.settle_periods()
     store.spend.settle_abandoned()
+    store.audits.queue_failed()
     put_back_unconfirmed(store)
     with store.transaction():
         settings.stop_requested, settings.notify_port, settings.grader_errors = None, None, 0

@@ -20,6 +20,7 @@ _GRADE_COLUMNS = "status score merit record counted feedback seconds graded repe
 Status = Literal[
     "pending", "improved", "tied", "regressed", "crashed", "timeout", "invalid", "grader_error", "void", "trial"
 ]
+AuditState = Literal["pending", "clean", "flagged", "partial", "failed"]
 View = Literal["best", "recent", "agents", "pareto"]
 
 
@@ -53,10 +54,19 @@ class Attempt:
     spread: float | None = None
     regrade_turn: int | None = None
     """Its position in the queue of regrades, while it waits for one."""
+    audit: AuditState | None = None
+    """With `grader.audit`, for an attempt that is or was a record. Only `clean` means that it passed."""
+    audit_note: str = ""
+    """Unless the audit is clean, a sentence that says what it found, or why it is incomplete."""
 
     @property
     def id(self) -> str:
         return f"a{self.number}"
+
+    @property
+    def flag(self) -> str:
+        """The audit's note if it flagged this attempt, or else empty."""
+        return self.audit_note if self.audit == "flagged" else ""
 
     def public(self) -> dict[str, Any]:
         """The JSON form, which agents may see."""
@@ -71,6 +81,7 @@ class Attempt:
             "feedback": self.feedback,
             "metrics": dict(self.metrics),
             **({"trial": True} if self.trial else {}),
+            **({"audit": self.audit, "audit_note": self.audit_note} if self.audit else {}),
             **({"repeats": self.repeats, "spread": self.spread} if self.repeats > 1 else {}),
         }
 

@@ -54,6 +54,18 @@ def between(snapshots: Snapshots, old_tree: str, new_tree: str) -> str:
     return unified(FileSet.stored(snapshots, old_tree), FileSet.stored(snapshots, new_tree))
 
 
+def only_named(old: FileSet, new: FileSet) -> list[str]:
+    """The added or changed files whose content `unified` does not show."""
+    return [path for path in changed(old.files, new.files) if path in new.files and _why_not_shown(path, old, new)]
+
+
+def _why_not_shown(path: str, old: FileSet, new: FileSet) -> str | None:
+    sides = [side for side in (old, new) if path in side.files]
+    if any(side.files[path].size > MAX_FILE for side in sides):
+        return "Too large to show"
+    return "Binary file" if any(b"\0" in side.read(path) for side in sides) else None
+
+
 def _file_diff(path: str, old: FileSet, new: FileSet) -> str:
     import pygit2
 
@@ -61,13 +73,10 @@ def _file_diff(path: str, old: FileSet, new: FileSet) -> str:
     head = f"--- {f'a/{path}' if before else '/dev/null'}\n+++ {f'b/{path}' if after else '/dev/null'}\n"
     if before and after and before.mode != after.mode:
         head += f"Mode changed from {before.mode:o} to {after.mode:o}\n"
-    sizes = [entry.size if entry else 0 for entry in (before, after)]
-    summary = f"{text.size(sizes[0])} before, {text.size(sizes[1])} after"
-    if max(sizes) > MAX_FILE:
-        return f"{head}Too large to show: {summary}\n"
+    if why := _why_not_shown(path, old, new):
+        sizes = [text.size(entry.size if entry else 0) for entry in (before, after)]
+        return f"{head}{why}: {sizes[0]} before, {sizes[1]} after\n"
     contents = (old.read(path) if before else b"", new.read(path) if after else b"")
-    if any(b"\0" in content for content in contents):
-        return f"{head}Binary file: {summary}\n"
     _, mark, hunks = pygit2.Patch.create_from(*contents).data.partition(b"\n@@")
     return head + (mark[1:] + hunks).decode(errors="replace")
 

@@ -1,0 +1,11 @@
+
+-- Audits of records. The trigger queues one however an attempt becomes a record: by its grade, a regrade or a void.
+ALTER TABLE attempts ADD COLUMN audit TEXT; -- pending, clean, flagged, partial or failed
+ALTER TABLE attempts ADD COLUMN audit_note TEXT NOT NULL DEFAULT '';
+CREATE INDEX attempts_by_audit ON attempts (audit) WHERE audit IS NOT NULL;
+CREATE TRIGGER queue_audit AFTER UPDATE OF record ON attempts
+WHEN new.record AND new.audit IS NULL AND new.agent != 'seed'
+    AND (SELECT json_extract(spec, '$.grader.audit') FROM tasks WHERE name = new.task)
+BEGIN
+    UPDATE attempts SET audit = 'pending', audit_note = 'Not audited yet.' WHERE number = new.number;
+END;
