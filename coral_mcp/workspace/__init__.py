@@ -4,6 +4,7 @@
 - `scan` and `write` read and write a folder that an agent may be changing, following no link.
 - `snapshots`: the run's git object store. `diff` compares snapshots.
 - `ignore` and `git_rules` decide which files stay out of a snapshot, and `paths` which names one can hold.
+- `repository` builds the `.git` folders of workspaces and gradings.
 - `seed` reads a task's seed, and `branch` writes results back to the repository that it came from.
 
 Nothing here uses the run's database, so all of it can run on another machine. `run/workspaces.py` connects the two.

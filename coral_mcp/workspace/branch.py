@@ -6,16 +6,18 @@ checkout changes.
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import pygit2
-from pygit2.enums import FileMode, FileStatus, RepositoryOpenFlag
+from pygit2.enums import DescribeStrategy, FileMode, FileStatus, RepositoryOpenFlag
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.workspace import diff
 from coral_mcp.workspace.paths import folders_of
+from coral_mcp.workspace.repository import SeedVersion
 from coral_mcp.workspace.snapshots import Files, Snapshots
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
@@ -52,6 +54,23 @@ def find_origin(seed: Path, files: Files) -> Origin | None:
     except (pygit2.GitError, KeyError, ValueError, OSError):
         return None
     return Origin(str(root), commit, prefix, sorted(deleted), sorted(filtered))
+
+
+def find_version(origin: Origin) -> SeedVersion | None:
+    """None if the repository has no commit yet."""
+    if origin.commit is None:
+        return None
+    repository, tags = _open(origin.repository), {}
+    # Tools that make a version pass over tags such as `nightly`, so the nearest with a number is kept too.
+    for pattern in ("*", "*[0-9]*"):
+        with suppress(pygit2.GitError, KeyError, UnicodeError):  # There is no such tag.
+            described = repository.describe(
+                origin.commit, describe_strategy=DescribeStrategy.TAGS, pattern=pattern, always_use_long_format=True
+            )
+            name, distance, _ = described.rsplit("-", 2)
+            if pygit2.reference_is_valid_name(f"refs/tags/{name}"):
+                tags[name] = int(distance)
+    return SeedVersion(repository[origin.commit].peel(pygit2.Commit).commit_time, tuple(tags.items()))
 
 
 def _committed(repository: pygit2.Repository, prefix: str) -> dict[str, tuple[int, str]]:

@@ -29,6 +29,7 @@ _SKIPPED_NAMES = frozenset({".git", "__pycache__", ".pytest_cache", ".mypy_cache
 # MCP clients keep their tokens and skills here.
 CLIENT_FILES = (".agents", ".claude", ".codex", ".cursor", ".gemini", ".opencode", ".mcp.json", "opencode.json")
 _SKIPPED_AT_TOP = frozenset({*CLIENT_FILES, "coral-runs", MOVED_ASIDE})
+ALWAYS_SKIPPED_PATTERNS = (*sorted(_SKIPPED_NAMES), *sorted(f"/{name}" for name in _SKIPPED_AT_TOP))
 Gitignores = Mapping[str, str]
 """Maps a folder (`""`, or `"src/"`) to the text of its `.gitignore`."""
 

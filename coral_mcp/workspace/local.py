@@ -3,13 +3,16 @@
 import os
 import stat
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from coral_mcp.errors import Refused, SandboxError
 from coral_mcp.workspace import write
 from coral_mcp.workspace.ignore import IgnoreRules
 from coral_mcp.workspace.protocol import InstallPath, Unmeasurable
-from coral_mcp.workspace.scan import FOLDER_FLAGS, FolderReader, Scan, SizeLimits, StatCache
+from coral_mcp.workspace.repository import PACK_FOLDER, PACK_PREFIX, Commit, workspace_repository
+from coral_mcp.workspace.scan import FOLDER_FLAGS, FolderReader, Scan, SizeLimits, StatCache, open_below
 from coral_mcp.workspace.snapshots import BLOCK, Files, Snapshots, blob_id
 
 _MAX_DEPTH = 100
@@ -22,7 +25,7 @@ class LocalWorkspace:
         self, path: Path, home: Path, snapshots: Snapshots, limits: SizeLimits, hidden: Collection[Path] = ()
     ) -> None:
         self.path, self.home = path, home
-        self._snapshots = snapshots
+        self._snapshots, self._limits = snapshots, limits
         self._reader = FolderReader(path, limits, hidden)
         # Two caches, since a file that was only hashed for a peer must still be stored by the next snapshot.
         self._stored: StatCache = {}
@@ -63,6 +66,13 @@ class LocalWorkspace:
     def clear(self) -> None:
         write.clear(self.path)
 
+    def has_repository(self) -> bool:
+        return write.is_file(self.path, ".git/HEAD")
+
+    def set_git_head(self, head: Commit, user: str, ignored: Iterable[str]) -> None:
+        exists = partial(write.is_file, self.path)
+        write.write_contents(self.path, workspace_repository(self._snapshots, head, user, ignored, exists))
+
     def install(self, where: InstallPath, files: Files) -> None:
         write.write_files(self._snapshots, self.home if where.in_home else self.path, files, under=where.folder)
 
@@ -85,7 +95,19 @@ class LocalWorkspace:
         return not found.left_out and found.files in replaceable
 
     def disk_use(self) -> int:
-        return disk_use([self.path, self.home])
+        return max(disk_use([self.path, self.home]) - min(self._history_size(), self._limits.size), 0)
+
+    def _history_size(self) -> int:
+        """An agent can give its own files the same names, so the caller limits what this excuses."""
+        with (
+            suppress(OSError),
+            write.open_folder(self.path) as top,
+            open_below(top, PACK_FOLDER.split("/")) as folder,
+            os.scandir(folder) as items,
+        ):
+            ours = (item.stat(follow_symlinks=False) for item in items if item.name.startswith(PACK_PREFIX))
+            return sum(max(status.st_blocks * 512, BLOCK) for status in ours if status.st_nlink == 1)
+        return 0
 
 
 def disk_use(folders: Iterable[Path], max_entries: int = 2_000_000) -> int:

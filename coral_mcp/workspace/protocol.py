@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from coral_mcp.workspace.ignore import IgnoreRules
+from coral_mcp.workspace.repository import Commit
 from coral_mcp.workspace.scan import Scan
 from coral_mcp.workspace.snapshots import Files
 
@@ -69,6 +70,16 @@ class Workspace(Protocol):
     def clear(self) -> None:
         """Delete everything in the working folder, ignored files too."""
 
+    def has_repository(self) -> bool:
+        """Whether the working folder has a `.git`, in whatever state. The agent can delete it."""
+
+    def set_git_head(self, head: Commit, user: str, ignored: Iterable[str]) -> None:
+        """Make `head` the current commit of the working folder's `.git`, creating that if need be.
+
+        The working files stay as they are, and so do the agent's commits, branches and stashes. `user` is who the
+        agent commits as, and git is told to ignore the paths in `ignored`.
+        """
+
     def install(self, where: InstallPath, files: Files) -> None:
         """Replace the folder's contents with `files`."""
 
@@ -76,4 +87,7 @@ class Workspace(Protocol):
         """Whether `install` would lose nothing: the folder is missing, or holds exactly one of `replaceable`."""
 
     def disk_use(self) -> int:
-        """Bytes of disk that the working folder and the home take. Raises `Unmeasurable`."""
+        """Bytes of disk that the working folder and the home take. Raises `Unmeasurable`.
+
+        The history that `set_git_head` wrote is not counted, up to the size limit of one snapshot.
+        """

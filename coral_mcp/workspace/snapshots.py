@@ -41,6 +41,19 @@ Files = Mapping[str, FileEntry]
 """A snapshot's files, by relative path."""
 
 
+ObjectKind = Literal["blob", "tree", "commit", "tag"]
+
+
+class GitObject(NamedTuple):
+    kind: ObjectKind
+    oid: str
+    data: bytes
+
+    @classmethod
+    def of(cls, kind: ObjectKind, data: bytes) -> "GitObject":
+        return cls(kind, _object_id(kind, data), data)
+
+
 def blob_id(data: bytes) -> str:
     return _object_id("blob", data)
 
@@ -106,6 +119,22 @@ class Snapshots:
     def files(self, tree: str) -> Files:
         """Sorted by path."""
         return self._files(tree)
+
+    def objects(self, tree: str, base: str | None) -> Iterator[GitObject]:
+        """The trees and blobs of a snapshot, apart from those that the snapshot `base` has at the same paths."""
+        import pygit2
+
+        folder = self._repo[tree].peel(pygit2.Tree)
+        before = (
+            {(item.name, item.filemode): str(item.id) for item in self._repo[base].peel(pygit2.Tree)} if base else {}
+        )
+        yield GitObject("tree", tree, folder.read_raw())
+        for item in folder:
+            oid, earlier = str(item.id), before.get((item.name, item.filemode))
+            if oid != earlier and item.filemode == FOLDER:
+                yield from self.objects(oid, earlier)
+            elif oid != earlier:
+                yield GitObject("blob", oid, self.read(oid))
 
     def _read_files(self, tree: str) -> Files:
         import pygit2

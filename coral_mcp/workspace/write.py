@@ -14,7 +14,7 @@ from coral_mcp.workspace import diff
 from coral_mcp.workspace.ignore import MOVED_ASIDE
 from coral_mcp.workspace.paths import MAX_DEPTH
 from coral_mcp.workspace.scan import FOLDER_FLAGS, open_below
-from coral_mcp.workspace.snapshots import LINK, PROGRAM, Files, Snapshots
+from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, Files, Snapshots
 
 
 def write_files(snapshots: Snapshots, root: Path, target: Files, current: Files | None = None, under: str = "") -> None:
@@ -27,7 +27,7 @@ def write_files(snapshots: Snapshots, root: Path, target: Files, current: Files 
     path = under
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with _open_folder(root) as top:
+        with open_folder(root) as top:
             if under:
                 _remove(top, under)
             for path in current.keys() - target.keys():
@@ -39,10 +39,30 @@ def write_files(snapshots: Snapshots, root: Path, target: Files, current: Files 
         raise Refused(f"Cannot write '{path or root}': {error.strerror}. Fix that and try again.") from None
 
 
+def write_contents(root: Path, contents: Iterable[tuple[str, bytes]]) -> None:
+    """Write regular files in order, replacing whatever is in their way."""
+    path = "."
+    try:
+        with open_folder(root) as top:
+            for path, data in contents:
+                _write(top, path, FILE, data)
+    except OSError as error:
+        raise Refused(f"Cannot write '{path}': {error.strerror}.") from None
+    except RecursionError:
+        raise Refused(f"Cannot write '{path}': deeply nested folders are in its way.") from None
+
+
+def is_file(root: Path, path: str) -> bool:
+    *folders, name = path.split("/")
+    with suppress(OSError), open_folder(root) as top, open_below(top, folders) as folder:
+        return stat.S_ISREG(os.lstat(name, dir_fd=folder).st_mode)
+    return False
+
+
 def clear(root: Path) -> None:
     """Delete all that is in the folder. The folder itself stays, since it may be a client's working directory."""
     try:
-        with _open_folder(root) as top:
+        with open_folder(root) as top:
             for name in os.listdir(top):
                 _remove(top, name)
     except FileNotFoundError:
@@ -54,7 +74,7 @@ def clear(root: Path) -> None:
 def in_the_way(root: Path, target: Iterable[str], current: Files) -> list[str]:
     """The files outside `current` that writing `target` would destroy."""
     found: set[str] = set()
-    with suppress(OSError), _open_folder(root) as top:  # The write that follows will report the error.
+    with suppress(OSError), open_folder(root) as top:  # The write that follows will report the error.
         for path in set(target) - current.keys():
             with suppress(OSError):
                 found.update(_obstacles(top, path))
@@ -65,7 +85,7 @@ def move_aside(root: Path, paths: Iterable[str]) -> str:
     """Move files into a new folder that snapshots leave out, under the same paths. Returns that folder."""
     aside, path = f"{MOVED_ASIDE}/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}", ""
     try:
-        with _open_folder(root) as top:
+        with open_folder(root) as top:
             for path in paths:
                 *folders, name = path.split("/")
                 new_folders = [*aside.split("/"), *folders]
@@ -78,7 +98,7 @@ def move_aside(root: Path, paths: Iterable[str]) -> str:
 
 
 @contextmanager
-def _open_folder(path: Path) -> Iterator[int]:
+def open_folder(path: Path) -> Iterator[int]:
     folder = os.open(path, FOLDER_FLAGS)
     try:
         yield folder
