@@ -28,7 +28,7 @@ from coral_mcp.task.load import load_task
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.streams.load import Stream
 from coral_mcp.task.task import Task
-from coral_mcp.workspace.branch import find_origin
+from coral_mcp.workspace.branch import find_origin, find_version
 from coral_mcp.workspace.paths import check_no_clash
 from coral_mcp.workspace.snapshots import FileEntry, RedactedSnapshots, Snapshots, redact, sync_to_disk
 
@@ -96,9 +96,10 @@ def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidde
     tree = store.snapshots.add_tree(files)
     bundled = source.seed.is_relative_to(locations.bundled("tasks"))
     origin = None if bundled else find_origin(source.seed, scans[0].files)
+    version = find_version(origin) if origin else None
     with store.transaction():
         number = store.attempts.next_number()
-        task = store.tasks.add(_without_runs(source), number, datasets, source_files.leaves_out)
+        task = store.tasks.add(_without_runs(source), number, datasets, source_files.leaves_out, version)
         record_ignored(store, task, source_files.ignored)
         leaked = check_leaks(source, store.snapshots, scans[0].files, task.folder / "image") if source.users_own else []
         title = f"The seed with {text.one_line(overlay.name, 100)} laid over it" if overlay else "The seed"

@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.store.database import Database
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.task import IsIgnored, Task, copy_for_sandbox, make_readable
+from coral_mcp.workspace.repository import SeedVersion
 from coral_mcp.workspace.snapshots import sync_to_disk
 
 # These load pydantic, which would add a third of a second to commands such as `status` and `stop`.
@@ -37,6 +38,8 @@ class StoredTask:
     spec_json: str
     edition: int = 1
     """Goes up each time a regrade brings a new grader."""
+    seed_version: SeedVersion | None = None
+    """None if the seed came from no git repository."""
 
     @cached_property
     def spec(self) -> "TaskSpec":
@@ -83,6 +86,7 @@ class Tasks:
         seed: int,
         datasets: "Datasets | None" = None,
         leaves_out: IsIgnored = lambda root, path: False,
+        seed_version: SeedVersion | None = None,
     ) -> StoredTask:
         from coral_mcp.task.dockerfile import copy_build_context
 
@@ -99,6 +103,7 @@ class Tasks:
             "source": str(source.file),
             "hidden": json.dumps([str(path) for path in hidden]),
             "seed": seed,
+            "seed_version": json.dumps(astuple(seed_version)) if seed_version else None,
         }
         _sync_folder(self._folder / folder)
         self._db.insert("tasks", row)
@@ -111,8 +116,9 @@ class Tasks:
             (row,) = self._db.rows("SELECT * FROM tasks WHERE name = ?", name)
             hidden = tuple(map(Path, json.loads(row["hidden"])))
             folder = self._folder / row["folder"]
+            version = SeedVersion.from_json(row["seed_version"]) if row["seed_version"] else None
             self._cache[name] = StoredTask(
-                name, folder, Path(row["source"]), hidden, row["seed"], row["spec"], row["edition"]
+                name, folder, Path(row["source"]), hidden, row["seed"], row["spec"], row["edition"], version
             )
         return self._cache[name]
 

@@ -5,6 +5,7 @@ gitformat-pack and gitformat-index), and the caller copies the bytes in like any
 """
 
 import hashlib
+import json
 import re
 import secrets
 import struct
@@ -43,6 +44,11 @@ class SeedVersion:
     time: int
     tags: tuple[tuple[str, int], ...] = ()
     """The nearest tags, each with the number of commits since it."""
+
+    @classmethod
+    def from_json(cls, stored: str) -> "SeedVersion":
+        time, tags = json.loads(stored)
+        return cls(time, tuple(map(tuple, tags)))
 
 
 @dataclass(frozen=True, eq=False)

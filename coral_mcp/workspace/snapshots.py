@@ -125,9 +125,8 @@ class Snapshots:
         import pygit2
 
         folder = self._repo[tree].peel(pygit2.Tree)
-        before = (
-            {(item.name, item.filemode): str(item.id) for item in self._repo[base].peel(pygit2.Tree)} if base else {}
-        )
+        base_items = self._repo[base].peel(pygit2.Tree) if base else ()
+        before = {(item.name, item.filemode): str(item.id) for item in base_items}
         yield GitObject("tree", tree, folder.read_raw())
         for item in folder:
             oid, earlier = str(item.id), before.get((item.name, item.filemode))
