@@ -9,3 +9,6 @@ WHEN new.record AND new.audit IS NULL AND new.agent != 'seed'
 BEGIN
     UPDATE attempts SET audit = 'pending', audit_note = 'Not audited yet.' WHERE number = new.number;
 END;
+
+-- JSON: [time, [[tag, commits since it], ...]]. NULL if the seed came from no git repository.
+ALTER TABLE tasks ADD COLUMN seed_version TEXT;
