@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-__all__ = ["CandidateError", "Completed", "GraderError", "Invalid", "Score", "Submission"]
+__all__ = ["CandidateError", "Code", "Completed", "GraderError", "Invalid", "Score", "Submission"]
 
 MAX_PICTURE = 200_000
 """The longest `Score.picture`, in characters."""
@@ -63,8 +63,37 @@ class CandidateError(Exception):
     """True if the code had been given hidden input, so that the message does not say how it failed."""
 
 
-class Submission(Protocol):
-    """The submitted files, in a sandbox of their own."""
+class Code(Protocol):
+    """Files in a sandbox of their own: the submitted ones, or the seed's."""
+
+    def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call `"module:function"`. Only data crosses, in both directions."""
+
+    def timed_call(self, target: str, /, *args: Any, **kwargs: Any) -> "tuple[Any, float]":
+        """Like `call`, but returns `(value, seconds)`, measured outside the sandbox. The import is not timed."""
+
+    def run(self, argv: Sequence[str], *, stdin: "str | bytes" = b"", timeout: "float | None" = None) -> Completed:
+        """Run a command among the files. A non-zero exit is a result, not an exception."""
+
+    def checkpoint(self) -> None:
+        """Save the working folder and HOME as they are now, such as after a build, for `restart`."""
+
+    def restart(self) -> None:
+        """Replace the sandbox with a new one, which has only the last `checkpoint`, or else the original files."""
+
+    def read(self, path: str) -> str:
+        """The text of a file as it was submitted. A missing file raises `Invalid`."""
+
+    def read_bytes(self, path: str) -> bytes:
+        """Like `read`, but returns bytes."""
+
+
+class Submission(Code, Protocol):
+    """The submitted files, and what a grader knows of the grading."""
+
+    @property
+    def baseline(self) -> Code:
+        """The seed's files. Each side is frozen while the other runs. Every failure here raises `GraderError`."""
 
     @property
     def options(self) -> Mapping[str, Any]:
@@ -78,12 +107,6 @@ class Submission(Protocol):
     def confirming(self) -> bool:
         """Whether this grading checks a would-be record, in which case `phase` is `search`."""
 
-    def call(self, target: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Call `"module:function"`. Bytes, JSON values and numeric arrays can cross, in both directions."""
-
-    def run(self, argv: Sequence[str], *, stdin: "str | bytes" = b"", timeout: "float | None" = None) -> Completed:
-        """Run a command among the submitted files. A non-zero exit is a result, not an exception."""
-
     def public(self) -> AbstractContextManager[None]:
         """Declare that the calls and commands in this block pass no hidden input, so agents may read their errors.
 
@@ -92,9 +115,3 @@ class Submission(Protocol):
 
     def judge(self, prompt: str, *, system: str = "") -> str:
         """The reply of the model in `grader.judge`. Raises `GraderError` if there is none, after retries."""
-
-    def read(self, path: str) -> str:
-        """The text of a file as it was submitted. A missing file raises `Invalid`."""
-
-    def read_bytes(self, path: str) -> bytes:
-        """Like `read`, but returns bytes."""

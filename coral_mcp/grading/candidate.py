@@ -1,6 +1,8 @@
 """The host's side of the candidate sandbox: its files, clock and limits, and what an agent may learn of a failure."""
 
+import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import anyio
@@ -27,6 +29,11 @@ _SIGNALS = {134: "aborted", 139: "hit a segmentation fault"}
 class CandidateFailed(Exception):
     """The submitted code failed. The message is safe to show to its agent."""
 
+    def __init__(self, message: str, *, lacked_resources: bool = True) -> None:
+        super().__init__(message)
+        self.lacked_resources = lacked_resources
+        """It died or ran out of something, which other code on the machine can cause."""
+
 
 class Candidate:
     """One set of files in one sandbox. `coral_mcp.guest.candidate` answers its requests."""
@@ -34,6 +41,8 @@ class Candidate:
     def __init__(self, guest: Guest, spec: TaskSpec, *, has_input: bool = False) -> None:
         self.output = ""
         """What the sandbox printed. Set by `supervise`."""
+        self.last_seconds = 0.0
+        """From just before the last request was sent until the last byte of its reply."""
         self._guest = guest
         self._spec = spec
         self._clock = TimeBudget(spec.grader.timeout)
@@ -42,6 +51,7 @@ class Candidate:
         self._ran_out_of_disk = False
         self._cause_of_death: str | None = None
         self._command_output = 0
+        self._loaded: set[str] = set()
 
     @property
     def output_is_secret(self) -> bool:
@@ -117,12 +127,13 @@ class Candidate:
             if reply.get("op") != "done":
                 raise SandboxError(f"The candidate's files could not be written: {detail.decode(errors='replace')}")
 
-    async def call(self, target: str, arguments: bytes, has_input: bool) -> bytes:
+    async def call(self, target: str, arguments: bytes, has_input: bool, *, timed: bool = False) -> bytes:
         """Call a function. The arguments and the result are encoded by `coral_mcp.guest.values`."""
-        if has_input and not self._has_input:
+        if (has_input and not self._has_input) or (timed and target not in self._loaded):
             # Import first: an error there cannot contain any input yet, so the agent may read all of it.
             await self._request({"op": "load", "target": target}, b"", "done", target)
-            self._has_input = True
+            self._loaded.add(target)
+        self._has_input |= has_input
         _, value = await self._request({"op": "call", "target": target}, arguments, "value", target)
         if len(value) > self._spec.limits.result:
             raise self._result_too_large()
@@ -132,7 +143,6 @@ class Candidate:
         """Run a command, and return the reply for the grader."""
         self._has_input |= has_input  # An argument can be an input too.
         room = self._spec.limits.output - self._command_output
-        before = self._clock.spent
         request = {"op": "run", "argv": argv, "timeout": timeout, "max_output": room}
         reply, output = await self._request(request, stdin, "ran", "The command")
         self._command_output += len(output)
@@ -142,26 +152,31 @@ class Candidate:
         code, split = reply.get("exit_code"), reply.get("stdout")
         if type(code) is not int or type(split) is not int:
             raise self._broke_protocol()
-        result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self._clock.spent - before}
+        result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self.last_seconds}
         return result | {"timed_out": reply.get("timed_out") is True}, output
 
-    async def _request(self, request: Header, payload: bytes, expected: str, what: str) -> tuple[Header, bytes]:
-        if self._cause_of_death:
-            raise CandidateFailed(self._cause_of_death)
-        self._guest.sandbox.monitor_limits()
+    @contextmanager
+    def _on_the_clock(self) -> Iterator[None]:
         try:
             with self._clock.spending():
-                reply, payload = await self._exchange(request, payload)
+                yield
         except TimeoutError:
             limit = text.duration(self._spec.grader.timeout)
             advice = "Make it faster, or have it watch the clock and return its best answer in time."
             feedback = f"Your code ran past its time limit of {limit} (grader.timeout). {advice}"
             raise GradingAborted("timeout", feedback) from None
+
+    async def _request(self, request: Header, payload: bytes, expected: str, what: str) -> tuple[Header, bytes]:
+        if self._cause_of_death:
+            raise CandidateFailed(self._cause_of_death)
+        self._guest.sandbox.monitor_limits()
+        with self._on_the_clock():
+            reply, payload = await self._exchange(request, payload)
         if reply.get("op") == "error":
             self._ran_out_of_disk |= reply.get("limit") == "disk"
             traceback = text.cut(payload.decode(errors="replace"), 20_000 if self.output_is_secret else 3000).rstrip()
             cause = f"{what} failed:\n{traceback}\n{self._describe_limit(reply.get('limit'))}"
-            raise CandidateFailed(self.for_agent(cause.rstrip()))
+            raise CandidateFailed(self.for_agent(cause.rstrip()), lacked_resources=bool(reply.get("limit")))
         if reply.get("op") != expected:
             raise self._broke_protocol()
         return reply, payload
@@ -169,6 +184,7 @@ class Candidate:
     async def _exchange(self, request: Header, payload: bytes) -> tuple[Header, bytes]:
         """The sandbox is frozen between requests, so that the candidate gets no time off the clock."""
         freezer = self._guest.sandbox.freezer
+        began = time.perf_counter()
         try:
             await freezer.resume()
             await self._guest.send(request, payload)
@@ -181,6 +197,7 @@ class Candidate:
             self._cause_of_death = self.for_agent(self._describe_exit(await self._guest.sandbox.wait()))
             await self._guest.output(to_the_end=True)
             raise CandidateFailed(self._cause_of_death) from None
+        self.last_seconds = time.perf_counter() - began
         # A command may leave a server running for the next one, so its work is measured instead.
         await (freezer.meter() if request["op"] == "run" else freezer.freeze())
         return reply

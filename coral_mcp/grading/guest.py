@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
+from anyio.abc import TaskGroup, TaskStatus
 
 from coral_mcp.concurrency import task_group
 from coral_mcp.errors import SandboxError
@@ -20,13 +21,19 @@ START_SECONDS = 120
 class Guest:
     """The guest writes `FLUSHED` among its output before each reply. These markers are counted, and left out."""
 
-    def __init__(self, sandbox: Sandbox, max_payload: int) -> None:
-        self.sandbox = sandbox
-        self._channel = Channel(sandbox, max_payload)
+    def __init__(self, max_payload: int) -> None:
+        self._max_payload = max_payload
         self._head, self._tail = b"", b""
         self._received = self._markers = self._replies = 0
-        self._ended = False
+        self._ended = True
         self._output_arrived = anyio.Event()
+
+    def attach(self, sandbox: Sandbox) -> None:
+        """Talk to this sandbox. Its output is added to that of any earlier one."""
+        self.sandbox = sandbox
+        self._channel = Channel(sandbox, self._max_payload)
+        self._replies = min(self._replies, self._markers)
+        self._ended = False
 
     async def send(self, header: Header, payload: bytes = b"") -> None:
         await self._channel.send(header, payload)
@@ -79,6 +86,45 @@ class Guest:
         self._output_arrived = anyio.Event()
 
 
+class RestartableGuest(Guest):
+    """Each of its sandboxes lives in a task of its own, so that one can end without leaving a context."""
+
+    def __init__(self, tasks: TaskGroup, backend: Backend, max_payload: int) -> None:
+        super().__init__(max_payload)
+        self._tasks = tasks
+        self._backend = backend
+        self._running: tuple[anyio.CancelScope, anyio.Event] | None = None
+
+    @property
+    def is_started(self) -> bool:
+        return self._running is not None
+
+    async def start(self, spec: SandboxSpec) -> None:
+        running = anyio.CancelScope(), anyio.Event()
+        await self._tasks.start(self._keep, spec, *running)
+        self._running = running
+        await self.ready()
+
+    async def stop(self) -> None:
+        """Returns once every process has ended."""
+        if self._running:
+            await self.output()
+            (scope, gone), self._running, self._ended = self._running, None, True
+            scope.cancel()
+            await gone.wait()
+
+    async def _keep(
+        self, spec: SandboxSpec, scope: anyio.CancelScope, gone: anyio.Event, *, task_status: TaskStatus[None]
+    ) -> None:
+        with scope:
+            async with self._backend.start(spec) as sandbox:
+                self.attach(sandbox)
+                task_status.started()
+                await self.collect_output()
+                await anyio.sleep_forever()
+        gone.set()
+
+
 class TimeBudget:
     """A time limit that is shared between several calls."""
 
@@ -100,7 +146,8 @@ class TimeBudget:
 @asynccontextmanager
 async def start_guest(backend: Backend, spec: SandboxSpec, max_payload: int) -> AsyncIterator[Guest]:
     async with backend.start(spec) as sandbox, task_group() as tasks:
-        guest = Guest(sandbox, max_payload)
+        guest = Guest(max_payload)
+        guest.attach(sandbox)
         tasks.start_soon(guest.collect_output)
         yield guest
         tasks.cancel_scope.cancel()

@@ -5,26 +5,29 @@ The grader leads. Each method of its `submission` is a request to the host, and 
 
 import json
 import posixpath
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from anyio import move_on_after
 
 from coral_mcp import charsets, text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
-from coral_mcp.grading.candidate import Candidate, CandidateFailed
+from coral_mcp.grading.candidate import CandidateFailed
 from coral_mcp.grading.guest import Guest, TimeBudget, start_guest
 from coral_mcp.grading.outcome import GraderDied, Outcome, from_verdict, grader_failed, join_lines
 from coral_mcp.grading.protected import Protection, restore_protected
+from coral_mcp.grading.sides import Baseline, Side, open_side
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.sandbox.protocol import Backend, Environment
 from coral_mcp.sandbox.specs import sandbox_spec, with_grader_folder
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.graders import REUSABLE_GRADERS
-from coral_mcp.task.spec import Phase
+from coral_mcp.task.spec import Phase, TaskSpec
 from coral_mcp.workspace.snapshots import LINK, Files, Snapshots
 
 AskJudge = Callable[[str, str], Awaitable[str]]
@@ -50,28 +53,37 @@ class TwoSandboxHarness:
 
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["SandboxPair"]:
-        async with self._start_grader() as grader, self._start_candidate() as candidate:
+        sandbox = sandbox_spec(self.task.spec, "candidate", self.environment)
+        side = partial(open_side, self.backend, replace(sandbox, gpu_group=secrets.token_hex(8)), self.snapshots)
+        async with (
+            self._start_grader() as grader,
+            side(self.task.spec) as candidate,
+            side(_showing_errors(self.task.spec)) as seed,
+        ):
+            await candidate.start()
             await grader.ready()
-            await candidate.ready()
-            yield SandboxPair(self, grader, Candidate(candidate, self.task.spec))
+            baseline = Baseline(seed, candidate, partial(self.snapshots.files, self.seed_tree))
+            yield SandboxPair(self, grader, candidate, baseline)
 
     def _start_grader(self) -> AbstractAsyncContextManager[Guest]:
         spec = with_grader_folder(sandbox_spec(self.task.spec, "grader", self.grader_environment), self.task.grader)
         return start_guest(self.backend, spec, max(self.task.spec.limits.result, _MIN_GRADER_PAYLOAD))
 
-    def _start_candidate(self) -> AbstractAsyncContextManager[Guest]:
-        spec, limits = sandbox_spec(self.task.spec, "candidate", self.environment), self.task.spec.limits
-        return start_guest(self.backend, spec, max(limits.result, limits.output + 2**20))
+
+def _showing_errors(spec: TaskSpec) -> TaskSpec:
+    """The seed's errors go to the grader and the operator, so none is withheld."""
+    return spec.model_copy(update={"grader": spec.grader.model_copy(update={"show_output": True})})
 
 
 class SandboxPair:
     """One grading."""
 
-    def __init__(self, harness: TwoSandboxHarness, grader: Guest, candidate: Candidate) -> None:
+    def __init__(self, harness: TwoSandboxHarness, grader: Guest, candidate: Side, baseline: Baseline) -> None:
         self._harness = harness
         self._spec = harness.task.spec
         self._grader = grader
         self._candidate = candidate
+        self._baseline = baseline
         self._grader_had_data = False
         self._judge_requests = 0
 
@@ -96,7 +108,7 @@ class SandboxPair:
         return restore_protected(files, snapshots.files(self._harness.seed_tree), protected)
 
     async def _run_grader(self, files: Files, phase: Phase) -> Outcome:
-        await self._candidate.send_files(files, self._harness.snapshots)
+        await self._candidate.load(files)
         clock = TimeBudget(self._spec.grader.own_timeout)
         start: Header = {"op": "grade", "phase": phase, "options": self._spec.grader.options_for(phase)}
         message = start, b""
@@ -124,10 +136,18 @@ class SandboxPair:
             return await self._ask_judge(payload)
         if request["op"] == "detect_encoding":
             return {"op": "value", "encodings": await in_thread(charsets.detect, payload)}, b""
+        if request["baseline"]:
+            if request["op"] == "read":
+                return await self._read_seed(request["path"])
+            return await self._baseline.answer(request, payload)
         self._grader_had_data = True
         if request["op"] == "read":
             return await self._read(files, request["path"])
-        return await _forward(self._candidate, request, payload)
+        await self._baseline.hold()
+        try:
+            return await self._candidate.answer(request, payload)
+        except CandidateFailed as failure:
+            return {"op": "failed", "text": str(failure), "withheld": self._candidate.output_is_secret}, b""
 
     async def _ask_judge(self, payload: bytes) -> tuple[Header, bytes]:
         ask, judge = self._harness.ask_judge, self._spec.grader.judge
@@ -150,16 +170,10 @@ class SandboxPair:
             return {"op": "invalid", "text": f"The attempt has no regular file '{path}'. The task needs it."}, b""
         return {"op": "value"}, await in_thread(self._harness.snapshots.read, entry.oid)
 
+    async def _read_seed(self, path: str) -> tuple[Header, bytes]:
+        reply, content = await self._read(await in_thread(self._baseline.files), path)
+        missing = {"op": "unanswered", "text": f"The seed has no regular file '{path}'."}
+        return (missing if reply["op"] == "invalid" else reply), content
+
     def _grader_failed(self, log: str) -> Outcome:
         return grader_failed(log, had_data=self._grader_had_data)
-
-
-async def _forward(candidate: Candidate, request: Header, payload: bytes) -> tuple[Header, bytes]:
-    """Pass the grader's `call` or `run` on to a candidate."""
-    try:
-        if request["op"] == "run":
-            return await candidate.run(request["argv"], payload, request["timeout"], request["input"])
-        value = await candidate.call(request["target"], payload, request["input"])
-    except CandidateFailed as failure:
-        return {"op": "failed", "text": str(failure), "withheld": candidate.output_is_secret}, b""
-    return {"op": "value", "withheld": candidate.withheld_message if candidate.output_is_secret else ""}, value

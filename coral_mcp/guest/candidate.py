@@ -45,6 +45,10 @@ def _handle(request: Header, payload: bytes, root: str) -> tuple[Header, bytes]:
         from coral_mcp.guest import command
 
         return command.run(request, payload, root)
+    if request["op"] in ("save", "restore"):
+        from coral_mcp.guest import checkpoint
+
+        return checkpoint.handle(request, payload, os.path.dirname(root))
     function = _load(request["target"], root)
     if request["op"] == "load":
         return {"op": "done"}, b""

@@ -5,8 +5,8 @@ An agent holds its GPUs while it waits for a grade, so enough for one grading ar
 
 import fcntl
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
-from dataclasses import replace
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
 
 import anyio
 
@@ -16,6 +16,13 @@ from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import cache, gpus
 from coral_mcp.sandbox.process import gaps_with_gpus
 from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe, Sandbox, SandboxSpec
+
+
+@dataclass
+class _SharedLease:
+    ids: tuple[str, ...]
+    release: AsyncExitStack
+    holders: int = 0
 
 
 class GpuPool:
@@ -29,6 +36,7 @@ class GpuPool:
         self.total = 0
         self.agents_may_go_without = False
         self._reserved = self._held_by_agents = 0
+        self._groups: dict[str, _SharedLease] = {}
         self._queue = anyio.Lock()
         self._returned = anyio.Event()
 
@@ -84,12 +92,27 @@ class GpuPool:
             )
         self._held_by_agents += held
         try:
-            async with self._lease(count) as ids:
+            async with self._group_lease(spec.gpu_group, count) if spec.gpu_group else self._lease(count) as ids:
                 placed = replace(spec, resources=replace(spec.resources, gpu_ids=ids))
                 async with self._inner.start(placed) as sandbox:
                     yield sandbox
         finally:
             self._held_by_agents -= held
+
+    @asynccontextmanager
+    async def _group_lease(self, group: str, count: int) -> AsyncIterator[tuple[str, ...]]:
+        """It lasts until the group's last sandbox ends. A group starts its sandboxes one at a time."""
+        if group not in self._groups:
+            release = AsyncExitStack()
+            self._groups[group] = _SharedLease(await release.enter_async_context(self._lease(count)), release)
+        lease = self._groups[group]
+        lease.holders += 1
+        try:
+            yield lease.ids
+        finally:
+            lease.holders -= 1
+            if not lease.holders:
+                await self._groups.pop(group).release.aclose()
 
     @asynccontextmanager
     async def _lease(self, count: int) -> AsyncIterator[tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """Sandboxes that need no set-up: a child process, confined by Landlock and seccomp where the kernel has them."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -60,11 +61,13 @@ class ProcessBackend(HostBackend):
             "gpu_devices": list(gpu.devices),
             "landlock": self._landlock,
             "broker": self._broker,
+            "shared_memory": spec.host_shared_memory,
         }
         for mount in self._mounts(spec, gpu):
             confinement[mount.access].append(str(mount.source))
+        scratch = f"{self._scratch}/{self._prefix}{spec.scratch_name or secrets.token_hex(6)}"
         try:
-            scratch = tempfile.mkdtemp(prefix=self._prefix, dir=self._scratch)
+            os.mkdir(scratch, 0o700)
         except OSError as error:
             raise SandboxError(f"No scratch folder could be made: {error}. Free some space, or set TMPDIR.") from error
         confinement["writable"].append(scratch)

@@ -103,6 +103,12 @@ class SandboxSpec:
     """How many listening loopback sockets the guest gets from `coral_mcp.guest.listeners.inherited()`."""
     for_agent: bool = False
     """An agent keeps its GPUs indefinitely, so no other sandbox may wait for them."""
+    gpu_group: str = ""
+    """Sandboxes of one group never run at the same time, so they get the same GPUs."""
+    scratch_name: str = ""
+    """Sandboxes that follow each other under one name have the same scratch path, which built files may contain."""
+    host_shared_memory: bool = True
+    """Whether a sandbox with no /dev/shm of its own may use the host's, where its files outlive it."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,11 @@ class FreezerClient:
         self._mode = freezer.FREEZE
         await self._command(freezer.FREEZE)
 
+    async def hold(self) -> bool:
+        """Like `freeze`, but if the guest runs before `resume`, the sandbox ends. Return whether it is still there."""
+        self._mode = freezer.HOLD
+        return await self._command(freezer.HOLD)
+
     async def meter(self) -> None:
         """Like `freeze`, but if the guest has started other processes, let them run and measure their work."""
         self._mode = freezer.METER
@@ -146,12 +157,14 @@ class FreezerClient:
             # A frozen guest cannot read the next request too early, so no acknowledgement is needed.
             await self._command(freezer.RESUME if mode == freezer.METER else freezer.RESUME_UNACKNOWLEDGED)
 
-    async def _command(self, kind: bytes) -> None:
+    async def _command(self, kind: bytes) -> bool:
         command = kind + os.urandom(freezer.COMMAND_SIZE - 1)
         with suppress(anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
             await self._send(command)
             if kind != freezer.RESUME_UNACKNOWLEDGED:
                 await self._echoed(command)
+            return True
+        return False
 
 
 class Sandbox(Protocol):

@@ -134,7 +134,8 @@ async def relay(data):
 
 async def candidate(data):
     for has_input in (False, True):
-        guest = Guest(sandbox_that_says(framed(data)), 1000)
+        guest = Guest(1000)
+        guest.attach(sandbox_that_says(framed(data)))
         await guest.collect_output()
         asked = Candidate(guest, SPEC)
         try:

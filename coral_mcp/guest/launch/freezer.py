@@ -2,6 +2,8 @@
 
 Whatever runs between a `FREEZE` or `METER` and the next `RESUME` is measured, since a process can have the kernel wake
 it with a timer. The guest then stays frozen for that long after `RESUME`, so every clock outside counts the time.
+
+`HOLD` freezes a guest while another is timed. No delay could undo its effect on that, so one that wakes is killed.
 """
 
 from __future__ import annotations
@@ -14,13 +16,15 @@ from coral_mcp.guest.launch import linux
 
 COMMAND_SIZE = 16
 """A command is one of the letters below plus random bytes. Its echo acknowledges it, which the guest cannot forge."""
-FREEZE, METER, RESUME, RESUME_UNACKNOWLEDGED = b"F", b"M", b"R", b"r"
+FREEZE, HOLD, METER, RESUME, RESUME_UNACKNOWLEDGED = b"F", b"H", b"M", b"R", b"r"
 
 _STOPPED_STATES = (b"T", b"t", b"Z", b"X", b"D")
 """A thread in state D is in the kernel, and stops on its way out."""
 _STOP_POLL, _METER_POLL, _FROZEN_POLL = 0.0001, 0.01, 0.05
 _STOPS_PER_CONTINUE = 200
 _NEGLIGIBLE = 0.001
+_TIME_TO_SETTLE = 0.0005
+"""A thread that counts as stopped may still have to finish a system call, once."""
 
 
 class Freezer:
@@ -28,7 +32,9 @@ class Freezer:
         self._guest = guest
         self._acknowledgements = acknowledgements
         self._state = "running"
-        """Or `stopping`, `frozen` or `metered`."""
+        """Or `stopping`, `frozen`, `metered` or `killed`."""
+        self._allowance: float | None = None
+        """While it is held, the processor time that it may still use."""
         self._command = b""
         """The one in progress."""
         self._tree: dict[int, linux.Threads] = {}
@@ -41,7 +47,9 @@ class Freezer:
 
     def handle(self, command: bytes) -> None:
         self._command, self._resume_at = command, None
-        if command[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
+        if command[:1] in (RESUME, RESUME_UNACKNOWLEDGED) or self._state == "killed":
+            return
+        if command[:1] == HOLD and self._state == "frozen":
             return
         if command[:1] == METER and len(tree := linux.descendants(os.getpid())) > 1:
             self._state, self._tree = "metered", tree
@@ -54,14 +62,19 @@ class Freezer:
         """Do what is due. Return the seconds until the next step, or None to wait for a command."""
         if self._state in ("frozen", "metered"):
             self._measure()
+        if self._state == "killed":
+            return None
         if self._state == "stopping" and not self._has_stopped():
             return _STOP_POLL
         if self._command[:1] in (RESUME, RESUME_UNACKNOWLEDGED):
             return self._resume()
+        if self._command[:1] == HOLD and self._allowance is None:
+            self._allowance = _TIME_TO_SETTLE
         self._acknowledge()
         return {"frozen": _FROZEN_POLL, "metered": _METER_POLL}.get(self._state)
 
     def _resume(self) -> float | None:
+        self._allowance = None
         if self._debt > _NEGLIGIBLE:
             if self._state == "metered":
                 self._begin_stopping()
@@ -90,7 +103,7 @@ class Freezer:
         before = self._tree.keys()
         self._scan()
         if self._tree.keys() == before and all(state in _STOPPED_STATES for state in self._states()):
-            if self._command[:1] not in (FREEZE, METER):  # Until that is acknowledged, the host's clock runs.
+            if self._command[:1] not in (FREEZE, HOLD, METER):  # Until that is acknowledged, the host's clock runs.
                 self._debt += time.monotonic() - self._measured
             self._state = "frozen"
             self._start_measuring()
@@ -102,7 +115,15 @@ class Freezer:
 
     def _measure(self) -> None:
         """Count the time since the last measurement: all of it if the guest is running, or else what it used."""
-        used = sum(max(linux.cpu_seconds(pid) - before, 0) for pid, before in self._cpu.items())
+        cpu = {pid: linux.cpu_seconds(pid) for pid in self._cpu}
+        used = sum(max(cpu[pid] - before, 0) for pid, before in self._cpu.items())
+        if self._allowance is not None:
+            has_exited = any(not cpu[pid] and b"T" in threads.values() for pid, threads in self._tree.items())
+            if has_exited or used > self._allowance:
+                self._state = "killed"
+                self._signal(signal.SIGKILL)
+                return
+            self._allowance = 0 if used else self._allowance
         if self._state == "frozen" and not used:
             self._measured = time.monotonic()
             return

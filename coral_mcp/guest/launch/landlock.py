@@ -32,9 +32,7 @@ _FOR_FILES = _EXECUTE | _WRITE | _READ | _TRUNCATE | _IOCTL
 _READ_ONLY = _EXECUTE | _READ | _LIST
 _WRITABLE = ~(_MAKE_CHAR | _MAKE_BLOCK)
 _DEVICES = {
-    **{f"/dev/{name}": _READ | _WRITE | _TRUNCATE | _IOCTL for name in ("null", "zero", "full", "random", "urandom")},
-    # POSIX semaphores, and so `multiprocessing`, live here. Without listing, others' names stay unknown.
-    "/dev/shm": _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE_FILE,
+    f"/dev/{name}": _READ | _WRITE | _TRUNCATE | _IOCTL for name in ("null", "zero", "full", "random", "urandom")
 }
 
 
@@ -57,6 +55,9 @@ def restrict(confinement: Confinement, ports: list[int]) -> None:
         **dict.fromkeys(confinement["read_only"], _READ_ONLY),
         **dict.fromkeys(confinement["writable"], _WRITABLE),
     }
+    if confinement["shared_memory"]:
+        # POSIX semaphores, and so `multiprocessing`, live here. Without listing, others' names stay unknown.
+        wanted["/dev/shm"] = _READ | _WRITE | _TRUNCATE | _MAKE_FILE | _REMOVE_FILE
     if confinement["gpu_devices"]:
         wanted |= dict.fromkeys(confinement["gpu_devices"], _READ | _WRITE | _IOCTL)
         # CUDA fails unless it can name its threads in /proc/PID/task, and a rule cannot cover processes to come.

@@ -14,6 +14,8 @@ class Confinement(TypedDict):
     landlock: int
     """The Landlock ABI version to use, or 0 for none."""
     broker: bool
+    shared_memory: bool
+    """Whether the host's /dev/shm may be used."""
 
 
 class LaunchPlan(TypedDict, total=False):
