@@ -24,6 +24,7 @@ from coral_mcp.sandbox import mounts
 from coral_mcp.sandbox.cache import digest
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase, TaskSpec
+from coral_mcp.workspace.repository import SeedVersion
 from coral_mcp.workspace.snapshots import FileEntry, Snapshots
 
 Fetch = Callable[[Header], Awaitable[bytes]]
@@ -54,6 +55,7 @@ class TaskBundle(BaseModel):
     data: dict[str, str]
     """For a single file, the hash is followed by a slash and the file's name."""
     seed_tree: str
+    seed_version: SeedVersion | None = None
 
 
 class GradeRequest(BaseModel):
@@ -156,7 +158,7 @@ class FileCache:
         data = {name: self._root / "data" / path for name, path in bundle.data.items()}
         spec = TaskSpec.model_validate_json(bundle.spec_json).with_data_paths(data)
         folder = self._root / "tasks" / digest(bundle.grader, bundle.image)
-        task = StoredTask(spec.name, folder, folder, (), 0, spec.model_dump_json())
+        task = StoredTask(spec.name, folder, folder, (), 0, spec.model_dump_json(), seed_version=bundle.seed_version)
         await self._folder(bundle.grader, task.grader, fetch)
         if bundle.image and task.spec.dockerfile:
             await self._folder(bundle.image, Path(task.spec.dockerfile).parent, fetch)

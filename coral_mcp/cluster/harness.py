@@ -236,6 +236,7 @@ class ClusterHarness:
             image=add_folder(Path(spec.dockerfile).parent) if spec.dockerfile else None,
             data={name: self._cluster.files.add_data(Path(data.path)) for name, data in spec.data.items()},
             seed_tree=self._seed_tree,
+            seed_version=self.task.seed_version,
         )
 
 
