@@ -16,6 +16,7 @@ from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.task import Task
+from coral_mcp.workspace.data import data_paths, in_place_of_data, without_data
 from coral_mcp.workspace.git_rules import read_git_rules
 from coral_mcp.workspace.ignore import IgnoreRules, always_skipped
 from coral_mcp.workspace.scan import Identify, Scan, SizeLimits
@@ -39,9 +40,18 @@ class SourceFiles:
     def read(self, identify: Identify, folder: Path, tracked: Collection[str] = ()) -> Scan:
         """Read the seed or the overlay."""
         ignore = self._ignore(folder, tracked) if folder.is_dir() else None
-        scan = read_seed(identify, folder, size_limits(self._source.spec), self._hidden, ignore)
-        self.ignored += scan.ignored
-        return scan
+        links = self._source.spec.data_links
+        hidden = (*self._hidden, *data_paths(folder, links))
+        scan = read_seed(identify, folder, size_limits(self._source.spec), hidden, ignore)
+        self.ignored += (path for path in scan.ignored if not in_place_of_data([path.rstrip("/")], links))
+        # A file such as .gitkeep only holds the place for the data.
+        covered = [path for path in in_place_of_data(scan.files, links) if not Path(path).name.startswith(".")]
+        if covered and folder == self._source.seed:
+            raise CoralError(
+                f"The seed's file '{covered[0]}' is where the task's data would appear. "
+                f"Remove it from the seed, or give the data another 'at' in {self._source.file}."
+            )
+        return without_data(scan, links)
 
     def leaves_out(self, root: Path, path: Path) -> bool:
         """For the other folders that submitted code can read, such as a Dockerfile's context."""

@@ -16,6 +16,7 @@ from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.workspace import paths
+from coral_mcp.workspace.data import in_place_of_data
 from coral_mcp.workspace.scan import Scan
 from coral_mcp.workspace.snapshots import FILE, PROGRAM, FileEntry, Files
 
@@ -155,6 +156,8 @@ def _apply_edits(store: Store, workspaces: Workspaces, agent: Agent, base: Files
         if edit.content is None:
             files.pop(path, None)
             contents.pop(path, None)
+        elif in_place_of_data([path], task.spec.data_links):
+            raise Refused(f"'{path}' is in the place of the task's data, which is read-only. Use another path.")
         elif ignore.skips_file(path, {}):
             raise Refused(f"'{path}' is ignored, by the seed's .gitignore or by default. Use another path.")
         else:

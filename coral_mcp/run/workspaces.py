@@ -68,6 +68,7 @@ class Workspaces:
         workspace = opened.workspace
         if not borrowed or (workspace.is_empty(opened.rules.current()) and not workspace.in_the_way(seed, {})):
             workspace.write(seed, {})
+        workspace.link_data()
 
     def reset(self, agent: Agent, task: StoredTask, start_from: Attempt | None = None) -> None:
         """Give the agent the run's own workspace, with nothing in it but an attempt's files, by default the seed's."""
@@ -193,7 +194,8 @@ class Workspaces:
         """The one place that chooses an implementation."""
         store = self._store
         hidden = (*task.hidden, store.folder.path)
-        return LocalWorkspace(path, store.folder.home(agent.name), store.snapshots, size_limits(task.spec), hidden)
+        home, limits = store.folder.home(agent.name), size_limits(task.spec)
+        return LocalWorkspace(path, home, store.snapshots, limits, hidden, task.spec.data_links)
 
     def _user_rules(self, agent: Agent, folder: Path) -> GitRules:
         store = self._store

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from coral_mcp.errors import Refused, SandboxError
 from coral_mcp.workspace import write
+from coral_mcp.workspace.data import DataLinks, leads_to_data, without_data
 from coral_mcp.workspace.ignore import IgnoreRules
 from coral_mcp.workspace.protocol import InstallPath, Unmeasurable
 from coral_mcp.workspace.repository import PACK_FOLDER, PACK_PREFIX, Commit, workspace_repository
@@ -22,11 +23,19 @@ class LocalWorkspace:
     """`hidden` paths are never read. The user may have lent a folder that holds the grader or the run."""
 
     def __init__(
-        self, path: Path, home: Path, snapshots: Snapshots, limits: SizeLimits, hidden: Collection[Path] = ()
+        self,
+        path: Path,
+        home: Path,
+        snapshots: Snapshots,
+        limits: SizeLimits,
+        hidden: Collection[Path] = (),
+        data: DataLinks | None = None,
     ) -> None:
         self.path, self.home = path, home
         self._snapshots, self._limits = snapshots, limits
-        self._reader = FolderReader(path, limits, hidden)
+        self._data = data or {}
+        skipped = (*hidden, *map(Path, self._data.values()), *(path / at for at in self._data))
+        self._reader = FolderReader(path, limits, skipped)
         # Two caches, since a file that was only hashed for a peer must still be stored by the next snapshot.
         self._stored: StatCache = {}
         self._hashed: StatCache = {}
@@ -45,17 +54,24 @@ class LocalWorkspace:
 
     def scan(self, ignore: IgnoreRules) -> Scan:
         scan, self._hashed = self._reader.rescan(ignore, blob_id, self._stored, self._hashed)
-        return scan
+        return without_data(scan, self._data)
 
     def snapshot(self, ignore: IgnoreRules) -> Scan:
         scan, self._stored = self._reader.rescan(ignore, self._snapshots.add_blob, self._stored)
-        return scan
+        self.link_data()
+        replaced = (at for at, data in self._data.items() if not leads_to_data(self.path / at, data))
+        return without_data(scan, self._data, replaced)
 
     def read(self, path: str) -> bytes:
         return self._reader.read(path)
 
     def write(self, target: Files, current: Files) -> None:
         write.write_files(self._snapshots, self.path, target, current)
+        self.link_data()
+
+    def link_data(self) -> None:
+        for at, data in self._data.items():
+            write.add_link(self.path, at, data)
 
     def in_the_way(self, target: Iterable[str], current: Files) -> list[str]:
         return write.in_the_way(self.path, target, current)

@@ -61,6 +61,9 @@ class Workspace(Protocol):
     def write(self, target: Files, current: Files) -> None:
         """Change the files from `current` to `target`. Other files stay, unless they are `in_the_way`."""
 
+    def link_data(self) -> None:
+        """Make the task's data appear at its paths, where nothing else is. `write` and `snapshot` do this too."""
+
     def in_the_way(self, target: Iterable[str], current: Files) -> list[str]:
         """The files outside `current` that writing these paths would destroy."""
 

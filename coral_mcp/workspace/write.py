@@ -59,6 +59,19 @@ def is_file(root: Path, path: str) -> bool:
     return False
 
 
+def add_link(root: Path, path: str, target: str) -> None:
+    """Make a link and its folders, unless something is in the way. Nothing is replaced."""
+    *folders, name = path.split("/")
+    with suppress(OSError), _open_folder(root) as top:
+        for depth, each in enumerate(folders):
+            with suppress(FileExistsError), open_below(top, folders[:depth]) as folder:
+                os.mkdir(each, dir_fd=folder)
+                _match_owner(top, folder, each)
+        with open_below(top, folders) as folder:
+            os.symlink(target, name, dir_fd=folder)
+            _match_owner(top, folder, name)
+
+
 def clear(root: Path) -> None:
     """Delete all that is in the folder. The folder itself stays, since it may be a client's working directory."""
     try:
