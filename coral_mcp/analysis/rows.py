@@ -25,6 +25,11 @@ def leaderboard_row(attempt: Attempt) -> dict[str, Any]:
     return attempt.public() | {"feedback": text.one_line(attempt.feedback, FEEDBACK_LENGTH)}
 
 
+def flags(store: Store) -> dict[str, str]:
+    """The audit's note on each flagged attempt that is still ranked, by id. The best is first."""
+    return {each.id: each.flag for each in store.attempts.get_many(store.audits.ranked("flagged"))}
+
+
 def spend_of(subtotals: Iterable[SpendSubtotal]) -> dict[str, Any]:
     """Total tokens and cost. `cost` leaves out the `unpriced` models, and is None if no model had a price."""
     parts = list(subtotals)

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from coral_mcp.analysis.results import Results
-from coral_mcp.analysis.rows import held_out, spend_by_brand, spend_of
+from coral_mcp.analysis.rows import flags, held_out, spend_by_brand, spend_of
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.settings import State, StopReason
@@ -50,6 +50,7 @@ def status(results: Results, *, whole: bool = True) -> dict[str, Any]:
         "spend": spend_of(spent) | {"brands": spend_by_brand(spent), "caveats": settings.cost_caveats},
         "seed_score": store.attempts.get(task.seed).score,
         "best": best.public() if best else None,
+        "flags": flags(store),
         "final": held_out(store),
         "agents": [_agent(results, agent, counts.get(agent.name, 0), spent, live) for agent in store.agents.all()],
         "refusals": [asdict(refusal) for refusal in store.refusals.all()],

@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from coral_mcp import text
+from coral_mcp.analysis.rows import flags
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -33,7 +34,10 @@ def trust(store: Store, best: Attempt | None, graded_gaps: Iterable[str]) -> Tru
     """`graded_gaps` are those of the attempts that make the result. The run may have changed its sandbox since."""
     gaps = list(dict.fromkeys([*store.settings.gaps, *graded_gaps]))
     found, notes = _doubts(store, best, gaps), _notes(store, gaps)
-    if collapse := _collapse(store, best):
+    collapse = _collapse(store, best)
+    if best and best.flag and not collapse:
+        return Trust("bad", "Flagged by the audit", None, found, notes)
+    if collapse:
         return Trust("bad", "Held-out score collapsed", collapse, found, notes)
     return Trust("warn" if found else "good", text.plural(len(found), "caveat") if found else "Yes", None, found, notes)
 
@@ -41,6 +45,9 @@ def trust(store: Store, best: Attempt | None, graded_gaps: Iterable[str]) -> Tru
 def _doubts(store: Store, best: Attempt | None, gaps: Sequence[str]) -> list[str]:
     minor = store.settings.limit_gaps
     found = [gap for gap in gaps if gap not in minor]
+    if best and best.audit_note and not best.flag:
+        found.append(f"{best.id}: {best.audit_note}")
+    found += [f"{attempt}: {note}" for attempt, note in flags(store).items()]
     if outside := [agent.name for agent in store.agents.all() if not agent.spawned]:
         names = text.one_line(", ".join(outside))
         found.append(f"Outside clients took part ({names}). They had the user's file access, so could read the grader.")
@@ -102,7 +109,7 @@ def task_conditions(store: Store, task: StoredTask) -> Conditions:
         "seed": store.attempts.get(task.seed).tree,
         "grader files": _digests(task.grader),
         "grader options": spec.grader.options,
-        "grader settings": spec.grader.model_dump(exclude={"path", "options", "workers", "show_output"}),
+        "grader settings": spec.grader.model_dump(exclude={"path", "options", "workers", "show_output", "audit"}),
         "limits": spec.limits.model_dump(exclude={"note", "skill"}),
         "environment": (spec.requirements, spec.image, spec.setup, _digests(task.folder / "image")),
         # Data folders can be very large, so only their listings are compared.

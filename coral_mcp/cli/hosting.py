@@ -142,6 +142,7 @@ def _summarize(run: "Run", as_json: bool) -> None:
         fields = [
             ("Progress", output.progress_of(found, headline)),
             output.result_field(found, headline),
+            *output.audit_fields(found),
             *output.spend_fields(found),
         ]
         fields += [("Solution", _shown(run.best_folder))] if found["best"] else []

@@ -88,7 +88,7 @@ class LiveView:
             table.add_row(*(Text(text.one_line(cell, 80)) for cell in row))
         head = Text(f"\n{found['state'].title()}: {output.progress_of(found, headline)}. Ctrl-C stops.\n")
         head.append(" ".join(output.result_field(found, headline)), "bold")
-        for label, line in output.spend_fields(found)[:1]:
+        for label, line in (*output.audit_fields(found)[:1], *output.spend_fields(found)[:1]):
             head.append(f"\n{label} {line}")
         if unlisted:
             head.append(f"\nNot listed: {', '.join(f'{count} {state}' for state, count in unlisted.items())}")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from coral_mcp.analysis.results import Headline
 
 _MAX_REFUSALS = 5
+_MAX_FLAGS = 5
 _SECTIONS = {"feedback": "Feedback", "output": "Output", "log": "For the operator only", "diff": "Diff"}
 
 
@@ -50,6 +51,7 @@ def say_attempt(attempt: Mapping[str, Any]) -> None:
     say(f"{attempt['id']}  {attempt['title']}")
     fields: list[tuple[str, object]] = [("Status", attempt["status"] + (", a record" if attempt["record"] else ""))]
     fields += [("Score", score_of(attempt)), ("Agent", attempt["agent"])]
+    fields += [("Audit", attempt["audit_note"] or "Found no gaming.")] if "audit" in attempt else []
     fields += [("Problem", attempt["task"])] if "task" in attempt else []
     fields += [("Parent", attempt["parent"])] if attempt["parent"] else []
     fields += [("Time", f"{attempt['seconds']:.3f}s")] if attempt["seconds"] is not None else []
@@ -106,6 +108,15 @@ def progress_of(status: Mapping[str, Any], headline: "Headline | None") -> str:
 
 def result_field(status: Mapping[str, Any], headline: "Headline | None") -> tuple[str, str]:
     return ("Result", headline.result) if headline else ("Best", _best_of(status))
+
+
+def audit_fields(status: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Whatever the audit has to say of the best attempt, and then the other flags."""
+    best = status["best"] or {}
+    notes = ({best["id"]: best["audit_note"]} if best.get("audit_note") else {}) | status["flags"]
+    lines = [f"{attempt}: {note}" for attempt, note in notes.items()]
+    more = [f"and {len(lines) - _MAX_FLAGS} more, which 'status --json' lists"] if len(lines) > _MAX_FLAGS else []
+    return [("Audit", line) for line in (*lines[:_MAX_FLAGS], *more)]
 
 
 def _best_of(status: Mapping[str, Any]) -> str:

@@ -51,6 +51,7 @@ def status(run_dir: Path | None, brief: bool, all_messages: bool, as_json: bool)
     fields += [("Server", found["url"])] if found["state"] != "stopped" else []
     fields += [("Sandbox", found["sandbox"] or "not chosen yet"), *(("Not kept", gap) for gap in found["gaps"])]
     fields += [("Progress", output.progress_of(found, headline)), output.result_field(found, headline)]
+    fields += output.audit_fields(found)
     fields += [("Warning", found["trust"]["collapse"])] if found["trust"]["collapse"] else []
     fields += [] if brief or headline else [("Last record", latest_record(found["analysis"]))]
     output.say_fields([*fields, *output.spend_fields(found), *output.refusal_fields(found)])
@@ -99,7 +100,7 @@ def leaderboard(run_dir: Path | None, view: "View", limit: int, name: str | None
         (
             row["id"],
             output.score_of(row),
-            row["status"] + "*" * row["record"],
+            row["status"] + "*" * row["record"] + ", flagged" * (row.get("audit") == "flagged"),
             row["agent"],
             row["parent"] or "",
             row["title"],
@@ -107,6 +108,9 @@ def leaderboard(run_dir: Path | None, view: "View", limit: int, name: str | None
         for row in found["attempts"]
     ]
     output.say_table(("Id", "Score", "Status (* record)", "Agent", "Parent", "Title"), rows)
+    for row in found["attempts"]:
+        if row.get("audit_note"):
+            output.say(f"{row['id']}: {row['audit_note']}")
     return output.aside(f"These are the first {limit:,}. --limit lists more.") if is_cut else None
 
 

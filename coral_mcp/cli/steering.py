@@ -197,7 +197,8 @@ def _say_with_best(run: "Run", done: str, figures: dict[str, object], as_json: b
     if as_json:
         output.say_json(figures | {"best": found["best"]})
     else:
-        output.say(f"{done}\n{'  '.join(output.result_field(found, run.views.results.headline(found)))}")
+        output.say(done)
+        output.say_fields([output.result_field(found, run.views.results.headline(found)), *output.audit_fields(found)])
 
 
 COMMANDS = (invite, say, stop, regrade, void, final, agents)

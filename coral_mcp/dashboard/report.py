@@ -145,7 +145,10 @@ def _chart(views: Views, label: str) -> dict[str, Any]:
 
     def hover_text(index: int) -> str:
         number, with_title = columns["number"][index], columns["record"][index] or stride == 1
-        return _chart_text(f"a{number} {text.one_line(views.attempt(number).title, 70) if with_title else ''}")
+        if not with_title:
+            return f"a{number}"
+        attempt = views.attempt(number)
+        return _chart_text(f"a{number} {text.one_line(attempt.title, 70)}{' (flagged)' if attempt.flag else ''}")
 
     plotted = ("agent", "score", "best", "count", "seconds", "cost")
     return {name: [columns[name][index] for index in kept] for name in plotted} | {

@@ -42,6 +42,7 @@ def _usual_brief(store: Store, agent: Agent) -> str:
         task=spec,
         seed=f"has no score ({seed.status})" if seed.score is None else f"scores {text.score(seed.score)}",
         best=f'{text.score(best.score)}, {best.id} by {best.agent}, "{best.title}"' if best else "none",
+        best_flag=best.flag if best else "",
         references="; ".join(f"{label} {text.score(score)}" for label, score in spec.references.items()),
         peers=", ".join(peers[:MAX_PEERS_NAMED]) + more or "none yet",
         knowledge=f"{text.plural(scope.note_count(), 'note')}, {text.plural(len(scope.skills()), 'skill')}",

@@ -45,7 +45,10 @@ class Scope(ABC):
 
     @abstractmethod
     def as_seen(self, attempt: Attempt) -> Attempt:
-        """The attempt with `record` judged against visible attempts only, since it would reveal hidden scores."""
+        """The attempt with `record` judged against visible attempts only, since it would reveal hidden scores.
+
+        Of its audit, only a flag is left: an agent should not learn when the audit is failing.
+        """
 
     @abstractmethod
     def diff(self, attempt: Attempt) -> str:
@@ -165,6 +168,7 @@ class SharingScope(Scope):
         return [self.as_seen(attempt) for attempt in found]
 
     def as_seen(self, attempt: Attempt) -> Attempt:
+        attempt = attempt if attempt.flag else replace(attempt, audit=None, audit_note="")
         return attempt if self.sharing.attempts else replace(attempt, record=attempt.status == "improved")
 
     def diff(self, attempt: Attempt) -> str:

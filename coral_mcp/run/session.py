@@ -110,6 +110,11 @@ class AgentSession:
 
     # Workspaces
 
+    def flag_of(self, number: int) -> str:
+        """The audit's flag on an attempt that the agent may see, or else empty."""
+        attempt = self._store.attempts.get(number)
+        return attempt.flag if self.scope.sees(attempt) else ""
+
     def checkout(self, reference: str) -> CheckoutResult:
         """`reference` is an attempt, or work of the agent's own that an earlier checkout saved."""
         agent = self.agent
@@ -130,7 +135,8 @@ class AgentSession:
             self._log_read("workspace", owner.name, first_page)
         else:
             found = self.scope.attempt(attempt)
-            label, theirs = found.id, FileSet.stored(self._store.snapshots, found.tree)
+            label = f"{found.id} ({found.flag})" if found.flag else found.id
+            theirs = FileSet.stored(self._store.snapshots, found.tree)
             self._log_read("attempt", found.id, first_page)
         if not compare:
             return _file_text(theirs, path) if path in theirs.files else _folder_text(theirs, path, label)

@@ -16,8 +16,9 @@ function loadPlotly() {
 const escapeTags = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const css = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 const option = (id) => document.getElementById(id)?.value;
-const label = (point) =>
-  `a${point.number} by ${escapeTags(point.agent)}: ${point.score ?? point.status}<br>${escapeTags(point.title.slice(0, 80))}`;
+const label = (point, flag) =>
+  [`a${point.number} by ${point.agent}: ${point.score ?? point.status}`, point.title.slice(0, 80), flag?.slice(0, 100)]
+    .filter(Boolean).map(escapeTags).join("<br>");
 
 export async function drawCharts(root) {
   if (root.querySelector("[data-chart]")) await loadPlotly();
@@ -67,7 +68,7 @@ function line(name, x, y, style) {
 }
 
 // One trace for each agent. Highlighted points are larger, and the others are faint.
-function scatterByAgent(points, colours, place, highlighted) {
+function scatterByAgent(points, { colours, flags }, place, highlighted) {
   const groups = [...Map.groupBy(points, (point) => point.agent)];
   return groups.sort(([a], [b]) => a.localeCompare(b)).map(([agent, own]) => ({
     name: escapeTags(agent),
@@ -75,7 +76,7 @@ function scatterByAgent(points, colours, place, highlighted) {
     x: own.map((point) => place(point)[0]),
     y: own.map((point) => place(point)[1]),
     customdata: own.map((point) => point.number),
-    text: own.map(label),
+    text: own.map((point) => label(point, flags[`a${point.number}`])),
     hoverinfo: "text",
     marker: {
       color: css(Object.hasOwn(colours, agent) ? `c${colours[agent]}` : "quiet"),
@@ -130,13 +131,13 @@ function progress(data) {
   const log = { type: "log", autorange: data.sign > 0 ? "reversed" : true, exponentformat: "e" };
   const linear = { type: "linear", ...(option("scale") === "close" && rangeWithoutOutliers(data)) };
   return {
-    traces: [best, ...scatterByAgent(points, data.colours, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
+    traces: [best, ...scatterByAgent(points, data, (p) => [x(p[against]), y(p.score)], (p) => p.record), ...references],
     xaxis: axis(titles[against], against === "count" && end < 8 ? { dtick: 1, range: [-0.3, 8] } : {}),
     yaxis: logarithmic ? axis(`Distance from ${goalName}`, log) : axis("Score", linear),
   };
 }
 
-function lineage({ nodes, colours }) {
+function lineage({ nodes, ...labels }) {
   const places = new Map(nodes.map((node) => [node.number, node.place]));
   const edges = (name, wanted, style) => {
     const ends = nodes.filter((node) => node.parent !== null && wanted(node));
@@ -149,7 +150,7 @@ function lineage({ nodes, colours }) {
       edges("", (node) => node.direct && !node.crosses, { color: css("edge"), width: 1 }),
       edges("", (node) => !node.direct, { color: css("edge"), width: 1, dash: "dot" }),
       edges("Between agents", (node) => node.direct && node.crosses, { color: css("crossing"), width: 1.2 }),
-      ...scatterByAgent(nodes, colours, (node) => node.place, (node) => node.path || node.record),
+      ...scatterByAgent(nodes, labels, (node) => node.place, (node) => node.path || node.record),
     ],
     xaxis: axis("Generation", { showgrid: false, ...(nodes.every((node) => node.place[0] < 8) && { dtick: 1, range: [-0.3, 8] }) }),
     yaxis: { visible: false },
@@ -157,11 +158,11 @@ function lineage({ nodes, colours }) {
   };
 }
 
-function pareto({ points, colours, joined, x, y }) {
+function pareto({ points, joined, x, y, ...labels }) {
   const front = joined ? points.filter((point) => point.front).sort((a, b) => a.value - b.value) : [];
   const edge = line("Front", front.map((p) => p.value), front.map((p) => p.score), { color: css("text"), width: 1 });
   return {
-    traces: [edge, ...scatterByAgent(points, colours, (point) => [point.value, point.score], (point) => point.front)],
+    traces: [edge, ...scatterByAgent(points, labels, (point) => [point.value, point.score], (point) => point.front)],
     xaxis: axis(x),
     yaxis: axis(y),
   };

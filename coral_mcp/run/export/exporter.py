@@ -81,6 +81,8 @@ def export(store: Store, request: ExportRequest) -> ExportResult:
     warnings = list(done.warnings)
     if done.attempt and done.attempt.merit is None:
         warnings.append(f"{done.attempt.id} is not on the leaderboard: its status is {done.attempt.status}.")
+    if done.attempt and done.attempt.audit_note:
+        warnings.append(f"{done.attempt.id}: {done.attempt.audit_note}")
     if exporter.snapshots.altered:
         warnings.append("A file held a token, which was removed from the export.")
     return replace(done, warnings=tuple(warnings))
@@ -225,6 +227,7 @@ def _destination(store: Store, task: str, repo: Path | None) -> Origin:
 def _message(attempt: Attempt, run: str) -> str:
     title = "The seed, as the run found it" if attempt.parent is None else text.one_line(redact(attempt.title))
     trailers = {"Run": run, "Attempt": attempt.id, "Status": attempt.status, "Score": text.score(attempt.score)}
+    trailers |= {"Audit": attempt.audit_note or attempt.audit} if attempt.audit else {}
     return f"{title}\n\n" + "".join(f"Coral-{key}: {value}\n" for key, value in trailers.items())
 
 

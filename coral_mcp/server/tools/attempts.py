@@ -168,6 +168,8 @@ class CheckoutAttempt(Tool):
         done = session.checkout(self.attempt)
         source = self.attempt.strip().lower()
         reply = f"{done.path} now holds {source}, and your next attempt's parent is a{done.parent}."
+        if flag := session.flag_of(done.parent):
+            reply += f" {flag}"
         if done.saved:
             reply += f" Your unsubmitted work is saved as s{done.saved.number}; checkout_attempt brings it back."
         if done.moved:
@@ -206,6 +208,8 @@ def _report_json(report: AttemptReport) -> Json:
     best, hint = report.best, report.hint
     if report.attempt.status == "pending":
         hint = f"{hint} It is still being graded: wait with read_attempt, and do not submit it again.".strip()
+    if best and best.flag and best.id != report.attempt.id:
+        hint = f"{hint} About the best, {best.id}: {best.flag}".strip()
     result = report.attempt.public() | {"best": best.id if best else None, "best_score": best.score if best else None}
     return result | ({"hint": hint} if hint else {})
 
@@ -219,6 +223,7 @@ def _report_text(result: Json) -> str:
         f'{result["id"]} by {result["agent"]}, parent {result["parent"] or "none"}: "{result["title"]}"',
         f"Status {result['status']}{score}{marks}.",
         f"Best of the run: {result['best']}, score {text.score(result['best_score'])}." if result["best"] else "",
+        result.get("audit_note", ""),
         result.get("hint", ""),
         f"Metrics: {json.dumps(result['metrics'], ensure_ascii=False)}" if result["metrics"] else "",
         *(f"{key.title()}:\n{result[key]}" for key in ("feedback", "output", "diff") if result.get(key)),
@@ -247,4 +252,5 @@ def _row_text(row: Json) -> str:
     status = f"{row['status']}, a record" if row["record"] else row["status"]
     metrics = json.dumps(row["metrics"], ensure_ascii=False) if row["metrics"] else ""
     line = f"{row['id']} score {_score_text(row)} ({status}) by {row['agent']}, parent {row['parent'] or 'none'}"
+    line += f" [{row['audit_note']}]" if "audit_note" in row else ""
     return f'{line}: "{row["title"]}" {row["feedback"]} {metrics}'.rstrip()

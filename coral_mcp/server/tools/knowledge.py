@@ -172,7 +172,7 @@ def _result_text(result: ListedSkill | NoteMatch | Attempt) -> str:
     """One line, short enough that a page of them fits every client."""
     if isinstance(result, Attempt):
         outcome = f"{result.status}, score {text.score(result.score)}"
-        return f'Attempt {result.id} by {result.agent} ({outcome}), "{result.title}"'
+        return f'Attempt {result.id} by {result.agent} ({outcome}), "{result.title}" {result.flag}'.rstrip()
     if isinstance(result, ListedSkill):
         heading, excerpt = _skill_heading(result), result.summary
     else:
