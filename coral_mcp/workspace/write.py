@@ -62,7 +62,7 @@ def is_file(root: Path, path: str) -> bool:
 def add_link(root: Path, path: str, target: str) -> None:
     """Make a link and its folders, unless something is in the way. Nothing is replaced."""
     *folders, name = path.split("/")
-    with suppress(OSError), _open_folder(root) as top:
+    with suppress(OSError), open_folder(root) as top:
         for depth, each in enumerate(folders):
             with suppress(FileExistsError), open_below(top, folders[:depth]) as folder:
                 os.mkdir(each, dir_fd=folder)
