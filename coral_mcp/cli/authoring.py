@@ -1,8 +1,9 @@
 """Commands about tasks."""
 
+import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -38,29 +39,56 @@ TEMPLATES = ("python", "command", "cases", "predictions", "rubric")
 )
 @click.option("--command", help="With --from: a shell command that prints the score.")
 @click.option("--direction", metavar="maximize|minimize", help="With --from: which way is better.")
+@click.option("--speedup", metavar="MODULE:FUNCTION", help="With --from: make this Python function faster.")
+@click.option("--speedup-command", metavar="COMMAND", help="With --from: make this faster. It reads standard input.")
 def init(
-    folder: Path | None, template: str | None, repository: Path | None, command: str | None, direction: str | None
+    folder: Path | None,
+    template: str | None,
+    repository: Path | None,
+    command: str | None,
+    direction: str | None,
+    speedup: str | None,
+    speedup_command: str | None,
 ) -> None:
-    """Write a new task that works at once, from a template or around a repository."""
+    """Write a new task, from a template or around a repository."""
     from coral_mcp.task import scaffold
 
-    if repository and template not in (None, "command"):
-        raise click.UsageError("--from uses the command grader, so leave out --template.")
-    if repository:
+    is_speedup = speedup is not None or speedup_command is not None
+    if is_speedup:
+        _check_speedup_flags(speedup, speedup_command, others=template or command or direction)
+    if repository and is_speedup:
+        kind: Literal["function", "command"] = "function" if speedup else "command"
+        new = scaffold.for_speedup(repository, folder, kind, (speedup or speedup_command or "").strip())
+    elif repository and template not in (None, "command"):
+        raise click.UsageError("--from chooses the grader, so leave out --template.")
+    elif repository:
         new = scaffold.from_repository(repository, folder, command, _direction(direction))
-    elif command or direction:
-        raise click.UsageError("--command and --direction describe a repository. Name it with --from.")
+    elif command or direction or is_speedup:
+        raise click.UsageError("--command, --direction and --speedup describe a repository. Name it with --from.")
     elif folder is None:
         raise click.UsageError("Name a folder for the task, or a repository with --from.")
     else:
         new = scaffold.from_template(folder, template or "python")
     where = shlex.quote(f"./{new.folder}" if str(new.folder).startswith("-") else str(new.folder))
     output.say("\n".join([f"Wrote {where}: {', '.join(new.files)}", *new.notes]))
-    output.say(f"\nNext, describe your problem in {new.folder / 'task.yaml'}, and:")
+    step, file = ("write the inputs", "grader/inputs.py") if is_speedup else ("describe your problem", "task.yaml")
+    output.say(f"\nNext, {step} in {new.folder / file}, and:")
     output.say(f"  coral-mcp validate {where}")
-    if template != "rubric":  # The tuner changes only numbers.
+    if template != "rubric" and not is_speedup:  # The tuner changes only numbers.
         output.say(f"  coral-mcp run {where} --agents tuner --max-attempts 20")
     output.say(f"  coral-mcp run {where} --agents claude-code:2 --max-cost 10")
+
+
+def _check_speedup_flags(function: str | None, command: str | None, others: str | None) -> None:
+    if function is not None and command is not None:
+        raise click.UsageError("Give either --speedup or --speedup-command, not both.")
+    if others:
+        raise click.UsageError("A speed-up has its own grader, so leave out --template, --command and --direction.")
+    if function is not None and not re.fullmatch(r"[\w./-]+:[\w.]+", function):
+        advice = "write it as MODULE:FUNCTION, such as tomli:loads. For a command, use --speedup-command"
+        raise click.BadParameter(advice, param_hint="--speedup")
+    if command is not None and not command.strip():
+        raise click.BadParameter("name the command, such as './tool --flag'", param_hint="--speedup-command")
 
 
 def _direction(word: str | None) -> Direction | None:

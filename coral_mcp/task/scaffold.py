@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import jinja2
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
 from coral_mcp.task.direction import Direction
+from coral_mcp.task.project import Project, named_files, read_project, read_start
 from coral_mcp.task.schema import schema_text
 from coral_mcp.task.survey import survey
 
@@ -30,6 +32,53 @@ def from_template(folder: Path, template: str) -> NewTask:
 
 
 def from_repository(repository: Path, folder: Path | None, command: str | None, direction: Direction | None) -> NewTask:
+    """Write a task that is scored by what a command prints."""
+    found = survey(repository, command, direction)
+    commands = found.project.commands
+    return _around(
+        repository,
+        folder,
+        "repository",
+        found.project,
+        found.notes,
+        survey=found,
+        needs_pytest="pytest" in found.command + commands.tests,
+        protected=found.protected,
+        build="" if commands.builds_itself or "cmake" in found.command else commands.build,
+        tests="" if found.counts_tests else commands.tests,
+    )
+
+
+def for_speedup(repository: Path, folder: Path | None, kind: Literal["function", "command"], target: str) -> NewTask:
+    """Write a task to make a function or a command faster. Its author then fills in `grader/inputs.py`."""
+    if kind == "function":
+        module = target.partition(":")[0].removesuffix(".py").replace(".", "/")
+        project = read_project(repository, "python", named_files(repository, f"{module}.py"))
+    else:
+        scripts = [name for name in named_files(repository, target) if "\0" not in read_start(repository / name)]
+        project = read_project(repository, target, scripts)
+    build, tests = project.commands.build, project.commands.tests
+    notes = [f"The build is a guess: {build}"] if build else []
+    if not build and project.toolchain and project.toolchain.program != "node":
+        notes.append("Cannot tell how it is built. Add 'build' to the grader's options in task.yaml.")
+    return _around(
+        repository,
+        folder,
+        "speedup",
+        project,
+        notes,
+        kind=kind,
+        target=target,
+        needs_pytest="pytest" in tests,
+        protected=project.test_patterns,
+        build=build,
+        tests=tests,
+    )
+
+
+def _around(
+    repository: Path, folder: Path | None, template: str, project: Project, notes: Sequence[str], **values: object
+) -> NewTask:
     """Write a task whose seed is the repository. The repository itself is not changed."""
     repository = repository.resolve()
     if folder is None:
@@ -37,11 +86,15 @@ def from_repository(repository: Path, folder: Path | None, command: str | None, 
         folder = Path(os.path.relpath(repository.parent) if beside else ".", f"{repository.name}-task")
     if folder.resolve().is_relative_to(repository):
         raise CoralError(f"{folder} is inside the repository, which init leaves unchanged. Name a folder outside it.")
-    found = survey(repository, command, direction)
     seed = os.path.relpath(repository, folder.resolve())
     seed = str(repository) if seed.startswith(("../../..", "~")) else seed
-    files = _render("repository", name=_name(repository), seed=seed, survey=found)
-    return NewTask(folder, _write(folder, files), found.notes)
+    files = _render(template, name=_name(repository), seed=seed, project=project, **values)
+    notes = [*notes, *project.notes]
+    if values["tests"]:
+        notes.append(f"Attempts must pass: {values['tests']}")
+    elif not project.commands.tests:
+        notes.append("Found no tests. To have every attempt pass some, name their command in 'grader.tests'.")
+    return NewTask(folder, _write(folder, files), tuple(notes))
 
 
 def _name(folder: Path) -> str:

@@ -5,20 +5,28 @@ Start at `survey`. It only reads the repository's files, and runs none of them.
 
 import ast
 import re
-import shlex
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, pairwise
 from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
-from coral_mcp.guest.decoding import likeliest_text
 from coral_mcp.guest.kit import selection
 from coral_mcp.guest.kit.readings import OutputStream, Reading
 from coral_mcp.task.direction import Direction
-from coral_mcp.task.requirements import declared_packages
+from coral_mcp.task.project import (
+    BENCHMARK_NAMES,
+    TEST_FOLDERS,
+    Project,
+    has,
+    has_make_target,
+    literal,
+    named_files,
+    npm_script,
+    read_project,
+    read_start,
+)
 
 _VALUE = "7.25"
 """A placeholder for the values that a print statement fills in."""
@@ -114,32 +122,15 @@ def _filled(template: str) -> str:
     return _PLACEHOLDER.sub(_VALUE, template).replace("%%", "%")
 
 
-_BENCHMARK_NAMES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
 _SCRIPT_FOLDERS = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
 _RUNNERS = {".py": "python", ".sh": "bash", ".js": "node"}
-_TEST_FOLDERS = ("tests", "test", "testdata", "spec", "__tests__")
-_PROTECTED_FOLDERS = (*_TEST_FOLDERS, "benchmarks", "benchmark", "benches", "bench", "eval")
-_TEST_FILES = ("conftest.py", "pytest.ini", "test_*.py", "*_test.py", "*_test.go", "*.test.js", "*.test.ts")
+_PROTECTED_FOLDERS = (*TEST_FOLDERS, "spec", "benchmarks", "benchmark", "benches", "bench", "eval")
 _SCORING_NAME = re.compile(r"bench|eval|scor|measur|perf|test|grade|check|verif|metric", re.IGNORECASE)
 _TIMING_TOOLS = re.compile(r"\b(hyperfine|timeit|cargo bench)\b|\s-bench\b|--benchmark-|^(/usr/bin/)?time\s")
-_PYTEST = "python -m pytest -q; test $? -le 1"  # Exit code 1 means only that some tests failed.
-
-
-@dataclass(frozen=True)
-class Toolchain:
-    markers: tuple[str, ...]
-    program: str
-    packages: str = ""
-    image: str = ""
-
-
-_TOOLCHAINS = (
-    Toolchain(("Cargo.toml",), "cargo", image="rust:1"),
-    Toolchain(("go.mod",), "go", image="golang:1"),
-    Toolchain(("*.cpp", "*.cc", "src/*.cpp", "src/*.cc"), "c++", "g++"),
-    Toolchain(("*.c", "src/*.c"), "cc", "gcc libc6-dev"),
-    Toolchain(("package.json", "*.js"), "node", "nodejs npm"),
+_TEST_RUNNERS = re.compile(
+    r"\b(pytest|unittest|tox|ctest|jest|vitest|mocha|node --test|(npm|cargo|go|make)( run)?( -s)? (test|check))\b"
 )
+_PYTEST = "python -m pytest -q; test $? -le 1"  # Exit code 1 means only that some tests failed.
 
 
 @dataclass(frozen=True)
@@ -157,16 +148,17 @@ class Survey:
     command: str
     measure: ScoreGuess
     direction: Direction
-    requirements: tuple[str, ...]
+    project: Project
     protected: tuple[str, ...]
-    toolchain: Toolchain | None
+    counts_tests: bool
+    """Whether passing tests is itself the measure."""
     notes: tuple[str, ...]
 
 
 def survey(root: Path, command: str | None, direction: Direction | None) -> Survey:
     given = "\n".join((command or "").strip().splitlines())
     command = given or _guess_command(root)
-    named, packages = _named_files(root, command), declared_packages(root)
+    named = named_files(root, command)
     measure = _guess_score(root, command, named, direction)
     guess = measure.direction or (Direction.MINIMIZE if re.search("bench|perf", command) else Direction.MAXIMIZE)
     notes = [] if given else [f"The command is a guess: {command}"]
@@ -174,28 +166,20 @@ def survey(root: Path, command: str | None, direction: Direction | None) -> Surv
     if exposed := [name for name in named if not _SCORING_NAME.search(name)]:
         notes.append(f"Agents may edit {', '.join(exposed)}. If that works out the score, add it to 'protected'.")
     notes += _script_notes(root, named)
-    # A benchmark's folder may list packages that only it needs.
-    extra = [declared_packages(root / folder).requirements for name in named if (folder := Path(name).parent).name]
-    requirements = tuple(dict.fromkeys(chain(packages.requirements, *extra)))
-    if "pytest" in command and not any(re.match(r"pytest(?![\w-])", each) for each in requirements):
-        requirements += ("pytest",)
-    in_python = bool(re.search(r"\b(python3?|pytest)\b", command))
-    toolchain = next((each for each in _TOOLCHAINS if any(_has(root, marker) for marker in each.markers)), None)
-    # The repository is not installed, so a package under src/ would not be found.
-    prefix = "export PYTHONPATH=src; " if _has(root, "src/*/__init__.py") and "PYTHONPATH" not in command else ""
+    project = read_project(root, command, exposed, with_settings=True)
     return Survey(
-        command=prefix + command,
+        command=command,
         measure=measure,
         direction=direction or guess,
-        requirements=requirements,
-        protected=_protected(root, command, named),
-        toolchain=None if in_python else toolchain,
-        notes=(*notes, *packages.notes),
+        project=project,
+        protected=tuple(dict.fromkeys([*_protected(root, command, named), *project.test_patterns])),
+        counts_tests=bool(_TEST_RUNNERS.search(command)) and not measure.timed,
+        notes=tuple(notes),
     )
 
 
 def _guess_command(root: Path) -> str:
-    for name in _BENCHMARK_NAMES:
+    for name in BENCHMARK_NAMES:
         scripts = [f"{place}{name}{suffix}" for place in _SCRIPT_FOLDERS for suffix in _RUNNERS]
         for script in (*scripts, f"{name}/run.py", f"{name}s/run.py"):
             if (root / script).is_file():
@@ -205,33 +189,22 @@ def _guess_command(root: Path) -> str:
                     if runner == "python" and "/" in script
                     else f"{runner} {script}"
                 )
-        if re.search(rf"^{name}\s*:(?!=)", _text(root / "Makefile"), re.MULTILINE):
+        if has_make_target(root, name):
             return f"make -s {name}"
-        if re.search(rf'"scripts"\s*:\s*{{[^}}]*"{name}"\s*:', _text(root / "package.json")):
+        if npm_script(root, name):
             return f"npm run -s {name}"
     if program := next((name for name in ("train.py", "main.py", "run.py") if (root / name).is_file()), None):
         return f"python {program}"
-    if _has(root, "go.mod") and any("func Benchmark" in _text(file) for file in root.glob("*_test.go")):
+    if has(root, "go.mod") and any("func Benchmark" in read_start(file) for file in root.glob("*_test.go")):
         return "go test -bench ."
-    if _has(root, "Cargo.toml") and _has(root, "benches/*.rs"):
+    if has(root, "Cargo.toml") and has(root, "benches/*.rs"):
         return "cargo bench"
-    if _has(root, "test_*.py") or _has(root, "test*/**/test_*.py"):
+    if has(root, "test_*.py") or has(root, "test*/**/test_*.py"):
         return _PYTEST
     raise CoralError(
         f"{root} has no benchmark or tests that init knows. Name the command that prints the score, "
         'as in --command "python bench.py".'
     )
-
-
-def _named_files(root: Path, command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError:
-        words = command.split()
-    words += [f"{word.replace('.', '/')}.py" for flag, word in pairwise(words) if flag == "-m"]
-    paths = [Path(word.rstrip(";")) for word in words if len(word) < 200]
-    inside = [path for path in paths if not path.is_absolute() and ".." not in path.parts]
-    return list(dict.fromkeys(path.as_posix() for path in inside if (root / path).is_file()))
 
 
 def _guess_score(root: Path, command: str, named: list[str], given: Direction | None) -> ScoreGuess:
@@ -240,9 +213,9 @@ def _guess_score(root: Path, command: str, named: list[str], given: Direction | 
         return ScoreGuess("the number of tests that pass", r"(\d+) passed", Direction.MAXIMIZE)
     if _TIMING_TOOLS.search(command):  # The grader knows their reports.
         return ScoreGuess("the time", direction=Direction.MINIMIZE, timed=True)
-    found = [each for name in named for each in printed_quantities(name, _text(root / name))]
+    found = [each for name in named for each in printed_quantities(name, read_start(root / name))]
     fitting = [each for each in found if given is None or each.reading.direction in (None, given)]
-    readme = "".join(_text(file) for file in root.glob("README*"))
+    readme = "".join(read_start(file) for file in root.glob("README*"))
     likely = likeliest(fitting, readme, benchmark=bool(re.search("bench|perf", command)))
     if len(likely) == 1:
         reading = likely[0].reading
@@ -268,11 +241,11 @@ def _notes(measure: ScoreGuess, direction: Direction, *, given: bool) -> list[st
 
 
 def _script_notes(root: Path, named: list[str]) -> list[str]:
-    source = "\n".join(_text(root / name) for name in named)
+    source = "\n".join(read_start(root / name) for name in named)
     notes = [
         f"{module}.py has {function}. Unless agents should edit that file, add it to 'protected'."
         for module, function in re.findall(r"^from (\w+) import .*?\b(eval\w*|score\w*)", source, re.MULTILINE)
-        if (root / f"{module}.py").is_file() and module.lower() not in _BENCHMARK_NAMES
+        if (root / f"{module}.py").is_file() and module.lower() not in BENCHMARK_NAMES
     ]
     if re.search(r"\bcuda\b", source):
         notes.append("It uses CUDA. Sandboxes have no GPU until task.yaml says 'limits: {gpus: 1}'.")
@@ -285,20 +258,7 @@ def _protected(root: Path, command: str, named: list[str]) -> tuple[str, ...]:
     folders = [f"/{name}/" for name in _PROTECTED_FOLDERS if (root / name).is_dir()]
     files = [name for name in named if _SCORING_NAME.search(name)]
     files += [file for tool, file in (("make", "Makefile"), ("npm", "package.json")) if tool in command.split()]
-    files += sorted(path.name for path in root.iterdir() if path.is_file() and path.stem.lower() in _BENCHMARK_NAMES)
-    literal = [re.sub(r"[][*?\\]", r"\\\g<0>", f"/{name}") for name in files]
-    found = [*folders, *(name for name in literal if not name.startswith(tuple(folders)))]
-    found += [marker for marker in _TEST_FILES if _has(root, marker) or _has(root, f"*/{marker}")]
+    files += sorted(path.name for path in root.iterdir() if path.is_file() and path.stem.lower() in BENCHMARK_NAMES)
+    found = [*folders, *(name for name in map(literal, files) if not name.startswith(tuple(folders)))]
     # A new conftest.py could change what the tests do.
-    return tuple(dict.fromkeys([*found, *(["conftest.py"] if "pytest" in command else [])]))
-
-
-def _has(root: Path, pattern: str) -> bool:
-    return any(root.glob(pattern))
-
-
-def _text(file: Path) -> str:
-    if not file.is_file():
-        return ""
-    with file.open("rb") as stream:
-        return likeliest_text(stream.read(200_000)).replace("\r\n", "\n")
+    return (*found, *(["conftest.py"] if "pytest" in command else []))

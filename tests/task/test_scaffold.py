@@ -1,6 +1,7 @@
 import pytest
 
 from coral_mcp import load_task
+from coral_mcp.grading.protected import Protection
 from tests.support.in_process import error_of, invoke, validate
 from tests.support.runs import write_files
 
@@ -120,16 +121,92 @@ def test_with_nothing_to_guess_from_the_flag_is_named(tmp_path):
     assert "--command" in error_of("init", tmp_path / "task", "--from", write_files(tmp_path / "repo", {"a.txt": ""}))
 
 
+PYTEST = "def test_it():\n    pass\n"
+UNITTEST = "import unittest\nclass It(unittest.TestCase):\n    def test_it(self):\n        pass\n"
+PROJECTS = {
+    "python": (
+        {"src/pkg/__init__.py": "", "src/pkg/data.json": "", "run.py": ""},
+        {"src/pkg/tests/util.py": "", "src/pkg/core_test.py": PYTEST, "setup.py": "", "docs/conf.py": ""},
+        (["--speedup", "pkg:work"], None, "python -m pytest -q", ("setup.py",)),
+    ),
+    "unittest": (
+        {"checksum.py": "", "score.py": ""},
+        {"tests/test_it.py": UNITTEST, "bench.py": "", "package.json": "{}"},
+        (["--speedup", "score:of"], None, "python -m unittest discover -s tests", ()),
+    ),
+    "extension": (
+        {"pkg/_fast.c": "", "pkg/__init__.py": ""},
+        {"setup.py": "setup(ext_modules=[fast])", "test_it.py": UNITTEST},
+        (["--speedup", "pkg:work"], "coral-build", "python -m unittest", ("setup.py",)),
+    ),
+    "node": (
+        {"cli.js": "", "lib/parse.js": ""},
+        {"lib/parse.test.js": "", "lib/__tests__/a.js": "", "test.js": "", "jest.config.js": ""}
+        | {"package.json": '{"scripts": {"lint": "x {a,b}", "test": "jest"}}', "package-lock.json": "{}"},
+        (["--speedup-command", "node cli.js"], None, "npm test", ("package-lock.json",)),
+    ),
+    "go": (
+        {"main.go": "", "parse/parse.go": ""},
+        {"parse/parse_test.go": "", "parse/testdata/a.txt": "", "main_test.go": "", "go.mod": ""},
+        (["--speedup-command", "./tool"], "go build -o . ./...", "go test ./...", ("go.mod",)),
+    ),
+    "rust": (
+        {"src/main.rs": ""},
+        {"src/parse/tests.rs": "", "tests/cli.rs": "", "benches/b.rs": "", "build.rs": "", "Cargo.toml": ""},
+        (["--speedup-command", "target/release/tool"], "cargo build --release", "cargo test", ("Cargo.toml",)),
+    ),
+    "c": (
+        {"tool.c": "", "tool.h": ""},
+        {"test_tool.c": "", "Makefile": "tool: tool.c\ncheck: tool\n", "tool": b"\x7fELF\0"},
+        (["--speedup-command", "./tool"], "make", "make check", ()),
+    ),
+}
+
+
+@pytest.mark.parametrize("language", PROJECTS)
+def test_a_speedup_task_builds_and_tests_its_project_and_only_the_source_is_editable(tmp_path, language):
+    source, others, (flags, build, tests, dependencies) = PROJECTS[language]
+    spec, _ = init_from(tmp_path, source | others | {"README.md": ""}, *flags)
+    grader = spec.grader
+    assert (grader.use, grader.options["build"], grader.tests) == ("speedup", build, tests)
+    assert spec.dependencies == dependencies
+    fixed = {*others, "README.md", "pytest.py", "src/pytest.py"}
+    assert Protection(grader.protected, grader.editable).covered({*source, *fixed}) == fixed
+
+
+def test_tests_that_no_path_can_protect_are_named(tmp_path):
+    files = {"Cargo.toml": "", "src/main.rs": "", "src/parse.rs": "#[test]\nfn it() {}"}
+    assert "edited with them: src/parse.rs." in init_from(tmp_path, files, "--speedup-command", "./tool")[1]
+
+
 @pytest.mark.parametrize(
-    "files",
+    ("flags", "tests"),
     [
-        {
-            "requirements.txt": "# ours\r\nnumpy>=2 \\\r\n --hash=sha256:ab\r\n-e .\r\n-r more.txt".encode("utf-16"),
-            "more.txt": "-r requirements.txt\nrich[jupyter]  # why\n./local",
-        },
-        {"pyproject.toml": '[project]\ndependencies = ["numpy>=2", "rich[jupyter]"]'},
-        {"pyproject.toml": "[broken", "setup.cfg": "[options]\ninstall_requires =\n  numpy>=2\n  rich[jupyter]"},
+        ([], None),
+        (["--command", "python -m pytest | grep -c PASSED"], None),
+        (["--command", "time python -m pytest"], "python -m pytest -q"),
+        (["--command", "python train.py"], "python -m pytest -q"),
     ],
 )
-def test_requirements_are_picked_up(tmp_path, files):
-    assert init_from(tmp_path, files, "--command", "true")[0].requirements == ("numpy>=2", "rich[jupyter]")
+def test_the_tests_are_a_gate_unless_passing_them_is_the_measure(tmp_path, flags, tests):
+    spec, _ = init_from(tmp_path, {"tests/test_it.py": PYTEST, "pkg/a.py": "", "config.yaml": ""}, *flags)
+    assert (spec.grader.tests, spec.grader.editable) == (tests, ("/pkg/", "/config.yaml"))
+
+
+def test_the_packages_of_the_project_and_of_its_benchmark_are_picked_up(tmp_path):
+    files = {"pyproject.toml": "", "benchmark/run.py": "", "benchmark/requirements.txt": "rich"}
+    assert init_from(tmp_path, files)[0].dependencies == ("pyproject.toml", "benchmark/requirements.txt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--speedup", "tomli.loads"], "MODULE:FUNCTION"),
+        (["--speedup", "a:b", "--speedup-command", "c"], "not both"),
+        (["--speedup", "a:b", "--direction", "min"], "leave out"),
+        (["--speedup-command", " "], "name the command"),
+    ],
+)
+def test_speedup_flags_that_cannot_work_write_nothing(tmp_path, flags, advice):
+    assert advice in error_of("init", tmp_path / "task", "--from", write_files(tmp_path / "repo", {"a.py": ""}), *flags)
+    assert not (tmp_path / "task").exists()
