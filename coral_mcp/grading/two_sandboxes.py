@@ -17,6 +17,7 @@ from coral_mcp import charsets, text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
 from coral_mcp.grading.candidate import CandidateFailed
+from coral_mcp.grading.gate import run_tests
 from coral_mcp.grading.guest import Guest, TimeBudget, start_guest
 from coral_mcp.grading.outcome import GraderDied, Outcome, from_verdict, grader_failed, join_lines
 from coral_mcp.grading.protected import Protection, restore_protected
@@ -89,7 +90,12 @@ class SandboxPair:
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
         files, restored = await in_thread(self._files_to_grade, tree)
-        outcome = await self._candidate.supervise(lambda: self._run_grader(files, phase))
+        if phase == "tests":
+            is_seed = tree == self._harness.seed_tree
+            work = partial(run_tests, self._candidate, files, self._spec.grader, is_seed=is_seed)
+        else:
+            work = partial(self._run_grader, files, phase)
+        outcome = await self._candidate.supervise(work)
         output, grader_output = self._candidate.output, await self._grader.output()
         secret = self._candidate.output_is_secret
         log = join_lines(
@@ -101,11 +107,8 @@ class SandboxPair:
         return replace(outcome, feedback=feedback, output="" if secret else output, log=log)
 
     def _files_to_grade(self, tree: str) -> tuple[Files, str]:
-        snapshots, protected = self._harness.snapshots, Protection.of(self._harness.task)
-        files = snapshots.files(tree)
-        if not protected:
-            return files, ""
-        return restore_protected(files, snapshots.files(self._harness.seed_tree), protected)
+        read = self._harness.snapshots.files
+        return restore_protected(read(tree), read(self._harness.seed_tree), Protection.of(self._harness.task))
 
     async def _run_grader(self, files: Files, phase: Phase) -> Outcome:
         await self._candidate.load(files)

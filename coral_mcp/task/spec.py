@@ -42,8 +42,8 @@ Cpus = Annotated[Number, Field(ge=0.01, le=4096)]
 Gpus = Annotated[int, Field(ge=0, le=64)]
 AnyDirection = Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
 DataName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
-Phase = Literal["search", "confirm", "trial", "final"]
-"""`confirm` is a search grading of a would-be record, or of the best beside it."""
+Phase = Literal["tests", "search", "confirm", "trial", "final"]
+"""`tests` runs only `grader.tests`. `confirm` is a search grading of a would-be record, or of the best beside it."""
 Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 
