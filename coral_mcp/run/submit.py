@@ -72,6 +72,8 @@ def submit(
                 strategy.on_submitted(attempt, strategy_arguments or {})
             if not attempt.trial:
                 store.agents.set_parent(agent, attempt.number)
+        if not (attempt.trial or edits):  # Edits do not change the workspace, so git would show them as undone.
+            workspaces.update_repository(agent, scan.ignored)
     hints = [f"Left out: {text.one_line(', '.join(scan.left_out), 500)}."] if scan.left_out else []
     if duplicate and duplicate.tree != tree:
         hints += filter(None, [restoration_notice(store, store.tasks.get(agent.task), tree)])

@@ -1,13 +1,15 @@
-"""Connects each agent's `Workspace` with the run: its row, its ignore rules, its rate limits and its saved work."""
+"""Connects each agent's `Workspace` with the run: its row, its ignore rules, its saved work and its git history."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError, Refused
+from coral_mcp.log import log
+from coral_mcp.run.scope import scope_of
 from coral_mcp.run.source_files import size_limits
 from coral_mcp.run.strategy import strategy_of
 from coral_mcp.store.agents import Agent
@@ -19,6 +21,7 @@ from coral_mcp.workspace.git_rules import GitRules, read_git_rules
 from coral_mcp.workspace.ignore import CarriedRules, IgnoreRules
 from coral_mcp.workspace.local import LocalWorkspace
 from coral_mcp.workspace.protocol import Workspace
+from coral_mcp.workspace.repository import Commit, SeedVersion, seed_commit
 from coral_mcp.workspace.scan import Scan
 from coral_mcp.workspace.seed import WorkspaceRules, gitignores_in
 from coral_mcp.workspace.snapshots import Files
@@ -40,6 +43,8 @@ class _Opened:
     task: str
     workspace: Workspace
     rules: WorkspaceRules
+    commits: dict[int, Commit] = field(default_factory=dict)
+    """By attempt number, so that a submission need not walk its whole lineage."""
 
 
 class Workspaces:
@@ -69,6 +74,7 @@ class Workspaces:
         if not borrowed or (workspace.is_empty(opened.rules.current()) and not workspace.in_the_way(seed, {})):
             workspace.write(seed, {})
         workspace.link_data()
+        self.update_repository(replace(agent, task=task.name))
 
     def reset(self, agent: Agent, task: StoredTask, start_from: Attempt | None = None) -> None:
         """Give the agent the run's own workspace, with nothing in it but an attempt's files, by default the seed's."""
@@ -83,6 +89,7 @@ class Workspaces:
         store.agents.set_parent(agent, attempt.number)
         if start_from:
             self._carry_rules(agent, Scan({}), files)
+        self.update_repository(agent)
         self._just_reset.add(agent.name)
 
     def finish_reset(self, name: str) -> None:
@@ -128,7 +135,51 @@ class Workspaces:
             with store.transaction():
                 store.agents.set_parent(agent, parent)
                 store.events.add_read(agent.name, "checkout", f"a{parent}")
+            self.update_repository(agent, scan.ignored)
         return CheckoutResult(workspace.path, parent, saved, moved, moved_to)
+
+    def update_repository(self, agent: Agent, ignored: Sequence[str] = ()) -> None:
+        """Move git's `HEAD` to the attempt that the workspace builds on. `ignored` is from the latest scan.
+
+        A folder of the user's is left alone. A `.git` that cannot be written stops nothing, since no result needs it.
+        """
+        store, row = self._store, self._store.agents.workspace(agent)
+        if row.borrowed:
+            return
+        head = self._commit(agent, store.attempts.get(row.parent))
+        # Git finds the workspace's own rules by itself, but not the seed's or those carried over a checkout.
+        own_rules = gitignores_in(store.snapshots, store.snapshots.files(head.tree)) if ignored else {}
+        excluded = [
+            path for path in ignored if not IgnoreRules().ignores(path.rstrip("/"), path.endswith("/"), own_rules)
+        ]
+        try:
+            self.get(agent).set_git_head(head, agent.name, [*excluded, *store.tasks.get(agent.task).spec.data_links])
+        except Refused as error:
+            log.warning("The git repository in the workspace of %s was not updated. %s", agent.name, error)
+
+    def add_missing_repositories(self) -> None:
+        """For a run from before workspaces had one, and for an agent that has deleted its own."""
+        for agent in self._store.agents.all():
+            if self._store.agents.workspace(agent).borrowed:
+                continue
+            with self.lock(agent):
+                if self.get(agent).exists() and not self.get(agent).has_repository():
+                    self.update_repository(agent)
+
+    def _commit(self, agent: Agent, attempt: Attempt) -> Commit:
+        """The attempt's lineage as git history, without the attempts that the agent may not see."""
+        store, commits, lineage = self._store, self._open(agent).commits, []
+        while attempt.number not in commits and attempt.parent is not None:
+            lineage.append(attempt)
+            attempt = store.attempts.get(attempt.parent)
+        if attempt.number not in commits:
+            version = store.tasks.get(attempt.task).seed_version or SeedVersion(int(attempt.submitted))
+            commits[attempt.number] = seed_commit(version, attempt.tree, attempt.id)
+        head = commits[attempt.number]
+        for each in filter(scope_of(store, agent).sees, reversed(lineage)):
+            head = Commit(each.tree, each.agent, int(each.submitted), f"{each.id}: {each.title}", head, each.id)
+            commits[each.number] = head
+        return head
 
     def _stash(
         self, agent: Agent, current: Files, target: Files, is_visible: Callable[[Attempt], bool]

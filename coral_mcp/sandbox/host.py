@@ -117,6 +117,8 @@ class HostBackend(ABC):
             plan = {**plan, "cores": self._cores(spec.resources.cpus)}
         path = dict.fromkeys((*spec.environment.path, *venvs.PATH, *gpu.programs))
         env = {"PATH": ":".join(path), **launcher.variables(plan["scratch"])}
+        # Landlock lets git see that the machine's settings exist but not read them, which git takes as fatal.
+        env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
         env |= gpu.variables(others_absent="confinement" not in plan)
         env |= {**_blas_threads(spec.resources), **spec.env}
         ours, theirs = socket.socketpair()
