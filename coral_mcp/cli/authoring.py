@@ -24,7 +24,7 @@ from coral_mcp.task.direction import Direction
 if TYPE_CHECKING:
     from coral_mcp.task.streams.load import Stream
 
-TEMPLATES = ("python", "command", "cases", "predictions", "rubric")
+TEMPLATES = ("python", "command", "cases", "predictions", "rubric", "speedup")
 
 
 @click.command()
@@ -74,7 +74,7 @@ def init(
     step, file = ("write the inputs", "grader/inputs.py") if is_speedup else ("describe your problem", "task.yaml")
     output.say(f"\nNext, {step} in {new.folder / file}, and:")
     output.say(f"  coral-mcp validate {where}")
-    if template != "rubric" and not is_speedup:  # The tuner changes only numbers.
+    if template not in ("rubric", "speedup") and not is_speedup:  # The tuner changes only numbers.
         output.say(f"  coral-mcp run {where} --agents tuner --max-attempts 20")
     output.say(f"  coral-mcp run {where} --agents claude-code:2 --max-cost 10")
 

@@ -199,11 +199,42 @@ class RubricOptions(GraderOptions):
         return Direction.MAXIMIZE, "the share of the rubric's marks"
 
 
+class SpeedupOptions(GraderOptions):
+    hidden_files = ("inputs",)
+
+    function: Function | None = None
+    """`module:function`, called with the arguments that `make` returns."""
+    command: Command | None = None
+    """Or else a command, which gets what `make` returns on standard input."""
+    build: Command | None = None
+    """Runs first, and is not timed. The agent reads its errors."""
+    inputs: Text = "inputs.py"
+    """In `grader.path`: a Python file whose `make(seed)` returns a different input for each seed."""
+    compare: Annotated[Literal["exact", "tokens", "float"], AnyCase] = "exact"
+    """`tokens` ignores spacing in text, and `float` also lets numbers differ by `tolerance`."""
+    tolerance: Annotated[Number, Field(ge=0)] = 1e-6
+    """Absolute or relative, whichever allows more."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._one_of("function", "command")
+        if "tolerance" in self.model_fields_set and self.compare != "float":
+            raise ValueError("tolerance has no effect here; add 'compare: float'")
+        return self
+
+    def direction(self) -> tuple[Direction, str]:
+        return Direction.MAXIMIZE, "the seed's time over the candidate's"
+
+    def timed(self) -> bool:
+        return True
+
+
 REUSABLE_GRADERS: dict[str, type[GraderOptions]] = {
     "command": CommandOptions,
     "cases": CasesOptions,
     "predictions": PredictionsOptions,
     "rubric": RubricOptions,
+    "speedup": SpeedupOptions,
 }
 """By the name in `grader.use`."""
 

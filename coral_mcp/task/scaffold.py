@@ -64,7 +64,7 @@ def for_speedup(repository: Path, folder: Path | None, kind: Literal["function",
     return _around(
         repository,
         folder,
-        "speedup",
+        "repository_speedup",
         project,
         notes,
         kind=kind,
