@@ -148,11 +148,12 @@ class Grading:
 
     def warm_up(self):
         """Build, import and run one public example. None of it is timed, and the agent may read all its errors."""
+        example = self.inputs.of(PUBLIC_SEEDS[0])
         self.start_seed()
         commands.build(self.submission)
         with self.submission.public():
             self.candidate.start()
-            pair = self.run_pair(PUBLIC_SEEDS[0], example := self.inputs.of(PUBLIC_SEEDS[0]))
+            pair = self.run_pair(PUBLIC_SEEDS[0], example)
         if pair.difference:
             raise Invalid(f"Your output differs from the seed's.\n{describe(example, pair, show_candidate=True)}")
 

@@ -70,7 +70,10 @@ def fingerprint(value: Any) -> str:
     pickled = io.BytesIO()
     pickler = pickle.Pickler(pickled, PICKLE_PROTOCOL)
     pickler.fast = True  # Otherwise the bytes depend on which equal objects are also identical.
-    pickler.dump(value)
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError) as error:
+        raise TypeError(f"the output cannot be compared ({error}). Return what pickle takes, with no cycles") from None
     return hashlib.sha256(pickled.getbuffer()).hexdigest()
 
 
