@@ -7,6 +7,7 @@ Start with `run.py` (`Run`, the operator's side) or `session.py` (`AgentSession`
 - For agents: `scope` (what one may see), `inbox` (what it is told), `heartbeats`, `brief`, `tools`, `submit`,
   `knowledge`, `workspaces`. For outside clients: `clients`, `shared_server`.
 - `grading` connects the queue to a run, and `strategy` decides what happens around attempts.
+- `audit` has the judge read each new record for gaming.
 - The task's files: `source_files`, `task_changes`.
 - Checks that need no lasting run: `validate`, `leaks`, `doctor`, `live_check`.
 """

@@ -57,7 +57,8 @@ async def validate(
                 attempt = await wait_for_grade(store, task.seed)
                 scores = [attempt.score]
                 if attempt.score is not None:
-                    count = extra_runs(task.spec.grader, runs, time.monotonic() - began, progress)
+                    paid = await in_thread(store.spend.grading_is_paid, task.spec.grader)
+                    count = extra_runs(task.spec.grader, runs, time.monotonic() - began, progress, paid=paid)
                     scores += await _repeat_scores(harness, attempt.tree, count)
             warnings = [event.text for event in store.events.after(0) if event.kind == "warning"]
             warnings += filter(None, [await in_thread(ignored_files_note, store, task)])
@@ -134,14 +135,14 @@ def _plain_seed(store: Store, source: Task, solution: Path | None) -> str:
     return store.snapshots.add_tree(files.read(store.snapshots.add_blob, source.seed).files)
 
 
-def extra_runs(grader: GraderSpec, asked: int | None, seconds: float, progress: Progress) -> int:
+def extra_runs(grader: GraderSpec, asked: int | None, seconds: float, progress: Progress, *, paid: bool) -> int:
     """How many more times to grade the seed, to see whether its score varies."""
     if asked:
         return asked - 1
     if grader.repeats > 1:  # The attempt shows its spread already.
         return 0
-    if grader.judge or seconds > _MAX_EXTRA_SECONDS:
-        why = "each grading is paid for" if grader.judge else f"that took {text.duration(seconds)}"
+    if paid or seconds > _MAX_EXTRA_SECONDS:
+        why = "each grading is paid for" if paid else f"that took {text.duration(seconds)}"
         progress(f"The seed was graded once, since {why}. To see whether its score varies, add --runs 3.")
         return 0
     return 2 if seconds <= _MAX_EXTRA_SECONDS / 2 else 1

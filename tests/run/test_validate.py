@@ -63,10 +63,8 @@ def test_a_score_that_varies_is_reported_unless_the_check_is_skipped(tmp_path):
     assert "no score in 1 of 3" in noise_warnings([1, None, 1])[0]
 
 
-@pytest.mark.parametrize(
-    ("grader", "seconds"), [(GraderSpec(judge={"api": "openai", "model": "m"}), 1), (GraderSpec(), 100)]
-)
-def test_a_paid_or_slow_seed_is_graded_again_only_on_request(grader, seconds):
+@pytest.mark.parametrize(("paid", "seconds"), [(True, 1), (False, 100)])
+def test_a_paid_or_slow_seed_is_graded_again_only_on_request(paid, seconds):
     said = []
-    assert [extra_runs(grader, asked, seconds, said.append) for asked in (None, 3)] == [0, 2]
+    assert [extra_runs(GraderSpec(), asked, seconds, said.append, paid=paid) for asked in (None, 3)] == [0, 2]
     assert "--runs 3" in said[0]
