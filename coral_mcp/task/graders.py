@@ -154,7 +154,7 @@ class PredictionsOptions(GraderOptions):
     decimal: Literal[".", ","] | None = None
     """The decimal mark in `labels`, where its numbers do not show it."""
     file: Text | None = None
-    """A submitted table of predictions."""
+    """A table of predictions: as `build` writes it, or with no `build`, as submitted."""
     command: Command | None = None
     """Or else a command that reads the rows as CSV, and prints a prediction for each on a line."""
     function: Function | None = None
@@ -165,8 +165,6 @@ class PredictionsOptions(GraderOptions):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._one_of("file", "command", "function")
-        if self.file and self.build:
-            raise ValueError("'file' is read as submitted, so 'build' cannot make it; use 'command'")
         return self
 
     def read(self, option: str, folder: Path) -> None:

@@ -19,6 +19,9 @@ def grade(submission):
     options = submission.options
     labels, metric = read_labels(Path(), options), METRICS[options["metric"]]
     labels = labels if options["file"] else unsorted(labels)
+    if options["file"] and options["build"]:
+        with submission.public():  # So that a submitted copy is never taken for the build's.
+            submission.run(["rm", "-f", "--", options["file"]])
     commands.build(submission)
     source = from_file if options["file"] else from_command if options["command"] else from_function
     cells, table = source(submission, labels)
@@ -42,10 +45,19 @@ def grade(submission):
 
 def from_file(submission, labels):
     name = submission.options["file"]
+    content = built_file(submission, name) if submission.options["build"] else submission.read_bytes(name)
     try:
-        return from_table(decode(submission.read_bytes(name), name), name, labels)
+        return from_table(decode(content, name), name, labels)
     except Unreadable as error:
         raise Invalid(str(error)) from None
+
+
+def built_file(submission, name):
+    with submission.public():
+        ran = submission.run(["sh", "-c", 'test -f "$0" && cat < "$0"', name])
+    if ran.exit_code:
+        raise Invalid(f"The build did not write the file '{name}'. Have it write the predictions there.")
+    return ran.stdout_bytes
 
 
 def from_table(text, name, labels):
