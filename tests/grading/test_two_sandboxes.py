@@ -138,7 +138,7 @@ async def test_a_crash_comes_with_its_traceback_and_output(ann):
         ("import os\nos._exit(3)", "exited with code 3"),
         ("import sys\nsys.exit(0)", "SystemExit"),
         ("def walk(): pass", "no attribute 'run'"),
-        (solution("{1}"), "set cannot be passed"),
+        (solution("iter([1])"), "list_iterator cannot be passed"),
     ]:
         result = await graded(ann, CALL, source)
         assert (result["status"], words in result["feedback"]) == ("crashed", True), result
