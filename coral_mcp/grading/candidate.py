@@ -1,7 +1,7 @@
 """The host's side of the candidate sandbox: its files, clock and limits, and what an agent may learn of a failure."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -15,7 +15,8 @@ from coral_mcp.grading.outcome import GradingAborted, Outcome, join_lines
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.task.spec import TaskSpec
-from coral_mcp.workspace.snapshots import LINK, Files, Snapshots
+from coral_mcp.workspace.repository import SeedVersion, grading_repository
+from coral_mcp.workspace.snapshots import FILE, LINK, Files, Snapshots
 
 _BATCH_BYTES = 2 * 1024 * 1024
 _FILE_OVERHEAD = 4096
@@ -108,9 +109,12 @@ class Candidate:
             await self._guest.sandbox.check_host_disk(ran_out=self._ran_out_of_disk)
         return replace(outcome, log=join_lines(outcome.log, *self._log), seconds=self._clock.spent)
 
-    async def send_files(self, files: Files, snapshots: Snapshots) -> None:
-        """No submitted code has run yet, so any failure but a lack of room is the sandbox's fault."""
-        batches = _batches(files, snapshots)
+    async def send_files(self, files: Files, snapshots: Snapshots, version: SeedVersion | None = None) -> None:
+        """With a `version`, the files come with a `.git` that gives it.
+
+        No submitted code has run yet, so any failure but a lack of room is the sandbox's fault.
+        """
+        batches = _batches(_contents(files, snapshots, version))
         while batch := await in_thread(next, batches, None):
             try:
                 with anyio.fail_after(START_SECONDS):
@@ -236,18 +240,24 @@ class Candidate:
         return f"The limit is {amounts[str(name)]} (limits.{name})." if str(name) in amounts else ""
 
 
-def _batches(files: Files, snapshots: Snapshots) -> Iterator[tuple[Header, bytes]]:
+def _contents(files: Files, snapshots: Snapshots, version: SeedVersion | None) -> Iterator[tuple[str, int, bytes]]:
+    for path, entry in files.items():
+        yield path, entry.mode, snapshots.read(entry.oid)
+    if version:
+        yield from ((path, FILE, content) for path, content in grading_repository(snapshots, version, files))
+
+
+def _batches(contents: Iterable[tuple[str, int, bytes]]) -> Iterator[tuple[Header, bytes]]:
     """Requests for `guest.candidate.write_files`. There is always one, which shows that the sandbox is alive."""
     listing: list[tuple[str, int, int]] = []
     payload = bytearray()
-    for path, entry in files.items():
-        content = snapshots.read(entry.oid)
-        step = len(content) + 1 if entry.mode == LINK else _BATCH_BYTES
+    for path, mode, content in contents:
+        step = len(content) + 1 if mode == LINK else _BATCH_BYTES
         for start in range(0, len(content) or 1, step):
             if len(payload) + _FILE_OVERHEAD * len(listing) >= _BATCH_BYTES:
                 yield {"op": "files", "files": listing}, bytes(payload)
                 listing, payload = [], bytearray()
             piece = content[start : start + step]
-            listing.append((path, entry.mode, len(piece)))
+            listing.append((path, mode, len(piece)))
             payload += piece
     yield {"op": "files", "files": listing}, bytes(payload)

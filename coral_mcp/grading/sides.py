@@ -22,6 +22,7 @@ from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed
 from coral_mcp.sandbox.protocol import Backend, SandboxSpec
 from coral_mcp.task.spec import TaskSpec
+from coral_mcp.workspace.repository import SeedVersion
 from coral_mcp.workspace.snapshots import Files, Snapshots
 
 _WOKE = (
@@ -39,11 +40,18 @@ class Side(Candidate):
 
     _guest: RestartableGuest
 
-    def __init__(self, guest: RestartableGuest, spec: TaskSpec, sandbox: SandboxSpec, snapshots: Snapshots) -> None:
+    def __init__(
+        self,
+        guest: RestartableGuest,
+        spec: TaskSpec,
+        sandbox: SandboxSpec,
+        snapshots: Snapshots,
+        version: SeedVersion | None,
+    ) -> None:
         super().__init__(guest, spec)
         self.has_run = False
         self._sandbox = replace(sandbox, scratch_name=secrets.token_hex(6))
-        self._snapshots = snapshots
+        self._snapshots, self._version = snapshots, version
         self._files: Files = {}
         self._checkpoint: IO[bytes] | None = None
 
@@ -59,7 +67,7 @@ class Side(Candidate):
 
     async def load(self, files: Files) -> None:
         self._files = files
-        await self.send_files(files, self._snapshots)
+        await self.send_files(files, self._snapshots, self._version)
 
     async def answer(self, request: Header, payload: bytes) -> tuple[Header, bytes]:
         """Carry out one of the grader's requests. Raises `CandidateFailed`."""
@@ -186,11 +194,11 @@ class _SeedAborted(GradingAborted):
 
 @asynccontextmanager
 async def open_side(
-    backend: Backend, sandbox: SandboxSpec, snapshots: Snapshots, spec: TaskSpec
+    backend: Backend, sandbox: SandboxSpec, snapshots: Snapshots, version: SeedVersion | None, spec: TaskSpec
 ) -> AsyncIterator[Side]:
     """A side that has not started. Leaving the context ends whatever sandbox it then has."""
     async with task_group() as tasks:
         guest = RestartableGuest(tasks, backend, max(spec.limits.result, spec.limits.output + 2**20))
-        with closing(Side(guest, spec, sandbox, snapshots)) as side:
+        with closing(Side(guest, spec, sandbox, snapshots, version)) as side:
             yield side
         tasks.cancel_scope.cancel()

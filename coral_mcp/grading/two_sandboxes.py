@@ -55,7 +55,8 @@ class TwoSandboxHarness:
     @asynccontextmanager
     async def prepare(self) -> AsyncIterator["SandboxPair"]:
         sandbox = sandbox_spec(self.task.spec, "candidate", self.environment)
-        side = partial(open_side, self.backend, replace(sandbox, gpu_group=secrets.token_hex(8)), self.snapshots)
+        sandbox = replace(sandbox, gpu_group=secrets.token_hex(8))
+        side = partial(open_side, self.backend, sandbox, self.snapshots, self.task.seed_version)
         async with (
             self._start_grader() as grader,
             side(self.task.spec) as candidate,
