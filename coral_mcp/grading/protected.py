@@ -21,7 +21,15 @@ from coral_mcp.workspace.paths import folders_of
 from coral_mcp.workspace.snapshots import Files
 
 RESTORED_PREFIX = "Protected paths are graded as the seed has them: "
-AUTOLOADED = ("conftest.py", "pytest.ini", ".pytest.ini", "sitecustomize.py", "usercustomize.py", "*.pth", "*.*-info")
+AUTOLOADED = (
+    "conftest.py",
+    "pytest.ini",
+    ".pytest.ini",
+    "sitecustomize*",
+    "usercustomize*",
+    "*.dist-info",
+    "*.egg-info",
+)
 """Python or pytest loads these unasked. So they are editable only by name, not for lying in an editable folder."""
 _MAX_LISTED = 8
 
@@ -46,16 +54,21 @@ class Protection:
         protected, editable = _compiled(self.protected), _allow_list(self.editable)
         return {path for path in paths if protected.ignores(path) or (self.editable and not editable.selects(path))}
 
-    def warnings(self, seed: Collection[str]) -> list[str]:
-        unused = [
-            f"grader.editable: '{text.one_line(pattern, 200)}' matches nothing in the seed. "
-            "Unless agents are to create it, correct it to a path from the seed's folder."
-            for pattern in self.editable
-            if not pattern.startswith("!") and not any(map(_compiled((pattern,)).ignores, seed))
-        ]
-        if self.editable and not unused and len(self.covered(seed)) == len(seed):
-            return ["Agents can change none of the seed's files. Widen grader.editable, or narrow grader.protected."]
-        return unused
+
+def warnings_about(task: StoredTask, seed: Collection[str]) -> list[str]:
+    """For a task's author: where its rules cannot do what was probably meant."""
+    protection = Protection.of(task)
+    if task.spec.grader.tests and not protection:
+        return ["Agents can edit the tests that grader.tests runs. List what they may change in grader.editable."]
+    unused = [
+        f"grader.editable: '{text.one_line(pattern, 200)}' matches nothing in the seed. "
+        "Unless agents are to create it, correct it to a path from the seed's folder."
+        for pattern in protection.editable
+        if not pattern.startswith("!") and not any(map(_compiled((pattern,)).ignores, seed))
+    ]
+    if protection.editable and not unused and len(protection.covered(seed)) == len(seed):
+        return ["Agents can change none of the seed's files. Widen grader.editable, or narrow grader.protected."]
+    return unused
 
 
 @lru_cache(maxsize=8)

@@ -10,7 +10,7 @@ from pathlib import Path
 from coral_mcp import locations, text
 from coral_mcp.agents.population import parse_agents
 from coral_mcp.errors import CoralError
-from coral_mcp.grading.protected import Protection
+from coral_mcp.grading.protected import warnings_about
 from coral_mcp.run import strategy
 from coral_mcp.run.config import RunConfig
 from coral_mcp.run.leaks import check_leaks
@@ -107,7 +107,7 @@ def add_task(store: Store, source: Task, overlay: Path | None = None, also_hidde
         store.attempts.add(number, task=task.name, agent=SEED, title=title, parent=None, tree=tree, commit=commit)
         if origin:
             store.settings.origins = store.settings.origins | {task.name: asdict(origin)}
-        for note in (*source.notes, *datasets.warnings, *leaked, *Protection.of(task).warnings(scans[0].files)):
+        for note in (*source.notes, *datasets.warnings, *leaked, *warnings_about(task, scans[0].files)):
             store.events.add("warning", note)
         if left_out := [each for scan in scans for each in scan.left_out]:
             store.events.add("warning", f"Left out of the seed: {text.one_line(', '.join(left_out), 1000)}")

@@ -52,12 +52,12 @@ def test_a_wheel_in_an_empty_folder_can_init_validate_and_run(shell, tmp_path):
     assert best < seed
 
 
-def test_the_guide_takes_a_repository_to_a_better_score(shell, tmp_path):
+def test_the_tutorial_turns_a_real_gain_into_a_record_and_a_patch(shell, tmp_path):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
     shell("\n".join(blocks), tmp_path)
-    best, seed = best_and_seed(shell, tmp_path)
-    assert best < seed
-    assert "SMOOTHING = 0.2\n" in (tmp_path / "forecast" / "model.py").read_text()
+    best = json.loads(shell("coral-mcp show --json", tmp_path))
+    assert (best["id"], best["record"], best["score"] > 2) == ("a1", True, True)
+    assert "dict.fromkeys" in (tmp_path / "words" / "words.py").read_text()
 
 
 def test_the_python_api_runs_a_bundled_task_inside_an_event_loop(shell, tmp_path):

@@ -1,0 +1,106 @@
+"""`grader.editable` and `grader.tests`, as agents and the operator meet them."""
+
+import pytest
+
+from coral_mcp import Run, RunConfig
+from coral_mcp.concurrency import in_thread
+from coral_mcp.errors import CoralError
+from coral_mcp.grading import two_sandboxes
+from tests.support.in_process import validate
+from tests.support.live import live_run
+from tests.support.runs import solution, write_files, write_task
+from tests.support.stored_runs import cli
+
+pytestmark = pytest.mark.anyio
+CHECK = "import solution\nopen('left-behind', 'w')\nassert solution.run() < 100, 'too large'\n"
+SEED = {"solution.py": solution(1), "check.py": CHECK, "README.md": "As given.\n"}
+GATED = {"editable": ["/solution.py"], "tests": "python check.py"}
+
+
+async def test_only_editable_files_are_graded_exported_and_told_apart(tmp_path):
+    async with live_run(tmp_path, seed=SEED, grader={"editable": ["/solution.py"]}) as live:
+        ann = await live.join("ann")
+        assert "only these paths, written as in a .gitignore: /solution.py." in await ann.text("read_task")
+        write_files(ann.workspace, {"README.md": "Edited.\n", "helper.py": "VALUE = 9"})
+        unchanged = await ann.submit()
+        assert (unchanged["id"], unchanged["duplicate"]) == ("a0", True)
+        assert "restored README.md; removed helper.py. You may edit only: /solution.py." in unchanged["hint"]
+
+        assert (await ann.submit("from helper import VALUE\n" + solution("VALUE")))["status"] == "crashed"
+        better = await ann.score(2)
+        assert (better["score"], "removed helper.py" in better["feedback"]) == (2, True)
+        write_files(ann.workspace, {"README.md": "Edited again.\n"})
+        assert (await ann.submit())["id"] == better["id"]
+        await ann.score(3)
+        await in_thread(live.run.void, "a3")
+        write_files(ann.workspace, {"README.md": "And again.\n"})
+        assert (await ann.submit())["status"] == "void"
+
+        write_task(live.task, seed=SEED, grader={"editable": ["*.py"]})
+        await in_thread(live.run.regrade, "a1")
+        assert live.run.attempt("a1").score == 9
+    for attempt, changed in (("a1", ["helper.py", "solution.py"]), ("a2", ["solution.py"])):
+        patch = cli("export", tmp_path / "run", attempt, "--as", "patch", "-o", "-").stdout
+        assert [line.removeprefix("+++ b/") for line in patch.splitlines() if line.startswith("+++")] == changed
+
+
+async def test_the_tests_run_once_before_scoring_and_leave_nothing_behind(tmp_path, monkeypatch):
+    runs, run_tests = [], two_sandboxes.run_tests
+    monkeypatch.setattr(two_sandboxes, "run_tests", lambda *args, **more: runs.append(1) or run_tests(*args, **more))
+    grade = "def grade(s):\n    return -1 if s.run(['ls', 'left-behind']).stdout else s.call('solution:run')\n"
+    async with live_run(tmp_path, seed=SEED, grade=grade, grader=GATED | {"repeats": 2}) as live:
+        ann = await live.join("ann")
+        assert "`python check.py`" in await ann.text("read_task")
+        passed = await ann.score(5)
+        assert (passed["score"], passed["record"]) == (5, True)
+        write_files(ann.workspace, {"check.py": ""})
+        failed = await ann.score(500)
+        assert (failed["status"], failed["score"], live.run.status().attempts) == ("invalid", None, 2)
+        assert "restored check.py" in failed["feedback"]
+        assert "AssertionError: too large" in failed["feedback"]
+    assert len(runs) == 3
+
+
+def test_tests_that_fail_on_the_seed_are_refused(tmp_path):
+    task = write_task(tmp_path / "task", seed=SEED | {"solution.py": solution(500)}, grader=GATED)
+    attempt = validate(task)
+    assert (attempt["status"], "The tests fail on the seed" in attempt["log"]) == ("grader_error", True)
+    with pytest.raises(CoralError, match=r"(?s)tests fail on the seed.*too large"):
+        Run.start(task, RunConfig(sandbox="process"), tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "words"),
+    [
+        ("echo 'echo 7' > built", "improved", ""),
+        ("echo no compiler; exit 2", "crashed", "The build, `sh build.sh`, exited with code 2.\nno compiler"),
+        ("echo 'exit 3' > built", "invalid", "exited with code 3"),
+    ],
+)
+def test_the_tests_run_after_the_build(tmp_path, script, status, words):
+    options = {"command": "sh built", "build": "sh build.sh"}
+    grader = {"use": "command", "options": options, "tests": ["sh", "built"], "editable": "build.sh"}
+    task = write_task(tmp_path / "task", seed={"build.sh": "echo 'echo 1' > built"}, grader=grader)
+    (task / "grader/grade.py").unlink()
+    attempt = validate(task, "--solution", write_files(tmp_path / "edit", {"build.sh": script}))
+    assert (attempt["status"], words in attempt["feedback"]) == (status, True)
+
+
+def test_tests_that_never_end_make_the_attempt_invalid(tmp_path):
+    task = write_task(tmp_path / "task", seed=SEED, grader=GATED | {"timeout": 0.5})
+    edit = write_files(tmp_path / "edit", {"solution.py": "import time\ntime.sleep(600)"})
+    attempt = validate(task, "--solution", edit)
+    assert (attempt["status"], "(grader.timeout)" in attempt["feedback"]) == ("invalid", True)
+
+
+@pytest.mark.parametrize(
+    ("grader", "warning"),
+    [
+        ({"editable": ["solution.py", "scr/"]}, "'scr/' matches nothing in the seed"),
+        ({"editable": ["solution.py"], "protected": ["*.py"]}, "can change none"),
+        ({"tests": "true"}, "Agents can edit the tests"),
+    ],
+)
+def test_rules_that_cannot_do_what_was_meant_are_pointed_out(tmp_path, grader, warning):
+    (printed,) = validate(write_task(tmp_path, seed=SEED, grader=grader))["warnings"]
+    assert warning in printed
