@@ -124,6 +124,27 @@ def run():
 """
 
 
+TRAINING = """
+def run():
+    rows = open("data/rows.txt").read() + open("one.txt").read()
+    open("model.bin", "w").write(rows * 1_000_000)
+    return len(rows)
+"""
+
+
+async def test_a_node_has_the_data_at_its_paths_and_sends_back_the_model(cluster, folder):
+    write_files(folder, {"set/rows.txt": "ab", "c.txt": "c"})
+    data = {"set": {"path": "../set", "at": "data"}, "one": {"path": "../c.txt", "at": "one.txt"}}
+    settings = {"seed": {"solution.py": TRAINING}, "data": data, "grader": {"keep": "model.bin"}, "limits": LIMITS}
+    async with live_run(folder, options={"grade_on": cluster.address}, **settings) as live:
+        assert (live.run.export("artifacts", folder / "out").path / "model.bin").read_text() == "abc" * 1_000_000
+        dying = "import os; from coral_mcp.guest import artifacts; plain = artifacts.handle\n"
+        dying += "artifacts.handle = lambda asked, root: os._exit(0) if asked.get('offset') else plain(asked, root)"
+        assert (await (await live.join("ann")).submit(dying + TRAINING))["score"] == 3
+        assert "No artifacts were kept" in live.shown("a1")["log"]
+        assert len(os.listdir(live.store.folder.artifacts)) == 1
+
+
 async def test_a_whole_task_travels_to_nodes_that_share_no_disk(cluster, folder, judge):
     write_files(folder, {"data/deep/large.bin": bytes(range(256)) * 40_000})
     grader = {"judge": judge, "protected": ["rules.txt"], "repeats": 2, "trial": {"options": {"bonus": 1}}}

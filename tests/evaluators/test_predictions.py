@@ -18,6 +18,18 @@ async def test_a_files_rows_are_matched_by_id(tmp_path):
             assert (result["status"], why in result["feedback"]) == ("invalid", True)
 
 
+async def test_a_build_turns_the_test_rows_into_the_file_that_is_scored(tmp_path):
+    options = {"build": "sh train.sh", "file": "out.csv", "target": "spam", "metric": "accuracy"}
+    seed = {"train.sh": "sed '1s/$/,spam/; 1!s/$/,no/' data/test.csv > out.csv", "data/test.csv": "id\n1\n2\n3\n4\n"}
+    hidden = {"labels.csv": "id,spam\n1,yes\n2,no\n3,yes\n4,yes\n"}
+    async with reusable_run(tmp_path, "predictions", options, seed=seed, hidden=hidden) as live:
+        ann = await live.join("ann")
+        assert live.run.attempt("a0").score == 0.25
+        for script in ("true", "mkfifo out.csv"):
+            result = await submit_files(ann, {"train.sh": script, "out.csv": hidden["labels.csv"]})
+            assert (result["status"], "did not write the file 'out.csv'" in result["feedback"]) == ("invalid", True)
+
+
 async def test_a_function_gets_typed_rows_without_their_labels(tmp_path):
     options = {"function": "solution:run", "target": "price", "metric": "mae"}
     seed = {"solution.py": "def run(rows):\n    return [row.get('Price', 2 * row['Area']) for row in rows]"}
