@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import copyreg
 import hashlib
-import io
 import os
 import pickle
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from coral_mcp.guest import candidate
@@ -67,14 +67,14 @@ def last_output() -> tuple[Any, str]:
 
 def fingerprint(value: Any) -> str:
     """Equal fingerprints mean equal values, of the same types and in the same order."""
-    pickled = io.BytesIO()
-    pickler = pickle.Pickler(pickled, PICKLE_PROTOCOL)
+    digest = hashlib.sha256()
+    pickler = pickle.Pickler(SimpleNamespace(write=digest.update), PICKLE_PROTOCOL)
     pickler.fast = True  # Otherwise the bytes depend on which equal objects are also identical.
     try:
         pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RecursionError) as error:
         raise TypeError(f"the output cannot be compared ({error}). Return what pickle takes, with no cycles") from None
-    return hashlib.sha256(pickled.getbuffer()).hexdigest()
+    return digest.hexdigest()
 
 
 def to_data(value: Any) -> Any:
