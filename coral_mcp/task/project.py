@@ -16,8 +16,8 @@ from coral_mcp import text
 from coral_mcp.guest.decoding import likeliest_text
 from coral_mcp.task.dependencies import Ecosystem, dependency_files, ecosystem_of
 
-TEST_FOLDERS = ("tests", "test", "__tests__", "testdata")
 BENCHMARK_NAMES = ("benchmark", "bench", "evaluate", "eval", "score", "measure", "perf")
+_TEST_FOLDER = re.compile(r"(unit|[\w-]+[-_])?tests?(\d*|data|suite|[-_][\w-]+)|__(tests|mocks)__", re.IGNORECASE)
 _TEST_FILES = (
     *("test_*.py", "*_test.py", "test.py", "tests.py", "conftest.py", "pytest.ini"),
     *("*.test.*", "*.spec.*", "test.js", "test.mjs", "test.cjs", "test.ts", "test-*.js", "*_test.js", "*.snap"),
@@ -26,7 +26,7 @@ _TEST_FILES = (
 )
 _GENERATED_FOLDERS = ("node_modules", "__pycache__", "venv", "target", "build", "dist", "coral-runs")
 _NOT_SOURCE = re.compile(
-    r"(tests?|testing|__tests__|testdata|spec|e2e|fixtures|bench\w*|eval|perf|profil\w+|fuzz\w*|docs?|examples?|"
+    r"(testing|specs?|e2e|fixtures|bench\w*|eval|perf|profil\w+|fuzz\w*|docs?|examples?|"
     r"scripts|tools|vendor|third_party|data)/|(setup|noxfile|gulpfile|gruntfile|build|.*\.config|.*\.conf|"
     rf"{'|'.join(BENCHMARK_NAMES)})\.\w+",
     re.IGNORECASE,
@@ -113,14 +113,18 @@ def _list_files(root: Path) -> list[str]:
 
 def _is_test(file: str) -> bool:
     path = PurePosixPath(file)
-    return any(map(path.match, _TEST_FILES)) or any(name in TEST_FOLDERS for name in path.parts[:-1])
+    return any(map(path.match, _TEST_FILES)) or _in_test_folder(path)
+
+
+def _in_test_folder(path: PurePosixPath) -> bool:
+    return any(map(_TEST_FOLDER.fullmatch, path.parts[:-1]))
 
 
 def _test_patterns(files: Sequence[str]) -> tuple[str, ...]:
     """Test folders at the top need none, since they are not editable."""
-    paths = [PurePosixPath(file) for file in files]
-    folders = [f"{name}/" for name in TEST_FOLDERS if any(name in path.parts[1:-1] for path in paths)]
-    beside_source = [path for path in paths if not set(path.parts[:-1]).intersection(TEST_FOLDERS)]
+    paths = [path for path in map(PurePosixPath, files) if not _TEST_FOLDER.fullmatch(path.parts[0])]
+    folders = [f"{name}/" for path in paths for name in path.parts[:-1] if _TEST_FOLDER.fullmatch(name)]
+    beside_source = [path for path in paths if not _in_test_folder(path)]
     names = [pattern for pattern in _TEST_FILES if any(path.match(pattern) for path in beside_source)]
     # `go test` would run a new file of this name in any package.
     return tuple(dict.fromkeys([*folders, *names, *(["*_test.go"] if "go.mod" in files else [])]))

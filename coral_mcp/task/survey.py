@@ -17,7 +17,6 @@ from coral_mcp.guest.kit.readings import OutputStream, Reading
 from coral_mcp.task.direction import Direction
 from coral_mcp.task.project import (
     BENCHMARK_NAMES,
-    TEST_FOLDERS,
     Project,
     has,
     has_make_target,
@@ -124,7 +123,18 @@ def _filled(template: str) -> str:
 
 _SCRIPT_FOLDERS = ("", "scripts/", "benchmarks/", "benchmark/", "bench/", "tools/")
 _RUNNERS = {".py": "python", ".sh": "bash", ".js": "node"}
-_PROTECTED_FOLDERS = (*TEST_FOLDERS, "spec", "benchmarks", "benchmark", "benches", "bench", "eval")
+_PROTECTED_FOLDERS = (
+    "tests",
+    "test",
+    "testdata",
+    "spec",
+    "__tests__",
+    "benchmarks",
+    "benchmark",
+    "benches",
+    "bench",
+    "eval",
+)
 _SCORING_NAME = re.compile(r"bench|eval|scor|measur|perf|test|grade|check|verif|metric", re.IGNORECASE)
 _TIMING_TOOLS = re.compile(r"\b(hyperfine|timeit|cargo bench)\b|\s-bench\b|--benchmark-|^(/usr/bin/)?time\s")
 _TEST_RUNNERS = re.compile(

@@ -156,8 +156,8 @@ PROJECTS = {
         (["--speedup-command", "target/release/tool"], "cargo build --release", "cargo test", ("Cargo.toml",)),
     ),
     "c": (
-        {"tool.c": "", "tool.h": ""},
-        {"test_tool.c": "", "Makefile": "tool: tool.c\ncheck: tool\n", "tool": b"\x7fELF\0"},
+        {"tool.c": "", "tool.h": "", "latest/a.c": ""},
+        {"test_tool.c": "", "unittest/t1.c": "", "Makefile": "tool: tool.c\ncheck: tool\n", "tool": b"\x7fELF\0"},
         (["--speedup-command", "./tool"], "make", "make check", ()),
     ),
 }
