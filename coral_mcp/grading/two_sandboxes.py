@@ -91,11 +91,11 @@ class SandboxPair:
 
     async def grade(self, tree: str, phase: Phase) -> Outcome:
         files, restored = await in_thread(self._files_to_grade, tree)
+        is_seed = tree == self._harness.seed_tree
         if phase == "tests":
-            is_seed = tree == self._harness.seed_tree
             work = partial(run_tests, self._candidate, files, self._spec.grader, is_seed=is_seed)
         else:
-            work = partial(self._run_grader, files, phase)
+            work = partial(self._run_grader, files, phase, is_seed=is_seed)
         outcome = await self._candidate.supervise(work)
         output, grader_output = self._candidate.output, await self._grader.output()
         secret = self._candidate.output_is_secret
@@ -111,11 +111,11 @@ class SandboxPair:
         read = self._harness.snapshots.files
         return restore_protected(read(tree), read(self._harness.seed_tree), Protection.of(self._harness.task))
 
-    async def _run_grader(self, files: Files, phase: Phase) -> Outcome:
+    async def _run_grader(self, files: Files, phase: Phase, *, is_seed: bool) -> Outcome:
         await self._candidate.load(files)
         clock = TimeBudget(self._spec.grader.own_timeout)
         start: Header = {"op": "grade", "phase": phase, "options": self._spec.grader.options_for(phase)}
-        message = start, b""
+        message = start | {"is_seed": is_seed, "timeout": self._spec.grader.timeout}, b""
         while True:
             try:
                 with clock.spending():

@@ -120,6 +120,8 @@ class RemoteSubmission(RemoteCode):
         super().__init__(host, threading.Lock(), is_baseline=False)
         self.baseline = RemoteCode(host, self._lock, is_baseline=True)
         self.options: Mapping[str, Any] = request["options"]
+        self.is_seed: bool = request["is_seed"]
+        self.timeout: float = request["timeout"]
         self.confirming: bool = request["phase"] == "confirm"
         self.phase: str = "search" if self.confirming else request["phase"]
         self._encodings: dict[bytes, Sequence[str]] = {}

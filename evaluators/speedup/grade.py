@@ -144,7 +144,7 @@ class Grading:
         self.seed, self.candidate = program(submission.baseline, options), program(submission, options)
         self.inputs = Inputs(options["inputs"], program)
         self.comparison = Comparison(options["compare"], options["tolerance"])
-        self.checks_task = submission.is_seed and submission.phase == "search" and not submission.confirming
+        self.checks_task = submission.is_seed and submission.confirming
 
     def warm_up(self):
         """Build, import and run one public example. None of it is timed, and the agent may read all its errors."""
@@ -174,7 +174,7 @@ class Grading:
             pairs.append(self.run_hidden())
         if self.checks_task:
             check_speed([pair.seed for pair in pairs], self.submission.timeout)
-        if self.checks_task or self.submission.confirming or self.submission.phase == "final":
+        if self.submission.confirming or self.submission.phase == "final":
             pairs += [self.run_hidden() for _ in range(len(pairs), RECORD_INPUTS)]
         return pairs
 
