@@ -70,7 +70,7 @@ class Code(Protocol):
         """Call `"module:function"`. Only data crosses, in both directions."""
 
     def timed_call(self, target: str, /, *args: Any, **kwargs: Any) -> "tuple[Any, float]":
-        """Like `call`, but returns `(value, seconds)`, measured outside the sandbox. The import is not timed."""
+        """Like `call`, but returns `(value, seconds)`, measured outside. A first call's import is not timed."""
 
     def run(self, argv: Sequence[str], *, stdin: "str | bytes" = b"", timeout: "float | None" = None) -> Completed:
         """Run a command among the files. A non-zero exit is a result, not an exception."""

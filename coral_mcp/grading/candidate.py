@@ -43,7 +43,7 @@ class Candidate:
         self.output = ""
         """What the sandbox printed. Set by `supervise`."""
         self.last_seconds = 0.0
-        """From just before the last request was sent until the last byte of its reply."""
+        """From sending the last request until its reply had arrived and the code was frozen, which it can delay."""
         self._guest = guest
         self._spec = spec
         self._clock = TimeBudget(spec.grader.timeout)
@@ -52,7 +52,7 @@ class Candidate:
         self._ran_out_of_disk = False
         self._cause_of_death: str | None = None
         self._command_output = 0
-        self._loaded: set[str] = set()
+        self._was_called = False
 
     @property
     def output_is_secret(self) -> bool:
@@ -133,11 +133,12 @@ class Candidate:
 
     async def call(self, target: str, arguments: bytes, has_input: bool, *, timed: bool = False) -> bytes:
         """Call a function. The arguments and the result are encoded by `coral_mcp.guest.values`."""
-        if (has_input and not self._has_input) or (timed and target not in self._loaded):
+        # Only a first call's import is left out of its time. Later, code could use that moment to finish earlier work.
+        if (has_input and not self._has_input) or (timed and not self._was_called):
             # Import first: an error there cannot contain any input yet, so the agent may read all of it.
             await self._request({"op": "load", "target": target}, b"", "done", target)
-            self._loaded.add(target)
         self._has_input |= has_input
+        self._was_called = True
         _, value = await self._request({"op": "call", "target": target}, arguments, "value", target)
         if len(value) > self._spec.limits.result:
             raise self._result_too_large()
@@ -201,9 +202,9 @@ class Candidate:
             self._cause_of_death = self.for_agent(self._describe_exit(await self._guest.sandbox.wait()))
             await self._guest.output(to_the_end=True)
             raise CandidateFailed(self._cause_of_death) from None
-        self.last_seconds = time.perf_counter() - began
         # A command may leave a server running for the next one, so its work is measured instead.
         await (freezer.meter() if request["op"] == "run" else freezer.freeze())
+        self.last_seconds = time.perf_counter() - began
         return reply
 
     def _files_do_not_fit(self, limit: str) -> GradingAborted:

@@ -92,7 +92,7 @@ class Side(Candidate):
 
     async def restart(self) -> None:
         await self.stop()
-        self._cause_of_death, self._loaded, self._command_output = None, set(), 0
+        self._cause_of_death, self._was_called, self._command_output = None, False, 0
         self._sandbox = replace(self._sandbox, host_shared_memory=False)
         await self.start()
         await (self._restore(self._checkpoint) if self._checkpoint else self.load(self._files))

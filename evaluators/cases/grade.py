@@ -75,7 +75,7 @@ def compare(case, answer, options, seconds):
 
 
 def same(answer, expected, options):
-    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    answer = as_written(answer, expected)
     if isinstance(expected, str):
         return isinstance(answer, str) and same_text(answer, expected, options)
     if isinstance(expected, list):
@@ -88,6 +88,22 @@ def same(answer, expected, options):
     if type(expected) in (int, float) and type(answer) in (int, float):
         return answer == expected or (options["compare"] == "float" and close(answer, expected, options))
     return answer is expected
+
+
+def as_written(answer, expected):
+    """The answer as a file of cases would hold it, if JSON lacks its type."""
+    if hasattr(answer, "tolist"):
+        return answer.tolist()
+    if hasattr(answer, "isoformat"):
+        return answer.isoformat()
+    if isinstance(answer, (set, frozenset)) and isinstance(expected, list):
+        members = [as_written(each, None) for each in answer]
+        return sorted(members, key=lambda each: expected.index(each) if each in expected else -1)
+    if isinstance(answer, tuple):
+        return [as_written(each, None) for each in answer]
+    if type(answer).__name__ == "Decimal" and type(expected) in (int, float) and answer.is_finite():
+        return float(answer)
+    return str(answer) if type(answer).__name__ in ("Decimal", "UUID", "PosixPath", "PurePosixPath") else answer
 
 
 def same_text(answer, expected, options):

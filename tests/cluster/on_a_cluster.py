@@ -102,6 +102,8 @@ def grade(submission):
         return Score(0, feedback=value)
     factor = int(Path(__file__).with_name("factor.txt").read_text())
     size = len(Path(os.environ["CORAL_DATA_SET"], "deep/large.bin").read_bytes())
+    submission.baseline.restart()
+    assert submission.baseline.call("solution:run") == 1
     said = f"{submission.judge('Well?')} {size} {submission.read('rules.txt')}"
     return Score(value * factor + submission.options.get("bonus", 0), feedback=said)
 """

@@ -157,3 +157,16 @@ async def test_gradings_wait_their_turn_and_two_runs_take_different_gpus(tmp_pat
         assert started == [second]
         with pytest.raises(SandboxError, match="Agents have 1, and grading keeps 1"):
             await start_agent(agents)
+
+
+def test_the_seed_and_a_restarted_candidate_share_the_only_gpu(box, tmp_path):
+    grade = """
+def grade(submission):
+    first = submission.baseline.call("solution:run")
+    submission.restart()
+    submission.baseline.restart()
+    return int(f"{first}{submission.call('solution:run')}{submission.baseline.call('solution:run')}")
+"""
+    task, env = gpu_task(tmp_path, grade=grade), {"CUDA_VISIBLE_DEVICES": "2"}
+    with machine(*box):
+        assert coral_json("validate", task, "--sandbox=process", "--runs=1", cwd=tmp_path, env=env)["scores"] == [777]

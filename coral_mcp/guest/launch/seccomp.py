@@ -42,6 +42,12 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "request_key": (249, 218),
     "keyctl": (250, 219),
     "prlimit64": (302, 261),
+    "setpriority": (141, 140),
+    "ioprio_set": (251, 30),
+    "sched_setparam": (142, 118),
+    "sched_setscheduler": (144, 119),
+    "sched_setaffinity": (203, 122),
+    "sched_setattr": (314, 274),
     "io_uring_setup": (425, 425),
 }
 _KEYS = ("add_key", "request_key", "keyctl")
@@ -90,6 +96,11 @@ def restrict(*, tcp: bool, unix: bool, cuda: bool, broker: bool) -> int:
     rules |= dict.fromkeys(("chmod", "fchmod", "fchmodat"), ask)
     rules["prlimit64"] = _when(0, 0, _return(_ALLOW)) + _when(2, 0, _when(2, 0, _return(_ALLOW), high=True))
     rules["prlimit64"] += _fail(errno.EPERM)
+    # These could slow another sandbox that is being timed. Thread pools name their own threads by id, which the filter
+    # cannot tell from another's, so a call that is not about the caller does nothing and succeeds.
+    rules |= {name: _when(0, 0, _return(_ALLOW)) + _fail(0) for name in _NUMBERS if name.startswith("sched_")}
+    for name, one_process in (("setpriority", 0), ("ioprio_set", 1)):
+        rules[name] = _when(0, one_process, _when(1, 0, _return(_ALLOW))) + _fail(0)
     for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):  # Fast Open connects without `connect`.
         rules[name] = _when(flags, 0, _return(_ALLOW), _FAST_OPEN) + _fail(errno.ENOTSUP)
     rules["socket"] = _sockets(ask if tcp else [], unix, cuda)
