@@ -19,11 +19,10 @@ from coral_mcp.gateway.credentials import Credential
 from coral_mcp.gateway.discovery import find_credential
 from coral_mcp.sandbox import BACKENDS, process, programs
 from coral_mcp.sandbox.protocol import Backend, Environment, Gap, Progress, Recipe
-from coral_mcp.sandbox.specs import recipe_for
+from coral_mcp.sandbox.specs import stored_recipe
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
-from coral_mcp.task.spec import TaskSpec
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class PreparedAgents:
 
 async def prepare(
     backend: Backend,
-    spec: TaskSpec,
+    recipe: Recipe,
     agents: Sequence[AgentSpec],
     progress: Progress,
     choices: Choices,
@@ -65,8 +64,7 @@ async def prepare(
     banner += _version_lines(backend, found, choices)
     banner += _check_isolation(backend.name, backend.gaps, found, choices.allow_unsandboxed)
     environments = {
-        name: await backend.prepare(recipe_for(spec, "agent", brand.programs), progress)
-        for name, brand in found.items()
+        name: await backend.prepare(replace(recipe, programs=brand.programs), progress) for name, brand in found.items()
     }
     images = {}
     for label, each in labelled.items():
@@ -257,8 +255,10 @@ class ImageCache:
     async def _for_task(self, choice: ModelChoice, task: str) -> AgentImage:
         """Each task of a run may need different packages."""
         image, tasks = self._ready[choice], self._store.tasks
-        specs = await in_thread(lambda: (tasks.first().spec, tasks.get(task).spec))
-        first, recipe = (recipe_for(spec, "agent", image.brand.programs) for spec in specs)
+        recipes = await in_thread(
+            lambda: [stored_recipe(self._store, each, "agent") for each in (tasks.first(), tasks.get(task))]
+        )
+        first, recipe = (replace(each, programs=image.brand.programs) for each in recipes)
         if recipe != first and (choice, recipe) not in self._by_recipe:
             environment = await self._backend.prepare(recipe, lambda _: None)
             self._by_recipe[choice, recipe] = replace(image, environment=environment)
@@ -267,9 +267,11 @@ class ImageCache:
     async def _prepare(self, spec: AgentSpec) -> AgentImage:
         store, brand = self._store, spec.brand
         ready = {choice.brand: image for choice, image in self._ready.items()}
-        task, choices = await in_thread(lambda: (store.tasks.first(), choices_of(store)))
+        recipe, choices = await in_thread(
+            lambda: (stored_recipe(store, store.tasks.first(), "agent"), choices_of(store))
+        )
         await in_thread(store.events.add, "run", f"Preparing {brand}.")
-        prepared = await prepare(self._backend, task.spec, [spec], lambda _: None, choices, store.folder)
+        prepared = await prepare(self._backend, recipe, [spec], lambda _: None, choices, store.folder)
         await in_thread(keep_providers, store, prepared.images.values())
         before = await in_thread(self._cost_caveats, ready)
         caveats = await in_thread(self._cost_caveats, {**ready, **prepared.images})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from coral_mcp import pauses
+from coral_mcp.concurrency import in_thread
 from coral_mcp.grading.one_sandbox import OneSandboxHarness
 from coral_mcp.grading.outcome import Outcome
 from coral_mcp.grading.two_sandboxes import AskJudge, TwoSandboxHarness
@@ -13,6 +14,7 @@ from coral_mcp.sandbox.protocol import Backend, Progress
 from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.store.tasks import StoredTask
 from coral_mcp.task.spec import Phase
+from coral_mcp.workspace.diff import FileSet
 from coral_mcp.workspace.snapshots import Snapshots
 
 _HARMLESS_PAUSE_SHARE = 0.01
@@ -53,7 +55,9 @@ async def build_harness(
     ask_judge: AskJudge | None = None,
 ) -> SandboxedHarness:
     """Install the task's environments, and return the harness that grades in them."""
-    recipe, grader_recipe = recipe_for(task.spec, "candidate"), recipe_for(task.spec, "grader")
+    seed = await in_thread(FileSet.stored, snapshots, seed_tree)
+    recipe = await in_thread(recipe_for, task.spec, "candidate", seed)
+    grader_recipe = await in_thread(recipe_for, task.spec, "grader", seed)
     environment = await backend.prepare(recipe, progress)
     if foreign := task.spec.grader.foreign:
         return OneSandboxHarness(backend, environment, task, snapshots, foreign)

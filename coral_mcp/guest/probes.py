@@ -34,6 +34,16 @@ def mount() -> None:
         sys.exit(str(error))
 
 
+def install() -> None:
+    """Run the shell in `CORAL_SCRIPT`, and print the end of its output only if it fails."""
+    import subprocess
+
+    command = ["sh", "-ec", os.environ["CORAL_SCRIPT"]]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        print(done.stderr[-500:].decode(errors="replace"), f"(exit code {done.returncode})")
+
+
 def cuda() -> None:
     """Start CUDA's driver, and print the result as JSON."""
     # By name, since the process back end does not let /dev be listed.

@@ -19,7 +19,7 @@ import threading
 from pathlib import Path
 from typing import IO, TypedDict
 
-from coral_mcp.guest import frames, listeners, shell
+from coral_mcp.guest import frames, listeners, project, shell
 from coral_mcp.guest.jobs import JobReport, JobTracker
 from coral_mcp.guest.tunnels import CHUNK, Tunnels, start_thread
 
@@ -146,6 +146,7 @@ def _spawn(launch: Launch, takes_input: bool) -> subprocess.Popen[bytes]:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(target)
+    project.connect(launch["cwd"])
     guest = launch["guest"]
     return subprocess.Popen(
         [*_GUEST, guest] if guest else launch["argv"],

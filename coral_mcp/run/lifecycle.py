@@ -37,6 +37,7 @@ from coral_mcp.run.source_files import ignored_files_note
 from coral_mcp.run.strategy import configure, strategy_of
 from coral_mcp.run.workspaces import Workspaces
 from coral_mcp.sandbox.protocol import Backend, Progress
+from coral_mcp.sandbox.specs import stored_recipe
 from coral_mcp.store.disk import is_outage, retry_outages
 from coral_mcp.store.settings import ALIVE_INTERVAL, StopReason
 from coral_mcp.store.store import Store
@@ -133,7 +134,8 @@ class Server:
             notes = await in_thread(preflight.check_spending, store, wanted)
             gpus = await preflight.plan_gpus(store, backend, len(wanted), grades_here=not cluster)
             choices = await in_thread(choices_of, store)
-            prepared = await prepare(backend, task.spec, wanted, progress, choices, store.folder)
+            recipe = await in_thread(stored_recipe, store, task, "agent")
+            prepared = await prepare(backend, recipe, wanted, progress, choices, store.folder)
             await in_thread(keep_providers, store, prepared.images.values())
             notes += await preflight.check_sandbox(
                 store, backend, prepared.images, gpus, progress, grades_here=not cluster
@@ -262,11 +264,11 @@ async def _startable(
     An agent that has worked stays in, so that a key which is merely not exported stops the resume at once.
     """
     untried = await in_thread(lambda: {each.name for each in store.agents.all() if each.connected is None})
-    spec, choices = await in_thread(lambda: (store.tasks.first().spec, choices_of(store)))
+    recipe, choices = await in_thread(lambda: (stored_recipe(store, store.tasks.first(), "agent"), choices_of(store)))
     unable = set()
     for kind, member in {each.model_choice: each for each in wanted if each.name in untried}.items():
         try:
-            await prepare(backend, spec, [member], progress, choices, store.folder)
+            await prepare(backend, recipe, [member], progress, choices, store.folder)
         except CoralError:
             unable.add(kind)
     return [each for each in wanted if not (each.name in untried and each.model_choice in unable)]

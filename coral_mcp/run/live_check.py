@@ -34,6 +34,7 @@ from coral_mcp.run.create import create_run
 from coral_mcp.run.inbox import Inbox
 from coral_mcp.run.run import Run
 from coral_mcp.sandbox.protocol import Progress
+from coral_mcp.sandbox.specs import stored_recipe
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.store import Store
 from coral_mcp.task.readers import read_task
@@ -130,12 +131,12 @@ async def _check_agents(site: RunContext, wanted: Sequence[AgentSpec], progress:
             progress(f"Checking {agent.name}")
             checks[index] = await _check_agent(site, agent, kit)
 
-    ready = []
+    ready, recipe = [], await in_thread(stored_recipe, store, task, "agent")
     # Named agents come first, as in a run. Each is prepared alone, so one brand's error cannot hide another's.
     for index, member in sorted(enumerate(wanted), key=lambda pair: pair[1].name is None):
         agent = await in_thread(_spawn, store, member)
         try:
-            prepared = await prepare(site.backend, task.spec, [member], progress, choices, store.folder)
+            prepared = await prepare(site.backend, recipe, [member], progress, choices, store.folder)
         except CoralError as error:
             checks[index] = AgentCheck(agent.name, agent.brand, agent.model, error=str(error))
         else:

@@ -28,7 +28,7 @@ from coral_mcp.run.strategy import strategy_of
 from coral_mcp.sandbox import backends
 from coral_mcp.sandbox.gpu_pool import GpuPool
 from coral_mcp.sandbox.protocol import Backend, Progress
-from coral_mcp.sandbox.specs import recipe_for, resources_for
+from coral_mcp.sandbox.specs import resources_for, stored_recipe
 from coral_mcp.store import disk
 from coral_mcp.store.settings import Budget
 from coral_mcp.store.store import Store
@@ -206,7 +206,7 @@ async def check_sandbox(
         environment = next(iter(images.values())).environment
     elif grades_here and (await in_thread(strategy_of, store)).results.single_task:
         task = await in_thread(store.tasks.first)
-        environment = await backend.prepare(recipe_for(task.spec, "candidate"), progress)
+        environment = await backend.prepare(await in_thread(stored_recipe, store, task, "candidate"), progress)
     else:
         return list(gpus.banner)
     await backends.check_mount(backend, environment, store.folder.path)

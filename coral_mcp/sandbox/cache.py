@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
@@ -32,6 +32,12 @@ def writing() -> Iterator[None]:
         raise SandboxError(
             f"Cannot write to the cache: {error}. Free some space, or set CORAL_MCP_CACHE to a folder of yours."
         ) from error
+
+
+def write_files(target: Path, files: Iterable[tuple[str, bytes]]) -> None:
+    for name, content in files:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (target / name).write_bytes(content)
 
 
 @asynccontextmanager

@@ -10,6 +10,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -22,6 +23,7 @@ from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch.plan import LaunchPlan
 from coral_mcp.sandbox import cache, gpus, launcher, monitor, mounts, programs, venvs
 from coral_mcp.sandbox.channel import PipeReader, PipeWriter
+from coral_mcp.sandbox.dependencies import on_host
 from coral_mcp.sandbox.monitor import LimitMonitor
 from coral_mcp.sandbox.protocol import (
     Environment,
@@ -79,7 +81,10 @@ class HostBackend(ABC):
         self._venvs.release()
 
     async def prepare(self, recipe: Recipe, progress: Progress) -> Environment:
-        environment = await self._venvs.prepare(recipe.requirements, progress)
+        environment = await self._venvs.prepare(recipe.requirements, progress, recipe.project.python)
+        environment = replace(environment, variables=recipe.project.variables)
+        for fetch in recipe.project.fetches:
+            environment = await on_host.add(environment, fetch, self, self._venvs, progress)
         environment = await anyio.to_thread.run_sync(venvs.check_system, environment, recipe.system)
         return await anyio.to_thread.run_sync(programs.add, environment, recipe.programs)
 
@@ -120,7 +125,7 @@ class HostBackend(ABC):
         # Landlock lets git see that the machine's settings exist but not read them, which git takes as fatal.
         env |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
         env |= gpu.variables(others_absent="confinement" not in plan)
-        env |= {**_blas_threads(spec.resources), **spec.env}
+        env |= {**_blas_threads(spec.resources), **spec.environment.variables, **spec.env}
         ours, theirs = socket.socketpair()
         control, far_control = socket.socketpair()
         with ours, control:

@@ -31,6 +31,13 @@ _GO_AND_RUSTUP = (
     "RUSTUP_DIST_SERVER",
     "RUSTUP_UPDATE_ROOT",
 )
+PROJECT_ARGUMENT = "--requirements=requirements.txt"
+"""For uv, in a folder with the files of `ProjectRecipe.python`."""
+
+
+def describe(arguments: list[str], *, project: bool) -> str:
+    """What uv installs, given the result of `requirement_arguments`."""
+    return ", ".join(["the project's Python dependencies"] * project + arguments[1:])
 
 
 def requirement_arguments(requirements: Iterable[str]) -> list[str]:

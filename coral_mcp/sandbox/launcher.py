@@ -47,9 +47,7 @@ def stage_guests() -> Path:
 def _write_copy(files: dict[str, bytes], staged: Path) -> None:
     draft = Path(tempfile.mkdtemp(dir=staged.parent))
     try:
-        for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(content)
+        cache.write_files(draft, files.items())
         compileall.compile_dir(draft, ddir=staged, quiet=2, invalidation_mode=PycInvalidationMode.UNCHECKED_HASH)
         draft.rename(staged)
     except OSError:

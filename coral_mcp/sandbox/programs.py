@@ -21,8 +21,11 @@ def add(environment: Environment, programs: Iterable[Program]) -> Environment:
     commands: dict[str, Path] = {}
     for program in programs:
         commands |= _commands(program)
-    if not commands:
-        return environment
+    return with_commands(environment, commands) if commands else environment
+
+
+def with_commands(environment: Environment, commands: dict[str, Path]) -> Environment:
+    """Put these files on the PATH, under these names."""
     links = _link_folder(commands)
     needed = [links, *(path for file in commands.values() for path in _files_needed(file))]
     return dataclasses.replace(

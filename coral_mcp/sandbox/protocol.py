@@ -17,6 +17,8 @@ from coral_mcp.guest.launch import freezer
 ExceededLimit = Literal["memory", "processes"]
 Progress = Callable[[str], None]
 """Takes a line of progress for the operator. It may be called from any thread."""
+FileContents = tuple[tuple[str, bytes], ...]
+"""Pairs of a relative path and its content."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,38 @@ class SystemRecipe:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """Packages that npm, Cargo or Go downloads once."""
+
+    ecosystem: str
+    file: str
+    """The lock file or manifest, by its path in the seed."""
+    files: FileContents
+    """What the tool reads of the seed."""
+
+
+@dataclass(frozen=True)
+class ProjectRecipe:
+    """What the task's `dependencies` ask for. See `coral_mcp.sandbox.dependencies`."""
+
+    python: FileContents = ()
+    """Input for uv, which installs it together with the recipe's requirements."""
+    import_folders: tuple[str, ...] = ()
+    fetches: tuple[Fetch, ...] = ()
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {"CORAL_IMPORT_FOLDERS": os.pathsep.join(self.import_folders)} if self.import_folders else {}
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What to install. Recipes that differ only in `programs` share the very same Python packages."""
 
     requirements: tuple[str, ...] = ()
     programs: tuple[Program, ...] = ()
     system: SystemRecipe = SystemRecipe()
+    project: ProjectRecipe = ProjectRecipe()
 
 
 @dataclass(frozen=True)
@@ -73,6 +101,8 @@ class Environment:
     read_only: tuple[Path, ...] = ()
     gaps: tuple[str, ...] = ()
     """What the recipe asked for and did not get, as sentences."""
+    variables: dict[str, str] = field(default_factory=dict, hash=False)
+    """They lead each tool to the project's packages."""
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from coral_mcp.sandbox.protocol import Environment, Program, Recipe, Resources, SandboxSpec, SystemRecipe
+from coral_mcp.errors import CoralError
+from coral_mcp.sandbox.dependencies import python, tools
+from coral_mcp.sandbox.protocol import Environment, ProjectRecipe, Recipe, Resources, SandboxSpec, SystemRecipe
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import StoredTask
+from coral_mcp.task.dependencies import ecosystem_of
 from coral_mcp.task.spec import GB, TaskSpec
+from coral_mcp.workspace.diff import FileSet
 
 Role = Literal["agent", "candidate", "grader"]
 _GUESTS: dict[Role, str] = {"agent": "relay", "candidate": "candidate", "grader": "grade"}
@@ -24,11 +30,32 @@ def with_grader_folder(spec: SandboxSpec, folder: Path) -> SandboxSpec:
     return replace(spec, read_only=(*spec.read_only, folder), env={**spec.env, "CORAL_GRADER": str(folder)})
 
 
-def recipe_for(task: TaskSpec, role: Role, programs: tuple[Program, ...] = ()) -> Recipe:
-    """`task` must come from a run, so that its `dockerfile` is the run's own copy."""
+def recipe_for(task: TaskSpec, role: Role, seed: FileSet | None = None) -> Recipe:
+    """`task` must come from a run, so that its `dockerfile` is the run's own copy.
+
+    With the seed, the recipe has the task's `dependencies`, and this blocks.
+    """
     own = task.grader.requirements if role == "grader" else ()
     system = SystemRecipe(task.image, Path(task.dockerfile) if task.dockerfile else None, task.setup, task.programs)
-    return Recipe((*task.requirements, *own), programs, system)
+    return Recipe(
+        (*task.requirements, *own), (), system, _project(task.dependencies, seed) if seed else ProjectRecipe()
+    )
+
+
+def stored_recipe(store: Store, task: StoredTask, role: Role) -> Recipe:
+    """Blocks."""
+    return recipe_for(task.spec, role, FileSet.stored(store.snapshots, store.attempts.get(task.seed).tree))
+
+
+def _project(files: tuple[str, ...], seed: FileSet) -> ProjectRecipe:
+    if missing := [file for file in files if file not in seed.files]:
+        raise CoralError(
+            f"'dependencies' names {missing[0]}, which is not in the seed. Correct its path, or, if git ignores it, "
+            "add it to 'include' in task.yaml."
+        )
+    in_python = [file for file in files if ecosystem_of(file) == "python"]
+    fetches = tuple(tools.fetch_for(file, seed) for file in files if file not in in_python)
+    return ProjectRecipe(*python.install_files(in_python, seed) if in_python else ((), ()), fetches)
 
 
 def data_variable(name: str) -> str:

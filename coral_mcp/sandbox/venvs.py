@@ -1,11 +1,14 @@
-"""Environments on the host: a virtual environment in the cache for each set of requirements."""
+"""Environments on the host: a virtual environment in the cache for each set of requirements.
+
+The packages that other tools fetch for a project are kept, and pruned, in the same way.
+"""
 
 import os
 import shutil
 import subprocess
 import sys
 import venv
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +22,12 @@ from coral_mcp.errors import SandboxError
 from coral_mcp.guest import probes
 from coral_mcp.sandbox import cache, indexes
 from coral_mcp.sandbox.launcher import output_tail
-from coral_mcp.sandbox.protocol import Environment, Progress, SystemRecipe
+from coral_mcp.sandbox.protocol import Environment, FileContents, Progress, SystemRecipe
 
 # Written last, so a folder without it is a failed or interrupted install.
 _SUMMARY = "summary.txt"
 # CORAL's graders depend on this name, but the public package that has it is an unrelated project.
-_EXCLUDE_CORAL = 'coral; sys_platform == "never"\n'
+_EXCLUDE_CORAL = b'coral; sys_platform == "never"\n'
 PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 
@@ -35,9 +38,22 @@ class Venvs:
         self._held = ExitStack()
         self._held_keys: set[str] = set()
 
-    async def prepare(self, requirements: Sequence[str], progress: Progress) -> Environment:
+    async def prepare(self, requirements: Sequence[str], progress: Progress, project: FileContents = ()) -> Environment:
         arguments = indexes.requirement_arguments(requirements)
-        key = cache.digest(sys.base_prefix, sys.version, arguments)
+
+        async def fill(folder: Path) -> str:
+            await anyio.to_thread.run_sync(_create, folder, project)
+            if requirements or project:
+                names = indexes.describe(arguments, project=bool(project))
+                progress(f"Installing {names}")
+                await _install(folder, [indexes.PROJECT_ARGUMENT, *arguments] if project else arguments, names)
+            return await _inventory(folder)
+
+        folder, summary = await self.cached(cache.digest(sys.base_prefix, sys.version, arguments, *project), fill)
+        return Environment(summary, str(folder), (str(folder / "bin"),), (folder, *_interpreter_folders()))
+
+    async def cached(self, key: str, fill: Callable[[Path], Awaitable[str]]) -> tuple[Path, str]:
+        """A folder that `fill` makes once, and the text that it returned."""
         folder = cache.folder("environments") / key
         summary = anyio.Path(folder / _SUMMARY)
         if key not in self._held_keys:
@@ -45,14 +61,12 @@ class Venvs:
             self._held_keys.add(key)
         async with cache.locked(key):
             if not await summary.exists():
-                await anyio.to_thread.run_sync(_create, folder)
-                if requirements:
-                    progress(f"Installing {', '.join(arguments[1:])}")
-                    await _install(folder, arguments)
-                await _write_summary(folder)
-        return Environment(
-            await summary.read_text(), str(folder), (str(folder / "bin"),), (folder, *_interpreter_folders())
-        )
+                await anyio.to_thread.run_sync(shutil.rmtree, folder, True)
+                with cache.writing():
+                    draft = anyio.Path(folder / "summary.draft")
+                    await draft.write_text(await fill(folder), "utf-8")
+                    await draft.rename(summary)
+        return folder, await summary.read_text("utf-8")
 
     def release(self) -> None:
         self._held_keys.clear()
@@ -64,18 +78,16 @@ def remove(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def _create(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
-    with cache.writing():
-        venv.create(folder, symlinks=True)
+def _create(folder: Path, project: FileContents) -> None:
+    venv.create(folder, symlinks=True)
+    cache.write_files(folder, project or [("overrides.txt", _EXCLUDE_CORAL)])
 
 
-async def _install(folder: Path, arguments: list[str]) -> None:
+async def _install(folder: Path, arguments: list[str], names: str) -> None:
     settings = {**await anyio.to_thread.run_sync(indexes.for_uv), **indexes.proxies()}
     if bundles := await anyio.to_thread.run_sync(indexes.certificates):
         settings["SSL_CERT_FILE"] = str(bundles[0])
     options = ["--python", str(folder / "bin/python"), "--compile-bytecode", "--link-mode=copy", "--color=never"]
-    await anyio.Path(folder / "overrides.txt").write_text(_EXCLUDE_CORAL)
     done = await anyio.run_process(
         [find_uv_bin(), "pip", "install", "--overrides=overrides.txt", *options, *arguments],
         env={"UV_NATIVE_TLS": "1", **os.environ, **settings},
@@ -85,19 +97,16 @@ async def _install(folder: Path, arguments: list[str]) -> None:
     )
     if done.returncode:
         raise SandboxError(
-            f"Could not install {', '.join(arguments[1:])}. Check the task's requirements, and your index and "
+            f"Could not install {names}. Check the task's requirements, and your index and "
             f"proxy settings. uv said:\n{output_tail(done.stderr)}"
         )
 
 
-async def _write_summary(folder: Path) -> None:
+async def _inventory(folder: Path) -> str:
     done = await anyio.run_process([folder / "bin/python", "-I", probes.__file__], env={}, check=False)
     if done.returncode:
         raise SandboxError(f"The Python in {folder} does not run: {output_tail(done.stderr)}")
-    with cache.writing():
-        draft = anyio.Path(folder / "summary.draft")
-        await draft.write_bytes(done.stdout.strip())
-        await draft.rename(folder / _SUMMARY)
+    return done.stdout.decode(errors="replace").strip()
 
 
 def _interpreter_folders() -> list[Path]:
@@ -117,7 +126,7 @@ def check_system(environment: Environment, system: SystemRecipe) -> Environment:
     parts = {"image": system.image, "Dockerfile": system.dockerfile, "set-up commands": system.setup}
     if unused := " and ".join(name for name, value in parts.items() if value):
         gap = f"Only Docker can use the task's {unused}. This machine's own programs stand in, so scores may differ."
-        return replace(environment, gaps=(gap,))
+        return replace(environment, gaps=(*environment.gaps, gap))
     return environment
 
 

@@ -8,6 +8,7 @@ from coral_mcp.agents.population import parse_agents
 from coral_mcp.errors import CoralError
 from coral_mcp.gateway.choices import Choices
 from coral_mcp.sandbox.protocol import Environment, Gap
+from coral_mcp.sandbox.specs import recipe_for
 from coral_mcp.task.spec import TaskSpec
 from tests.agents.test_brands import WHERE, agent
 from tests.support import runs
@@ -40,7 +41,9 @@ def host(monkeypatch):
 
 
 async def prepared(backend, agents, allow=False):
-    return await prepare(backend, SPEC, parse_agents(agents), print, Choices(allow_unsandboxed=allow))
+    return await prepare(
+        backend, recipe_for(SPEC, "agent"), parse_agents(agents), print, Choices(allow_unsandboxed=allow)
+    )
 
 
 async def test_the_banner_names_each_credential_and_shows_no_secret():
@@ -83,11 +86,11 @@ async def test_without_isolation_a_cli_that_skips_permissions_needs_consent_and_
 
 async def test_a_version_of_the_operators_is_installed_and_stays_out_of_the_shell():
     backend, members = Recorder(), parse_agents("claude-code")
-    await prepare(backend, SPEC, members, print, Choices(versions={"claude-code": "2.0.1"}))
+    await prepare(backend, recipe_for(SPEC, "agent"), members, print, Choices(versions={"claude-code": "2.0.1"}))
     assert "claude-code@2.0.1 " in backend.built[0].programs[0].install[0]
     for versions, advice in [({"claude-code": "1; id"}, "not a valid version"), ({"claude": "1"}, "Did you mean")]:
         with pytest.raises(CoralError, match=advice):
-            await prepare(backend, SPEC, members, print, Choices(versions=versions))
+            await prepare(backend, recipe_for(SPEC, "agent"), members, print, Choices(versions=versions))
 
 
 @pytest.mark.parametrize(("flag", "task", "on"), [(None, False, False), (None, True, True), (False, True, False)])
@@ -104,7 +107,9 @@ async def test_a_login_that_enters_a_sandbox_is_announced_and_is_written_to_scra
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "acme")
     runs.write_files(tmp_path, {".gemini/oauth_creds.json": '{"refresh_token": "made-up"}', ".gemini/other": "private"})
-    ready = await prepare(Recorder(), SPEC, parse_agents("gemini"), print, Choices(auth="subscription"))
+    ready = await prepare(
+        Recorder(), recipe_for(SPEC, "agent"), parse_agents("gemini"), print, Choices(auth="subscription")
+    )
     image = ready.images["gemini"]
     launch = plan_launch(image.brand, agent(), WHERE, "", "", image.credential)
     assert "enters its sandboxes" in ready.banner[0]

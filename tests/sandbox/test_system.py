@@ -2,6 +2,7 @@
 
 import shutil
 import uuid
+from dataclasses import replace
 
 import pytest
 
@@ -92,7 +93,7 @@ def test_a_wrong_base_is_named(tmp_path, keys, advice):
 def test_agents_share_the_candidates_system_and_only_the_grader_gets_its_requirements(tmp_path):
     keys = {"image": "GCC:14", "setup": "true", "requirements": "numpy", "grader": {"requirements": "scipy"}}
     spec = load_task(str(write_task(tmp_path, **keys))).spec
-    agent = recipe_for(spec, "agent", (Program("cli", (), ""),))
+    agent = replace(recipe_for(spec, "agent"), programs=(Program("cli", (), ""),))
     candidate, grader = recipe_for(spec, "candidate"), recipe_for(spec, "grader")
     assert [each.requirements for each in (agent, candidate, grader)] == [("numpy",), ("numpy",), ("numpy", "scipy")]
     assert tags(agent)[:2] == tags(candidate)[:2] == tags(grader)[:2]

@@ -117,7 +117,7 @@ class DockerBackend:
                 await anyio.to_thread.run_sync(engine.pin, self._api, image, self._owner)
         if image not in self._summaries:
             self._summaries[image] = await launcher.run_probe(self, Environment("", image), "probes:inventory")
-        return Environment(self._summaries[image], image)
+        return Environment(self._summaries[image], image, variables=images.variables(recipe.project))
 
     @asynccontextmanager
     async def start(self, spec: SandboxSpec) -> AsyncIterator[Sandbox]:
@@ -156,7 +156,7 @@ class DockerBackend:
     def _config(self, spec: SandboxSpec) -> dict[str, Any]:
         mounts = plan_mounts(spec, self._hidden)
         user = self._user_for(mounts)
-        variables = {**launcher.variables(_SCRATCH), **spec.env}
+        variables = {**launcher.variables(_SCRATCH), **spec.environment.variables, **spec.env}
         if self._info.get("DefaultRuntime") == "nvidia" and not spec.resources.gpus:
             variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images set it to "all", which that runtime obeys.
         config: dict[str, Any] = {

@@ -24,9 +24,10 @@ import jinja2
 from coral_mcp import text
 from coral_mcp.errors import SandboxError
 from coral_mcp.sandbox import cache, indexes, launcher
+from coral_mcp.sandbox.dependencies import tools
 from coral_mcp.sandbox.docker import build_settings, engine, task_dockerfile
 from coral_mcp.sandbox.docker.engine import failing_to
-from coral_mcp.sandbox.protocol import Program, Progress, Recipe, SystemRecipe
+from coral_mcp.sandbox.protocol import Fetch, FileContents, Program, Progress, ProjectRecipe, Recipe, SystemRecipe
 from coral_mcp.task.dockerfile import Dockerfile
 
 PYTHON = "/opt/coral/venv/bin/python"
@@ -64,16 +65,46 @@ def layers(recipe: Recipe, user: tuple[int, int]) -> list[Layer]:
     chain = _system_layers(recipe.system)
     root = chain[-1]
     chain += _program_layers(root, recipe.programs)
-    if recipe.requirements:
-        wanted = indexes.requirement_arguments(recipe.requirements)
-        scripts = _scripts(*_STEP, "requirements.sh")
-        arguments = [metadata.version("uv"), *wanted]
-        top, packages = chain[-1], _layer("requirements", root.tag, ", ".join(wanted[1:]), arguments, scripts)
-        chain.append(packages)
-        if recipe.programs:  # Copied on top, so that a CLI is installed once for all tasks.
-            chain.append(_layer("packages", top.tag, f"{top.contents} and the task's packages", [packages.tag], {}))
+    top, packages = chain[-1], _package_layers(root, recipe)
+    chain += packages
+    if packages and recipe.programs:  # Copied on top, so that a CLI is installed once for all tasks.
+        arguments = [packages[-1].tag, "/opt/coral/venv", *map(_store, recipe.project.fetches)]
+        chain.append(_layer("packages", top.tag, f"{top.contents} and the task's packages", arguments, {}))
     files = launcher.guest_sources() | _scripts("guests.sh")
     return [*chain, _layer("guests", chain[-1].tag, "the sandbox's own programs", list(map(str, user)), files)]
+
+
+def variables(project: ProjectRecipe) -> dict[str, str]:
+    found = project.variables
+    for fetch in project.fetches:
+        found |= tools.variables(fetch, _store(fetch))
+    return found
+
+
+def _store(fetch: Fetch) -> str:
+    return f"/opt/coral/dependencies/{fetch.ecosystem}"
+
+
+def _package_layers(root: Layer, recipe: Recipe) -> list[Layer]:
+    chain, project = [root], recipe.project
+    for fetch in project.fetches:
+        tool, store = tools.TOOLS[fetch.ecosystem], _store(fetch)
+        missing = f"Add the toolchain to task.yaml, as with '{tool.in_image}'. {fetch.file} needs"
+        steps = [tools.script(fetch, store), tools.script(fetch, store, install=True), f"chmod -R a+rX {store}"]
+        script = "\n".join([*_script((), tool.commands[:2], missing), *steps])
+        files = _scripts(*_STEP) | _project_files(fetch.files)
+        chain.append(_layer("fetch", chain[-1].tag, f"the packages of {fetch.file}", [script], files, f"{store}/seed"))
+    if recipe.requirements or project.python:
+        wanted = indexes.requirement_arguments(recipe.requirements)
+        own = [indexes.PROJECT_ARGUMENT, "--overrides=overrides.txt"] if project.python else []
+        files = _scripts(*_STEP, "requirements.sh") | _project_files(project.python)
+        names, arguments = indexes.describe(wanted, project=bool(own)), [metadata.version("uv"), *own, *wanted]
+        chain.append(_layer("requirements", chain[-1].tag, names, arguments, files, "/opt/coral/python" if own else ""))
+    return chain[1:]
+
+
+def _project_files(files: FileContents) -> dict[str, bytes]:
+    return {f"project/{name}": content for name, content in files}
 
 
 def _system_layers(system: SystemRecipe) -> list[Layer]:
@@ -137,9 +168,13 @@ def _scripts(*names: str) -> dict[str, bytes]:
     return {name: (_TEMPLATES / name).read_bytes() for name in names}
 
 
-def _layer(kind: str, parent: str, contents: str, arguments: Sequence[str], files: dict[str, bytes]) -> Layer:
+def _layer(
+    kind: str, parent: str, contents: str, arguments: Sequence[str], files: dict[str, bytes], project: str = ""
+) -> Layer:
+    """`project` is where the files under `project/` go."""
     template = jinja2.Template((_TEMPLATES / "Dockerfile.j2").read_text(), trim_blocks=True)
-    dockerfile = template.render(layer=kind, parent=parent, arguments=arguments, files=list(files))
+    scripts = [name for name in files if "/" not in name]
+    dockerfile = template.render(layer=kind, parent=parent, arguments=arguments, files=scripts, project=project)
     files = {"Dockerfile": dockerfile.encode(), **files}
     return Layer(f"coral-mcp:{kind}-{cache.digest(files)}", contents, files)
 
