@@ -13,7 +13,7 @@ import stat
 import sys
 import time
 
-from coral_mcp.guest import values
+from coral_mcp.guest import project, values
 from coral_mcp.guest.frames import Header, HostConnection
 
 TYPE_CHECKING = False
@@ -27,9 +27,16 @@ _MTIME = int(time.time())
 def main() -> None:
     host, root = HostConnection(), os.getcwd()
     sys.dont_write_bytecode = True
+    # As in the processes that it starts: after the standard library, and before installed packages.
+    installed = next((index for index, path in enumerate(sys.path) if path.endswith("site-packages")), len(sys.path))
+    sys.path[installed:installed] = [folder for folder in project.set_import_path(root) if folder != root]
     host.send({"op": "ready"})
+    last = ""
     while True:
         request, payload = host.receive()
+        if last == "files" != request["op"]:
+            project.link_node_modules(root)
+        last = request["op"]
         try:
             reply = _handle(request, payload, root)
         except BaseException as error:  # noqa: BLE001 - whatever submitted code raises is its result.

@@ -7,11 +7,8 @@ import json
 import os
 
 
-def connect(root: str) -> list[str]:
-    """Affects the processes that this one starts later. Returns the folders that Python should import from."""
-    if store := os.environ.get("CORAL_NODE_MODULES"):
-        with contextlib.suppress(OSError):  # Files that are in the way are their owner's problem.
-            _link_node_modules(store, root)
+def set_import_path(root: str) -> list[str]:
+    """Let each Python that starts later import the project from `root`. Returns the folders that it will search."""
     names = filter(None, os.environ.get("CORAL_IMPORT_FOLDERS", "").split(os.pathsep))
     folders = [os.path.normpath(os.path.join(root, name)) for name in names]
     if folders:
@@ -19,16 +16,18 @@ def connect(root: str) -> list[str]:
     return folders
 
 
-def _link_node_modules(store: str, root: str) -> None:
+def link_node_modules(root: str) -> None:
     """Each `node_modules` is a real folder of links, since tools keep their caches in it."""
-    for folder, names, _ in os.walk(store):
+    store = os.environ.get("CORAL_NODE_MODULES", "")
+    for folder, names, _ in os.walk(store) if store else ():
         if "node_modules" in names:
             names.remove("node_modules")
-            target = os.path.join(root, os.path.relpath(folder, store), "node_modules")
-            _link_entries(os.path.join(folder, "node_modules"), target)
-            with contextlib.suppress(FileExistsError), open(os.path.join(target, ".gitignore"), "x") as file:
-                file.write("*\n")
-            _prefer_own_code(folder, target)
+            target = os.path.normpath(os.path.join(root, os.path.relpath(folder, store), "node_modules"))
+            with contextlib.suppress(OSError):  # A file in the way makes the project fail, but not the sandbox.
+                _link_entries(os.path.join(folder, "node_modules"), target)
+                _prefer_own_code(folder, target)
+                with open(os.path.join(target, ".gitignore"), "x") as file:
+                    file.write("*\n")
 
 
 def _prefer_own_code(folder: str, node_modules: str) -> None:

@@ -146,7 +146,8 @@ def _spawn(launch: Launch, takes_input: bool) -> subprocess.Popen[bytes]:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(target)
-    project.connect(launch["cwd"])
+    project.set_import_path(launch["cwd"])
+    project.link_node_modules(launch["cwd"])
     guest = launch["guest"]
     return subprocess.Popen(
         [*_GUEST, guest] if guest else launch["argv"],

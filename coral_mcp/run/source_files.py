@@ -14,6 +14,7 @@ from coral_mcp.run.strategy import strategy_of
 from coral_mcp.store.folder import RunFolder
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
+from coral_mcp.task.dependencies import generated_files
 from coral_mcp.task.spec import TaskSpec
 from coral_mcp.task.task import Task
 from coral_mcp.workspace.data import data_paths, in_place_of_data, without_data
@@ -70,7 +71,8 @@ class SourceFiles:
         if not self._source.users_own or root.is_relative_to(locations.bundled("tasks")):
             return IgnoreRules()
         included = [each.relative_to(root).as_posix() for each in self._included if each.is_relative_to(root)]
-        return read_git_rules(root, self._hidden).ignore([*tracked, *included])
+        generated = generated_files(self._source.spec.dependencies)
+        return read_git_rules(root, self._hidden).ignore([*tracked, *included], generated)
 
 
 def size_limits(spec: TaskSpec) -> SizeLimits:

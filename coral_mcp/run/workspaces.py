@@ -16,9 +16,10 @@ from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, Stash
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
+from coral_mcp.task.dependencies import generated_files
 from coral_mcp.workspace.diff import FileSet
 from coral_mcp.workspace.git_rules import GitRules, read_git_rules
-from coral_mcp.workspace.ignore import CarriedRules, IgnoreRules
+from coral_mcp.workspace.ignore import CarriedRules, Gitignores, IgnoreRules
 from coral_mcp.workspace.local import LocalWorkspace
 from coral_mcp.workspace.protocol import Workspace
 from coral_mcp.workspace.repository import Commit, SeedVersion, seed_commit
@@ -113,8 +114,7 @@ class Workspaces:
     def seed_ignore(self, task: StoredTask) -> IgnoreRules:
         """The rules for files that are sent through a tool, and so are in no workspace."""
         if task.name not in self._seed_ignores:
-            seed = self._seed(task)
-            self._seed_ignores[task.name] = IgnoreRules(gitignores_in(self._store.snapshots, seed), seed)
+            self._seed_ignores[task.name] = IgnoreRules(self._seed_rules(task), self._seed(task))
         return self._seed_ignores[task.name]
 
     def checkout(self, agent: Agent, source: Attempt | Stash, is_visible: Callable[[Attempt], bool]) -> CheckoutResult:
@@ -234,7 +234,7 @@ class Workspaces:
         task, borrowed = store.tasks.get(agent.task), row.path if row.borrowed else None
         carried = CarriedRules(**store.settings.carried_rules[agent.name] or {})
         user_rules = self._user_rules(agent, borrowed) if borrowed else GitRules()
-        rules = WorkspaceRules(store.snapshots, self._seed(task), carried, user_rules, borrowed)
+        rules = WorkspaceRules(store.snapshots, self._seed(task), self._seed_rules(task), carried, user_rules, borrowed)
         opened = _Opened(task.name, self._new_workspace(agent, task, row.path), rules)
         if earlier:
             self._opened[agent.name] = opened
@@ -254,6 +254,12 @@ class Workspaces:
             return GitRules.from_json(stored)
         rules = read_git_rules(folder, {*store.tasks.hidden(), store.folder.path})
         store.settings.git_rules[agent.name] = asdict(rules)
+        return rules
+
+    def _seed_rules(self, task: StoredTask) -> Gitignores:
+        rules = gitignores_in(self._store.snapshots, self._seed(task))
+        if generated := generated_files(task.spec.dependencies):
+            rules[""] = generated + rules.get("", "")
         return rules
 
     def _seed(self, task: StoredTask) -> Files:

@@ -12,6 +12,12 @@ _FILES: dict[Ecosystem, tuple[str, ...]] = {
     "go": ("go.sum", "go.mod"),
 }
 """The most exact first."""
+_GENERATED: dict[Ecosystem, tuple[str, ...]] = {
+    "python": ("*.egg-info/", "*.cpython-*.so", "*.abi3.so", "**/build/lib/", "**/build/lib.*/", "**/build/temp.*/"),
+    "node": ("node_modules",),
+    "rust": ("/{folder}target/",),
+    "go": (),
+}
 
 
 def dependency_files(repository: Path) -> tuple[str, ...]:
@@ -32,6 +38,16 @@ def ecosystem_of(file: str) -> Ecosystem:
             return ecosystem
     known = ", ".join(name for names in _FILES.values() for name in names)
     raise ValueError(f"'{file}' is not a lock file or manifest that can be installed; name one of {known}")
+
+
+def generated_files(files: tuple[str, ...]) -> str:
+    """What these tools install and build inside a project, as a `.gitignore`. Snapshots leave it out."""
+    patterns = (
+        pattern.format(folder=file[: file.rfind("/") + 1])
+        for file in files
+        for pattern in _GENERATED[ecosystem_of(file)]
+    )
+    return "".join(f"{pattern}\n" for pattern in patterns)
 
 
 def checked_files(files: tuple[str, ...]) -> tuple[str, ...]:

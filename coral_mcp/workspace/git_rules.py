@@ -53,8 +53,10 @@ class GitRules:
         rules = {folder: [RuleFile(*each) for each in files] for folder, files in stored["rules"].items()}
         return cls(rules, stored["tracked"], stored["ignore_case"])
 
-    def ignore(self, also_tracked: Collection[str] = ()) -> IgnoreRules:
-        return IgnoreRules({}, [*self.tracked, *also_tracked], [self.rules], self.ignore_case)
+    def ignore(self, also_tracked: Collection[str] = (), also_ignored: str = "") -> IgnoreRules:
+        return IgnoreRules(
+            {"": also_ignored} if also_ignored else {}, [*self.tracked, *also_tracked], [self.rules], self.ignore_case
+        )
 
     def reread(self, root: Path) -> OuterRules:
         """The rules as the same files have them now, since the user may have added some."""

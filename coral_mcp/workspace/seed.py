@@ -9,7 +9,7 @@ import pygit2
 from coral_mcp.errors import CoralError, Refused
 from coral_mcp.workspace import paths
 from coral_mcp.workspace.git_rules import GitRules, read_git_rules
-from coral_mcp.workspace.ignore import MAX_IGNORE_FILE, CarriedRules, IgnoreRules, OuterRules, negations_in
+from coral_mcp.workspace.ignore import MAX_IGNORE_FILE, CarriedRules, Gitignores, IgnoreRules, OuterRules, negations_in
 from coral_mcp.workspace.scan import FolderReader, Identify, Scan, SizeLimits
 from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, FileEntry, Files, Snapshots
 
@@ -83,11 +83,17 @@ class WorkspaceRules:
     """The seed's rules, those carried over checkouts and, in a folder that the user lent, the user's own."""
 
     def __init__(
-        self, snapshots: Snapshots, seed: Files, carried: CarriedRules, user: GitRules, borrowed: Path | None
+        self,
+        snapshots: Snapshots,
+        seed: Files,
+        seed_rules: Gitignores,
+        carried: CarriedRules,
+        user: GitRules,
+        borrowed: Path | None,
     ) -> None:
         self.carried = carried
         self._snapshots, self._seed, self._user, self._borrowed = snapshots, seed, user, borrowed
-        self._seed_rules = gitignores_in(snapshots, seed)
+        self._seed_rules = seed_rules
 
     def current(self) -> IgnoreRules:
         return self._ignore(self.carried)
