@@ -1,9 +1,11 @@
 """The host's side of the candidate sandbox: its files, clock and limits, and what an agent may learn of a failure."""
 
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import chain
 
 import anyio
 
@@ -15,6 +17,7 @@ from coral_mcp.grading.outcome import GradingAborted, Outcome, join_lines
 from coral_mcp.guest.frames import Header
 from coral_mcp.sandbox.channel import BadFrame, ChannelClosed, FrameTooLarge
 from coral_mcp.task.spec import TaskSpec
+from coral_mcp.workspace.data import in_place_of_data
 from coral_mcp.workspace.repository import SeedVersion, grading_repository
 from coral_mcp.workspace.snapshots import FILE, LINK, Files, Snapshots
 
@@ -114,7 +117,9 @@ class Candidate:
 
         No submitted code has run yet, so any failure but a lack of room is the sandbox's fault.
         """
-        batches = _batches(_contents(files, snapshots, version))
+        data = self._spec.data_links
+        submitted = (each for each in _contents(files, snapshots, version) if not in_place_of_data(each[:1], data))
+        batches = _batches(chain(submitted, ((at, LINK, os.fsencode(path)) for at, path in data.items())))
         while batch := await in_thread(next, batches, None):
             try:
                 with anyio.fail_after(START_SECONDS):
@@ -159,6 +164,13 @@ class Candidate:
             raise self._broke_protocol()
         result = {"op": "ran", "exit_code": code % 256, "stdout": max(split, 0), "seconds": self.last_seconds}
         return result | {"timed_out": reply.get("timed_out") is True}, output
+
+    async def request_after_grading(self, request: Header) -> bytes | None:
+        """Off the candidate's clock, so the caller must limit the time. Returns None for any failure."""
+        with suppress(CandidateFailed, GradingAborted):
+            reply, payload = await self._exchange(request, b"")
+            return payload if reply.get("op") == "value" else None
+        return None
 
     @contextmanager
     def _on_the_clock(self) -> Iterator[None]:

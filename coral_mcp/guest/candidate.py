@@ -56,6 +56,10 @@ def _handle(request: Header, payload: bytes, root: str) -> tuple[Header, bytes]:
         from coral_mcp.guest import checkpoint
 
         return checkpoint.handle(request, payload, os.path.dirname(root))
+    if request["op"] in ("list", "piece"):
+        from coral_mcp.guest import artifacts
+
+        return {"op": "value"}, artifacts.handle(request, root)
     function = _load(request["target"], root)
     if request["op"] == "load":
         return {"op": "done"}, b""

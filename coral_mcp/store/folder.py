@@ -41,6 +41,10 @@ class RunFolder:
         return self.path / "best"
 
     @property
+    def artifacts(self) -> Path:
+        return self.path / "artifacts"
+
+    @property
     def server_log(self) -> Path:
         return self.path / "server.log"
 
