@@ -151,7 +151,7 @@ def _tools(root: Path, command: str, files: Sequence[str], source: Sequence[str]
     if present and not re.search(r"\b(python3?|pytest)\b", command):
         readers = {_RUST: _rust, _GO: _go, _NODE: _node}
         return present[0], readers.get(present[0], _c)(root, files)
-    tests = _python_tests(root, files)
+    tests = with_src_on_path(root, _python_tests(root, files))
     settings = read_start(root / "setup.py") + read_start(root / "pyproject.toml")
     if _EXTENSION.search(settings) and any(file.endswith(_COMPILED) for file in source):
         return _RUST if _RUST in present else _C_EXTENSION, Commands("coral-build", tests)
@@ -196,6 +196,13 @@ def _c(root: Path, files: Sequence[str]) -> Commands:
         build = "cmake -B build -DCMAKE_BUILD_TYPE=Release && cmake --build build"
         return Commands(build, "ctest --test-dir build --output-on-failure" if has_tests else "")
     return Commands()
+
+
+def with_src_on_path(root: Path, command: str) -> str:
+    """A manifest in `dependencies` makes a package under `src/` importable. With none, the command has to."""
+    has_manifest = any(has(root, name) for name in ("pyproject.toml", "setup.py", "setup.cfg"))
+    is_needed = command and has(root, "src/*/__init__.py") and not has_manifest and "PYTHONPATH" not in command
+    return f"export PYTHONPATH=src; {command}" if is_needed else command
 
 
 def named_files(root: Path, command: str) -> list[str]:

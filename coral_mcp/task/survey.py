@@ -25,6 +25,7 @@ from coral_mcp.task.project import (
     npm_script,
     read_project,
     read_start,
+    with_src_on_path,
 )
 
 _VALUE = "7.25"
@@ -178,7 +179,7 @@ def survey(root: Path, command: str | None, direction: Direction | None) -> Surv
     notes += _script_notes(root, named)
     project = read_project(root, command, exposed, with_settings=True)
     return Survey(
-        command=command,
+        command=with_src_on_path(root, command),
         measure=measure,
         direction=direction or guess,
         project=project,

@@ -170,7 +170,7 @@ def test_a_speedup_task_builds_and_tests_its_project_and_only_the_source_is_edit
     grader = spec.grader
     assert (grader.use, grader.options["build"], grader.tests) == ("speedup", build, tests)
     assert spec.dependencies == dependencies
-    fixed = {*others, "README.md", "pytest.py", "src/pytest.py"}
+    fixed = {*others, "README.md", "pytest.py", *(["src/pytest.py"] if language == "python" else [])}
     assert Protection(grader.protected, grader.editable).covered({*source, *fixed}) == fixed
 
 
