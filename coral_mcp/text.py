@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -54,6 +54,10 @@ def duration(seconds: float) -> str:
     hours, rest = divmod(round(seconds), 3600)
     parts = ((hours, "h"), (rest // 60, "m"), (0 if hours else rest % 60, "s"))
     return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+def interval(ends: Sequence[float]) -> str:
+    return f"{ends[0]:.5g} to {ends[1]:.5g}"
 
 
 def score(value: float | None) -> str:

@@ -65,6 +65,10 @@ def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
     final = store.scores.finals().get(attempt.number)
     checks = {
         "samples": [sample.score for sample in store.scores.samples(attempt.number, "search")],
+        "pairs": [
+            {"rival": f"a{pair.rival}", "score": pair.score, "rival_score": pair.rival_score}
+            for pair in store.comparisons.pairs_of(attempt.number)
+        ],
         "final": asdict(final) if final else None,
         "history": store.scores.history(attempt.number),
     }

@@ -50,7 +50,9 @@ def say_fields(fields: Sequence[tuple[str, object]]) -> None:
 def say_attempt(attempt: Mapping[str, Any]) -> None:
     say(f"{attempt['id']}  {attempt['title']}")
     fields: list[tuple[str, object]] = [("Status", attempt["status"] + (", a record" if attempt["record"] else ""))]
-    fields += [("Score", score_of(attempt)), ("Agent", attempt["agent"])]
+    fields += [("Score", score_of(attempt))]
+    fields += [("Interval", text.interval(attempt["interval"]))] if attempt.get("interval") else []
+    fields += [("Agent", attempt["agent"])]
     fields += [("Audit", attempt["audit_note"] or "Found no gaming.")] if "audit" in attempt else []
     fields += [("Problem", attempt["task"])] if "task" in attempt else []
     fields += [("Parent", attempt["parent"])] if attempt["parent"] else []

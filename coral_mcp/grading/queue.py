@@ -1,11 +1,12 @@
 """Grades pending attempts. Their rows are the queue, so whatever a crash interrupts is still pending afterwards."""
 
 import os
+import secrets
 import sqlite3
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import anyio
 
@@ -13,7 +14,7 @@ from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import EngineUnavailable, SandboxError
 from coral_mcp.grading.harness import Harness, PauseRetries, Sandboxes, grade_detecting_pauses
 from coral_mcp.grading.outcome import GraderDied, Outcome, grader_error
-from coral_mcp.grading.record import GradeListener, record_grade
+from coral_mcp.grading.record import GradeListener, RivalOutcome, record_grade
 from coral_mcp.log import log
 from coral_mcp.store import disk
 from coral_mcp.store.attempts import SEED, Attempt
@@ -29,10 +30,11 @@ _ENGINE_RETRY_SECONDS = 5
 
 @dataclass(frozen=True)
 class GradingJob:
-    """One run of the grader that is still to be done."""
+    """One run of the grader that is still to be done, or with a `rival`, one pair of them."""
 
     attempt: Attempt
     phase: Phase
+    rival: Attempt | None = None
 
     @property
     def owner(self) -> str:
@@ -43,9 +45,18 @@ class GradingJob:
 def pending_jobs(store: Store, task: str | None, regrades: int) -> list[GradingJob]:
     """The jobs of one task, or of all. A whole run may await a regrade, so at most `regrades` of those are listed."""
     attempts = (*store.attempts.pending(), *_regrades(store, regrades))
-    jobs = [GradingJob(each, "trial" if each.trial else "search") for each in attempts]
+    rivals = store.comparisons.undecided()
+    jobs = [_job_for(store, each, rivals.get(each.number)) for each in attempts]
     jobs += [GradingJob(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
     return [job for job in jobs if task in (None, job.attempt.task)]
+
+
+def _job_for(store: Store, attempt: Attempt, rival: int | None) -> GradingJob:
+    if rival is not None:
+        return GradingJob(attempt, "search", store.attempts.get(rival))
+    if any(store.comparisons.results(attempt.number).values()):
+        return GradingJob(attempt, "confirm")
+    return GradingJob(attempt, "trial" if attempt.trial else "search")
 
 
 def all_done(store: Store) -> bool:
@@ -156,17 +167,30 @@ class GradingQueue:
             sandboxes = await self._start(stack)
             job = job or await self._claim()
             try:
-                outcome = await self._grade_with_retries(job, sandboxes, stack)
-                if outcome.failure:
+                outcome, rival = await self._grade_job(job, sandboxes, stack)
+                if outcome.failure or (rival and rival.outcome.failure):
                     await stack.aclose()  # Runaway code must be dead before anyone is told.
                     if await self._disk_is_full():  # That may be why it failed.
                         log.warning("%s stays pending, since the run's disk is full", job.attempt.id)
                         await self._wait_for_disk_space()
                         return
-                await self._record(job, outcome)
+                await self._record(job, outcome, rival)
             finally:
                 del self._running[job.attempt.number]
                 self._store.changes.announce(["queue"])
+
+    async def _grade_job(
+        self, job: GradingJob, sandboxes: Sandboxes | SandboxError, stack: AsyncExitStack
+    ) -> tuple[Outcome, RivalOutcome | None]:
+        if job.rival is None:
+            return await self._grade_with_retries(job, sandboxes, stack), None
+        # No agent can predict or read the order, so load on the machine is as likely to hit either side.
+        first, second = (job.attempt, job.rival) if secrets.randbits(1) else (job.rival, job.attempt)
+        outcomes = {first.number: await self._grade_with_retries(replace(job, attempt=first), sandboxes, stack)}
+        await stack.aclose()
+        sandboxes = await self._start(stack)
+        outcomes[second.number] = await self._grade_with_retries(replace(job, attempt=second), sandboxes, stack)
+        return outcomes[job.attempt.number], RivalOutcome(job.rival.number, outcomes[job.rival.number])
 
     async def _grade_with_retries(
         self, job: GradingJob, sandboxes: Sandboxes | SandboxError, stack: AsyncExitStack
@@ -202,9 +226,9 @@ class GradingQueue:
             sandboxes = await self._start(stack)
         return sandboxes
 
-    async def _record(self, job: GradingJob, outcome: Outcome) -> None:
+    async def _record(self, job: GradingJob, outcome: Outcome, rival: RivalOutcome | None) -> None:
         """Keep trying: a full disk or a held lock may pass, and the grade may have been costly."""
-        arguments = (job.attempt.number, job.phase, outcome, self._harness, self._listener)
+        arguments = (job.attempt.number, job.phase, outcome, self._harness, self._listener, rival)
         while True:
             try:
                 return await in_thread(record_grade, self._store, *arguments)
@@ -224,7 +248,9 @@ class GradingQueue:
 async def _grade(sandboxes: Sandboxes | SandboxError, job: GradingJob) -> Outcome | SandboxError:
     if isinstance(sandboxes, SandboxError):
         return sandboxes
+    # The seed is the first record, so it gets the grader's most thorough checks too.
+    first_record = job.attempt.agent == SEED and job.phase == "search" and job.rival is None
     try:
-        return await grade_detecting_pauses(sandboxes, job.attempt.tree, job.phase)
+        return await grade_detecting_pauses(sandboxes, job.attempt.tree, "confirm" if first_record else job.phase)
     except SandboxError as error:
         return error

@@ -1,10 +1,8 @@
 """Saves a grade in one transaction, with its status, whether it is a record, and its events.
 
-A noisy task's gradings are averaged first. Scores are compared as merits: a merit is a score with its sign chosen so
-that higher is better.
+A noisy task's gradings are averaged first, and a would-be record waits for its `confirmation`.
 """
 
-import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,9 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from coral_mcp import text
+from coral_mcp.grading import confirmation, noise
 from coral_mcp.grading.harness import Harness
-from coral_mcp.grading.outcome import Outcome
-from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails, Status
+from coral_mcp.grading.outcome import Outcome, grader_error
+from coral_mcp.grading.standings import recompute_standings, standing_of
+from coral_mcp.store.attempts import SEED, Attempt, AttemptDetails
+from coral_mcp.store.comparisons import Pair
 from coral_mcp.store.scores import FinalGrade, ScoreSample
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -28,6 +29,14 @@ class Grade:
     attempt: Attempt
     gain: float | None
     """The improvement over the better of its parent and its agent's best. None for a failure."""
+
+
+@dataclass(frozen=True)
+class RivalOutcome:
+    """The other half of a pair."""
+
+    number: int
+    outcome: Outcome
 
 
 @dataclass(frozen=True)
@@ -48,9 +57,15 @@ class GradeListener(Protocol):
 
 
 def record_grade(
-    store: Store, number: int, phase: Phase, outcome: Outcome, harness: Harness, listener: GradeListener | None
+    store: Store,
+    number: int,
+    phase: Phase,
+    outcome: Outcome,
+    harness: Harness,
+    listener: GradeListener | None,
+    rival: RivalOutcome | None = None,
 ) -> None:
-    """The attempt stays pending if it needs more repeats, or if its grader was replaced meanwhile."""
+    """The attempt stays pending if it needs more gradings, or if its grader was replaced meanwhile."""
     with store.transaction("attempts"):
         attempt = store.attempts.get(number)
         if store.tasks.get(attempt.task) != harness.task:
@@ -58,13 +73,20 @@ def record_grade(
             return
         if not _is_pending(store, attempt, phase):
             return
-        if phase == "search":
+        if phase in ("search", "confirm"):
             outcome = _save_measure(store, harness.task, outcome)
-        if (combined := _combine_repeats(store, attempt, phase, outcome)) is None:
+        if rival:
+            combined = _combine_pairs(store, attempt, outcome, rival)
+        else:
+            combined = _combine_repeats(store, attempt, phase, outcome)
+        if combined is None:
             return
         if phase == "final":
             _record_final(store, attempt, combined)
             return
+        if _awaits_confirmation(store, attempt, combined.outcome.score):
+            return
+        outcome = combined.outcome
         grade = _rank(store, attempt, combined)
         gaps = harness.gaps if outcome.gaps is None else outcome.gaps
         graded = replace(grade.attempt, gaps=gaps, graded=attempt.graded or time.time(), regrade_turn=None)
@@ -85,33 +107,61 @@ def _is_pending(store: Store, attempt: Attempt, phase: Phase) -> bool:
 
 
 def _combine_repeats(store: Store, attempt: Attempt, phase: Phase, outcome: Outcome) -> _CombinedOutcome | None:
-    """Store one grading's score, and return the attempt's result, or None while it needs more gradings.
+    """Store one grading's score, and return the attempt's result, or None while it needs more repeats.
 
-    This is the one place that decides how often an attempt is measured. One failure fails the attempt.
+    One failure fails the attempt.
     """
     task, number = store.tasks.get(attempt.task), attempt.number
-    count = 1 if phase == "trial" else task.spec.grader.repeats
-    if count == 1 or outcome.score is None:
+    count, confirmed = task.spec.grader.repeats, confirmation.pair_limit(store, task) > 0
+    if outcome.score is None or phase == "trial" or (count == 1 and phase != "confirm" and not confirmed):
         return _CombinedOutcome(outcome)
     store.scores.add_sample(number, phase, ScoreSample(outcome.score, outcome.metrics))
+    if phase == "confirm":
+        return _mean_of(store.scores.samples(number, "pair"), outcome)
     samples = store.scores.samples(number, phase)
     if len(samples) % count:
         return None
-    # A batch that looks like a record may just be lucky, so the score comes from a second batch alone.
-    scores = [sample.score for sample in samples[-count:]]
-    mean, best = statistics.mean(scores), store.attempts.best(task.name)
+    # A batch that looks like a record may just be lucky. If no pairs will follow, a second batch gives the score.
+    mean, best = statistics.mean(sample.score for sample in samples), store.attempts.best(task.name)
     to_beat = best.score if best else None
-    leads = attempt.agent != SEED if to_beat is None else task.direction.gain(mean, to_beat) > 0
-    if leads and phase == "search" and len(samples) == count:
+    leads = attempt.agent != SEED if to_beat is None else not confirmed and task.direction.gain(mean, to_beat) > 0
+    if leads and phase == "search" and len(samples) == count > 1:
         return None
-    return _CombinedOutcome(replace(outcome, score=mean, metrics=_averaged(samples[-count:])), count, _spread(scores))
+    return _mean_of(samples[-count:], outcome)
 
 
-def _spread(scores: Sequence[float]) -> float | None:
-    try:
-        return statistics.stdev(scores)
-    except OverflowError:
+def _combine_pairs(store: Store, attempt: Attempt, outcome: Outcome, rival: RivalOutcome) -> _CombinedOutcome | None:
+    """Store one pair. The result leaves out the gradings that nominated the attempt, as they were picked for luck."""
+    if store.comparisons.undecided().get(attempt.number) != rival.number:  # A regrade has started it over.
         return None
+    if outcome.score is None:
+        return _CombinedOutcome(outcome)
+    if rival.outcome.failure == "grader_error":
+        return _CombinedOutcome(grader_error(f"While grading a{rival.number} beside it:\n{rival.outcome.log}"))
+    if failure := rival.outcome.failure:
+        what = f"a{rival.number} failed ({failure}) when graded again beside {attempt.id}, and loses that pair."
+        store.events.add("warning", f"{what} {text.one_line(rival.outcome.feedback, 200)}".strip())
+    pair = Pair(attempt.number, rival.number, outcome.score, rival.outcome.score)
+    confirmation.add_pair(store, store.tasks.get(attempt.task), pair)
+    store.scores.add_sample(attempt.number, "pair", ScoreSample(outcome.score, outcome.metrics))
+    return _mean_of(store.scores.samples(attempt.number, "pair"), outcome)
+
+
+def _awaits_confirmation(store: Store, attempt: Attempt, score: float | None) -> bool:
+    """Whether it needs another pair, or has won and needs its `confirm` grading. Stores its next rival."""
+    task = store.tasks.get(attempt.task)
+    rival = None if score is None or attempt.trial else confirmation.next_rival(store, task, attempt, score)
+    store.comparisons.set_rival(attempt.number, rival.number if rival else None)
+    has_won = score is not None and any(store.comparisons.results(attempt.number).values())
+    return rival is not None or (has_won and not store.scores.samples(attempt.number, "confirm"))
+
+
+def _mean_of(samples: Sequence[ScoreSample], last: Outcome) -> _CombinedOutcome:
+    scores = [sample.score for sample in samples]
+    mean, spread = statistics.mean(scores), noise.spread_of(scores)
+    interval = noise.interval_of(mean, spread, len(scores)) if spread else last.interval if mean == last.score else None
+    outcome = replace(last, score=mean, metrics=_averaged(samples), interval=interval)
+    return _CombinedOutcome(outcome, len(scores), spread)
 
 
 def _averaged(samples: Sequence[ScoreSample]) -> dict[str, Any]:
@@ -123,11 +173,6 @@ def _averaged(samples: Sequence[ScoreSample]) -> dict[str, Any]:
     return metrics
 
 
-def _standing(merit: float, to_beat: float, best: float) -> tuple[Status, bool]:
-    """An attempt's status, and whether it is a record. `to_beat` is the better of its parent and its agent's best."""
-    return "improved" if merit > to_beat else "tied" if merit == to_beat else "regressed", merit > best
-
-
 def _rank(store: Store, attempt: Attempt, combined: _CombinedOutcome) -> Grade:
     outcome = combined.outcome
     if outcome.failure == "grader_error":  # It is refunded, unless an earlier grading has used the budget.
@@ -136,15 +181,13 @@ def _rank(store: Store, attempt: Attempt, combined: _CombinedOutcome) -> Grade:
         counted = attempt.agent != SEED and not attempt.trial
     attempt = replace(attempt, feedback=outcome.feedback, metrics=outcome.metrics, seconds=outcome.seconds)
     attempt = replace(attempt, repeats=combined.repeats, spread=combined.spread, counted=counted)
+    attempt = replace(attempt, interval=(outcome.interval[0], outcome.interval[1]) if outcome.interval else None)
     if outcome.score is None:
         return Grade(replace(attempt, status=outcome.failure or "grader_error"), None)
     if attempt.trial:
         return Grade(replace(attempt, status="trial", score=outcome.score), None)
-    merit = store.tasks.get(attempt.task).direction.merit(outcome.score)
-    own_best = store.attempts.best(attempt.task, attempt.agent)
-    to_beat = max(_merit(store.attempts.scored_ancestor(attempt)), _merit(own_best))
-    status, is_record = _standing(merit, to_beat, _merit(store.attempts.best(attempt.task)))
-    return Grade(replace(attempt, status=status, score=outcome.score, merit=merit, record=is_record), merit - to_beat)
+    new = standing_of(store, attempt, outcome.score)
+    return Grade(replace(attempt, status=new.status, score=outcome.score, merit=new.merit, record=new.record), new.gain)
 
 
 def _record_final(store: Store, attempt: Attempt, combined: _CombinedOutcome) -> None:
@@ -165,10 +208,6 @@ def _conclude_regrade(store: Store, task: str, listener: GradeListener | None) -
         store.events.add("run", "The regrading is done.")
 
 
-def _merit(attempt: Attempt | None) -> float:
-    return -math.inf if attempt is None or attempt.merit is None else attempt.merit
-
-
 def _log_grade(store: Store, attempt: Attempt) -> None:
     result = attempt.status if attempt.score is None else text.score(attempt.score)
     result += " (a trial)" if attempt.trial else ""
@@ -186,27 +225,6 @@ def _count_errors(store: Store, attempt: Attempt) -> None:
         store.settings.set_state("paused", reason)
         advice = f"'coral-mcp show {attempt.id}' has the cause, and 'coral-mcp resume' carries on"
         store.events.add("warning", f"Paused: {reason}. {advice}.")
-
-
-def recompute_standings(store: Store, task: str) -> None:
-    """After scores have changed, work out every status and record again, in the order of first grading."""
-    attempts = store.attempts.outline(task)
-    parents = {each.number: each.parent for each in attempts}
-    merits: dict[int, float] = {}
-    bests: dict[str, float] = {}
-    best = -math.inf
-    with store.transaction("attempts"):
-        for each in attempts:
-            if each.merit is None:
-                continue
-            ancestor = each.parent
-            while ancestor is not None and ancestor not in merits:
-                ancestor = parents[ancestor]
-            own = bests.get(each.agent, -math.inf)
-            standing = _standing(each.merit, max(own, -math.inf if ancestor is None else merits[ancestor]), best)
-            if standing != (each.status, each.record):
-                store.attempts.set_status(each.number, *standing)
-            merits[each.number], bests[each.agent], best = each.merit, max(own, each.merit), max(best, each.merit)
 
 
 def has_measure(spec: TaskSpec) -> bool:

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from coral_mcp import text
+from coral_mcp.grading import confirmation
 from coral_mcp.run import budget, prompts
 from coral_mcp.run.scope import scope_of
 from coral_mcp.run.strategy import strategy_of
@@ -44,6 +45,8 @@ def _usual_brief(store: Store, agent: Agent) -> str:
         best=f'{text.score(best.score)}, {best.id} by {best.agent}, "{best.title}"' if best else "none",
         best_flag=best.flag if best else "",
         references="; ".join(f"{label} {text.score(score)}" for label, score in spec.references.items()),
+        confirmed=confirmation.pair_limit(store, task) > 0,
+        smallest_gain=confirmation.smallest_gain(store, task),
         peers=", ".join(peers[:MAX_PEERS_NAMED]) + more or "none yet",
         knowledge=f"{text.plural(scope.note_count(), 'note')}, {text.plural(len(scope.skills()), 'skill')}",
         sharing=scope.sharing,

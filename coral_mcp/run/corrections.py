@@ -15,8 +15,8 @@ from coral_mcp import text
 from coral_mcp.analysis.lineage import descendants_of
 from coral_mcp.analysis.status import run_state
 from coral_mcp.errors import CoralError
-from coral_mcp.grading import record
 from coral_mcp.grading.protected import Protection, before_regrade, protection_when_graded, restore_protected
+from coral_mcp.grading.standings import recompute_standings
 from coral_mcp.run import audit, task_changes
 from coral_mcp.run.address import notify_server
 from coral_mcp.run.background import run_blocking
@@ -117,11 +117,13 @@ def begin_regrade(store: Store, source: Task, references: Sequence[str], top: in
         chosen = [each for each in chosen if each.number not in voided]
         for each in (*store.attempts.pending(), *store.attempts.to_regrade(-1)):
             store.scores.retire_samples(each.number)  # A mean must not mix two graders.
+            store.comparisons.forget(each.number)
         store.scores.restart_finals(wanted=source.spec.grader.final is not None)
         graded = {each.number: each for each in chosen if each.status != "pending"}.values()
         queued = sorted(graded, key=lambda each: (each.agent != SEED, math.inf if each.merit is None else -each.merit))
         for turn, each in enumerate(queued):
             store.scores.archive_grade(each, "regrade", text.one_line(reason, _MAX_REASON))
+            store.comparisons.forget(each.number)
             waiting = replace(_unscored(each), status="pending", feedback="", regrade_turn=turn)
             store.attempts.save_grade(waiting, store.attempts.details(each.number))
         store.events.add("run", f"Regrading {text.plural(len(queued), 'attempt')}.")
@@ -138,7 +140,7 @@ def _void_with_copies(store: Store, chosen: Sequence[Attempt], reason: str) -> l
         for each in attempts:
             mark_void(store, each, why)
     for task in {each.task for each in (*named, *copies)}:
-        record.recompute_standings(store, task)
+        recompute_standings(store, task)
     for attempts, why in ((named, reason), (copies, COPY_REASON.rstrip("."))):
         for task in {each.task for each in attempts}:
             Announcer(store).voided(task, [each for each in attempts if each.task == task], why)
@@ -155,7 +157,8 @@ def mark_void(store: Store, attempt: Attempt, reason: str) -> Attempt:
 
 
 def _unscored(attempt: Attempt) -> Attempt:
-    return replace(attempt, score=None, merit=None, record=False, metrics={}, repeats=1, spread=None, regrade_turn=None)
+    unranked = replace(attempt, merit=None, record=False, regrade_turn=None)
+    return replace(unranked, score=None, metrics={}, repeats=1, spread=None, interval=None)
 
 
 def _all_void(store: Store, task: str) -> list[Attempt]:

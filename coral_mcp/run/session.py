@@ -15,6 +15,7 @@ from coral_mcp.agents.presence import Presence
 from coral_mcp.analysis.rows import leaderboard
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import Refused
+from coral_mcp.grading.confirmation import smallest_gain
 from coral_mcp.run import grading, knowledge, submit
 from coral_mcp.run.brief import brief
 from coral_mcp.run.heartbeats import Heartbeat
@@ -104,9 +105,12 @@ class AgentSession:
         if attempt.status == "pending" and wait_seconds:
             with self.waiting(wait_seconds):
                 attempt = await grading.wait_for_grade(self._store, attempt.number)
-        return await self.in_thread(
-            lambda: replace(report, attempt=self.scope.as_seen(attempt), best=self.scope.best())
-        )
+
+        def as_seen() -> AttemptReport:
+            gain = smallest_gain(self._store, self._store.tasks.get(attempt.task))
+            return replace(report, attempt=self.scope.as_seen(attempt), best=self.scope.best(), smallest_gain=gain)
+
+        return await self.in_thread(as_seen)
 
     # Workspaces
 

@@ -40,6 +40,7 @@ class AttemptReport:
     best: Attempt | None = None
     output: str = ""
     diff: str = ""
+    smallest_gain: float | None = None
 
 
 def submit(

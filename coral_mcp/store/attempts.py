@@ -37,7 +37,10 @@ class Attempt:
     status: Status
     score: float | None
     merit: float | None
-    """The score, negated if the task minimises, so that higher is better. None unless it is ranked."""
+    """The score, negated if the task minimises, so that higher is better. None unless it is ranked.
+
+    Where records are confirmed, one that is tied with the best is kept just under it.
+    """
     record: bool
     """Whether it beat every earlier attempt."""
     counted: bool
@@ -54,6 +57,8 @@ class Attempt:
     spread: float | None = None
     regrade_turn: int | None = None
     """Its position in the queue of regrades, while it waits for one."""
+    interval: tuple[float, float] | None = None
+    """The 95% confidence interval of a noisy score."""
     audit: AuditState | None = None
     """With `grader.audit`, for an attempt that is or was a record. Only `clean` means that it passed."""
     audit_note: str = ""
@@ -83,6 +88,7 @@ class Attempt:
             **({"trial": True} if self.trial else {}),
             **({"audit": self.audit, "audit_note": self.audit_note} if self.audit else {}),
             **({"repeats": self.repeats, "spread": self.spread} if self.repeats > 1 else {}),
+            **({"interval": list(self.interval)} if self.interval else {}),
         }
 
 
@@ -95,6 +101,7 @@ class AttemptOutline(NamedTuple):
     merit: float | None
     status: Status
     record: bool
+    score: float | None
 
 
 @dataclass(frozen=True)
@@ -156,6 +163,7 @@ class Attempts:
     def save_grade(self, graded: Attempt, details: AttemptDetails) -> None:
         columns = {name: getattr(graded, name) for name in _GRADE_COLUMNS.split()}
         columns |= {"metrics": json.dumps(graded.metrics), "gaps": json.dumps(graded.gaps)}
+        columns["interval"] = graded.interval and json.dumps(graded.interval)
         with self._db.transaction("attempts", f"grade:{graded.number}"):
             self._db.update("attempts", columns, number=graded.number)
             self._db.execute(
@@ -165,8 +173,8 @@ class Attempts:
             )
             self._search.index_attempt(graded.number, graded.agent, graded.title, graded.feedback)
 
-    def set_status(self, number: int, status: Status, record: bool) -> None:
-        self._db.execute("UPDATE attempts SET status = ?, record = ? WHERE number = ?", status, record, number)
+    def set_standing(self, number: int, status: Status, record: bool, merit: float) -> None:
+        self._db.update("attempts", {"status": status, "record": record, "merit": merit}, number=number)
 
     def requeue(self, number: int) -> None:
         """Only after a grader error. It keeps `graded`, which is its place in the order of records."""
@@ -250,6 +258,14 @@ class Attempts:
     def best(self, task: str, agent: str | None = None) -> Attempt | None:
         return next(iter(self.ranked(task, 1, agent=agent)), None)
 
+    def record_holder(self, task: str) -> Attempt | None:
+        """The best, except during a regrade, when one that was only tied can lead for a while."""
+        found = self._select("task = ? AND merit IS NOT NULL AND +record ORDER BY merit DESC, number LIMIT 1", task)
+        return found[0] if found else self.best(task)
+
+    def any_spread(self, task: str) -> bool:
+        return bool(self._db.row("SELECT 1 FROM attempts WHERE +task = ? AND spread > 0 LIMIT 1", task))
+
     def scored_ancestor(self, attempt: Attempt) -> Attempt | None:
         """The parent, or where that has no score, the nearest ancestor that has."""
         while attempt.parent is not None:
@@ -303,4 +319,5 @@ class Attempts:
 def _attempt(row: Row) -> Attempt:
     row.update(record=bool(row["record"]), counted=bool(row["counted"]), trial=bool(row["trial"]))
     row.update(metrics=json.loads(row["metrics"]), gaps=tuple(json.loads(row["gaps"])))
+    row.update(interval=row["interval"] and tuple(json.loads(row["interval"])))
     return Attempt(**row)

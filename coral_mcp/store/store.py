@@ -5,6 +5,7 @@ from typing import Self
 from coral_mcp.store.agents import Agents, Supervision
 from coral_mcp.store.attempts import Attempts
 from coral_mcp.store.audits import Audits
+from coral_mcp.store.comparisons import Comparisons
 from coral_mcp.store.database import Database
 from coral_mcp.store.events import Events, Refusals
 from coral_mcp.store.folder import RunFolder
@@ -37,6 +38,7 @@ class Store:
         self.attempts = Attempts(db, self.search, self.tasks)
         self.history = History(db)
         self.scores = Scores(db)
+        self.comparisons = Comparisons(db)
         self.audits = Audits(db)
         self.notes = Notes(db, self.search)
         self.skills = Skills(db, self.search)

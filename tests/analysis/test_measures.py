@@ -6,7 +6,7 @@ import re
 import pytest
 
 from coral_mcp import Run
-from coral_mcp.grading import record
+from coral_mcp.grading import standings
 from coral_mcp.run.create import create_run
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
@@ -61,7 +61,7 @@ def run(request, tmp_path_factory):
             add(store, sign, *attempt)
         add(store, sign, "ann", 8, None, 2075, "Unlucky", status="grader_error", counted=0)
         add(store, sign, "ann", 8, 500, 2076, "Cheap", status="trial", trial=1, merit=None, counted=0)
-        record.recompute_standings(store, "toy")
+        standings.recompute_standings(store, "toy")
         tokens = dict.fromkeys(
             ("input", "cache_read", "cache_write", "output", "reasoning", "estimated", "in_flight"), 0
         )

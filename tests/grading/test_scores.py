@@ -47,7 +47,7 @@ async def test_repeats_give_mean_and_spread_and_a_lucky_batch_is_no_record(tmp_p
         assert (real["score"], real["record"], real["repeats"]) == (7, True, 2)
         assert (await ann.score(("flaky", [9, None])))["status"] == "invalid"
         assert [len(live.shown(f"a{number}")["samples"]) for number in range(4)] == [2, 2, 4, 4]
-        assert "7 (mean of 2, spread 1.41)" in await ann.text("read_leaderboard")
+        assert "7 (mean of 2, spread 1.41, interval " in await ann.text("read_leaderboard")
         assert live.run.views.status()["attempts"] == 4
 
 

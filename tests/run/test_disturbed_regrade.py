@@ -45,7 +45,7 @@ async def test_a_regrade_that_resume_finishes_keeps_the_seed_first_in_the_order_
         if seed_failed:
             failed = replace(store.attempts.get(0), status="grader_error", regrade_turn=None)
             store.attempts.save_grade(failed, store.attempts.details(0))
-            store.attempts.set_status(1, "improved", True)
+            store.attempts.set_standing(1, "improved", True, 0.5)
         await in_thread(lambda: Run(store).serve(RunConfig(sandbox="process", max_attempts=1)).wait())
         assert [(each.status, each.record) for each in store.attempts.each()] == [
             ("improved", True),
@@ -83,7 +83,7 @@ def test_a_regrade_that_was_overtaken_leaves_the_grader_in_use_alone(tmp_path):
 @pytest.mark.parametrize(("grader", "pending"), [({"final": True}, [0]), ({}, [])])
 def test_an_unfinished_held_out_grading_starts_afresh_or_goes_with_its_grader(tmp_path, grader, pending):
     with new_store(tmp_path, grader={"final": True, "repeats": 2}) as store:
-        store.attempts.set_status(0, "improved", True)
+        store.attempts.set_standing(0, "improved", True, 1)
         other = store.attempts.add(1, task="toy", agent="ann", title="t", parent=0, tree="t", commit="c")
         store.scores.queue_finals([0])
         for phase in ("search", "final"):

@@ -192,7 +192,7 @@ class Tuner:
         self._scores[attempt.id] = attempt.score
         if parent_score is None:
             return True
-        difference = attempt.score - parent_score
+        difference = 0 if attempt.status == "tied" else attempt.score - parent_score  # A tie may differ by noise.
         sign = self._sign or (1 if (difference > 0) == (attempt.status == "improved") else -1)
         self._search.observe(move, sign * difference)
         return sign * difference > 0

@@ -211,6 +211,7 @@ def _report_json(report: AttemptReport) -> Json:
     if best and best.flag and best.id != report.attempt.id:
         hint = f"{hint} About the best, {best.id}: {best.flag}".strip()
     result = report.attempt.public() | {"best": best.id if best else None, "best_score": best.score if best else None}
+    result |= {"smallest_gain": report.smallest_gain} if report.smallest_gain else {}
     return result | ({"hint": hint} if hint else {})
 
 
@@ -224,6 +225,7 @@ def _report_text(result: Json) -> str:
         f"Status {result['status']}{score}{marks}.",
         f"Best of the run: {result['best']}, score {text.score(result['best_score'])}." if result["best"] else "",
         result.get("audit_note", ""),
+        f"Gains under about {gain:g} are often lost in noise." if (gain := result.get("smallest_gain")) else "",
         result.get("hint", ""),
         f"Metrics: {json.dumps(result['metrics'], ensure_ascii=False)}" if result["metrics"] else "",
         *(f"{key.title()}:\n{result[key]}" for key in ("feedback", "output", "diff") if result.get(key)),
@@ -232,10 +234,12 @@ def _report_text(result: Json) -> str:
 
 
 def _score_text(attempt: Json) -> str:
-    score = text.score(attempt["score"])
-    if attempt.get("spread") is None:
-        return score
-    return f"{score} (mean of {attempt['repeats']}, spread {attempt['spread']:.3g})"
+    score, notes = text.score(attempt["score"]), []
+    if attempt.get("spread") is not None:
+        notes.append(f"mean of {attempt['repeats']}, spread {attempt['spread']:.3g}")
+    if interval := attempt.get("interval"):
+        notes.append(f"interval {text.interval(interval)}")
+    return f"{score} ({', '.join(notes)})" if notes else score
 
 
 def _rows_that_fit(rows: list[Json]) -> list[Json]:

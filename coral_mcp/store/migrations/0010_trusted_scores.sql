@@ -12,3 +12,24 @@ END;
 
 -- JSON: [time, [[tag, commits since it], ...]]. NULL if the seed came from no git repository.
 ALTER TABLE tasks ADD COLUMN seed_version TEXT;
+
+ALTER TABLE attempts ADD COLUMN interval TEXT; -- JSON: [low, high]
+
+-- A would-be record against the attempt that it would displace.
+CREATE TABLE comparisons (
+    attempt INTEGER NOT NULL REFERENCES attempts (number),
+    rival INTEGER NOT NULL REFERENCES attempts (number),
+    won INTEGER, -- null while it needs more pairs
+    PRIMARY KEY (attempt, rival)
+);
+CREATE INDEX comparisons_undecided ON comparisons (attempt) WHERE won IS NULL;
+
+-- The gradings that decide a comparison.
+CREATE TABLE pairs (
+    id INTEGER PRIMARY KEY,
+    attempt INTEGER NOT NULL REFERENCES attempts (number),
+    rival INTEGER NOT NULL REFERENCES attempts (number),
+    score REAL NOT NULL,
+    rival_score REAL -- null if the rival failed
+);
+CREATE INDEX pairs_by_attempt ON pairs (attempt);

@@ -1,0 +1,101 @@
+"""Where scores vary, a would-be record is measured again beside its rival, the attempt that it would displace.
+
+It stays pending meanwhile. The queue grades one pair at a time, and after each the rival is looked up again, since the
+best may have changed. A winner gets one last grading, in the phase `confirm`, for the grader's most thorough checks.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+
+from coral_mcp.grading import noise
+from coral_mcp.store.attempts import SEED, Attempt
+from coral_mcp.store.comparisons import Pair
+from coral_mcp.store.store import Store
+from coral_mcp.store.tasks import StoredTask
+
+DEFAULT_PAIRS = 24
+_PAIRS_FOR_NOISE = 100
+_PAIRS_FOR_LEVEL = 9
+
+
+def pair_limit(store: Store, task: StoredTask) -> int:
+    """The most pairs that one comparison may take. 0 if the task's records are not confirmed."""
+    grader = task.spec.grader
+    if grader.confirm is not None:
+        return grader.confirm
+    return DEFAULT_PAIRS if (grader.timed or grader.repeats > 1) and not store.spend.grading_is_paid(grader) else 0
+
+
+def next_rival(store: Store, task: StoredTask, attempt: Attempt, score: float) -> Attempt | None:
+    """Whom the attempt must be measured beside next, if anyone. `score` is its best estimate so far.
+
+    An agent that sees only its own attempts must first beat the best of those.
+    """
+    if attempt.agent == SEED or not pair_limit(store, task):
+        return None
+    own = [] if store.settings.sharing.attempts else store.attempts.view(task.name, "best", 1, of=attempt.agent)
+    results, current = store.comparisons.results(attempt.number), store.comparisons.undecided().get(attempt.number)
+    for rival in filter(None, [*own, store.attempts.record_holder(task.name)]):
+        won = results.get((attempt.number, rival.number))
+        if won is None and (
+            rival.number == current or task.direction.merit(score) > _merit_to_beat(store, task, rival)
+        ):
+            return rival
+        if not won:
+            break
+    return None
+
+
+def _merit_to_beat(store: Store, task: StoredTask, rival: Attempt) -> float:
+    """A rival's own score may have been lucky, or from a quieter hour. That must not keep true gains from a test."""
+    latest = store.comparisons.latest_pairs(task.name, _PAIRS_FOR_LEVEL)
+    scores = [pair.rival_score for pair in latest if pair.rival == rival.number and pair.rival_score is not None]
+    estimates = [statistics.median_low(scores)] if scores else rival.interval or ()
+    return min([rival.merit or 0, *map(task.direction.merit, estimates)])
+
+
+def add_pair(store: Store, task: StoredTask, pair: Pair) -> None:
+    """Store the pair, and the result of its comparison if that is now decided."""
+    store.comparisons.add_pair(pair)
+    gains = [_gain(task, each) for each in store.comparisons.pairs_of(pair.attempt) if each.rival == pair.rival]
+    if len(gains) == 1 and _is_deterministic(store, task, pair):
+        won: bool | None = gains[0] > 0
+    else:
+        won = noise.is_better(gains, pair_limit(store, task))
+    if won is not None:
+        store.comparisons.decide(pair.attempt, pair.rival, won=won)
+
+
+def _gain(task: StoredTask, pair: Pair) -> float:
+    return math.inf if pair.rival_score is None else task.direction.gain(pair.score, pair.rival_score)
+
+
+def _is_deterministic(store: Store, task: StoredTask, pair: Pair) -> bool:
+    """Whether both sides repeated their scores exactly, in a task where no score has ever varied."""
+    return (
+        pair.rival_score == store.attempts.get(pair.rival).score
+        and all(sample.score == pair.score for sample in store.scores.samples(pair.attempt, "search"))
+        and not store.attempts.any_spread(task.name)
+    )
+
+
+def deviation(store: Store, task: StoredTask) -> float:
+    """The standard deviation of the difference between two gradings: from recent pairs, or else from the best."""
+    gains = defaultdict(list)
+    for pair in store.comparisons.latest_pairs(task.name, _PAIRS_FOR_NOISE):
+        if math.isfinite(gain := _gain(task, pair)):
+            gains[pair.attempt, pair.rival].append(gain)
+    if (pooled := noise.pooled_deviation(list(gains.values()))) is not None:
+        return pooled
+    if (best := store.attempts.best(task.name)) is None or best.interval is None:
+        return 0
+    low, high = best.interval
+    return math.sqrt(2) * ((high - low) / (2 * 1.96) if best.spread is None else best.spread)
+
+
+def smallest_gain(store: Store, task: StoredTask) -> float | None:
+    """The smallest gain that is likely to be confirmed, once noise has been seen."""
+    limit = pair_limit(store, task)
+    gain = noise.detectable_gain(deviation(store, task), limit) if limit else 0
+    return float(f"{gain:.2g}") if 0 < gain < math.inf else None
