@@ -182,6 +182,12 @@ class GradingQueue:
     async def _grade_job(
         self, job: GradingJob, sandboxes: Sandboxes | SandboxError, stack: AsyncExitStack
     ) -> tuple[Outcome, RivalOutcome | None]:
+        if await in_thread(self._needs_tests, job):
+            tested = await self._grade_with_retries(replace(job, phase="tests"), sandboxes, stack)
+            if tested.failure:
+                return tested, None
+            await stack.aclose()
+            sandboxes = await self._start(stack)
         if job.rival is None:
             return await self._grade_with_retries(job, sandboxes, stack), None
         # No agent can predict or read the order, so load on the machine is as likely to hit either side.
@@ -191,6 +197,12 @@ class GradingQueue:
         sandboxes = await self._start(stack)
         outcomes[second.number] = await self._grade_with_retries(replace(job, attempt=second), sandboxes, stack)
         return outcomes[job.attempt.number], RivalOutcome(job.rival.number, outcomes[job.rival.number])
+
+    def _needs_tests(self, job: GradingJob) -> bool:
+        """Only before an attempt's first grading. If it has a score from one, it has passed them."""
+        if not self._harness.task.spec.grader.tests or job.phase != "search" or job.rival:
+            return False
+        return not self._store.scores.samples(job.attempt.number, "search")
 
     async def _grade_with_retries(
         self, job: GradingJob, sandboxes: Sandboxes | SandboxError, stack: AsyncExitStack
