@@ -1,6 +1,8 @@
 import json
 import math
 import runpy
+from datetime import date
+from decimal import Decimal
 
 import pytest
 
@@ -32,6 +34,10 @@ CASES = {
         ("float", {"a": [0.1 + 0.2]}, {"a": [0.3]}, True),
         ("tokens", True, 1, False),
         ("tokens", [], [1], False),
+        ("exact", {"on": date(2020, 1, 2)}, {"on": "2020-01-02"}, True),
+        ("exact", [Decimal("0.10"), Decimal("0.10")], ["0.10", 0.1], True),
+        ("exact", {1, (2, "b"), 3}, [3, [2, "b"], 1], True),
+        ("exact", {1, 2}, [2, 3], False),
     ],
 )
 def test_answers_are_compared_as_the_task_says(compare, answer, expected, passes):
