@@ -25,6 +25,8 @@ RECORD_INPUTS = 240
 QUICKEST_SECONDS = 0.002
 """Below this, an input's time is mostly the round trip to the sandbox."""
 PUBLIC_SEEDS, HIDDEN_SEEDS = range(60), range(1000, 2**31)
+OTHER_PROCESSES = 6
+"""Two processes can have the same hash order by chance, so the seed is tried in more."""
 MOST_REPEATS = 200
 """After this many inputs in a row that it has given before, `make` has run out."""
 
@@ -51,10 +53,16 @@ class Function:
     input_advice = "a list of the function's arguments, such as [text]"
 
     def __init__(self, side, options):
-        self.side, self.target = side, options["function"]
+        self.side, self.target, self.is_built = side, options["function"], bool(options["build"])
 
     def start(self):
         self.side.call(f"{timed_calls.__name__}:load", self.target)
+
+    def change_process(self):
+        if self.is_built:
+            self.side.checkpoint()
+        self.side.restart()
+        self.start()
 
     def run(self, arguments):
         pickled = pickle.dumps(arguments, timed_calls.PICKLE_PROTOCOL)
@@ -64,9 +72,8 @@ class Function:
     def with_output(self, result):
         """Unless the fingerprint shows that the output was ready when the call ended, fetching it counts as time."""
         (data, errors), seconds = self.side.timed_call(f"{timed_calls.__name__}:last_output")
-        output = timed_calls.from_data(data)
-        late = 0 if timed_calls.fingerprint(output) == result.fingerprint else seconds
-        return replace(result, seconds=result.seconds + late, output=output, errors=str(errors))
+        late = 0 if timed_calls.fingerprint_of_data(data) == result.fingerprint else seconds
+        return replace(result, seconds=result.seconds + late, output=timed_calls.from_data(data), errors=str(errors))
 
 
 class Command:
@@ -81,6 +88,9 @@ class Command:
 
     def start(self):
         self.round_trip = min(self.side.run(commands.argv(":")).seconds for _ in range(3))
+
+    def change_process(self):
+        """Each run is a new process already."""
 
     def run(self, stdin):
         ran = self.side.run(self.argv, stdin=stdin)
@@ -206,9 +216,7 @@ class Grading:
     def check_seed_repeats(self, seed, given, pair):
         """Before the candidate is blamed, the seed must give the same output again in another process."""
         if not self.submission.is_seed:
-            if isinstance(self.seed, Function):  # Each run of a command is a new process already.
-                self.seed.side.restart()
-                self.start_seed()
+            self.seed.change_process()
             pair = self.compared(pair.seed, self.seed.with_output(self.seed.run(given)))
         if pair.difference:
             path, first, second = pair.difference
@@ -233,6 +241,11 @@ class Grading:
                 break
         return "No public example shows it. Compare your code with the seed's on unusual and invalid inputs."
 
+    def check_other_processes(self):
+        for _ in range(OTHER_PROCESSES):
+            self.seed.change_process()
+            self.run_hidden()
+
     def check_outputs_vary(self, pairs):
         if len({pair.seed.fingerprint for pair in pairs}) > 1:
             return
@@ -249,6 +262,7 @@ def grade(submission):
     pairs = grading.measure()
     if grading.checks_task:
         grading.check_outputs_vary(pairs)
+        grading.check_other_processes()
     seed, candidate = [pair.seed.seconds for pair in pairs], [pair.candidate.seconds for pair in pairs]
     ratio, interval = speedup(seed, candidate)
     seed_ms, candidate_ms = 1000 * statistics.mean(seed), 1000 * statistics.mean(candidate)

@@ -12,14 +12,16 @@ import hashlib
 import os
 import pickle
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from coral_mcp.guest import candidate
 
-PICKLE_PROTOCOL = 4
+PICKLE_PROTOCOL = 3
+"""The last that writes a set as a call of its class, which `_SetInOrder` relies on."""
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, dict)}
 
 _function: Callable[..., Any]
@@ -103,15 +105,27 @@ def _state(value: Any) -> Any:
     return [list(part) if isinstance(part, Iterator) else part for part in reduced[1:]]
 
 
-def from_data(data: Any) -> Any:
-    """Raises `TypeError` or `ValueError` for what `to_data` would not have written."""
+def from_data(data: Any, containers: Mapping[str, Callable[..., Any]] = _CONTAINERS) -> Any:
+    """Raises `TypeError`, `ValueError` or `LookupError` for what `to_data` would not have written."""
     if not isinstance(data, list):
         return data
-    tag, *items = data
-    if tag == "int":
-        return int(*items, 16)
-    if tag == "instance":
-        return Instance(*map(from_data, items))
-    if tag not in _CONTAINERS:
-        raise ValueError("unknown tag")
-    return _CONTAINERS[tag](map(from_data, items))
+    if data[0] == "int":
+        return int(data[1], 16)
+    items = [from_data(item, containers) for item in data[1:]]
+    return Instance(*items) if data[0] == "instance" else containers[data[0]](items)
+
+
+def fingerprint_of_data(data: Any) -> str:
+    """The fingerprint that the output had in its own process, unless it holds an `Instance`."""
+    sets = {kind.__name__: partial(_SetInOrder, kind) for kind in (set, frozenset)}
+    return fingerprint(from_data(data, {**_CONTAINERS, **sets}))
+
+
+class _SetInOrder:
+    """Pickles as a set does whose items come in this order. A real set's order differs between processes."""
+
+    def __init__(self, kind: type, items: list[Any]) -> None:
+        self._reduced = kind, (items,)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
