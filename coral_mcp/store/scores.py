@@ -85,6 +85,7 @@ class Scores:
             about = {"attempt": attempt.number, "action": action, "reason": reason, "created": time.time()}
             self._db.insert("revisions", about | was)
             self._db.execute("DELETE FROM finals WHERE attempt = ?", attempt.number)
+            self._db.execute("UPDATE artifacts SET attempt = NULL WHERE attempt = ?", attempt.number)
             self.retire_samples(attempt.number)
 
     def voided(self) -> list[int]:

@@ -3,6 +3,7 @@
 from typing import Self
 
 from coral_mcp.store.agents import Agents, Supervision
+from coral_mcp.store.artifacts import Artifacts
 from coral_mcp.store.attempts import Attempts
 from coral_mcp.store.audits import Audits
 from coral_mcp.store.comparisons import Comparisons
@@ -36,6 +37,7 @@ class Store:
         self.agents = Agents(db, folder.path)
         self.search = SearchIndex(db)
         self.attempts = Attempts(db, self.search, self.tasks)
+        self.artifacts = Artifacts(db, folder.artifacts, self.attempts, self.tasks)
         self.history = History(db)
         self.scores = Scores(db)
         self.comparisons = Comparisons(db)

@@ -33,3 +33,10 @@ CREATE TABLE pairs (
     rival_score REAL -- null if the rival failed
 );
 CREATE INDEX pairs_by_attempt ON pairs (attempt);
+
+CREATE TABLE artifacts (
+    folder TEXT PRIMARY KEY,
+    task TEXT NOT NULL,
+    attempt INTEGER UNIQUE REFERENCES attempts (number), -- NULL once they belong to no score, until they are removed
+    sizes TEXT NOT NULL -- JSON: bytes by path
+);
