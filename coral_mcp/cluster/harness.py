@@ -1,8 +1,8 @@
 """The server's side of grading on a cluster. A grading whose node is lost starts again on another."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -21,6 +21,7 @@ from coral_mcp.cluster.files import FileIndex, GradeRequest, TaskBundle
 from coral_mcp.cluster.wire import ConnectionLost, Wire
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import CoralError, SandboxError
+from coral_mcp.grading.artifacts import NotKept, save_artifacts
 from coral_mcp.grading.outcome import GraderDied, Outcome
 from coral_mcp.grading.two_sandboxes import AskJudge
 from coral_mcp.guest.frames import Header
@@ -213,10 +214,19 @@ class ClusterHarness:
                 await wire.send({})
             elif request["op"] == "judge":
                 await wire.send(await self._judge(request))
+            elif request["op"] == "artifacts":
+                await wire.send(await self._save_artifacts(wire))
             elif request["op"] in ("folder", "pieces", "tree", "blobs"):
                 await wire.send({}, await in_thread(self._cluster.files.answer, request))
             else:
                 return request
+
+    async def _save_artifacts(self, wire: Wire) -> Header:
+        try:
+            async with aclosing(_pieces_from(wire)) as pieces:
+                return {"folder": await save_artifacts(self._cluster.store, self.task.spec.limits, pieces)}
+        except NotKept as error:
+            return {"error": str(error)}
 
     async def _judge(self, request: Header) -> Header:
         """Asked from here, so that its key stays on the server and its cost is metered."""
@@ -238,6 +248,17 @@ class ClusterHarness:
             seed_tree=self._seed_tree,
             seed_version=self.task.seed_version,
         )
+
+
+async def _pieces_from(wire: Wire) -> AsyncGenerator[tuple[str, bytes]]:
+    while True:
+        await wire.send({})
+        header, piece = await wire.receive()
+        if "error" in header:
+            raise NotKept(header["error"])
+        if header["path"] is None:
+            return
+        yield header["path"], piece
 
 
 def _report_gaps(store: Store, gaps: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ from coral_mcp.cluster.files import FileCache, FileChanged, GradeRequest, TaskBu
 from coral_mcp.cluster.wire import ConnectionLost, Wire, wire_on
 from coral_mcp.concurrency import task_group
 from coral_mcp.errors import CoralError, EngineUnavailable, SandboxError
+from coral_mcp.grading.artifacts import NotKept, Pieces
 from coral_mcp.grading.harness import SandboxedHarness, Sandboxes, build_harness, grade_detecting_pauses
 from coral_mcp.grading.outcome import GraderDied
 from coral_mcp.grading.two_sandboxes import TwoSandboxHarness
@@ -62,7 +63,7 @@ class Worker:
             if request.gpus:
                 harness = replace(harness, backend=WithGpus(harness.backend, request.gpus))
             if isinstance(harness, TwoSandboxHarness):
-                harness = replace(harness, ask_judge=server.ask_judge)
+                harness = replace(harness, ask_judge=server.ask_judge, save_artifacts=server.save_artifacts)
             if request.tree:
                 await self._files.tree(request.tree, server.fetch)
             async with harness.prepare() as sandboxes:
@@ -151,9 +152,22 @@ class _ServerConnection:
             raise CoralError(reply["error"])
         return str(reply["text"])
 
-    async def _request(self, request: Header) -> tuple[Header, bytes]:
+    async def save_artifacts(self, pieces: Pieces) -> str:
+        """An empty reply asks for the next piece, so only one is ever on its way."""
+        reply, _ = await self._request({"op": "artifacts"})
+        while not reply:
+            try:
+                path, piece = await anext(pieces, (None, b""))
+                reply, _ = await self._request({"path": path}, piece)
+            except NotKept as error:
+                reply, _ = await self._request({"error": str(error)})
+        if "error" in reply:
+            raise NotKept(reply["error"])
+        return str(reply["folder"])
+
+    async def _request(self, request: Header, payload: bytes = b"") -> tuple[Header, bytes]:
         with suppress(ConnectionLost):  # Then `listen` is about to cancel this.
-            await self._wire.send(request)
+            await self._wire.send(request, payload)
         return await self._replies.get()
 
 

@@ -46,6 +46,8 @@ class Outcome:
     picture: str = ""
     gaps: tuple[str, ...] | None = None
     """Set when they differ from the harness's, as on a cluster whose nodes differ."""
+    artifacts: str = ""
+    """The name of the folder that has the files of `grader.keep`, if any were kept."""
     paused: float = 0.0
     """Seconds for which the server or the node was suspended during the grading."""
     interval: Sequence[float] | None = None

@@ -16,6 +16,7 @@ from anyio import move_on_after
 from coral_mcp import charsets, text
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from coral_mcp.grading.artifacts import SaveArtifacts, with_artifacts
 from coral_mcp.grading.candidate import CandidateFailed
 from coral_mcp.grading.gate import run_tests
 from coral_mcp.grading.guest import Guest, TimeBudget, start_guest
@@ -46,6 +47,7 @@ class TwoSandboxHarness:
     grader_environment: Environment
     seed_tree: str
     ask_judge: AskJudge | None = None
+    save_artifacts: SaveArtifacts | None = None
 
     @property
     def gaps(self) -> tuple[str, ...]:
@@ -97,6 +99,8 @@ class SandboxPair:
         else:
             work = partial(self._run_grader, files, phase, is_seed=is_seed)
         outcome = await self._candidate.supervise(work)
+        if self._harness.save_artifacts and phase == "search":
+            outcome = await with_artifacts(outcome, self._candidate, self._spec.grader, self._harness.save_artifacts)
         output, grader_output = self._candidate.output, await self._grader.output()
         secret = self._candidate.output_is_secret
         log = join_lines(

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from coral_mcp.errors import CoralError, SandboxError
 from coral_mcp.gateway.judge import judge_for
 from coral_mcp.grading import queue
 from coral_mcp.grading.answers import AnswerHarness
+from coral_mcp.grading.artifacts import save_artifacts
 from coral_mcp.grading.harness import Harness, build_harness
 from coral_mcp.grading.protected import graded_files
 from coral_mcp.grading.queue import GradingQueue, next_task
+from coral_mcp.grading.two_sandboxes import TwoSandboxHarness
 from coral_mcp.guest.kit.answers import ANSWER_GRADER
 from coral_mcp.run import task_changes
 from coral_mcp.run.address import separate_from_original
@@ -117,6 +120,8 @@ async def harness_for(
     if task.spec.limits.gpus and isinstance(backend, GpuPool):
         await backend.reserve_for_grading(task.spec.limits.gpus)
     harness = await build_harness(backend, task, store.snapshots, seed, progress, ask)
+    if isinstance(harness, TwoSandboxHarness):
+        harness = replace(harness, save_artifacts=partial(save_artifacts, store, task.spec.limits))
     await in_thread(_remember_environment, store, harness.environment.summary)
     return harness
 
@@ -191,6 +196,7 @@ async def keep_grading(
         if spec.limits.gpus and not cluster and isinstance(backend, GpuPool):
             gpu_capacity = partial(backend.gradings_at_once, spec.limits.gpus)
             slots = slots or spec.grader.workers or backend.total // spec.limits.gpus
+        await in_thread(store.artifacts.recover)
         task = await GradingQueue(store, harness, listener, slots, gpu_capacity, start_ahead=single_task).run()
         harness = await _harness_with_retries(store, backend, task, progress, cluster)
 
