@@ -63,7 +63,9 @@ def attempt_for_operator(store: Store, attempt: Attempt) -> dict[str, Any]:
     """An attempt's JSON, including what agents never see: private metrics, logs and the held-out score."""
     times = {"seconds": attempt.seconds, "submitted": attempt.submitted, "graded": attempt.graded}
     final = store.scores.finals().get(attempt.number)
+    kept = store.artifacts.of(attempt.number)
     checks = {
+        "artifacts": [{"path": path, "size": size} for path, size in kept.sizes.items()] if kept else [],
         "samples": [sample.score for sample in store.scores.samples(attempt.number, "search")],
         "pairs": [
             {"rival": f"a{pair.rival}", "score": pair.score, "rival_score": pair.rival_score}

@@ -64,6 +64,7 @@ def say_attempt(attempt: Mapping[str, Any]) -> None:
     if final := attempt.get("final"):
         outcome = final["status"] if final["score"] is None else text.score(final["score"])
         fields += [("Held out", f"{outcome} {final['feedback']}")]
+    fields += [("Artifact", f"{each['path']} ({text.size(each['size'])})") for each in attempt.get("artifacts", ())]
     for was in attempt.get("history", ()):
         fields += [(f"Before {was['action']}", f"{was['status']}, score {text.score(was['score'])}. {was['reason']}")]
     say_fields(fields + [("Not kept", gap) for gap in attempt["gaps"]])

@@ -11,7 +11,7 @@ from coral_mcp.cli import output
 from coral_mcp.cli.params import FOLDER, json_option, open_run, run_and_item, run_argument
 from coral_mcp.cli.signals import signals_interrupt
 
-OF_ONE_ATTEMPT = ("folder", "patch", "branch", "picture")
+OF_ONE_ATTEMPT = ("folder", "patch", "branch", "picture", "artifacts")
 KINDS = (*OF_ONE_ATTEMPT, "csv", "jsonl", "notes", "skills")
 BY_SUFFIX = {".patch": "patch", ".diff": "patch", ".svg": "picture", ".csv": "csv", ".jsonl": "jsonl", ".md": "notes"}
 
@@ -75,6 +75,7 @@ def export(
 
     \b
     folder, patch, branch, picture  one attempt, by default the best
+    artifacts                       the files of grader.keep, such as its model
     csv, jsonl                      a table of every attempt
     notes, skills                   Markdown, and Agent Skills folders
 
@@ -89,7 +90,7 @@ def export(
         "A branch is placed with --branch and --repo, not --output.": to and kind == "branch",
         "--private goes with --as csv or --as jsonl.": private and kind not in ("csv", "jsonl"),
         "A folder cannot be printed. Choose a file with --as, such as patch.": printing
-        and kind in ("folder", "skills"),
+        and kind in ("folder", "artifacts", "skills"),
         "--json and '--output -' would both print. Use one.": printing and as_json,
     }
     if mistake := next((message for message, made in mistakes.items() if made), None):

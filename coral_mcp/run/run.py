@@ -399,8 +399,8 @@ class Run:
     ) -> "ExportResult":
         """As `coral-mcp export`: by default the best attempt, as a new folder. Nothing is overwritten.
 
-        `kind` is `folder`, `patch`, `branch`, `picture`, `csv`, `jsonl`, `notes` or `skills`. `output` is a new path,
-        or for a kind that is one file, a function that is given its content in pieces.
+        `kind` is `folder`, `patch`, `branch`, `picture`, `artifacts`, `csv`, `jsonl`, `notes` or `skills`. `output` is
+        a new path, or for a kind that is one file, a function that is given its content in pieces.
         """
         from coral_mcp.run.export import exporter
 

@@ -24,7 +24,7 @@ from coral_mcp.workspace.diff import git_patch
 from coral_mcp.workspace.snapshots import RedactedSnapshots, Snapshots, redact
 from coral_mcp.workspace.write import write_files
 
-_KINDS = ("folder", "patch", "branch", "picture", "csv", "jsonl", "notes", "skills")
+_KINDS = ("folder", "patch", "branch", "picture", "artifacts", "csv", "jsonl", "notes", "skills")
 Sink = Callable[[bytes], None]
 
 
@@ -49,7 +49,7 @@ class ExportRequest:
             "branch or repo": (self.branch or self.repo) and kind != "branch",
             "private": self.private and kind not in ("csv", "jsonl"),
             "output": (self.output or self.stream) and kind == "branch",
-            "function as its output": self.stream and kind in ("folder", "skills"),
+            "function as its output": self.stream and kind in ("folder", "artifacts", "skills"),
         }
         for name in filter(inapplicable.get, inapplicable):
             raise CoralError(f"An export as {kind} takes no {name}. Leave it out, or choose another kind.")
@@ -132,6 +132,19 @@ class _Exporter:
         path = self._write_file(attempt.id, ".svg", [redact(picture).encode()])
         return ExportResult(f"the picture of {attempt.id}", path, attempt)
 
+    def artifacts(self) -> ExportResult:
+        attempt = self._attempt()
+        if not (kept := self._store.artifacts.of(attempt.number)):
+            raise CoralError(f"{attempt.id} has no artifacts. {_why_no_artifacts(self._store, attempt)}")
+        with _new_folder(self._output_path(f"{attempt.id}-artifacts")) as folder:
+            for path in kept.sizes:
+                try:
+                    (folder / path).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(kept.folder / path, folder / path)
+                except OSError as error:
+                    raise CoralError(f"Cannot copy '{path}': {error.strerror}. Fix that and try again.") from None
+        return ExportResult(f"the artifacts of {_describe(attempt)}", folder, attempt, {"files": list(kept.sizes)})
+
     def csv(self) -> ExportResult:
         lines = table.csv_lines(self._store, self._request.private)
         return ExportResult("every attempt", self._write_file("attempts", ".csv", lines))
@@ -185,6 +198,15 @@ class _Exporter:
 def _describe(attempt: Attempt) -> str:
     result = attempt.status if attempt.score is None else f"score {text.score(attempt.score)}"
     return f"{attempt.id} ({result}, by {attempt.agent})"
+
+
+def _why_no_artifacts(store: Store, attempt: Attempt) -> str:
+    if not (keep := store.tasks.get(attempt.task).spec.grader.keep):
+        return f"Name them under grader.keep in the task, and then run 'coral-mcp regrade {attempt.id}'."
+    return (
+        f"They are kept only while an attempt is among the best {keep.top} (grader.keep.top). "
+        f"'coral-mcp show {attempt.id}' has any other cause, and 'coral-mcp regrade {attempt.id}' makes them again."
+    )
 
 
 def _origin_of(store: Store, task: str) -> Origin | None:
