@@ -5,7 +5,7 @@ import secrets
 import sqlite3
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 
 import anyio
@@ -166,6 +166,7 @@ class GradingQueue:
         async with AsyncExitStack() as stack:
             sandboxes = await self._start(stack)
             job = job or await self._claim()
+            outcome = rival = None
             try:
                 outcome, rival = await self._grade_job(job, sandboxes, stack)
                 if outcome.failure or (rival and rival.outcome.failure):
@@ -178,6 +179,14 @@ class GradingQueue:
             finally:
                 del self._running[job.attempt.number]
                 self._store.changes.announce(["queue"])
+                await self._remove_unused_artifacts(outcome, rival.outcome if rival else None)
+
+    async def _remove_unused_artifacts(self, *outcomes: Outcome | None) -> None:
+        """If the database is failing, a later call or `Artifacts.recover` removes them."""
+        if self._harness.task.spec.grader.keep:
+            with anyio.CancelScope(shield=True), suppress(sqlite3.OperationalError):
+                await in_thread(self._store.artifacts.discard, [each.artifacts for each in outcomes if each])
+                await in_thread(self._store.artifacts.prune, self._harness.task.name)
 
     async def _grade_job(
         self, job: GradingJob, sandboxes: Sandboxes | SandboxError, stack: AsyncExitStack
@@ -214,6 +223,7 @@ class GradingQueue:
                 if not pause_retries.wanted(result):
                     return result
                 log.warning("%s is graded again, since its grading was suspended", job.attempt.id)
+                await self._remove_unused_artifacts(result)
             # A suspended machine or a stopped engine says nothing about the attempt, so it uses up no retry.
             delay = _INTERRUPTED_DELAY if isinstance(result, Outcome | EngineUnavailable) else next(delays, None)
             if delay is None:

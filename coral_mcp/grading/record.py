@@ -75,6 +75,8 @@ def record_grade(
             return
         if phase in ("search", "confirm"):
             outcome = _save_measure(store, harness.task, outcome)
+        if phase == "search" and harness.task.spec.grader.keep:  # A score is always from the latest such gradings.
+            store.artifacts.attach(number, outcome.artifacts)
         if rival:
             combined = _combine_pairs(store, attempt, outcome, rival)
         else:
@@ -213,6 +215,8 @@ def _log_grade(store: Store, attempt: Attempt) -> None:
     result += " (a trial)" if attempt.trial else ""
     is_new_record = attempt.record and attempt.agent != SEED
     store.events.add("record" if is_new_record else "attempt", f"{attempt.id} {result}: {attempt.title}", attempt.agent)
+    if attempt.record and store.tasks.get(attempt.task).spec.grader.keep and not store.artifacts.of(attempt.number):
+        store.events.add("warning", f"{attempt.id} has no artifacts (grader.keep). Its grading's log says why.")
 
 
 def _count_errors(store: Store, attempt: Attempt) -> None:

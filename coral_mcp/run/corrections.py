@@ -48,6 +48,8 @@ def void(store: Store, references: Sequence[str], reason: str, *, descendants: b
             family = descendants_of(store, [*chosen, *_copies_of(store, chosen)])
             chosen += [store.attempts.get(each.number) for each in family]
         voided = _void_with_copies(store, chosen, reason)
+    for task in {each.task for each in voided}:
+        store.artifacts.prune(task)
     notify_server(store)
     if run_state(store)[0] == "stopped":
         write_best(store)
@@ -128,6 +130,7 @@ def begin_regrade(store: Store, source: Task, references: Sequence[str], top: in
             store.attempts.save_grade(waiting, store.attempts.details(each.number))
         store.events.add("run", f"Regrading {text.plural(len(queued), 'attempt')}.")
         Announcer(store).grader_updated(text.one_line(reason, _MAX_REASON))
+    store.artifacts.prune(task.name)
     notify_server(store)
     return len(queued)
 
