@@ -105,7 +105,7 @@ class Submission(Code, Protocol):
 
     @property
     def confirming(self) -> bool:
-        """Whether this grading checks a would-be record, in which case `phase` is `search`."""
+        """True for the seed, and in the last grading before a noisy task's record is set. `phase` is then `search`."""
 
     def public(self) -> AbstractContextManager[None]:
         """Declare that the calls and commands in this block pass no hidden input, so agents may read their errors.

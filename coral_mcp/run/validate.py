@@ -15,6 +15,7 @@ from coral_mcp.errors import CoralError
 from coral_mcp.gateway.judge import judge_for
 from coral_mcp.grading import harness as interruptions
 from coral_mcp.grading import record
+from coral_mcp.grading.confirmation import pair_limit
 from coral_mcp.grading.harness import Harness
 from coral_mcp.grading.queue import GradingQueue
 from coral_mcp.run import grading
@@ -62,7 +63,9 @@ async def validate(
                     scores += await _repeat_scores(harness, attempt.tree, count)
             warnings = [event.text for event in store.events.after(0) if event.kind == "warning"]
             warnings += filter(None, [await in_thread(ignored_files_note, store, task)])
-            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings + noise_warnings(scores)}
+            confirmed = await in_thread(pair_limit, store, harness.task) > 0
+            warnings += noise_warnings(scores, confirmed=confirmed)
+            checks = {"sandbox": backend.name, "scores": scores, "warnings": warnings}
             return attempt_for_operator(store, attempt) | checks
 
 
@@ -159,12 +162,12 @@ async def _repeat_scores(harness: Harness, tree: str, count: int) -> list[float 
     return found
 
 
-def noise_warnings(found: list[float | None]) -> list[str]:
+def noise_warnings(found: list[float | None], *, confirmed: bool = False) -> list[str]:
     scored = [score for score in found if score is not None]
     if scored and len(scored) < len(found):
         failed = f"{len(found) - len(scored)} of {len(found)} gradings"
         return [f"The seed got no score in {failed}. Fix what fails by chance, or good attempts will be lost."]
-    if not scored or math.isclose(min(scored), max(scored), rel_tol=1e-12):
+    if confirmed or not scored or math.isclose(min(scored), max(scored), rel_tol=1e-12):
         return []
     return [
         f"The seed's score varies between runs, from {min(scored):.10g} to {max(scored):.10g}, so luck can set a "

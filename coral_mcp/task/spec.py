@@ -43,7 +43,7 @@ Gpus = Annotated[int, Field(ge=0, le=64)]
 AnyDirection = Annotated[Direction, BeforeValidator(lambda word: Direction._missing_(word) or word)]
 DataName = Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_]*$")]
 Phase = Literal["tests", "search", "confirm", "trial", "final"]
-"""`tests` runs only `grader.tests`. `confirm` is a search grading of a would-be record, or of the best beside it."""
+"""`tests` runs only `grader.tests`. `confirm` is the last search grading before an attempt becomes a record."""
 Trigger = Literal["attempts", "run_attempts", "plateau", "idle"]
 
 

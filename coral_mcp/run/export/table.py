@@ -47,7 +47,7 @@ def _rows(store: Store, private: bool) -> Iterator[dict[str, Any]]:
             | {"brand": agent.brand if agent else None, "model": agent.model if agent else None}
             | {"best": best is not None and best.number == attempt.number}
             | {"trial": attempt.trial, "repeats": attempt.repeats, "spread": attempt.spread}
-            | {"audit": attempt.audit, "audit_note": attempt.audit_note}
+            | {"audit": attempt.audit, "audit_note": attempt.audit_note, "interval": None}
             | attempt.public()
             | {"seconds": attempt.seconds, "submitted": _time(attempt.submitted), "graded": _time(attempt.graded)}
             | {"gaps": list(attempt.gaps)}
