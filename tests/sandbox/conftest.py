@@ -1,4 +1,10 @@
+import functools
+import http.server
+import os
+import threading
 import zipfile
+from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -21,15 +27,51 @@ async def stage(backend_name, run_folder):
 
 @pytest.fixture
 def make_wheel():
-    def make(folder, name):
-        path = folder / f"{name}-1.2-py3-none-any.whl"
+    def make(folder, name, version="1.2", requires=None):
+        path, about = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+        folder.mkdir(exist_ok=True)
+        needs = f"Requires-Dist: {requires}\n" if requires else ""
         with zipfile.ZipFile(path, "w") as wheel:
             wheel.writestr(f"{name}.py", "ANSWER = 42\n")
-            wheel.writestr(f"{name}-1.2.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.2\n")
-            wheel.writestr(
-                f"{name}-1.2.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-            )
-            wheel.writestr(f"{name}-1.2.dist-info/RECORD", "")
+            wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+            wheel.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(f"{about}/RECORD", "")
         return path
 
     return make
+
+
+@dataclass
+class Index:
+    """A folder that is served on loopback."""
+
+    folder: Path
+    url: str
+    monkeypatch: pytest.MonkeyPatch
+
+    def replace_default(self):
+        """Make it the only Python index, which only a pip.conf names."""
+        settings = self.folder.with_name("pip.conf")
+        settings.write_text(f"[global]\nindex-url = {self.url}\nextra-index-url =")
+        for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+            self.monkeypatch.delenv(name)
+        self.monkeypatch.setenv("PIP_CONFIG_FILE", str(settings))
+        self.monkeypatch.setenv("UV_NO_CACHE", "1")
+        self.monkeypatch.setenv("UV_NO_CONFIG", "1")
+
+    def precede_default(self):
+        """For Docker, whose builds get uv itself from the usual index."""
+        self.monkeypatch.setenv("UV_INDEX", self.url)
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    folder = tmp_path / "index"
+    folder.mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        monkeypatch.setenv("CORAL_MCP_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield Index(folder, f"http://127.0.0.1:{server.server_port}", monkeypatch)
+        server.shutdown()

@@ -1,8 +1,5 @@
-import functools
-import http.server
 import json
 import os
-import threading
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -38,34 +35,12 @@ def host_backend(request):
     return request.param
 
 
-@pytest.fixture
-def index(tmp_path, monkeypatch):
-    """The folder of an empty package index on loopback, which only a pip.conf names."""
-    folder = tmp_path / "index"
-    folder.mkdir()
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        (tmp_path / "pip.conf").write_text(
-            f"[global]\nindex-url = http://127.0.0.1:{server.server_port}\nextra-index-url ="
-        )
-        for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
-            monkeypatch.delenv(name)
-        monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
-        monkeypatch.setenv("CORAL_MCP_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("UV_NO_CACHE", "1")
-        monkeypatch.setenv("UV_NO_CONFIG", "1")
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield folder
-        server.shutdown()
-
-
 async def test_a_failed_install_is_retried_and_a_good_one_runs_once(index, make_wheel):
+    index.replace_default()
     prepare = venvs.Venvs().prepare
     with pytest.raises(SandboxError, match="Could not install tiny"):
         await prepare(["tiny"], lambda _: None)
-    (index / "tiny").mkdir()
-    make_wheel(index / "tiny", "tiny")
+    make_wheel(index.folder / "tiny", "tiny")
     lines = []
     async with anyio.create_task_group() as tasks:
         for _ in range(3):
