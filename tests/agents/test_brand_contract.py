@@ -146,6 +146,8 @@ class Cell:
             )
             assert [each["score"] for each in graded] == [42]
             yield from self.hears_a_heartbeat_and_a_message(store)
+            yield Shell("(git status -s; git commit -q --allow-empty -m Mine; git log --format=%s) > ~/git 2>&1")
+            assert (self.folder.home(self.name) / "git").read_text() == "Mine\na1: Forty-two\na0: The seed\n"
             self.check_cost(store)
             yield from self.outlives_its_sandbox(store)
 
@@ -206,6 +208,7 @@ class Cell:
         assert DESCRIPTION in requests[0].text
         assert PERSONA in requests[-1].text
         assert not WEB_TOOLS.search(requests[0].tools)
+        assert "a0: The seed" not in requests[0].text  # Peers write the titles in git's log.
         assert not any(STEERING in each.text for each in requests)
         assert all(any(KEY in value for value in each.headers.values()) for each in requests)
 
