@@ -61,6 +61,8 @@ env:
   CLAUDE_STREAM_IDLE_TIMEOUT_MS: "86400000"
   # It would have the provider retry on another model, which the gateway refuses.
   CLAUDE_CODE_DISABLE_REFUSAL_FALLBACK: "1"
+  # It would put git's log, whose titles peers write, in its system prompt, along with advice on pull requests.
+  CLAUDE_CODE_DISABLE_GIT_INSTRUCTIONS: "1"
   IS_SANDBOX: "1"
   CLAUDE_CODE_TMPDIR: "{{ scratch }}"
   CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: "1"

@@ -39,6 +39,7 @@ def _usual_brief(store: Store, agent: Agent) -> str:
     return prompts.render(
         "brief",
         workspace=store.agents.workspace(agent).path,
+        has_git=not store.agents.workspace(agent).borrowed,
         agent=agent.name,
         task=spec,
         seed=f"has no score ({seed.status})" if seed.score is None else f"scores {text.score(seed.score)}",

@@ -208,7 +208,8 @@ class Cell:
         assert DESCRIPTION in requests[0].text
         assert PERSONA in requests[-1].text
         assert not WEB_TOOLS.search(requests[0].tools)
-        assert "a0: The seed" not in requests[0].text  # Peers write the titles in git's log.
+        # Peers write the titles in git's log. Qwen Code has no switch for it, and marks it as untrusted.
+        assert "a0: The seed" not in requests[0].text or self.brand == "qwen"
         assert not any(STEERING in each.text for each in requests)
         assert all(any(KEY in value for value in each.headers.values()) for each in requests)
 

@@ -13,6 +13,7 @@ from coral_mcp.errors import Refused, SandboxError
 from coral_mcp.workspace.ignore import IgnoreRules
 from coral_mcp.workspace.local import LocalWorkspace
 from coral_mcp.workspace.protocol import InstallPath, Unmeasurable
+from coral_mcp.workspace.repository import SeedVersion, seed_commit
 from coral_mcp.workspace.scan import SizeLimits, can_cache
 from coral_mcp.workspace.snapshots import FILE, LINK, PROGRAM, FileEntry, Snapshots, blob_id
 from tests.support.runs import eventually, write_files
@@ -305,6 +306,19 @@ def test_disk_use_covers_the_home_and_counts_links_pipes_and_sparse_files_as_a_b
     with (inner / "sparse").open("wb") as stream:
         stream.truncate(1 << 30)
     assert 600_000 < workspace.disk_use() < 700_000
+
+
+def test_disk_use_leaves_out_the_history_in_git_but_only_up_to_the_size_of_a_snapshot(open_workspace, snapshots):
+    workspace = open_workspace(SizeLimits(2_000_000, 10))
+    files = snapshots.files_of({"large": "x" * 1_000_000})
+    workspace.write(files, {})
+    assert not workspace.has_repository()
+    workspace.set_git_head(seed_commit(SeedVersion(0), snapshots.add_tree(files), "a0"), "ann", [])
+    assert workspace.has_repository()
+    assert workspace.snapshot(NO_RULES).files == files
+    assert 1_000_000 < workspace.disk_use() < 1_200_000
+    write_files(workspace.path, {".git/objects/pack/coral-mine.pack": os.urandom(5_000_000)})
+    assert 5_000_000 < workspace.disk_use() < 5_200_000
 
 
 def test_folders_nested_too_deep_to_measure_are_reported(workspace):

@@ -32,6 +32,8 @@ from coral_mcp.sandbox.protocol import (
 )
 
 OWNER_LABEL = "coral-mcp.owner"
+# Docker Desktop can show a shared folder as root's, and git refuses a repository that another user owns.
+_ANY_GIT_OWNER = {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "safe.directory", "GIT_CONFIG_VALUE_0": "*"}
 _SCRATCH = "/tmp/coral-scratch"
 _KILLED = 137
 _LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPUs"}
@@ -156,7 +158,7 @@ class DockerBackend:
     def _config(self, spec: SandboxSpec) -> dict[str, Any]:
         mounts = plan_mounts(spec, self._hidden)
         user = self._user_for(mounts)
-        variables = {**launcher.variables(_SCRATCH), **spec.environment.variables, **spec.env}
+        variables = {**launcher.variables(_SCRATCH), **_ANY_GIT_OWNER, **spec.environment.variables, **spec.env}
         if self._info.get("DefaultRuntime") == "nvidia" and not spec.resources.gpus:
             variables["NVIDIA_VISIBLE_DEVICES"] = "void"  # CUDA images set it to "all", which that runtime obeys.
         config: dict[str, Any] = {
