@@ -107,6 +107,14 @@ class Submission(Code, Protocol):
     def confirming(self) -> bool:
         """True for the seed, and in the last grading before a noisy task's record is set. `phase` is then `search`."""
 
+    @property
+    def is_seed(self) -> bool:
+        """Whether the submitted files are the seed's."""
+
+    @property
+    def timeout(self) -> float:
+        """`grader.timeout`, in seconds."""
+
     def public(self) -> AbstractContextManager[None]:
         """Declare that the calls and commands in this block pass no hidden input, so agents may read their errors.
 

@@ -10,6 +10,7 @@ from tests.support.released import unpack
 USED_BY_RELEASED_EVALUATORS = {
     "cases": "Case read_cases",
     "commands": "argv build clip printed run_openly uncoloured",
+    "differences": "Comparison.difference Difference",
     "files": "Unreadable cell_number decode parse_table plain_number",
     "labels": "Labels.ids class_name inputs_of read_labels unsorted",
     "matching": "predictions_in without_zeros",
@@ -19,6 +20,7 @@ USED_BY_RELEASED_EVALUATORS = {
     "rubric": "read_rubric",
     "selection": "by_key by_label by_pattern candidates pattern_for reworded",
     "tables": "ParsedTable.index ParsedTable.numbers heading parse_table without_totals without_units_row",
+    "timed_calls": "PICKLE_PROTOCOL call fingerprint fingerprint_of_data from_data last_output load",
     "units": "NUMBER base decimal_mark dimension factor_between scaled",
 }
 
