@@ -99,7 +99,7 @@ class SandboxPair:
         else:
             work = partial(self._run_grader, files, phase, is_seed=is_seed)
         outcome = await self._candidate.supervise(work)
-        if self._harness.save_artifacts and phase == "search":
+        if self._harness.save_artifacts and (phase == "search" or (is_seed and phase == "confirm")):
             outcome = await with_artifacts(outcome, self._candidate, self._spec.grader, self._harness.save_artifacts)
         output, grader_output = self._candidate.output, await self._grader.output()
         secret = self._candidate.output_is_secret
