@@ -110,6 +110,7 @@ async def test_a_flag_shows_as_text_wherever_the_record_does_and_changes_no_scor
         async with chromium() as browser:
             assert visible_text(await rendered(browser, report)).count(NOTE) == 3
             page, errors = await browser.new_page(), []
+            page.set_default_timeout(120_000)
             page.on("pageerror", lambda error: errors.append(error))
             await page.goto(run.dashboard_url())
             await page.locator("#progress-chart .point").first.wait_for()

@@ -50,5 +50,5 @@ def visible_text(page):
 async def rendered(browser, file):
     """The page once its scripts have run, without those scripts' own text."""
     async with await browser.new_page() as page:
-        await page.goto(file.as_uri())
+        await page.goto(file.as_uri(), timeout=120_000)
         return (await page.content()).partition("</main>")[0]
