@@ -183,7 +183,7 @@ class Grading:
         while not enough(pairs, self.submission.timeout):
             pairs.append(self.run_hidden())
         if self.checks_task:
-            check_speed([pair.seed for pair in pairs], self.submission.timeout)
+            self.check_speed(pairs)
         if self.submission.confirming or self.submission.phase == "final":
             pairs += [self.run_hidden() for _ in range(len(pairs), RECORD_INPUTS)]
         return pairs
@@ -241,6 +241,20 @@ class Grading:
                 break
         return "No public example shows it. Compare your code with the seed's on unusual and invalid inputs."
 
+    def check_speed(self, pairs):
+        if (typical := statistics.median(pair.seed.own_seconds for pair in pairs)) < QUICKEST_SECONDS:
+            self.check_outputs_vary(pairs)  # A seed that always fails is quick too, and that is the cause to name.
+            refuse(
+                f"The inputs are too quick to time: the seed takes {1000 * max(typical, 0):.2g} ms on a typical one. "
+                "Have make return larger ones, which take 10 to 100 ms."
+            )
+        mean = statistics.mean(pair.seed.seconds for pair in pairs)
+        if (needed := 1.5 * RECORD_INPUTS * mean) > self.submission.timeout:
+            refuse(
+                f"The inputs are too slow: the seed takes {1000 * mean:,.0f} ms on each, and a record is checked on "
+                f"{RECORD_INPUTS}. Have make return smaller ones, or raise grader.timeout to {needed // 60 + 2:.0f}m."
+            )
+
     def check_other_processes(self):
         for _ in range(OTHER_PROCESSES):
             self.seed.change_process()
@@ -293,20 +307,6 @@ def speedup(seed, candidate):
     student_t = 1.96 + 2.4 / (count - 1) + 8.4 / (count - 1) ** 3
     ratio, margin = seed_total / candidate_total, math.exp(student_t * error)
     return ratio, (ratio / margin, ratio * margin)
-
-
-def check_speed(results, timeout):
-    if (typical := statistics.median(result.own_seconds for result in results)) < QUICKEST_SECONDS:
-        refuse(
-            f"The inputs are too quick to time: the seed takes {1000 * max(typical, 0):.2g} ms on a typical one. "
-            "Have make return larger ones, which take 10 to 100 ms."
-        )
-    mean = statistics.mean(result.seconds for result in results)
-    if (needed := 1.5 * RECORD_INPUTS * mean) > timeout:
-        refuse(
-            f"The inputs are too slow: the seed takes {1000 * mean:,.0f} ms on each, and a record is checked on "
-            f"{RECORD_INPUTS}. Have make return smaller ones, or raise grader.timeout to {math.ceil(needed / 40)}m."
-        )
 
 
 def describe(given, pair, show_candidate):

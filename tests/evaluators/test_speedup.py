@@ -208,7 +208,8 @@ RARER_REFUSALS = [
     + [pytest.param(*each, id=each[2], marks=pytest.mark.full) for each in RARER_REFUSALS],
 )
 def test_validate_refuses_a_task_that_cannot_be_trusted(seed, hidden, cause, tmp_path):
-    task = reusable_task(tmp_path, "speedup", FUNCTION, seed={"solution.py": seed}, hidden=hidden)
+    timeout = "1m" if "timeout" in cause else "10m"
+    task = reusable_task(tmp_path, "speedup", FUNCTION, seed={"solution.py": seed}, hidden=hidden, timeout=timeout)
     refusal = invoke("validate", task, "--sandbox", "process", "--runs", 1, check=False)
     assert refusal.exit_code
     assert cause in " ".join(refusal.output.split())
