@@ -52,7 +52,7 @@ def _merit_to_beat(store: Store, task: StoredTask, rival: Attempt) -> float:
     latest = store.comparisons.latest_pairs(task.name, _PAIRS_FOR_LEVEL)
     scores = [pair.rival_score for pair in latest if pair.rival == rival.number and pair.rival_score is not None]
     estimates = [statistics.median_low(scores)] if scores else rival.interval or ()
-    return min([rival.merit or 0, *map(task.direction.merit, estimates)])
+    return min([rival.merit or 0, *map(task.direction.merit, [rival.score or 0, *estimates])])
 
 
 def add_pair(store: Store, task: StoredTask, pair: Pair) -> None:

@@ -42,9 +42,9 @@ def detectable_gain(deviation: float, limit: int) -> float:
 
 def pooled_deviation(groups: Sequence[Sequence[float]]) -> float | None:
     """The standard deviation within groups that have different means. None unless some group has two values."""
-    groups = [group for group in groups if len(group) > 1]
-    residuals = [value - statistics.fmean(group) for group in groups for value in group]
-    return math.hypot(*residuals) / math.sqrt(len(residuals) - len(groups)) if groups else None
+    spreads = [(spread, len(group) - 1) for group in groups if (spread := spread_of(group)) is not None]
+    total = sum(freedom for _, freedom in spreads)
+    return math.hypot(*(spread * math.sqrt(freedom / total) for spread, freedom in spreads)) if spreads else None
 
 
 def spread_of(scores: Sequence[float]) -> float | None:

@@ -15,8 +15,8 @@ from coral_mcp.store.tasks import StoredTask
 
 _MARGIN_DEVIATIONS = 2.33
 """Noise alone leads by this much one time in a hundred."""
-_TIE_GAP = 1e-9
-"""How far under its rival a tied attempt ranks, as a share of the merit. It leaves room for others in between."""
+_GAP = 1e-9
+"""How far from its rival's an adjusted merit is, as a share of that. It leaves room for others in between."""
 
 Scored = Attempt | AttemptOutline
 
@@ -60,13 +60,15 @@ class _Rules:
                 if rival is None:
                     continue
                 seen = rival is to_beat or not self.isolated  # The status must not reveal a hidden attempt.
+                gap = _GAP * max(abs(_merit(rival)), _GAP)
                 if self._beats(attempt, rival, led_before):
-                    merit = max(merit, math.nextafter(_merit(rival), math.inf))
+                    if merit <= _merit(rival):  # The machine was slower than when the rival got its score.
+                        merit = _merit(rival) + 2 * gap if rival is best else math.nextafter(_merit(rival), math.inf)
                     status = "improved" if seen else status
                     continue
                 challenged = (attempt.number, rival.number) in self.results or merit > _merit(rival)
                 status = "tied" if seen and status == "improved" and (challenged or self.isolated) else status
-                merit = min(merit, _merit(rival) - _TIE_GAP * max(abs(_merit(rival)), _TIE_GAP))
+                merit = min(merit, _merit(rival) - gap)
         gain = merit - _merit(to_beat) if status == "improved" else min(lead, 0)
         return Standing(status, merit > _merit(best), merit, gain)
 
