@@ -6,7 +6,7 @@ under that of a rival which the attempt did not beat, and above that of one whic
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from coral_mcp.grading import confirmation
 from coral_mcp.store.attempts import SEED, Attempt, AttemptOutline, Status
@@ -40,6 +40,7 @@ class _Rules:
     margin: float
     """Two scores that are closer than this are within noise."""
     results: Mapping[tuple[int, int], bool]
+    rival_means: Mapping[int, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, store: Store, task: StoredTask, attempt: int | None = None) -> "_Rules":
@@ -80,7 +81,9 @@ class _Rules:
         # A void or regrade can bring together two that never met. Within noise, the one that led keeps its place.
         if led_before:
             return _merit(attempt) > _merit(rival) - self.margin
-        return self._measured(attempt) > _merit(rival) + self.margin
+        mean = self.rival_means.get(rival.number)  # The rival's own score may have been unlucky.
+        level = _merit(rival) if mean is None else max(_merit(rival), self.task.direction.merit(mean))
+        return self._measured(attempt) > level + self.margin
 
     def _measured(self, attempt: Scored | None) -> float:
         return -math.inf if attempt is None or attempt.score is None else self.task.direction.merit(attempt.score)
@@ -104,6 +107,7 @@ def recompute_standings(store: Store, task: str) -> None:
     """After scores have changed, work out every standing again, in the order of first grading."""
     with store.transaction("attempts"):
         rules, attempts = _Rules.of(store, store.tasks.get(task)), store.attempts.outline(task)
+        rules = replace(rules, rival_means=store.comparisons.rival_means())
         parents = {each.number: each.parent for each in attempts}
         placed: dict[int | None, AttemptOutline] = {}
         bests: dict[str, AttemptOutline | None] = {}

@@ -54,6 +54,10 @@ class Comparisons:
         of_task = "(SELECT task FROM attempts WHERE number = attempt) = ?"
         return self._pairs(f"{of_task} ORDER BY id DESC LIMIT ?", task, limit)
 
+    def rival_means(self) -> dict[int, float]:
+        """Each rival's mean score in pairs."""
+        return dict(self._db.tuples("SELECT rival, avg(rival_score) FROM pairs WHERE rival_score NOT NULL GROUP BY 1"))
+
     def _pairs(self, where: str, *values: object) -> list[Pair]:
         rows = self._db.tuples(f"SELECT {', '.join(Pair._fields)} FROM pairs WHERE {where}", *values)
         return [Pair(*row) for row in rows]
