@@ -20,6 +20,8 @@ from coral_mcp.guest.kit.differences import Comparison, Difference
 FEWEST_INPUTS, MOST_INPUTS = 10, 60
 TARGET_SECONDS = 1.5
 """The seed's time in an ordinary grading."""
+TARGET_PRECISION = 0.05
+"""A grading takes longer than that while its interval is wider than this, on either side."""
 RECORD_INPUTS = 240
 """A wrong answer on one input in twenty passes this many once in 200,000 times."""
 QUICKEST_SECONDS = 0.002
@@ -292,7 +294,11 @@ def enough(pairs, timeout):
     spent = sum(pair.seed.seconds for pair in pairs)
     if len(pairs) < FEWEST_INPUTS:
         return len(pairs) > 1 and spent > timeout / 4
-    return len(pairs) >= MOST_INPUTS or spent > min(TARGET_SECONDS, timeout / 10)
+    if len(pairs) >= MOST_INPUTS or spent > timeout / 10:
+        return True
+    # On a busy machine, the target time holds few inputs, and noise would hide a modest gain.
+    ratio, (_, high) = speedup([pair.seed.seconds for pair in pairs], [pair.candidate.seconds for pair in pairs])
+    return spent > TARGET_SECONDS and high / ratio < 1 + TARGET_PRECISION
 
 
 def speedup(seed, candidate):
