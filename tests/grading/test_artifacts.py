@@ -22,7 +22,7 @@ def training(score, *more):
 
 def kept(live):
     """The attempts that have artifacts. The run folder must hold no others."""
-    ids = sorted(each.id for each in live.run.attempts() if live.shown(each.id)["artifacts"])
+    ids = sorted(each.id for each in live.store.attempts.each() if live.shown(each.id)["artifacts"])
     return ids if len(os.listdir(live.store.folder.artifacts)) == len(ids) else None
 
 
@@ -98,7 +98,7 @@ async def test_a_noisy_attempts_files_come_from_one_of_its_own_gradings_that_cou
     async with live_run(tmp_path, seed={"solution.py": noisy.format(0)}, grader=grader) as live:
         await (await live.join("ann")).submit(noisy.format(10))
         await in_thread(eventually, lambda: kept(live) == ["a0", "a1"])
-        for attempt in live.run.attempts():
+        for attempt in live.store.attempts.each():
             folder = live.run.export("artifacts", tmp_path / attempt.id, attempt=attempt.id).path
             samples = (live.store.scores.samples(attempt.number, kind) for kind in ("pair", "search"))
             scores = [sample.score for sample in next(filter(None, samples))]
@@ -106,6 +106,7 @@ async def test_a_noisy_attempts_files_come_from_one_of_its_own_gradings_that_cou
             assert float((folder / "score").read_text()) in scores
 
 
+@pytest.mark.full
 async def test_a_copy_that_a_kill_interrupts_is_removed_and_made_again(tmp_path):
     gate = tmp_path / "shared"
     gate.mkdir()
