@@ -142,8 +142,10 @@ def test_status_and_leaderboard_load_neither_pydantic_nor_libgit2(task, tmp_path
 
 def test_ctrl_c_in_wait_stops_the_run_and_reaches_the_caller(task, tmp_path):
     source = """
+        import signal
         from coral_mcp import Run, RunConfig
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
         run = Run.start("task", RunConfig(agents="tuner", sandbox="process"), "run")
         try:
             print("waiting", flush=True)
