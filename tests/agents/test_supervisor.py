@@ -40,9 +40,10 @@ async def test_exits_without_progress_back_off_and_park_only_that_agent(bench):
 
 
 async def test_a_token_that_a_cli_prints_reaches_neither_events_nor_the_agents_reason(bench):
-    bench.add(then="echo Refused $CORAL_TOKEN >&2; exit 1")
+    workspace = bench.add(then="echo Refused $(cat token) >&2; exit 1")
+    (workspace / "token").write_text(bench.agent.token)
     await bench.supervise()
-    assert bench.agent.reason.endswith("Refused [token]")
+    assert bench.agent.reason.endswith("Refused [token]"), bench.agent.reason
     assert not [each for each in bench.store.events.after(0) if bench.agent.token in each.text]
 
 
