@@ -44,6 +44,8 @@ def recipe_for(task: TaskSpec, role: Role, seed: FileSet | None = None) -> Recip
 
 def stored_recipe(store: Store, task: StoredTask, role: Role) -> Recipe:
     """Blocks."""
+    if not task.spec.dependencies:
+        return recipe_for(task.spec, role)
     return recipe_for(task.spec, role, FileSet.stored(store.snapshots, store.attempts.get(task.seed).tree))
 
 
