@@ -177,7 +177,7 @@ async def test_a_stream_mixes_hidden_cases_and_task_folders_in_one_emptied_works
         await answer()
         await answer()
         await ann.call("read_step")
-        assert [each.name for each in ann.workspace.iterdir()] == ["solution.py"]
+        assert {each.name for each in ann.workspace.iterdir()} == {".git", "solution.py"}
         assert "another problem" in await ann.refused("checkout_attempt", attempt="a0")
         assert (await ann.score(2))["score"] == 2
         await answer(files=[{"path": "solution.py", "content": solution(4)}])

@@ -53,7 +53,7 @@ async def test_what_git_ignores_for_the_user_reaches_no_agent(tmp_path, home):
         write_files(repo, {".git/info/exclude": "later.txt", "mine/later.txt": "s3cret"})
         git(repo, "config", "core.excludesFile", "/dev/null")
         async with connect(**invited) as ann, connect(**invite(server.folder, "bob")) as bob:
-            assert {each.name for each in bob.workspace.iterdir()} == {"solution.py", "tracked.key"}
+            assert {each.name for each in bob.workspace.iterdir()} == {".git", "solution.py", "tracked.key"}
             assert names(await bob.text("read_peer_workspace", agent="ann")) == {"solution.py"}
             assert await files_of(bob, await ann.submit()) == {"solution.py"}
             skill = {"name": "x", "description": "d", "instructions": "i", "files": [{"path": ".env"}]}

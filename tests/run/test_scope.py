@@ -4,6 +4,7 @@ import pytest
 from mcp import MCPError
 
 from tests.support.live import heartbeats, live_run
+from tests.support.repositories import git
 from tests.support.runs import solution, write_files
 
 pytestmark = pytest.mark.anyio
@@ -48,7 +49,8 @@ async def all_that_bob_can_learn(live):
             seen.append(await bob.client.read_resource(uri))
         except MCPError as error:
             seen.append(error.error)
-    files = [path.read_text() for path in bob.workspace.rglob("*") if path.is_file()]
+    files = [path.read_text() for path in bob.workspace.rglob("*") if path.is_file() and ".git" not in path.parts]
+    files.append(git(bob.workspace, "log", "--all", "--patch", "--format=%s"))
     return "".join([each.model_dump_json() for each in seen] + files).replace(live.url, "")
 
 
