@@ -73,7 +73,7 @@ class Project:
     dependencies: tuple[str, ...]
     editable: tuple[str, ...]
     test_patterns: tuple[str, ...]
-    """These match the tests that lie among the source."""
+    """These match its tests, also those that lie among the source."""
     notes: tuple[str, ...]
 
 
@@ -121,9 +121,13 @@ def _in_test_folder(path: PurePosixPath) -> bool:
 
 
 def _test_patterns(files: Sequence[str]) -> tuple[str, ...]:
-    """Test folders at the top need none, since they are not editable."""
-    paths = [path for path in map(PurePosixPath, files) if not _TEST_FOLDER.fullmatch(path.parts[0])]
-    folders = [f"{name}/" for path in paths for name in path.parts[:-1] if _TEST_FOLDER.fullmatch(name)]
+    paths = [PurePosixPath(file) for file in files]
+    folders = [
+        f"{name}/" if depth else f"/{name}/"
+        for path in paths
+        for depth, name in enumerate(path.parts[:-1])
+        if _TEST_FOLDER.fullmatch(name) and not any(map(_TEST_FOLDER.fullmatch, path.parts[:depth]))
+    ]
     beside_source = [path for path in paths if not _in_test_folder(path)]
     names = [pattern for pattern in _TEST_FILES if any(path.match(pattern) for path in beside_source)]
     # `go test` would run a new file of this name in any package.

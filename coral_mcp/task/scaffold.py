@@ -53,7 +53,7 @@ def for_speedup(repository: Path, folder: Path | None, kind: Literal["function",
     """Write a task to make a function or a command faster. Its author then fills in `grader/inputs.py`."""
     if kind == "function":
         module = target.partition(":")[0].removesuffix(".py").replace(".", "/")
-        project = read_project(repository, "python", named_files(repository, f"{module}.py"))
+        project = read_project(repository, "python", named_files(repository, f"{module}.py {module}/__init__.py"))
     else:
         scripts = [name for name in named_files(repository, target) if "\0" not in read_start(repository / name)]
         project = read_project(repository, target, scripts)
