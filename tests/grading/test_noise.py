@@ -1,5 +1,6 @@
 """Records beyond noise: the test's error rates, and confirmation in a run."""
 
+import csv
 import itertools
 import random
 import sqlite3
@@ -8,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from coral_mcp import Run
 from coral_mcp.concurrency import in_thread
 from coral_mcp.grading import noise
 from coral_mcp.grading.confirmation import DEFAULT_PAIRS
@@ -115,6 +117,13 @@ async def test_a_tie_displaces_the_best_nowhere_and_keeps_its_honest_score(tmp_p
         await in_thread(live.run.void, "a2")
         assert (live.run.attempt("a1").status, documented_best(live.run)) == ("tied", "a0")
     assert "seed" in (tmp_path / "run/best/solution.py").read_text()
+    await in_thread(Run.open(tmp_path / "run").export, "csv", tmp_path / "table.csv")
+    rows = csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
+    assert [(row["id"], row["best"].lower(), row["status"], bool(row["interval"])) for row in rows] == [
+        ("a0", "true", "improved", False),
+        ("a1", "false", "tied", True),
+        ("a2", "false", "void", False),
+    ]
 
 
 async def test_a_true_gain_wins_although_the_machine_has_slowed_and_survives_a_void(tmp_path, judge):

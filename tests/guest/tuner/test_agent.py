@@ -137,3 +137,19 @@ def test_a_damaged_memory_is_replaced(tmp_path):
 def test_with_nothing_to_search_it_says_so_and_exits_3(tmp_path, capsys, source, reason):
     assert Tools(tmp_path, source).tune() == 3
     assert reason in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_it_does_not_build_on_a_better_score_that_is_tied(tmp_path, capsys):
+    class Tying(Tools):
+        def add(self, title, source, parent):
+            attempt = super().add(title, source, parent)
+            attempt["status"] = "tied" if parent else "improved"
+            return attempt
+
+        def ranked(self):
+            return self.attempts
+
+    tools = Tying(tmp_path, budget=8)
+    tools.tune()
+    assert min(attempt["score"] for attempt in tools.attempts) < tools.attempts[0]["score"]
+    assert capsys.readouterr().out.count("Building on") == 1
