@@ -157,7 +157,7 @@ class _ServerConnection:
         reply, _ = await self._request({"op": "artifacts"})
         while not reply:
             try:
-                path, piece = await anext(pieces, (None, b""))
+                path, piece = await anext(pieces, None) or (None, b"")
                 reply, _ = await self._request({"path": path}, piece)
             except NotKept as error:
                 reply, _ = await self._request({"error": str(error)})
