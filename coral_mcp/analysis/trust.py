@@ -9,6 +9,7 @@ from typing import Literal
 
 from coral_mcp import text
 from coral_mcp.analysis.rows import flags
+from coral_mcp.grading.confirmation import unconfirmed_note
 from coral_mcp.store.attempts import Attempt
 from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
@@ -48,6 +49,7 @@ def _doubts(store: Store, best: Attempt | None, gaps: Sequence[str]) -> list[str
     if best and best.audit_note and not best.flag:
         found.append(f"{best.id}: {best.audit_note}")
     found += [f"{attempt}: {note}" for attempt, note in flags(store).items()]
+    found += filter(None, [unconfirmed_note(store, best)])
     if outside := [agent.name for agent in store.agents.all() if not agent.spawned]:
         names = text.one_line(", ".join(outside))
         found.append(f"Outside clients took part ({names}). They had the user's file access, so could read the grader.")
@@ -111,7 +113,7 @@ def task_conditions(store: Store, task: StoredTask) -> Conditions:
         "grader options": spec.grader.options,
         "grader settings": spec.grader.model_dump(exclude={"path", "options", "workers", "show_output", "audit"}),
         "limits": spec.limits.model_dump(exclude={"note", "skill"}),
-        "environment": (spec.requirements, spec.image, spec.setup, _digests(task.folder / "image")),
+        "environment": (spec.requirements, spec.dependencies, spec.image, spec.setup, _digests(task.folder / "image")),
         # Data folders can be very large, so only their listings are compared.
         "data": {
             name: {file: path.stat().st_size for file, path in _files(Path(data.path)).items()}

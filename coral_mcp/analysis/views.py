@@ -15,6 +15,7 @@ from coral_mcp.analysis.status import attempt_for_operator, run_state, status
 from coral_mcp.analysis.transcripts import TranscriptReader
 from coral_mcp.analysis.trust import inherited_from
 from coral_mcp.concurrency import in_thread
+from coral_mcp.grading.confirmation import unconfirmed_note
 from coral_mcp.grading.protected import graded_diff, graded_files
 from coral_mcp.store.agents import Agent
 from coral_mcp.store.attempts import Attempt, View
@@ -173,6 +174,9 @@ class Views:
 
     def ranked_descendants(self, attempts: Sequence[Attempt]) -> list[str]:
         return ranked_descendants(self._store, attempts)
+
+    def unconfirmed_note(self) -> str:
+        return unconfirmed_note(self._store, self.results.best())
 
     def path_to(self, attempt: Attempt) -> list[PathStep]:
         return path_to(self._store, attempt)

@@ -199,6 +199,8 @@ def _say_with_best(run: "Run", done: str, figures: dict[str, object], as_json: b
     else:
         output.say(done)
         output.say_fields([output.result_field(found, run.views.results.headline(found)), *output.audit_fields(found)])
+    if note := run.views.unconfirmed_note():
+        output.aside(note)
 
 
 COMMANDS = (invite, say, stop, regrade, void, final, agents)

@@ -80,6 +80,18 @@ def _is_deterministic(store: Store, task: StoredTask, pair: Pair) -> bool:
     )
 
 
+def unconfirmed_note(store: Store, best: Attempt | None) -> str:
+    """A warning if the best only moved up when a record lost its score, and so skipped the grader's slowest checks."""
+    if best is None or best.agent == SEED or store.scores.samples(best.number, "confirm"):
+        return ""
+    if not (pair_limit(store, store.tasks.get(best.task)) and store.scores.lost_a_confirmed_record()):
+        return ""
+    return (
+        f"{best.id} became the best through a void or a regrade, and has not had a record's checks. "
+        f"'coral-mcp regrade {best.id}' runs them."
+    )
+
+
 def deviation(store: Store, task: StoredTask) -> float:
     """The standard deviation of the difference between two gradings: from recent pairs, or else from the best."""
     gains = defaultdict(list)

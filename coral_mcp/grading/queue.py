@@ -12,6 +12,7 @@ import anyio
 
 from coral_mcp.concurrency import in_thread, task_group
 from coral_mcp.errors import EngineUnavailable, SandboxError
+from coral_mcp.grading.confirmation import pair_limit
 from coral_mcp.grading.harness import Harness, PauseRetries, Sandboxes, grade_detecting_pauses
 from coral_mcp.grading.outcome import GraderDied, Outcome, grader_error
 from coral_mcp.grading.record import GradeListener, RivalOutcome, record_grade
@@ -26,6 +27,8 @@ _RETRY_DELAYS = (0, 0.5, 3)
 _INTERRUPTED_DELAY = 0.5
 _STORE_RETRY_SECONDS = 2
 _ENGINE_RETRY_SECONDS = 5
+_LEADING_REGRADES = 2
+"""A regrade starts with the seed and the best."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,19 @@ class GradingJob:
 
 def pending_jobs(store: Store, task: str | None, regrades: int) -> list[GradingJob]:
     """The jobs of one task, or of all. A whole run may await a regrade, so at most `regrades` of those are listed."""
-    attempts = (*store.attempts.pending(), *_regrades(store, regrades))
+    to_regrade = _regrades(store, regrades)
+    attempts = [*store.attempts.pending(), *to_regrade]
+    if to_regrade and _goes_alone(store, to_regrade[0]):
+        attempts = to_regrade[:1]
     rivals = store.comparisons.undecided()
     jobs = [_job_for(store, each, rivals.get(each.number)) for each in attempts]
     jobs += [GradingJob(store.attempts.get(number), "final") for number in store.scores.finals_pending()]
     return [job for job in jobs if task in (None, job.attempt.task)]
+
+
+def _goes_alone(store: Store, regraded: Attempt) -> bool:
+    """An attempt that got its score before the best had one again would be a record without having beaten it."""
+    return (regraded.regrade_turn or 0) < _LEADING_REGRADES and pair_limit(store, store.tasks.get(regraded.task)) > 0
 
 
 def _job_for(store: Store, attempt: Attempt, rival: int | None) -> GradingJob:

@@ -47,6 +47,12 @@ class Scores:
     def retire_samples(self, attempt: int) -> None:
         self._db.execute("UPDATE samples SET current = 0 WHERE attempt = ?", attempt)
 
+    def lost_a_confirmed_record(self) -> bool:
+        """Whether a void or a regrade has taken away the score of an attempt that had its `confirm` grading."""
+        revised = "SELECT attempt FROM revisions"
+        sql = f"SELECT 1 FROM samples WHERE attempt IN ({revised}) AND phase = 'confirm' AND NOT current LIMIT 1"
+        return bool(self._db.row(sql))
+
     def queue_finals(self, attempts: Iterable[int]) -> None:
         """One that is done is not repeated, unless the grader failed."""
         with self._db.transaction("attempts"):

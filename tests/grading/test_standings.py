@@ -5,10 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from coral_mcp.analysis.trust import trust
 from coral_mcp.grading.outcome import Outcome, grader_error
 from coral_mcp.grading.queue import pending_jobs
 from coral_mcp.grading.record import RivalOutcome, record_grade
 from coral_mcp.run import corrections
+from coral_mcp.run.export.exporter import ExportRequest, export
 from coral_mcp.store.store import Store
 from coral_mcp.task.load import load_task
 from coral_mcp.workspace.snapshots import FILE, FileEntry
@@ -24,13 +26,16 @@ class NoisyRun:
         self.truth, self.rng = {0: 0}, random.Random(5)
         self.grade()
 
-    def submit(self, truth, luck=0):
-        """Only its first grading is done."""
+    def add(self, truth):
         number, snapshots = len(self.truth), self.store.snapshots
         tree = snapshots.add_tree({f"{number}.txt": FileEntry(FILE, snapshots.add_blob(b""), 0)})
         self.store.attempts.add(number, task="toy", agent="one", title="t", parent=0, tree=tree, commit="c")
         self.truth[number] = truth
-        self.step(number, luck)
+        return number
+
+    def submit(self, truth, luck=0):
+        """Only its first grading is done."""
+        self.step(self.add(truth), luck)
 
     def outcome(self, attempt, luck=0):
         if isinstance(truth := self.truth[attempt.number], Outcome):
@@ -107,6 +112,21 @@ def test_a_void_promotes_a_clear_gain_and_no_lucky_one(run):
     assert run.standing() == (32, [0, 32])
 
 
+def test_a_best_that_a_void_promoted_is_in_doubt_until_it_has_had_a_records_checks(run, tmp_path):
+    def warnings(name):
+        exported = export(run.store, ExportRequest(kind="patch", output=tmp_path / name))
+        found = [*trust(run.store, run.store.attempts.best("toy"), ()).doubts, *exported.warnings]
+        return [each for each in found if "'coral-mcp regrade a2'" in each]
+
+    for truth in (50, 20):
+        run.submit(truth)
+        run.grade()
+    corrections.void(run.store, ["a1"], "")
+    assert len(warnings("before")) == 2
+    run.regrade("a2")
+    assert (warnings("after"), run.standing()) == ([], (2, [0, 2]))
+
+
 @pytest.mark.parametrize("references", [(), ("a0",), ("a1",), ("a2", "a3")])
 def test_a_regrade_sets_no_record_among_equals(run, references):
     for _ in range(5):
@@ -115,6 +135,15 @@ def test_a_regrade_sets_no_record_among_equals(run, references):
     run.regrade(*references)
     best, records = run.standing()
     assert (records, best) == ([0, best], 1 if references else records[1])
+
+
+@pytest.mark.parametrize("references", [(), ("a1",)])
+def test_an_attempt_that_arrives_with_a_regrade_must_still_beat_the_best(run, references):
+    run.submit(20)
+    run.grade()
+    run.add(20)
+    run.regrade(*references)
+    assert run.standing() == (1, [0, 1])
 
 
 def test_a_best_that_always_fails_can_be_displaced_and_the_operator_is_warned(run):

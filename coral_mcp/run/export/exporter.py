@@ -13,6 +13,7 @@ from typing import Any
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
+from coral_mcp.grading.confirmation import unconfirmed_note
 from coral_mcp.grading.protected import graded_files
 from coral_mcp.run.export import table
 from coral_mcp.run.strategy import strategy_of
@@ -83,6 +84,8 @@ def export(store: Store, request: ExportRequest) -> ExportResult:
         warnings.append(f"{done.attempt.id} is not on the leaderboard: its status is {done.attempt.status}.")
     if done.attempt and done.attempt.audit_note:
         warnings.append(f"{done.attempt.id}: {done.attempt.audit_note}")
+    if done.attempt and done.attempt == store.attempts.best(done.attempt.task):
+        warnings += filter(None, [unconfirmed_note(store, done.attempt)])
     if exporter.snapshots.altered:
         warnings.append("A file held a token, which was removed from the export.")
     return replace(done, warnings=tuple(warnings))
