@@ -13,7 +13,7 @@ from coral_mcp import locations
 from coral_mcp.guest import values
 from coral_mcp.guest.kit.differences import Comparison
 from coral_mcp.guest.kit.timed_calls import fingerprint, fingerprint_of_data, from_data, to_data
-from tests.support.in_process import invoke
+from tests.support.in_process import invoke, validate
 from tests.support.reusable import all_it_can_read, reusable_run, reusable_task, submit_files
 
 speedup = runpy.run_path(str(locations.bundled("evaluators") / "speedup" / "grade.py"))["speedup"]
@@ -279,3 +279,9 @@ def test_the_interval_holds_the_true_ratio_when_inputs_and_load_vary():
         low, high = speedup(seed, candidate)[1]
         held += low < 1.5 < high
     assert 0.92 < held / 400 < 0.98
+
+
+@pytest.mark.full
+def test_the_template_scores_at_once(tmp_path):
+    invoke("init", tmp_path, "--template", "speedup")
+    assert validate(tmp_path)["metrics"]["inputs"] == 240
