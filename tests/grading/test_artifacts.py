@@ -6,6 +6,7 @@ import pytest
 
 from coral_mcp.concurrency import in_thread
 from coral_mcp.errors import CoralError
+from tests.support.browser import operator_client
 from tests.support.live import connect, live_run
 from tests.support.reusable import all_it_can_read
 from tests.support.runs import eventually, invoke, invoke_json, started, write_task
@@ -37,6 +38,8 @@ async def test_a_model_is_exported_for_the_operator_alone(tmp_path, backend_name
     seed = {"solution.py": training(7, *more, *hostile)}
     async with live_run(tmp_path, sandbox=backend_name, seed=seed, grader={"keep": ["*.bin", "out/"]}) as live:
         assert "s3cret" not in await all_it_can_read(await live.join("ann"), {"id": "a0"})
+        async with operator_client(live.run.dashboard_url()) as client:
+            assert "out/s3cret</code> (0 bytes)" in (await client.get("api/pages/attempt?id=a0")).text
     out = tmp_path / "exported"
     done = invoke_json("export", tmp_path / "run", "--as", "artifacts", "-o", out)
     assert done["files"] == ["model.bin", "out/best", "out/s3cret"]
@@ -91,6 +94,7 @@ async def test_hostile_files_cost_the_artifacts_but_not_the_score(tmp_path):
     assert not list(tmp_path.rglob("escaped.bin"))
 
 
+@pytest.mark.full
 async def test_a_noisy_attempts_files_come_from_one_of_its_own_gradings_that_counted(tmp_path):
     noisy = "import random\ndef run():\n    score = {} + random.random()\n    print(score, file=open('score', 'w'))\n"
     noisy += "    return score"
