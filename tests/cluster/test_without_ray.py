@@ -87,7 +87,10 @@ class Transfer:
     def bundle(self, folder):
         name = self.index.add_folder(folder)
         spec = SPEC.model_copy(update={"dockerfile": "Dockerfile"}).model_dump_json()
-        return TaskBundle(sandbox="process", spec_json=spec, grader=name, image=name, data={"set": name}, seed_tree="")
+        seed = self.snapshots.add_tree({})
+        return TaskBundle(
+            sandbox="process", spec_json=spec, grader=name, image=name, data={"set": name}, seed_tree=seed
+        )
 
 
 async def test_a_folder_arrives_as_a_sandbox_would_see_it_and_each_file_travels_once(tmp_path):
