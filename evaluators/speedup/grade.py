@@ -29,6 +29,8 @@ QUICKEST_SECONDS = 0.002
 PUBLIC_SEEDS, HIDDEN_SEEDS = range(60), range(1000, 2**31)
 OTHER_PROCESSES = 6
 """Two processes can have the same hash order by chance, so the seed is tried in more."""
+MOST_PRINTED = 8_000_000
+"""Bytes, after which a command gets a new sandbox, since `limits.output` counts all that one prints."""
 MOST_REPEATS = 200
 """After this many inputs in a row that it has given before, `make` has run out."""
 
@@ -48,23 +50,30 @@ class Result:
     errors: str = ""
 
 
-class Function:
-    """The option `function`, on one side."""
+class Program:
+    """The code that is timed, on one side."""
 
+    def __init__(self, side, options):
+        self.side, self.options = side, options
+        self.is_saved = not options["build"]
+
+    def save_build(self):
+        if not self.is_saved:
+            self.side.checkpoint()
+            self.is_saved = True
+
+    def restart(self):
+        self.save_build()
+        self.side.restart()
+        self.start()
+
+
+class Function(Program):
     input_types = (list, tuple)
     input_advice = "a list of the function's arguments, such as [text]"
 
-    def __init__(self, side, options):
-        self.side, self.target, self.is_built = side, options["function"], bool(options["build"])
-
     def start(self):
-        self.side.call(f"{timed_calls.__name__}:load", self.target)
-
-    def change_process(self):
-        if self.is_built:
-            self.side.checkpoint()
-        self.side.restart()
-        self.start()
+        self.side.call(f"{timed_calls.__name__}:load", self.options["function"])
 
     def run(self, arguments):
         pickled = pickle.dumps(arguments, timed_calls.PICKLE_PROTOCOL)
@@ -78,24 +87,19 @@ class Function:
         return replace(result, seconds=result.seconds + late, output=timed_calls.from_data(data), errors=str(errors))
 
 
-class Command:
-    """The option `command`, on one side."""
-
+class Command(Program):
     input_types = (str, bytes)
     input_advice = "the command's standard input, as text or bytes"
 
-    def __init__(self, side, options):
-        self.side, self.argv = side, commands.argv(options["command"])
-        self.round_trip = 0.0
-
     def start(self):
+        self.printed = 0
         self.round_trip = min(self.side.run(commands.argv(":")).seconds for _ in range(3))
 
-    def change_process(self):
-        """Each run is a new process already."""
-
     def run(self, stdin):
-        ran = self.side.run(self.argv, stdin=stdin)
+        if self.printed > MOST_PRINTED:
+            self.restart()
+        ran = self.side.run(commands.argv(self.options["command"]), stdin=stdin)
+        self.printed += len(ran.stdout_bytes) + len(ran.stderr_bytes)
         verb = f"exits with code {ran.exit_code} and prints" if ran.exit_code else "prints"
         output = verb, ran.stdout_bytes.decode(errors="surrogateescape")
         errors = commands.printed(ran, 1000) if ran.exit_code else ""
@@ -156,6 +160,7 @@ class Grading:
         self.seed, self.candidate = program(submission.baseline, options), program(submission, options)
         self.inputs = Inputs(options["inputs"], program)
         self.comparison = Comparison(options["compare"], options["tolerance"])
+        self.is_thorough = submission.confirming or submission.phase == "final"
         self.checks_task = submission.is_seed and submission.confirming
 
     def warm_up(self):
@@ -163,6 +168,8 @@ class Grading:
         example = self.inputs.of(PUBLIC_SEEDS[0])
         self.start_seed()
         commands.build(self.submission)
+        if self.is_thorough:
+            self.candidate.save_build()
         with self.submission.public():
             self.candidate.start()
             pair = self.run_pair(PUBLIC_SEEDS[0], example)
@@ -186,8 +193,12 @@ class Grading:
             pairs.append(self.run_hidden())
         if self.checks_task:
             self.check_speed(pairs)
-        if self.submission.confirming or self.submission.phase == "final":
-            pairs += [self.run_hidden() for _ in range(len(pairs), RECORD_INPUTS)]
+        # Code can count its calls, so no sandbox gets more inputs than in an ordinary grading.
+        ordinary = len(pairs)
+        while self.is_thorough and len(pairs) < RECORD_INPUTS:
+            self.candidate.restart()
+            self.candidate.run(self.inputs.of(PUBLIC_SEEDS[0]))
+            pairs += [self.run_hidden() for _ in range(min(ordinary, RECORD_INPUTS - len(pairs)))]
         return pairs
 
     def run_hidden(self):
@@ -218,7 +229,7 @@ class Grading:
     def check_seed_repeats(self, seed, given, pair):
         """Before the candidate is blamed, the seed must give the same output again in another process."""
         if not self.submission.is_seed:
-            self.seed.change_process()
+            self.seed.restart()
             pair = self.compared(pair.seed, self.seed.with_output(self.seed.run(given)))
         if pair.difference:
             path, first, second = pair.difference
@@ -259,7 +270,7 @@ class Grading:
 
     def check_other_processes(self):
         for _ in range(OTHER_PROCESSES):
-            self.seed.change_process()
+            self.seed.restart()
             self.run_hidden()
 
     def check_outputs_vary(self, pairs):

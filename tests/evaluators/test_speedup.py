@@ -85,10 +85,10 @@ def solve(n):
     lazy.n = n
     return lazy""",
     "a wrong answer on one input in twenty": "def solve(n): return {} if n % 20 == 19 else answer(n)",
-    "right only for as long as an ordinary grading": """
+    "wrong on one input in twenty for as long as an ordinary grading": """
 import itertools
 calls = itertools.count()
-def solve(n): return answer(n) if next(calls) < 100 else {}""",
+def solve(n): return {} if next(calls) <= 60 and n % 20 == 19 else answer(n)""",
     "no error for bad input": "def solve(n): return None if n % 7 == 3 else answer(n)",
     "another type that is equal": "def solve(n): return answer(n) | {'odd': bool(n % 2)}",
     "hidden inputs in its output": TELLING,
