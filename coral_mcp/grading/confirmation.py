@@ -15,6 +15,8 @@ from coral_mcp.store.store import Store
 from coral_mcp.store.tasks import StoredTask
 
 DEFAULT_PAIRS = 24
+_EXACT_TIMED_PAIRS = 4
+"""A coarse timer repeats itself by chance. Between equals, four identical wins in a row happen at most once in 256."""
 _PAIRS_FOR_NOISE = 100
 _PAIRS_FOR_LEVEL = 9
 
@@ -58,8 +60,9 @@ def _merit_to_beat(store: Store, task: StoredTask, rival: Attempt) -> float:
 def add_pair(store: Store, task: StoredTask, pair: Pair) -> None:
     """Store the pair, and the result of its comparison if that is now decided."""
     store.comparisons.add_pair(pair)
-    gains = [_gain(task, each) for each in store.comparisons.pairs_of(pair.attempt) if each.rival == pair.rival]
-    if len(gains) == 1 and _is_deterministic(store, task, pair):
+    pairs = [each for each in store.comparisons.pairs_of(pair.attempt) if each.rival == pair.rival]
+    gains, enough = [_gain(task, each) for each in pairs], _EXACT_TIMED_PAIRS if task.spec.grader.timed else 1
+    if pairs == [pair] * enough and _is_deterministic(store, task, pair):
         won: bool | None = gains[0] > 0
     else:
         won = noise.is_better(gains, pair_limit(store, task))

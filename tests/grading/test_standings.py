@@ -163,3 +163,14 @@ def test_a_grader_error_on_the_rival_is_refunded_and_is_no_win(run):
         0,
         (0, [0]),
     )
+
+
+@pytest.mark.parametrize(("later", "status"), [(0, "tied"), (1, "improved")])
+def test_a_coarse_timer_that_repeats_itself_once_is_not_taken_for_exact(run, later, status):
+    seed = run.store.attempts.get(0).score
+    run.truth[0] = Outcome(seed)
+    run.submit(Outcome(seed + run.store.tasks.first().direction.merit(1)))
+    run.step(1)
+    run.truth[1] = Outcome(seed + run.store.tasks.first().direction.merit(later))
+    run.grade()
+    assert (run.store.attempts.get(1).status, len(run.rivals(1)) >= 4) == (status, True)
