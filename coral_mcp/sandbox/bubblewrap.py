@@ -15,7 +15,7 @@ from coral_mcp.errors import SandboxError
 from coral_mcp.guest.launch import seccomp
 from coral_mcp.guest.launch.linux import read
 from coral_mcp.guest.launch.plan import LaunchPlan
-from coral_mcp.sandbox import gpus, monitor
+from coral_mcp.sandbox import etc, gpus, monitor
 from coral_mcp.sandbox.host import HostBackend
 from coral_mcp.sandbox.mounts import Mount
 from coral_mcp.sandbox.protocol import Gap, Sandbox, SandboxSpec
@@ -79,7 +79,7 @@ class BubblewrapBackend(HostBackend):
         scratch = [*size, "--tmpfs", "/tmp", *size, "--tmpfs", "/dev/shm"]
         if self._limits_scratch:  # In a user namespace of its own, a guest could mount more.
             scratch.append("--disable-userns")
-        mounts = self._mounts(spec, gpu)
+        mounts = etc.as_one_mount(self._mounts(spec, gpu), self._system)
         devices = [word for device in gpu.devices for word in ("--dev-bind", device, device)]
         return [self._program, *_ISOLATION, *scratch, *devices, *_mount_arguments(mounts), "--"]
 

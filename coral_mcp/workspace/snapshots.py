@@ -208,9 +208,10 @@ class Snapshots:
 
 def sync_to_disk(paths: Collection[Path]) -> None:
     """Flush these files and folders, so that they survive a power cut."""
-    # The file system commits concurrent syncs together, which makes a large seed ten times quicker.
+    # The file system commits concurrent syncs together, which makes a large seed ten times quicker. For the few files
+    # of an ordinary attempt, starting threads costs more than it saves.
     with ThreadPoolExecutor(max_workers=16) as pool:
-        list(pool.map(_fsync, paths))
+        list((pool.map if len(paths) > 32 else map)(_fsync, paths))
 
 
 def _fsync(path: Path) -> None:
