@@ -3,10 +3,12 @@
 import json
 import time
 from dataclasses import asdict, dataclass, fields
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from coral_mcp.store.database import Database, Row
-from coral_mcp.task.spec import GraderSpec
+
+if TYPE_CHECKING:
+    from coral_mcp.task.spec import GraderSpec
 
 JudgeRole = Literal["judge", "audit"]
 """Whether a grader or the audit asks the judge. It is the `brand` of the request's row."""
@@ -83,7 +85,7 @@ class Spend:
         """Without requests in flight, whose estimates take no account of caching and could end a run early."""
         return round(float(self._db.value("SELECT total(cost) FROM spend_totals")), 9)
 
-    def grading_is_paid(self, grader: GraderSpec) -> bool:
+    def grading_is_paid(self, grader: "GraderSpec") -> bool:
         """Whether gradings ask the judge. It may be there only for the audit, which the seed's grading shows."""
         if grader.judge and grader.audit:
             return bool(self._db.row("SELECT 1 FROM spend_totals WHERE agent = 'operator' AND brand = 'judge'"))

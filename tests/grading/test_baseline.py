@@ -158,7 +158,9 @@ def spin(seconds):
         pass
 
 def wake_and_spin(_):
-    wake_every(100_000_000)
+    # A stop discards a SIGCONT that is pending, which ends that signal's timer. So there are several.
+    for period in (100_000_000, 230_000_000, 370_000_000):
+        wake_every(period)
     threading.Thread(target=spin, args=[60], daemon=True).start()
 
 def wake_in_a_child_that_exits(_):

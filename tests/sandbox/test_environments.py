@@ -56,6 +56,7 @@ async def test_a_requirement_cannot_be_an_option(stage, requirement):
 
 
 def test_variables_win_over_pips_files_and_uvs_own_over_both(index, monkeypatch):
+    index.replace_default()
     assert indexes.for_uv()["UV_INDEX_URL"].startswith("http://127.0.0.1:")
     monkeypatch.setenv("PIP_INDEX_URL", "http://127.0.0.1/pip")
     assert indexes.for_uv()["UV_INDEX_URL"] == "http://127.0.0.1/pip"
