@@ -18,13 +18,18 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: a slow cell of the matrix of brands, providers and back ends")
+    config.addinivalue_line("markers", "full(*values): too slow for CI. Values limit that to the cases with one")
+
+
+def only_with_full(item):
+    parameters = list(item.callspec.params.values()) if hasattr(item, "callspec") else []
+    return any(not mark.args or any(each in parameters for each in mark.args) for mark in item.iter_markers("full"))
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("full")])
-        items[:] = [each for each in items if not each.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=[each for each in items if only_with_full(each)])
+        items[:] = [each for each in items if not only_with_full(each)]
 
 
 @pytest.fixture(scope="session")

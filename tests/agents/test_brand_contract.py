@@ -286,6 +286,7 @@ def kill_relay(server):
 
 
 @pytest.mark.parametrize(("brand", "backend"), list(cells()))
+@pytest.mark.full("qwen")
 def test_a_cli_submits_hears_notices_is_metered_survives_failures_and_reaches_no_secret(
     request, tmp_path, brand, backend
 ):

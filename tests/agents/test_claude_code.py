@@ -85,6 +85,7 @@ def test_two_clis_share_their_work_and_one_that_loses_its_conversation_keeps_the
 
 
 @pytest.mark.parametrize("backend_name", ["process"])
+@pytest.mark.full
 def test_one_conversation_outlives_a_heartbeat_interrupt_a_clean_exit_and_kill_9(request, tmp_path, backend_name):
     require_cli("claude-code", backend_name)
     if ran_offline(request, backend_name):

@@ -26,6 +26,7 @@ def shell(command):
 
 
 @pytest.mark.anyio
+@pytest.mark.full
 async def test_a_cli_brings_a_node_that_the_agents_shell_does_not_see():
     require_cli("codex", "docker")
     async with opened("docker", recipe=Recipe(programs=load_brand("codex").programs)) as stage:
@@ -80,6 +81,7 @@ def test_guest_programs_use_no_syntax_newer_than_python_3_9():
 
 
 @pytest.mark.parametrize(("wanted", "named"), [(">=22", "22"), ("^24 || >=20.19.1", "20.19.1")])
+@pytest.mark.full
 def test_a_host_node_that_is_too_old_is_named_before_the_run_starts(tmp_path, wanted, named):
     require("bubblewrap")
     package = tmp_path / "node_modules/@google/gemini-cli"

@@ -17,6 +17,7 @@ def test_a_default_model_is_current_and_has_a_price(name):
     assert model is None or is_alias(model) or (Prices({}).knows(model) and not retired(model))
 
 
+@pytest.mark.full
 def test_opencode_with_no_model_named_works_on_an_endpoint_as_strict_as_openai(tmp_path):
     require_cli("opencode", "bubblewrap")
 

@@ -134,6 +134,7 @@ def run():
 """
 
 
+@pytest.mark.full
 async def test_a_node_has_the_data_at_its_paths_and_sends_back_the_model(cluster, folder):
     write_files(folder, {"set/rows.txt": "ab", "c.txt": "c"})
     data = {"set": {"path": "../set", "at": "data"}, "one": {"path": "../c.txt", "at": "one.txt"}}
@@ -201,6 +202,7 @@ async def seed_score(client, source, folder, sandbox="process"):
         return outcome.score, outcome.gaps
 
 
+@pytest.mark.full
 async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests):
     def task(name, **limits):
         return load_task(str(write_task(folder / name, limits=LIMITS | limits)))
@@ -239,6 +241,7 @@ async def test_nodes_give_what_is_asked_or_say_why_not(cluster, folder, subtests
                 assert "Graded on node" in store.attempts.details(0).log
 
 
+@pytest.mark.full
 async def test_a_killed_server_leaves_nothing_and_its_run_remembers_the_cluster(cluster, folder):
     task = write_task(folder / "task", limits=LIMITS)
     flags = {"cwd": folder, "env": cluster.env}
@@ -263,6 +266,7 @@ def server_as_node(server):
     return ray_cluster.Node(server.process, Path())
 
 
+@pytest.mark.full
 async def test_the_held_out_grading_follows_the_run_to_a_local_cluster(cluster, folder):
     grade = "def grade(submission):\n    return submission.options['worth']\n"
     grader = {"options": {"worth": 1}, "final": {"options": {"worth": 2}}}
@@ -276,6 +280,7 @@ async def test_the_held_out_grading_follows_the_run_to_a_local_cluster(cluster, 
         assert "Graded on node" in store.scores.finals()[0].log
 
 
+@pytest.mark.full
 async def test_a_cluster_that_does_not_answer_at_the_start_is_an_error(cluster, folder):
     with pytest.raises(CoralError, match=r"127\.0\.0\.1:9 cannot be reached.*--grade-on"):
         async with live_run(folder, options={"grade_on": "ray://127.0.0.1:9"}):

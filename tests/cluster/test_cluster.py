@@ -9,13 +9,14 @@ from tests.support.backends import require
 
 
 @pytest.mark.timeout(900)
-def test_grading_on_a_real_cluster():
+def test_grading_on_a_real_cluster(pytestconfig):
     """One cluster serves all of on_a_cluster.py, which can run only in a network of its own."""
     pytest.importorskip("grpc", reason="It needs the 'ray' extra.")
     require("bubblewrap")
     if reason := ray_cluster.why_not():
         pytest.skip(reason)
     command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__).with_name("on_a_cluster.py")]
+    command += ["--full"] if pytestconfig.getoption("--full") else []
     done = ray_cluster.sealed(*command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=880)
     assert done.returncode == 0, done.stdout
 

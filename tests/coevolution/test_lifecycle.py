@@ -143,6 +143,7 @@ class HandGraded(Tables):
         st.tuples(st.integers(0, 9), st.none() | st.integers(0, 5), st.sampled_from("xy")), min_size=12, max_size=24
     ),
 )
+@pytest.mark.full
 def test_no_run_of_rewards_empties_the_pool_passes_its_cap_or_loses_work(size, turns):
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -29,6 +29,7 @@ def member():
             request = yield Say("Done.")
 
 
+@pytest.mark.full
 def test_a_dream_teaches_only_the_weak_and_a_fork_goes_to_work(tmp_path):
     for brand in ("codex", "claude-code"):
         require_cli(brand, "docker")

@@ -83,6 +83,7 @@ def test_a_dream_that_kill_9_cuts_off_is_finished_with_no_step_doubled(tmp_path)
         assert conversation in store.folder.transcript("b").read_text().split("You were restarted")[1]
 
 
+@pytest.mark.full
 def test_a_member_that_never_answers_is_parked_and_a_rate_limited_one_is_not(tmp_path):
     solve = "case $ME in b) exit 100;; c) echo Come back later >&2; exit 1;; esac"
     flags = ("--set=step_timeout=3s", "--set=max_misses=2", *ONLY_ROUNDS)
@@ -98,6 +99,7 @@ def test_a_member_that_never_answers_is_parked_and_a_rate_limited_one_is_not(tmp
         assert tables(store).misses("c") == 0
 
 
+@pytest.mark.full
 def test_a_problem_that_outlasts_two_teams_earns_nothing_and_the_stream_goes_on(tmp_path):
     flags = ("--set=step_timeout=0.5s", "--set=max_misses=9", *ONLY_ROUNDS)
     with pool(tmp_path, write_stream(tmp_path, 2), *flags, names="a", solve="exec sleep 600") as (server, store):
@@ -127,6 +129,7 @@ def test_each_task_of_a_stream_has_its_own_environment_and_a_clean_workspace(tmp
     assert seen == ["plain.txt solution.py", "six: solution.py", "plain.txt solution.py"]
 
 
+@pytest.mark.full
 def test_a_team_goes_on_without_those_that_the_operator_pauses_or_removes(tmp_path):
     with pool(tmp_path, write_stream(tmp_path, 2), *ONLY_ROUNDS, solve=UNTIL_RELEASED) as (server, store):
         eventually(lambda: all((store.folder.home(name) / "held").exists() for name in "abc"))
@@ -144,6 +147,7 @@ def test_a_team_goes_on_without_those_that_the_operator_pauses_or_removes(tmp_pa
 
 
 @pytest.mark.timeout(900)  # It may have to build the image.
+@pytest.mark.full
 def test_a_fork_starts_a_container_from_its_parents_best_and_a_prune_stops_one(tmp_path):
     require("docker")
     work = f"""

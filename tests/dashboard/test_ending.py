@@ -52,6 +52,7 @@ async def expect_status(page, found):
         await expect(page.locator("#held-out .id")).to_have_text([row["id"] for row in found["final"]])
 
 
+@pytest.mark.full
 async def test_every_tab_of_the_readme_run_ends_equal_to_status(context, tmp_path):
     command = ("run", "circle_packing", "--agents", "tuner:2", "--max-attempts", 6, "--sandbox", "process")
     with started(*command, cwd=tmp_path) as server, await in_thread(lambda: Run.open(server.folder)) as run:

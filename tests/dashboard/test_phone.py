@@ -103,6 +103,7 @@ async def test_a_run_fits_a_phone_with_short_scores_that_tell_records_apart(brow
         await expect_usable_report(browser, live.run.path, tmp_path)
 
 
+@pytest.mark.full
 async def test_a_stream_fits_a_phone(browser, page, on_stream, stream, tmp_path):
     for address in (
         *("coevolution", "overview", "meetings", "meeting?id=r1", "meeting?id=d2", "attempts?view=answers"),
@@ -122,6 +123,7 @@ async def test_debate_rounds_and_votes_are_labelled(page, on_stream):
     await expect(page.get_by_text("Kept strategy 1: strategy of")).to_have_count(3)
 
 
+@pytest.mark.full
 async def test_a_search_on_a_stream_keeps_the_problem(page, on_stream):
     await visit(page, "#/attempts?task=q1")
     await page.get_by_label("Search").fill("debate")
@@ -144,6 +146,7 @@ async def test_after_a_void_every_page_of_a_stream_agrees_with_status(page, on_s
         await expect(page.locator("main")).to_contain_text(f"{answer} void is worth 0.00")
 
 
+@pytest.mark.full
 async def test_after_a_void_of_a_teams_record_every_page_agrees_with_status(page, tmp_path):
     draft = {"files": [{"path": "solution.py", "content": solution(8)}]}
     rules = {"round_every": 2, "structure": "generator-critic", "dreams": False, "lifecycle": False}

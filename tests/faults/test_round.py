@@ -14,14 +14,15 @@ from coral_mcp import locations
 
 
 @pytest.mark.timeout(900)  # It may have to build the image.
-def test_a_busy_run_loses_nothing_to_any_kind_of_fault():
-    command = [sys.executable, "-m", "benchmarks.faults", "--kills=1", "--seed=1", "--sandbox=docker"]
+@pytest.mark.parametrize("sandbox", ["bubblewrap", pytest.param("docker", marks=pytest.mark.full)])
+def test_a_busy_run_loses_nothing_to_any_kind_of_fault(sandbox):
+    command = [sys.executable, "-m", "benchmarks.faults", "--kills=1", "--seed=1", f"--sandbox={sandbox}"]
     done = subprocess.run(command, cwd=locations.SHIPPED, capture_output=True, text=True, check=False, timeout=880)
     if skipped := [line for line in done.stdout.splitlines() if line.startswith("Skipped")]:
         pytest.skip(skipped[0])
     assert done.returncode == 0, done.stdout + done.stderr
     cells = dict(line.strip("| ").split(" | ") for line in done.stdout.splitlines() if line.startswith("| "))
-    assert all(int(cells[fault.name]) > 0 for fault in FAULTS)
+    assert all(int(cells[fault.name]) > 0 for fault in FAULTS if sandbox == "docker" or fault.needs != "engine")
     assert cells["Checks"] == "all held"
 
 

@@ -42,6 +42,7 @@ def test_azure_gets_its_api_version_and_key_header_and_a_deployment_is_priced_as
     assert "OPENAI_API_KEY is not used" in banner(tmp_path)
 
 
+@pytest.mark.full
 def test_a_profile_chooses_openrouter_and_the_cost_is_what_it_reports(tmp_path, server):
     lines = 'env_key = "OPENROUTER_API_KEY"\nhttp_headers = {X-Title = "mine"}'
     profile = 'model_reasoning_effort = "xhigh"\n' + provider(lines, "openai/gpt-6.1-sol", "URL/api/v1")

@@ -165,6 +165,7 @@ class Issuer(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.full
 def test_the_real_clis_work_on_subscriptions_that_go_from_the_host_to_their_issuers_alone(request, tmp_path, home):
     for brand in ("codex", "claude-code"):
         require_cli(brand, "process")

@@ -233,6 +233,7 @@ def test_an_alias_that_stands_for_a_model_with_no_price_is_refused_under_a_cap(t
     assert f"--price {arn}=" in runs.coral("run", "task", *flags, cwd=tmp_path, env=env, check=False).stderr
 
 
+@pytest.mark.full
 def test_doctor_and_the_banner_say_who_is_billed_and_resume_does_not_change_that_unasked(tmp_path):
     brand = {"description": "Waits", "command": sys.executable, "arguments": ["-c", "import time; time.sleep(99)"]}
     brand["providers"] = [{"use": "bedrock", "switch": "USE_BEDROCK"}, "anthropic"]

@@ -79,6 +79,7 @@ open("answers", "w").write(str(answer))
 """
 
 
+@pytest.mark.full("docker")
 async def test_work_between_requests_is_prevented_or_counted_and_a_server_keeps_working(tmp_path, backend_name):
     seed = {"how": "", "solution.py": SOLUTION, "server.py": SERVER}
     async with live_run(tmp_path, sandbox=backend_name, grade=GRADER, seed=seed) as live:

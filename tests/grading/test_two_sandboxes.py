@@ -247,6 +247,7 @@ async def test_an_answer_that_swells_the_verdict_past_its_limit_is_no_free_attem
 
 
 @pytest.mark.parametrize(("backend", "in_memory"), [("docker", True), ("process", False)])
+@pytest.mark.full("docker")
 async def test_files_too_large_for_memory_are_no_free_attempt(tmp_path, backend, in_memory):
     await anyio.to_thread.run_sync(require, backend)
     async with live_run(tmp_path, sandbox=backend, limits={"memory": "100MB"}) as live:

@@ -34,6 +34,7 @@ def graded_paths(live, attempt):
     return sorted(live.store.snapshots.files(live.run.attempt(attempt).tree))
 
 
+@pytest.mark.full("docker")
 async def test_gradings_and_spawned_agents_read_the_data_at_its_path_and_cannot_change_it(tmp_path, backend_name):
     script = "echo 0 > data/a.txt; echo 0 > more/deep/b.txt; cat data/a.txt more/deep/b.txt > ~/read"
     brand = {"description": "Reads", "command": "sh", "arguments": ["-c", script], "finished_codes": [0]}

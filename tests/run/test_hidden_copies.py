@@ -67,6 +67,7 @@ def test_public_cases_chance_matches_and_a_shared_helper_are_allowed(tmp_path):
     assert f"file: helper.py is the same as {tmp_path}/grader/helper.py. " in warning
 
 
+@pytest.mark.full
 def test_a_run_whose_data_has_changed_resumes_only_once_it_is_regraded(tmp_path):
     reads = "import os\ndef run(): return int(open(os.environ['CORAL_DATA_TRAIN'] + '/n').read())"
     task = write_task(tmp_path / "task", seed={"solution.py": reads}, data={"train": "data"})

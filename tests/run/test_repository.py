@@ -56,6 +56,7 @@ def shell(folder, script):
     return done.stdout + done.stderr
 
 
+@pytest.mark.full("docker")
 async def test_git_works_for_agents_and_gives_every_grading_the_version_of_the_seed(tmp_path, backend_name):
     gate = {"tests": "git describe --tags --dirty | grep -x 'nightly-1-g[0-9a-f]*'"}
     task = tagged_task(tmp_path / "task", grade=ASKS_GIT, grader=gate)

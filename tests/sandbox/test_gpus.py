@@ -65,6 +65,7 @@ def gpus_of_agents(server, count):
 
 
 @pytest.mark.parametrize("sandbox", ["bubblewrap", "process"])
+@pytest.mark.full("process")
 def test_agents_and_gradings_have_a_gpu_each_and_agents_leave_the_last(box, tmp_path, sandbox):
     require(sandbox)
     task, brand = gpu_task(tmp_path), looking_brand(tmp_path)

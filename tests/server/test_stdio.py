@@ -98,6 +98,7 @@ async def test_a_changed_seed_gets_a_new_run_and_the_live_one_carries_on(tmp_pat
     assert len(runs()) == 2
 
 
+@pytest.mark.full
 async def test_an_agents_work_in_the_seeds_folder_is_no_new_seed_but_the_users_later_edit_is(tmp_path, runs):
     task = write_task(tmp_path / "task")
     flags = ("--workspace", str(task / "seed"))
