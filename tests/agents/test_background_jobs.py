@@ -51,6 +51,7 @@ FULL = pytest.mark.full
         pytest.param("kimi", "bubblewrap", marks=FULL),
     ],
 )
+@pytest.mark.full
 def test_a_cli_waits_for_its_jobs_at_no_cost_and_submits_their_result(request, tmp_path, brand, backend):
     require_cli(brand, backend)
     if ran_offline(request, backend):

@@ -88,6 +88,7 @@ def test_a_fault_in_a_population_file_is_named(tmp_path, line, advice):
         parse_agents(population(tmp_path, f"agents:\n  - {{brand: tuner, name: first}}\n  - {line}\n"))
 
 
+@pytest.mark.full
 def test_a_users_brand_needs_no_python_and_its_run_resumes_without_the_file(tmp_path):
     require("bubblewrap")
     brand = """\

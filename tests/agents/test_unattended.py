@@ -23,6 +23,7 @@ QUICK = ("claude-code", "codex")
 @pytest.mark.parametrize(
     "brands", [QUICK, pytest.param((*QUICK, "gemini", "opencode"), marks=pytest.mark.full)], ids=len
 )
+@pytest.mark.full
 def test_a_bad_key_parks_one_agent_and_the_others_survive_a_rate_limit_and_kill_9(tmp_path, brands):
     for brand in brands:
         require_cli(brand, "docker")

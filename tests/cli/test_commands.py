@@ -91,7 +91,7 @@ def test_a_run_ends_at_its_target_or_time(tmp_path, flags, reason):
 
 
 @pytest.mark.anyio
-@pytest.mark.full("process")
+@pytest.mark.full("process", "bubblewrap")
 async def test_after_kill_9_resume_loses_nothing_and_the_old_client_carries_on(tmp_path, backend_name):
     write_task(tmp_path / "task")
     with started("serve", "task", "--sandbox", backend_name, cwd=tmp_path) as first:

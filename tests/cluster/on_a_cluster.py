@@ -307,6 +307,7 @@ async def cable(port, *, task_status=anyio.TASK_STATUS_IGNORED):
             await listener.serve(carry)
 
 
+@pytest.mark.full
 async def test_gradings_outlive_a_cut_connection_and_a_killed_node_and_count_once(cluster, folder):
     """It comes last, since it leaves the cluster a node short."""
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -132,6 +132,7 @@ async def test_a_search_on_a_stream_keeps_the_problem(page, on_stream):
     await expect(page.locator("h1")).to_have_text("Attempts at q1")
 
 
+@pytest.mark.full
 async def test_after_a_void_every_page_of_a_stream_agrees_with_status(page, on_stream, stream):
     answer = json.loads(cli("leaderboard", stream.path, "--json").stdout)["attempts"][0]["id"]
     await visit(page, f"#/attempt?id={answer}")

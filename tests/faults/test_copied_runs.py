@@ -36,6 +36,7 @@ REPORTS_ITS_START = """
 
 
 @pytest.mark.parametrize("sandbox", ["docker", pytest.param("process", marks=pytest.mark.full)])
+@pytest.mark.full("docker")
 async def test_resuming_a_copy_leaves_the_originals_sandboxes_and_port_alone(sandbox, tmp_path):
     require(sandbox)
     (gate := tmp_path / "gate").mkdir()

@@ -73,6 +73,7 @@ async def test_a_warm_up_refuses_submissions_and_consolidate_brings_a_hand_over(
         assert heartbeats(await prompted.score(3)) == ["warm_up", "reflect", "consolidate", "hand_over"]
 
 
+@pytest.mark.full
 def test_the_agents_command_steers_a_served_run_and_its_orders_outlast_a_resume(tmp_path):
     def listed():
         return {each["name"]: each for each in invoke_json("agents", folder)["agents"]}

@@ -89,6 +89,7 @@ def test_the_cap_stops_a_real_cli_that_never_submits_and_holds_across_resume(tmp
     assert "$5.00 of $5.00, 550 tokens" in (tmp_path / "output.txt").read_text()
 
 
+@pytest.mark.full
 def test_kill_9_in_the_middle_of_a_request_loses_and_doubles_no_spend_of_a_retry_loop(tmp_path):
     def answer(request):
         if len(endpoint.seen) == 3:

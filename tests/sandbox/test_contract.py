@@ -459,6 +459,7 @@ async def test_a_missing_folder_is_an_error_that_names_it(stage, tmp_path):
         await stage.call(readable, read_only=(tmp_path / "absent",))
 
 
+@pytest.mark.full("docker")
 async def test_numpy_and_multiprocessing_work(backend_name):
     def compute():
         import multiprocessing

@@ -132,6 +132,7 @@ async def our_base():
         return images.layers(Recipe(), (0, 0))[0].tag
 
 
+@pytest.mark.full
 def test_a_dockerfile_reaches_a_private_index_and_its_image_holds_no_secret(tmp_path, private_index):
     require("docker")
     base = anyio.run(our_base)

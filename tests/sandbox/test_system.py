@@ -40,6 +40,7 @@ def tags(recipe):
     return [layer.tag for layer in images.layers(recipe, (0, 0))]
 
 
+@pytest.mark.full
 async def test_a_dockerfile_and_set_up_are_built_once_and_a_failure_is_never_remembered(tmp_path):
     require("docker")
     write_task(tmp_path, seed={"solution.py": SOLUTION}, dockerfile="Dockerfile", setup="echo 2 > /made # two")

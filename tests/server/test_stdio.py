@@ -85,6 +85,7 @@ def runs(tmp_path):
         coral("stop", run, cwd=tmp_path, check=False)
 
 
+@pytest.mark.full
 async def test_a_changed_seed_gets_a_new_run_and_the_live_one_carries_on(tmp_path, runs):
     task = write_task(tmp_path / "task", seed={"solution.py": solution(1), ".gitignore": "*.log"})
     async with client(tmp_path, task) as first:
