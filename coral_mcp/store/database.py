@@ -1,6 +1,5 @@
 """The run's SQLite file: connections, transactions, migrations, and notification of commits."""
 
-import asyncio
 import os
 import shutil
 import sqlite3
@@ -11,8 +10,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from anyio import to_thread
 
 from coral_mcp import text
 from coral_mcp.errors import CoralError
@@ -29,6 +26,8 @@ class Subscription:
     """Remembers a change until it is waited for, so none is missed between a check and a wait."""
 
     def __init__(self, topics: Collection[str]) -> None:
+        import asyncio  # Commands that only read never wait, and start faster without it.
+
         self.topics = frozenset(topics)
         self._loop = asyncio.get_running_loop()
         self._event = asyncio.Event()
@@ -66,6 +65,8 @@ class ChangeNotifier:
 
     async def until(self, check: Callable[[], Found | None], *topics: str) -> Found:
         """Call `check` in a thread, now and after each change, until it returns something true."""
+        from anyio import to_thread
+
         with self.watch(*topics) as watch:
             while not (found := await to_thread.run_sync(check)):
                 await watch.changed()
